@@ -1,0 +1,28 @@
+"""Train neural networks on MPI clusters with elastic averaging SGD."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from hpcdl.data.writer import ShardWriter
+    from hpcdl.errors import HpcdlError, UserError
+    from hpcdl.run.training import train
+    from hpcdl.study.trained import load
+
+__version__ = "0.1.0"
+__all__ = ["HpcdlError", "ShardWriter", "UserError", "load", "train"]
+
+# Loaded on first use, so that `hpcdl --help` does not wait for NumPy and HDF5.
+_HOMES = {
+    "HpcdlError": "hpcdl.errors",
+    "ShardWriter": "hpcdl.data.writer",
+    "UserError": "hpcdl.errors",
+    "load": "hpcdl.study.trained",
+    "train": "hpcdl.run.training",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'hpcdl' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

@@ -1,0 +1,36 @@
+"""Kernels' parameter types, read from their source so that no launch can disagree with them."""
+
+import re
+from importlib.resources import files
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+_DEFINITION = re.compile(r"^KERNEL (void|int) (\w+)\(([^)]*)\)", re.MULTILINE)
+_PARAMETER = re.compile(r"(?:const )?(float|int|long) (\*?)\w+")
+_TYPES = {"float": np.dtype(np.float32), "int": np.dtype(np.int32), "long": np.dtype(np.int64)}
+
+
+class Parameter(NamedTuple):
+    dtype: np.dtype[np.generic]
+    is_array: bool
+
+
+def source_folder(side: Literal["cpu", "cuda"]) -> Path:
+    return Path(str(files("hpcdl.kernels")), side)
+
+
+def signatures(side: Literal["cpu", "cuda"]) -> dict[str, list[Parameter]]:
+    return {
+        name: [_parameter(text) for text in parameters.split(",") if text != "void"]
+        for path in sorted(source_folder(side).glob("*.c*"))
+        for _, name, parameters in _DEFINITION.findall(path.read_text())
+    }
+
+
+def _parameter(text: str) -> Parameter:
+    match = _PARAMETER.fullmatch(text.strip())
+    if match is None:
+        raise TypeError(f"a kernel cannot take the parameter {text.strip()!r}")
+    return Parameter(_TYPES[match[1]], is_array=bool(match[2]))

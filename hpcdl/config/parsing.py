@@ -1,0 +1,148 @@
+"""Reads a config file and its overrides, and words what is wrong with them."""
+
+import difflib
+import json
+import math
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+import tomli_w
+from msgspec import inspect
+
+from hpcdl.config.settings import Config, Settings
+from hpcdl.errors import UserError, suggest
+from hpcdl.files import open_text
+
+MOST_CHARACTERS = 1 << 20
+
+S = TypeVar("S", bound=Settings)
+
+
+class SettingError(UserError):
+    """What is wrong with one key. Whoever knows where the key came from adds that."""
+
+    def __init__(self, key: str, problem: str) -> None:
+        super().__init__(f"{key} {problem}")
+        self.key = key
+
+    def located(self, path: Path, overrides: Mapping[str, Any]) -> UserError:
+        overridden = any(f"{key}.".startswith(f"{self.key}.") for key in overrides)
+        return UserError(f"{'--set' if overridden else path}: {self}")
+
+
+def load_config(path: Path, overrides: Mapping[str, Any]) -> Config:
+    """`overrides` maps dotted keys, such as "train.epochs" or "layers.0.size", to values."""
+    with open_text(path) as file:
+        text = file.read(MOST_CHARACTERS + 1)
+    if len(text) > MOST_CHARACTERS:
+        raise UserError(f"{path} is too long for a config. `hpcdl init mlp` prints one.")
+    try:
+        table = tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not valid TOML: {error}") from error
+    try:
+        for key, value in overrides.items():
+            _override(table, key, value)
+        return parse_table(Config, table)
+    except SettingError as error:
+        raise error.located(path, overrides) from error
+
+
+def to_toml(config: Config) -> str:
+    table = msgspec.to_builtins(config)
+    blocks = [
+        f"[{name}]\n{_assignments(section)}" for name, section in table.items() if name != "layers"
+    ]
+    return "\n".join(blocks + [f"[[layers]]\n{_assignments(layer)}" for layer in table["layers"]])
+
+
+def _assignments(table: dict[str, Any]) -> str:
+    return tomli_w.dumps({key: value for key, value in table.items() if value is not None})
+
+
+def _override(table: Any, dotted_key: str, value: Any) -> None:
+    *parents, last = dotted_key.split(".")
+    for part in parents:
+        if isinstance(table, list):
+            if not part.isdecimal() or int(part) >= len(table):
+                raise SettingError(dotted_key, f"needs a position from 0 to {len(table) - 1}.")
+            table = table[int(part)]
+        elif isinstance(table, dict):
+            table = table.setdefault(part, {})
+    if not isinstance(table, dict):
+        raise SettingError(dotted_key, "is not a setting. Keys look like train.epochs.")
+    table[last] = value
+
+
+def parse_table(kind: type[S], table: Any, prefix: str = "") -> S:
+    """Checks a table key by key, so that a message can name the key at fault."""
+    if not isinstance(table, dict):
+        name = prefix.rstrip(".")
+        raise SettingError(name, f"must be a table, written [{name}], not {_shown(table)}.")
+    fields = {field.name: field for field in msgspec.structs.fields(kind)}
+    values = {}
+    for name, value in table.items():
+        if name not in fields:
+            raise SettingError(prefix + name, f"is not a setting. {_nearest(prefix, name, fields)}")
+        values[name] = _parse_value(fields[name].type, value, prefix + name)
+    for field in fields.values():
+        if field.required and field.name not in values:
+            raise SettingError(prefix + field.name, "is missing.")
+    return kind(**values)
+
+
+def _parse_value(kind: Any, value: Any, key: str) -> Any:
+    if isinstance(kind, type) and issubclass(kind, Settings):
+        return parse_table(kind, value, f"{key}.")
+    try:
+        if isinstance(value, float) and not math.isfinite(value):
+            raise msgspec.ValidationError
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError as error:
+        wanted = _described(inspect.type_info(kind))
+        raise SettingError(key, f"must be {wanted}, not {_shown(value)}.") from error
+
+
+def _nearest(prefix: str, name: str, siblings: Mapping[str, object]) -> str:
+    """Suggests a key of the same table, or else a key that belongs in another table."""
+    homes = {
+        key: f"{section.name}.{key}"
+        for section in msgspec.structs.fields(Config)
+        for key in getattr(section.type, "__struct_fields__", ())
+    }
+    homes |= {"learning_rate": "optimizer.lr", "batch_size": "batch.size"}
+    homes |= {key: prefix + key for key in siblings}
+    if nearest := difflib.get_close_matches(name.lower(), homes, n=1):
+        return f"Did you mean {homes[nearest[0]]}?"
+    return suggest(name, siblings)
+
+
+def _shown(value: Any) -> str:
+    return json.dumps(value, default=str, ensure_ascii=False)[:80]
+
+
+def _described(kind: inspect.Type) -> str:
+    match kind:
+        case inspect.IntType() | inspect.FloatType():
+            noun = "a whole number" if isinstance(kind, inspect.IntType) else "a number"
+            bounds = {"above": kind.gt, "at least": kind.ge, "below": kind.lt, "at most": kind.le}
+            limits = [f"{words} {bound}" for words, bound in bounds.items() if bound is not None]
+            return f"{noun} ({' and '.join(limits)})" if limits else noun
+        case inspect.LiteralType():
+            return "one of " + ", ".join(map(_shown, kind.values))
+        case inspect.UnionType():
+            members = [each for each in kind.types if not isinstance(each, inspect.NoneType)]
+            return " or ".join(map(_described, members))
+        case inspect.TupleType():
+            return f"a list of {len(kind.item_types)}, each {_described(kind.item_types[0])}"
+        case inspect.VarTupleType():
+            return f"a list, each item {_described(kind.item_type)}"
+        case inspect.BoolType():
+            return "true or false"
+        case inspect.DictType():
+            return "a table, as [[double brackets]] start one"
+        case _:
+            return "text in quotes"

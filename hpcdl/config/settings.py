@@ -1,0 +1,75 @@
+"""Every config key, with its type, range and default. Layers keep theirs beside their code."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+Count = Annotated[int, Meta(ge=1)]
+CountOrZero = Annotated[int, Meta(ge=0)]
+Positive = Annotated[float, Meta(gt=0)]
+PositiveOrZero = Annotated[float, Meta(ge=0)]
+Fraction = Annotated[float, Meta(ge=0, lt=1)]
+Device = Literal["auto", "cpu", "cuda"]
+
+
+class Settings(Struct, frozen=True):
+    """One table of a config."""
+
+
+class TrainSettings(Settings, frozen=True):
+    epochs: Count = 5
+    seed: Annotated[int, Meta(ge=0, lt=2**31)] = 0
+    device: Device = "auto"
+    threads: CountOrZero = 0  # per worker; 0 follows the cores that the rank has
+
+
+class DataSettings(Settings, frozen=True):
+    normalise: Literal["auto", "feature", "channel", "global", "none"] = "auto"
+
+
+class BatchSettings(Settings, frozen=True):
+    size: Count = 128  # per worker
+
+
+class OptimizerSettings(Settings, frozen=True):
+    name: Literal["sgd", "adam", "adamw"] = "sgd"
+    lr: Positive = 0.05
+    momentum: Fraction = 0.9  # SGD only
+    nesterov: bool = False
+    betas: tuple[Fraction, Fraction] = (0.9, 0.999)  # Adam and AdamW only
+    epsilon: Positive = 1e-8
+    weight_decay: PositiveOrZero = 0.0
+    clip_norm: PositiveOrZero = 0.0  # of all gradients together; 0 is off
+    clip_delta: PositiveOrZero = 0.0  # of each sample's gradient at each layer's output; 0 is off
+
+
+class ScheduleSettings(Settings, frozen=True):
+    kind: Literal["constant", "step", "cosine"] = "cosine"
+    warmup: Fraction = 0.05  # of the whole run
+    steps: tuple[Fraction, ...] = (0.5, 0.75)  # where in the run "step" applies `factor`
+    factor: Positive = 0.1
+
+
+class EasgdSettings(Settings, frozen=True):
+    mode: Literal["async", "sync"] = "async"
+    tau: Count = 4  # steps between exchanges
+    alpha: Annotated[float, Meta(gt=0, le=1)] | None = None  # async: 0.5; sync: 0.9 / workers
+    base: Annotated[int, Meta(ge=2, le=2**20)] = 4  # the broadcast tree's fan-out
+
+
+class ValidationSettings(Settings, frozen=True):
+    fraction: Fraction = 0.0  # of the training data, held out when there is no --valid
+    every: CountOrZero = 0  # exchanges between scores of the centre; 0 is once an epoch
+    tester: bool = False  # the last rank scores and does not train
+    metric: str | None = None  # chooses the best model; by default accuracy, or mse
+
+
+class Config(Settings, frozen=True):
+    train: TrainSettings = TrainSettings()
+    data: DataSettings = DataSettings()
+    batch: BatchSettings = BatchSettings()
+    optimizer: OptimizerSettings = OptimizerSettings()
+    schedule: ScheduleSettings = ScheduleSettings()
+    easgd: EasgdSettings = EasgdSettings()
+    validation: ValidationSettings = ValidationSettings()
+    layers: tuple[dict[str, Any], ...] = ()

@@ -1,0 +1,31 @@
+"""Errors that reach a person as one message, with no traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class HpcdlError(Exception):
+    """A failure that hpcdl can explain, such as a loss that became NaN."""
+
+    exit_status = 1
+
+
+class UserError(HpcdlError):
+    """Bad usage, config or data. The message names the file, the place and the cure."""
+
+    exit_status = 2
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence with the choice nearest to a misspelt word, or else with the choices."""
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    if nearest := difflib.get_close_matches(word.lower(), by_lower_case, n=1):
+        return f"Did you mean {by_lower_case[nearest[0]]!r}?"
+    return f"Choose from: {some(by_lower_case.values())}."
+
+
+def some(names: Iterable[str], most: int = 12) -> str:
+    """A list of names, cut short so that it fits a message."""
+    names = list(names)
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest

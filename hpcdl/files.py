@@ -1,0 +1,96 @@
+"""Reading text as people save it, and writing files that appear whole or not at all."""
+
+import codecs
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TextIO
+
+from hpcdl.errors import UserError
+
+PathLike = str | os.PathLike[str]
+
+
+def cache_folder(purpose: str) -> Path:
+    """Where things that can be made again are kept."""
+    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return Path(os.environ.get("HPCDL_CACHE") or user_cache / "hpcdl", purpose)
+
+
+@contextmanager
+def explained(action: str, path: PathLike) -> Iterator[None]:
+    """Turns an operating system's error into 'cannot <action> <path>: <cause>'."""
+    try:
+        yield
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno else str(error)
+        raise UserError(f"cannot {action} {path}: {cause}") from error
+
+
+def draft_path(path: Path) -> Path:
+    """A hidden name beside `path` that no process on any host shares."""
+    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:12]}.partial")
+
+
+def flush_to_disk(path: Path) -> None:
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+
+
+@contextmanager
+def written_whole(path: Path) -> Iterator[Path]:
+    """Yields a name to write a file or folder under, which becomes `path` if all goes well."""
+    draft = draft_path(path)
+    try:
+        with explained("write", path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            yield draft
+            if draft.is_file():
+                flush_to_disk(draft)
+            draft.replace(path)
+    finally:
+        if draft.is_dir():
+            shutil.rmtree(draft, ignore_errors=True)
+        elif draft.exists():
+            draft.unlink()
+
+
+def refuse_occupied(folder: Path) -> None:
+    with explained("write", folder):
+        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+            raise UserError(f"{folder} already exists. Choose another name, or remove it first.")
+
+
+@contextmanager
+def open_text(path: Path) -> Iterator[TextIO]:
+    """Opens UTF-8, UTF-16 or Windows-1252 text, with any line ending."""
+    with explained("read", path):
+        if path.exists() and not path.is_file() and not path.is_dir():
+            raise UserError(f"{path} is a pipe or device. Save its text to a file first.")
+        encoding = _encoding(path)
+        try:
+            with path.open(encoding=encoding) as file:
+                yield file
+        except UnicodeError as error:
+            raise UserError(f"{path} is not text in a known encoding. Save it as UTF-8.") from error
+
+
+def _encoding(path: Path) -> str:
+    with path.open("rb") as file:
+        block = file.read(1 << 20)
+        if block.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            return "utf-16"
+        if b"\0" in block:
+            raise UserError(f"{path} is not a text file. Save it as UTF-8 text.")
+        decoder = codecs.getincrementaldecoder("utf-8")()
+        try:
+            while block:
+                decoder.decode(block)
+                block = file.read(1 << 20)
+            decoder.decode(b"", final=True)
+        except UnicodeDecodeError:
+            return "cp1252"
+    return "utf-8-sig"

@@ -1,0 +1,1 @@
+"""Job scripts, installed as hpcdl.jobs."""

@@ -1,0 +1,1 @@
+"""Kernel sources, installed as hpcdl.kernels."""

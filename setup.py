@@ -1,0 +1,68 @@
+"""Builds the C kernels once per instruction set. Everything else is in pyproject.toml."""
+
+import platform
+from pathlib import Path
+
+from setuptools import Extension, find_packages, setup
+from setuptools.command.build_ext import build_ext
+
+# Not -ffast-math: the kernels must see NaN, and it would change the whole process's rounding.
+FLAGS = [
+    "-std=c11",
+    "-O3",
+    "-g0",
+    "-fopenmp-simd",
+    "-ffp-contract=fast",
+    "-fno-math-errno",
+    "-fno-trapping-math",
+    "-fno-wrapv",
+    "-fvisibility=hidden",
+]
+INSTRUCTION_SETS: dict[str, list[str]] = {"generic": []}
+if platform.machine() == "x86_64":
+    INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma"]
+    INSTRUCTION_SETS["avx512"] = [
+        *(f"-mavx512{part}" for part in ("f", "dq", "bw", "vl")),
+        "-mfma",
+        "-mprefer-vector-width=512",
+    ]
+
+
+class BuildKernels(build_ext):
+    """Keeps each instruction set's object files apart, as all come from the same sources."""
+
+    def build_extensions(self) -> None:
+        root = self.build_temp
+        for extension in self.extensions:
+            self.build_temp = str(Path(root, extension.name))
+            with self._filter_build_errors(extension):
+                self.build_extension(extension)
+
+
+def kernel_files(pattern: str) -> list[str]:
+    return sorted(str(path) for path in Path("kernels/cpu").glob(pattern))
+
+
+setup(
+    packages=[*find_packages(include=["hpcdl*"]), "hpcdl.kernels", "hpcdl.jobs"],
+    package_dir={"hpcdl": "hpcdl", "hpcdl.kernels": "kernels", "hpcdl.jobs": "jobs"},
+    include_package_data=False,
+    package_data={
+        "hpcdl": ["py.typed"],
+        "hpcdl.recipes": ["*.toml"],
+        "hpcdl.kernels": ["cpu/*", "cuda/*"],
+        "hpcdl.jobs": ["*.sh", "*.sbatch"],
+    },
+    ext_modules=[
+        Extension(
+            f"hpcdl.backends._kernels_{name}",
+            sources=kernel_files("*.c"),
+            depends=kernel_files("*.h"),
+            extra_compile_args=FLAGS + flags,
+            libraries=["m"],
+            optional=True,  # without a compiler the NumPy back end serves
+        )
+        for name, flags in INSTRUCTION_SETS.items()
+    ],
+    cmdclass={"build_ext": BuildKernels},
+)
