@@ -1,0 +1,1 @@
+"""Datasets: the shard store, its importers, the epoch plan and the batchers."""

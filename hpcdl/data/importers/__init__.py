@@ -1,0 +1,1 @@
+"""Importers: each streams one file format into a ShardWriter."""

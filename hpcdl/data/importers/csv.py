@@ -1,0 +1,149 @@
+"""Tables with one sample per row: numeric features, and label columns chosen by name."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from typing import TypeAlias
+
+import numpy as np
+
+from hpcdl.backends.base import HostArray
+from hpcdl.data.importers.arrays import Progress, no_progress
+from hpcdl.data.importers.numbers import FLOAT32_MAX, decimal_mark, is_number, parse_number
+from hpcdl.data.importers.table import Table, tidy
+from hpcdl.data.labels import guess_task, label_name
+from hpcdl.data.manifest import TaskName
+from hpcdl.data.writer import ShardWriter
+from hpcdl.errors import UserError
+
+PIECE_CELLS = 1 << 18
+MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "?"}
+
+Rows: TypeAlias = list[tuple[int, list[str]]]
+
+
+def import_csv(
+    path: Path,
+    out: Path,
+    labels: Sequence[str],
+    drop: Sequence[str] = (),
+    group: str | None = None,
+    task: TaskName | None = None,
+    decimal: str | None = None,
+    progress: Progress = no_progress,
+) -> None:
+    """Every named column that is not a label, the group or dropped is a feature."""
+    others = [*drop, *([group] if group else [])]
+    table = Table(path, [*labels, *others])
+    label_columns = [table.column(name) for name in labels]
+    taken = {*label_columns, *map(table.column, others)}
+    features = [index for index, name in enumerate(table.names) if name and index not in taken]
+    _check_features(table, features)
+
+    reader = _CellReader(table, features + label_columns, decimal)
+    if label_columns and task is None:
+        task = reader.guess_task(label_columns)
+    if task == "classify" and len(label_columns) > 1:
+        raise UserError("classes need a single --label. Several make a regression task.")
+    names = [table.names[index] for index in features]
+    targets = [table.names[index] for index in label_columns]
+    with ShardWriter(out, task=task, features=names, targets=targets) as writer:
+        done = 0
+        for rows in reader.pieces():
+            y = None
+            if label_columns and task == "classify":
+                y = reader.class_names(rows, label_columns[0])
+            elif label_columns:
+                y = reader.numbers(rows, label_columns)
+            groups = reader.texts(rows, table.column(group)) if group else None
+            writer.append(reader.numbers(rows, features), y, group=groups, source=str(path))
+            done += len(rows)
+            progress(done / reader.row_count)
+
+
+def _check_features(table: Table, features: list[int]) -> None:
+    if not features:
+        raise UserError(f"{table.path} has no column left to serve as a feature.")
+    for index in features:
+        table.column(table.names[index])  # refuses a name that is there twice
+
+
+class _CellReader:
+    def __init__(self, table: Table, numeric: list[int], mark: str | None) -> None:
+        self._table = table
+        self.row_count = 0
+        unnamed = [index for index, name in enumerate(table.names) if not name]
+        for line, cells in table.rows():
+            self.row_count += 1
+            if mark is None:
+                mark = decimal_mark(c for i in numeric if "," in (c := cells[i]) or "." in c)
+            # An unnamed first column is the row index that pandas and R write.
+            if stray := [index for index in unnamed if index and tidy(cells[index])]:
+                raise UserError(
+                    f"{table.path}, line {line}: column {stray[0] + 1} has a value but no name "
+                    "in the header. Name the column, or remove it."
+                )
+        if not self.row_count:
+            raise UserError(f"{table.path} has a header but no rows.")
+        self._mark = mark
+
+    def pieces(self) -> Iterator[Rows]:
+        rows = self._table.rows()
+        while piece := list(islice(rows, max(1, PIECE_CELLS // len(self._table.names)))):
+            yield piece
+
+    def guess_task(self, columns: list[int]) -> TaskName:
+        if len(columns) > 1:
+            return "regress"
+        cells = (cell for rows in self.pieces() for cell in self.texts(rows, columns[0]))
+        if any(cell.lower() in ("true", "false") or not is_number(cell) for cell in cells):
+            return "classify"
+        return guess_task(self.numbers(rows, columns) for rows in self.pieces())
+
+    def texts(self, rows: Rows, column: int) -> list[str]:
+        texts = [tidy(cells[column]) for _, cells in rows]
+        for (line, _), text in zip(rows, texts, strict=True):
+            if text.lower() in MISSING:
+                raise self._error(line, column, text)
+        return texts
+
+    def class_names(self, rows: Rows, column: int) -> list[str]:
+        texts = self.texts(rows, column)
+        names = {}
+        for text in set(texts):
+            # A spreadsheet may have saved the class 3 as 3.0 or 3,0.
+            number = parse_number(text, self._mark) if "." in text or "," in text else None
+            names[text] = text if number is None else label_name(number)
+        return [names[text] for text in texts]
+
+    def numbers(self, rows: Rows, columns: list[int]) -> HostArray:
+        grid = [[cells[index] for index in columns] for _, cells in rows]
+        if self._mark != "," and not any("_" in "".join(row) for row in grid):
+            with suppress(ValueError):  # the usual file needs no more than this
+                values = np.array(grid, np.float64)
+                if (np.abs(values) <= FLOAT32_MAX).all():
+                    return values
+        values = np.empty((len(rows), len(columns)))
+        for row, (line, cells) in enumerate(rows):
+            for place, column in enumerate(columns):
+                if (number := parse_number(cells[column], self._mark)) is None:
+                    raise self._error(line, column, tidy(cells[column]))
+                values[row, place] = number
+        return values
+
+    def _error(self, line: int, column: int, cell: str) -> UserError:
+        name = self._table.names[column]
+        if cell.lower() in MISSING:
+            problem = f"the value is missing ({cell!r}). Fill it in or remove the row."
+        elif is_number(cell):
+            problem = (
+                f"{cell!r} leaves it unclear which decimal mark the file uses. Write its numbers "
+                "one way, or say which with --decimal."
+            )
+        else:
+            problem = (
+                f"{cell[:40]!r} is not a finite number. Mend it, or leave the column out with "
+                f"--drop {name!r}."
+            )
+        return UserError(f"{self._table.path}, line {line}, column {name!r}: {problem}")

@@ -1,0 +1,46 @@
+"""Numbers in a table's cells, with a decimal point or a decimal comma."""
+
+import math
+import re
+from collections.abc import Iterable
+
+# 1,234 could be a little over one or a little over a thousand.
+_EITHER_WAY = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
+_COMMA = re.compile(r"[+-]?(\d*|[1-9]\d{0,2}(\.\d{3})+),\d+([eE][+-]?\d+)?")
+_GROUPED = {
+    ".": re.compile(r"[+-]?[1-9]\d{0,2}([, ']\d{3})+(\.\d*)?"),
+    ",": re.compile(r"[+-]?[1-9]\d{0,2}([. ']\d{3})+(,\d*)?"),
+}
+_PLAIN_SIGNS = str.maketrans({"\u2212": "-", "\xa0": " ", "\u202f": " ", "\u2019": "'"})
+FLOAT32_MAX = 3.4028234e38
+
+
+def decimal_mark(cells: Iterable[str]) -> str | None:
+    """The mark that these cells show to be in use, or None if they do not tell."""
+    for cell in cells:
+        cell = cell.strip().translate(_PLAIN_SIGNS)
+        if _COMMA.fullmatch(cell) and not _EITHER_WAY.fullmatch(cell):
+            return ","
+        could_be_thousands = _GROUPED[","].fullmatch(cell)
+        if "." in cell and not could_be_thousands and parse_number(cell, ".") is not None:
+            return "."
+    return None
+
+
+def parse_number(cell: str, mark: str | None) -> float | None:
+    """None unless the cell is a finite float32. With no known `mark`, commas are refused."""
+    cell = cell.strip().translate(_PLAIN_SIGNS)
+    if mark and _GROUPED[mark].fullmatch(cell):
+        cell = re.sub(rf"[^\d+\-{mark}]", "", cell)
+    if "_" in cell or (mark == "," and "." in cell):
+        return None
+    try:
+        number = float(cell.replace(",", ".") if mark == "," else cell)
+    except ValueError:
+        return {"true": 1.0, "false": 0.0}.get(cell.lower())
+    return number if math.fabs(number) <= FLOAT32_MAX else None
+
+
+def is_number(cell: str) -> bool:
+    """Whether the cell is a number under either decimal mark."""
+    return any(parse_number(cell, mark) is not None for mark in ".,")

@@ -1,0 +1,1 @@
+"""Layers, networks, optimisers and schedules, written once against the back ends' ops."""

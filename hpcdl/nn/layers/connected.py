@@ -1,0 +1,38 @@
+"""The fully connected layer."""
+
+import math
+
+from hpcdl.backends.base import Activation, Array, Shape
+from hpcdl.config import Count, Settings
+from hpcdl.nn.layers.base import Layer, uniform
+from hpcdl.nn.layers.finish import Finish
+
+
+class Connected(Layer):
+    """y = activation(x W^T + b), or with a batchnorm in place of b. It flattens its input."""
+
+    class Options(Settings, frozen=True):
+        size: Count | None = None  # unset: as many as the dataset has classes or targets
+        batchnorm: bool = False
+        activation: Activation = "linear"
+
+    def __init__(self, options: Options, input_shape: Shape, outputs: int) -> None:
+        super().__init__(options, input_shape, outputs)
+        fan_in, size = math.prod(input_shape), options.size or outputs
+        self.output_shape = (size,)
+        self.weight = self.add("weight", (size, fan_in), uniform(fan_in))
+        self.finish = Finish(self, size, fan_in, options.batchnorm, options.activation)
+
+    def allocate(self, rows: int) -> None:
+        self.finish.allocate(rows)
+
+    def forward(self, x: Array, y: Array, training: bool) -> None:
+        x = x.reshape(len(x), -1)
+        self.ops.matmul(x, self.weight.value, self.finish.product(y), transpose_b=True)
+        self.finish.forward(y, training)
+
+    def backward(self, x: Array, y: Array, dy: Array, dx: Array | None) -> None:
+        self.finish.backward(y, dy)
+        self.ops.matmul(dy, x.reshape(len(x), -1), self.weight.gradient, transpose_a=True)
+        if dx is not None:
+            self.ops.matmul(dy, self.weight.value, dx.reshape(len(x), -1))

@@ -1,0 +1,50 @@
+"""SGD, Adam and AdamW over a flat parameter buffer. Their state never leaves the worker."""
+
+from hpcdl.backends.base import Array, Backend, StepScalars
+from hpcdl.config import OptimizerSettings
+
+
+class Optimizer:
+    """Before each `step`, write `next_scalars(rate)` to `scalars`.
+
+    They are an array so that `step` queues the same ops each time, and can be replayed.
+    """
+
+    def __init__(
+        self, settings: OptimizerSettings, ops: Backend, parameters: Array, gradients: Array
+    ) -> None:
+        self._settings, self._ops = settings, ops
+        self._parameters, self._gradients = parameters, gradients
+        self._first = ops.zeros(parameters.shape)
+        self._second = None if settings.name == "sgd" else ops.zeros(parameters.shape)
+        self._steps = 0
+        self.scalars = ops.zeros((len(StepScalars._fields),))
+
+    def next_scalars(self, rate: float) -> StepScalars:
+        self._steps += 1
+        first, second = self._settings.betas
+        return StepScalars(rate, 1 - first**self._steps, 1 - second**self._steps)
+
+    def step(self) -> None:
+        settings, arrays = self._settings, (self._parameters, self._gradients)
+        if settings.clip_norm:
+            self._ops.clip_norm(self._gradients, self.scalars, settings.clip_norm)
+        if settings.name == "sgd":
+            self._ops.sgd_step(
+                *arrays,
+                self._first,
+                self.scalars,
+                settings.momentum,
+                settings.nesterov,
+                settings.weight_decay,
+            )
+        else:
+            self._ops.adam_step(
+                *arrays,
+                (self._first, self._second),
+                self.scalars,
+                settings.betas,
+                settings.epsilon,
+                settings.weight_decay,
+                decoupled=settings.name == "adamw",
+            )
