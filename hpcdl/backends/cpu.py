@@ -13,7 +13,6 @@ from hpcdl.backends.base import (
     NORM_MOMENTUM,
     Activation,
     Array,
-    HostArray,
     NormArrays,
 )
 from hpcdl.backends.compiled import CompiledBackend
@@ -47,7 +46,7 @@ class _ArrayArgument:
     def __init__(self, dtype: np.dtype[np.generic]) -> None:
         self._dtype = dtype
 
-    def from_param(self, array: HostArray) -> object:
+    def from_param(self, array: Array) -> object:
         if array.dtype != self._dtype:
             raise TypeError(f"expected an array of {self._dtype}, not of {array.dtype}")
         return ctypes.byref(ctypes.c_char.from_buffer(array))  # refuses one that is not contiguous

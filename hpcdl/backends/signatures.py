@@ -3,17 +3,17 @@
 import re
 from importlib.resources import files
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 _DEFINITION = re.compile(r"^KERNEL (void|int) (\w+)\(([^)]*)\)", re.MULTILINE)
 _PARAMETER = re.compile(r"(?:const )?(float|int|long) (\*?)\w+")
-_TYPES = {"float": np.dtype(np.float32), "int": np.dtype(np.int32), "long": np.dtype(np.int64)}
+_TYPES = {"float": "float32", "int": "int32", "long": "int64"}
 
 
 class Parameter(NamedTuple):
-    dtype: np.dtype[np.generic]
+    dtype: np.dtype[Any]
     is_array: bool
 
 
@@ -33,4 +33,4 @@ def _parameter(text: str) -> Parameter:
     match = _PARAMETER.fullmatch(text.strip())
     if match is None:
         raise TypeError(f"a kernel cannot take the parameter {text.strip()!r}")
-    return Parameter(_TYPES[match[1]], is_array=bool(match[2]))
+    return Parameter(np.dtype(_TYPES[match[1]]), is_array=bool(match[2]))

@@ -9,7 +9,7 @@ from hpcdl.backends.base import HostArray
 from hpcdl.data.manifest import TaskName
 from hpcdl.errors import UserError
 
-MOST_CLASSES = 10_000  # a confusion matrix must stay within reason
+MOST_CLASSES = 100_000
 
 
 def label_name(label: object) -> str:

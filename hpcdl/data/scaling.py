@@ -28,11 +28,11 @@ class Scaling:
     @classmethod
     def fit(cls, pieces: Iterable[HostArray], width: int) -> "Scaling":
         """Statistics for each of `width` columns, once the pieces are reshaped to that width."""
-        origin, count, total, squares = None, 0, np.zeros(width), np.zeros(width)
+        count, (origin, total, squares) = 0, np.zeros((3, width))
         for piece in pieces:
             rows = piece.reshape(-1, width).astype(np.float64)
             # Sums about the first row, so that a large mean does not cancel the variance.
-            origin = rows[0].copy() if origin is None else origin
+            origin = origin if count else rows[0].copy()
             rows -= origin
             count += len(rows)
             total += np.einsum("ij->j", rows)

@@ -4,6 +4,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import pairwise
 from pathlib import Path
 
 import h5py
@@ -60,7 +61,7 @@ class ShardStore:
         )
         cuts = [0, *(np.flatnonzero(ends) + 1).tolist(), len(rows)]
         out = None
-        for start, stop in zip(cuts, cuts[1:], strict=False):
+        for start, stop in pairwise(cuts):
             local = rows[start:stop] - self._starts[shards[start]]
             with self._opened(int(shards[start])) as file:
                 piece = file[column][local[0] : local[-1] + 1]

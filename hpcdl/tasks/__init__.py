@@ -2,9 +2,11 @@
 
 from hpcdl.data.manifest import Schema
 from hpcdl.data.scaling import Scaling
-from hpcdl.tasks.base import Task
+from hpcdl.tasks.base import Metrics, Task
 from hpcdl.tasks.classify import Classify
 from hpcdl.tasks.regress import Regress
+
+__all__ = ["Metrics", "Task", "task_for"]
 
 
 def task_for(schema: Schema, target_scaling: Scaling) -> Task:

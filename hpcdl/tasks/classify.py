@@ -9,6 +9,8 @@ from hpcdl.backends.base import Array, Backend, HostArray
 from hpcdl.backends.reference import log_softmax
 from hpcdl.tasks.base import Metrics, Task
 
+MOST_CONFUSION_CLASSES = 1000  # beyond this the matrix would outweigh the model
+
 
 class Classify(Task):
     criteria: ClassVar = {"accuracy": +1, "macro_f1": +1, "kappa": +1, "loss": -1}
@@ -29,15 +31,19 @@ class Classify(Task):
         ops.cross_entropy(outputs, targets, losses, delta)
 
     def tally(self, outputs: HostArray, labels: HostArray) -> HostArray:
-        """The summed loss, then the confusion matrix."""
+        """The summed loss; each class's right, true and predicted counts; the confusion matrix."""
         loss = -log_softmax(outputs.astype(np.float64))[np.arange(len(labels)), labels].sum()
-        cells = labels * self.outputs + outputs.argmax(axis=1)
-        return np.concatenate(([loss], np.bincount(cells, minlength=self.outputs**2)))
+        width, guesses = self.outputs, outputs.argmax(axis=1)
+        counted = labels[labels == guesses], labels, guesses
+        counts = [np.bincount(each, minlength=width) for each in counted]
+        if width <= MOST_CONFUSION_CLASSES:
+            counts.append(np.bincount(labels * width + guesses, minlength=width**2))
+        return np.concatenate(([loss], *counts))
 
     def metrics(self, tally: HostArray) -> Metrics:
-        confusion = tally[1:].reshape(self.outputs, self.outputs)
-        samples, right = confusion.sum(), confusion.diagonal()
-        true, predicted = confusion.sum(axis=1), confusion.sum(axis=0)
+        counts = tally[1:].reshape(-1, self.outputs)
+        (right, true, predicted), confusion = counts[:3], counts[3:]
+        samples = true.sum()
         accuracy = right.sum() / samples
         by_chance = true @ predicted / samples**2
         f1 = 2 * right / np.maximum(true + predicted, 1)

@@ -64,7 +64,7 @@ class CudaBackend(CudaDevice):
         (rows, columns), kind = x.shape, ACTIVATIONS.index(activation)
         threads, slices, sums = self._column_walk(rows, columns)
         gradients = norm.scale_gradient, norm.shift_gradient
-        arrays = delta, x, y, norm.mean, *sums
+        arrays: tuple[Array, ...] = delta, x, y, norm.mean, *sums
         self._launch("batchnorm_delta_sums", threads, *arrays, rows, columns, slices, kind)
         arrays = *sums, norm.inverse_deviation, *gradients
         self._launch("batchnorm_gradients", columns, *arrays, columns, slices)

@@ -26,7 +26,9 @@ def find_nvcc() -> str | None:
 
 def whole_source() -> str:
     """One translation unit with every kernel."""
-    return "".join(f'#include "{path.name}"\n' for path in sorted(source_folder("cuda").glob("*.cu")))
+    return "".join(
+        f'#include "{path.name}"\n' for path in sorted(source_folder("cuda").glob("*.cu"))
+    )
 
 
 def cubin(architecture: str) -> bytes:

@@ -30,7 +30,7 @@ class CudaDevice(CompiledBackend):
         super().__init__()
         gpu = driver.Device(ordinal)
         self.hardware_id = gpu.pci_bus_id()
-        self.description = f"{gpu.name()} at {self.hardware_id}"
+        self.description = gpu.name()
         image = cubin("sm_{}{}".format(*gpu.compute_capability()))
 
         self._held = ExitStack()
@@ -81,7 +81,7 @@ class CudaDevice(CompiledBackend):
             memory = driver.mem_alloc(size)
         except driver.MemoryError as error:
             raise UserError(
-                f"{self.description} has no room for {size:,} more bytes. "
+                f"the GPU ({self.description}) has no room for {size:,} more bytes. "
                 "Lower batch.size, or run fewer workers on each GPU."
             ) from error
         self._release_later(memory.free)

@@ -51,7 +51,7 @@ def import_csv(
     with ShardWriter(out, task=task, features=names, targets=targets) as writer:
         done = 0
         for rows in reader.pieces():
-            y = None
+            y: list[str] | HostArray | None = None
             if label_columns and task == "classify":
                 y = reader.class_names(rows, label_columns[0])
             elif label_columns:

@@ -112,7 +112,7 @@ def _member(archive: zipfile.ZipFile, member: str, stack: ExitStack) -> ArrayStr
     if not fortran_order:
         return array
     # Its rows are scattered through the file, so they cannot be streamed from a zip.
-    scratch = stack.enter_context(tempfile.TemporaryFile())
+    scratch = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
     shutil.copyfileobj(stream, scratch)
     scratch.flush()
     return ArrayStream.from_array(name, np.memmap(scratch, dtype, "r", shape=shape, order="F"))

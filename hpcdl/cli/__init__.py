@@ -1,0 +1,59 @@
+"""The `hpcdl` command. Each subcommand parses, calls one function and prints.
+
+They import what they call only when they run, so that `--help` is quick and needs no MPI or CUDA.
+"""
+
+import sys
+import time
+
+import click
+
+from hpcdl import __version__
+from hpcdl.cli import data, importing, models, training
+from hpcdl.errors import HpcdlError
+from hpcdl.mpi.launcher import current_launch
+
+# Launchers kill every rank once one has failed, so the quiet ones let rank 0 speak first.
+QUIET_RANK_SECONDS = 1.0
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(__version__)
+def hpcdl() -> None:
+    """Train neural networks on MPI clusters with elastic averaging SGD.
+
+    Start with `hpcdl demo`.
+    """
+
+
+for command in (
+    training.demo,
+    training.init,
+    training.train,
+    importing.import_group,
+    data.generate,
+    data.inspect,
+    models.evaluate,
+    models.predict,
+):
+    hpcdl.add_command(command)
+
+
+def main() -> None:
+    try:
+        hpcdl.main(prog_name="hpcdl", standalone_mode=False)
+    except click.Abort:
+        sys.exit("Interrupted.")
+    except click.ClickException as error:
+        _fail(error, error.exit_code, on_every_rank=True)
+    except HpcdlError as error:
+        together = sys.argv[1:2] in (["train"], ["demo"])
+        _fail(click.ClickException(str(error)), error.exit_status, on_every_rank=together)
+
+
+def _fail(error: click.ClickException, status: int, on_every_rank: bool) -> None:
+    if on_every_rank and current_launch().rank:
+        time.sleep(QUIET_RANK_SECONDS)
+    else:
+        error.show()
+    sys.exit(status)

@@ -1,0 +1,45 @@
+"""`hpcdl generate` and `hpcdl inspect`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from hpcdl.cli.options import PATH, as_json, echo_json
+
+COUNT = click.IntRange(min=1)
+WIDTH = click.IntRange(1, 2048)
+
+
+@click.command(context_settings={"show_default": True})
+@click.option("-o", "--out", type=PATH, help="A new folder. Without it, the cache's is printed.")
+@click.option("--samples", type=COUNT, default=50_000, help="In train.")
+@click.option("--test-samples", type=COUNT, default=5_000, help="In each of valid and test.")
+@click.option("--inputs", type=WIDTH, default=32)
+@click.option("--outputs", type=WIDTH, default=10, help="Targets or classes.")
+@click.option("--task", type=click.Choice(["classify", "regress"]), default="regress")
+@click.option("--seed", type=click.IntRange(0, 2**31), default=0)
+def generate(out: Path | None, **settings: Any) -> None:
+    """Make the datasets train, valid and test from a random teacher network."""
+    from hpcdl.data.teacher import TeacherSettings, cached_teacher_data, copy_teacher_data
+
+    if out is None:
+        click.echo(cached_teacher_data(TeacherSettings(**settings)))
+    else:
+        copy_teacher_data(TeacherSettings(**settings), out)
+        click.echo(f"Wrote {out / 'train'}, {out / 'valid'} and {out / 'test'}.")
+
+
+@click.command()
+@click.argument("path", type=PATH, metavar="DATASET|RUN")
+@click.option("--verify", is_flag=True, help="Read every shard and compare its checksum.")
+@as_json
+def inspect(path: Path, verify: bool, as_json: bool) -> None:
+    """Describe a dataset or a run."""
+    from hpcdl.study import inspection
+
+    facts, lines = inspection.inspect(path, verify)
+    if as_json:
+        echo_json(facts)
+    else:
+        click.echo("\n".join(lines))

@@ -1,0 +1,112 @@
+"""`hpcdl init`, `hpcdl train` and `hpcdl demo`."""
+
+import sys
+import tomllib
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import click
+
+from hpcdl.cli.options import PATH
+from hpcdl.errors import UserError
+from hpcdl.mpi.launcher import current_launch, mpiexec_command, relaunch
+from hpcdl.recipes import recipe_path, recipes
+
+DEMO_RANKS = 3
+
+
+@click.command(epilog=f"Recipes: {', '.join(recipes())}.")
+@click.argument("recipe")
+def init(recipe: str) -> None:
+    """Print a commented config to start from."""
+    click.echo(recipe_path(recipe).read_text(encoding="utf-8"), nl=False)
+
+
+def _overrides(context: object, option: object, assignments: tuple[str, ...]) -> dict[str, Any]:
+    overrides = {}
+    for assignment in assignments:
+        key, equals, text = (part.strip() for part in assignment.partition("="))
+        if not key or not equals:
+            raise click.BadParameter(f"{assignment!r} is not KEY=VALUE, as in train.epochs=10.")
+        overrides[key] = _value(text)
+    return overrides
+
+
+def _value(text: str) -> Any:
+    """TOML, but forgiving: words need no quotes, and .5 is a number."""
+    try:
+        return tomllib.loads(f"value = {text}")["value"]
+    except (ValueError, RecursionError):
+        try:
+            return float(text)
+        except ValueError:
+            return {"true": True, "false": False}.get(text.lower(), text)
+
+
+@click.command()
+@click.argument("config", type=PATH)
+@click.option("--data", type=PATH, required=True, help="The dataset to train on.")
+@click.option("--valid", type=PATH, help="Scored during training, to choose the best model.")
+@click.option("--test", type=PATH, help="Scored at the end, on the best model.")
+@click.option("--out", type=PATH, required=True, help="A new folder for the run.")
+@click.option(
+    "--set",
+    "overrides",
+    multiple=True,
+    metavar="KEY=VALUE",
+    callback=_overrides,
+    help="Change a config key, as in --set train.epochs=10.",
+)
+@click.option(
+    "-n",
+    "ranks",
+    type=click.IntRange(min=1),
+    metavar="RANKS",
+    help="Start mpiexec with this many ranks: one server, the rest workers.",
+)
+def train(
+    config: Path,
+    data: Path,
+    valid: Path | None,
+    test: Path | None,
+    out: Path,
+    overrides: dict[str, Any],
+    ranks: int | None,
+) -> None:
+    """Train a model: alone, with -n, or under mpirun or srun.
+
+    CONFIG is a TOML file, or a recipe's name.
+    """
+    launched = current_launch().size
+    if ranks and launched not in (ranks, None):
+        if launched != 1:
+            raise UserError(f"-n asks for {ranks} ranks, but the launcher started {launched}.")
+        relaunch(ranks, sys.argv[1:])
+
+    from hpcdl.run import training
+
+    training.train(config, data, out, valid=valid, test=test, overrides=overrides)
+
+
+@click.command()
+@click.option("--out", type=PATH, help="A new folder for the run.  [default: demo-run]")
+def demo(out: Path | None) -> None:
+    """Train on generated data: on three ranks, or in one process where there is no MPI."""
+    from hpcdl.data.teacher import TeacherSettings, cached_teacher_data
+    from hpcdl.run import training
+
+    if out is None:
+        names = (Path(f"demo-run-{number}" if number > 1 else "demo-run") for number in count(1))
+        out = next(name for name in names if not name.exists())
+    data = cached_teacher_data(TeacherSettings())
+    if current_launch().size == 1:
+        try:
+            mpiexec_command(DEMO_RANKS)
+        except UserError:
+            click.echo("No MPI was found, so the demo runs in one process.")
+        else:
+            relaunch(DEMO_RANKS, ["demo", f"--out={out}"])
+    training.train(
+        recipe_path("teacher"), data / "train", out, valid=data / "valid", test=data / "test"
+    )

@@ -1,0 +1,107 @@
+"""Who trains on which batches. Every batch of every epoch is committed exactly once."""
+
+import math
+from collections import deque
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Protocol
+
+from hpcdl.easgd.messages import Lease
+
+
+class Plan(Protocol):
+    def spans(self, epoch: int) -> list[range]:
+        """The epoch's batches, in stretches that are best trained by one worker each."""
+
+
+@dataclass
+class _Span:
+    epoch: int
+    start: int
+    stop: int
+
+    def __len__(self) -> int:
+        return self.stop - self.start
+
+
+class Ledger:
+    """A worker holds a span and takes `tau` batches of it at a time, so that it alone reads them.
+
+    It also reserves its next span, to read ahead. Once no span is free, a worker with nothing left
+    takes over part of another's: no one waits for a slow worker, except for its last lease.
+    """
+
+    def __init__(self, plan: Plan, epochs: int, tau: int) -> None:
+        self._plan, self._epochs, self._tau = plan, epochs, tau
+        self._epoch_batches: list[int] = []  # of each epoch opened so far
+        self._free: deque[_Span] = deque()
+        self._held: dict[int, _Span] = {}
+        self._reserved: dict[int, _Span] = {}
+        self._leases: dict[int, Lease] = {}
+        self._steps = 0
+        self._epochs_leased = Fraction(0)
+        self.epochs_committed = Fraction(0)
+        # Where an epoch is one span, every worker has all its data, and sharing it costs nothing.
+        self._shares_epochs = len(plan.spans(0)) == 1
+
+    @property
+    def finished(self) -> bool:
+        return self.epochs_committed == self._epochs
+
+    def lease(self, worker: int) -> Lease | None:
+        """The worker's next batches, or None if all have been leased."""
+        if span := self._held.get(worker):
+            # Not with the span's first lease, or the first workers would take two spans each.
+            if not self._shares_epochs and worker not in self._reserved and (up := self._take()):
+                self._reserved[worker] = up
+        elif span := self._reserved.pop(worker, None) or self._new_span():
+            self._held[worker] = span
+        else:
+            return None
+        count, batches = min(self._tau, len(span)), self._epoch_batches[span.epoch]
+        upcoming = self._reserved.get(worker)
+        self._leases[worker] = Lease(
+            epoch=span.epoch,
+            start=span.start,
+            stop=span.start + count,
+            step=self._steps,
+            progress=float(self._epochs_leased / self._epochs),
+            progress_per_batch=1 / (batches * self._epochs),
+            upcoming=(upcoming.epoch, upcoming.start) if upcoming else None,
+        )
+        span.start += count
+        self._steps += count
+        self._epochs_leased += Fraction(count, batches)
+        return self._leases[worker]
+
+    def lease_of(self, worker: int) -> Lease:
+        return self._leases[worker]
+
+    def commit(self, worker: int) -> None:
+        lease = self._leases.pop(worker)
+        batches = self._epoch_batches[lease.epoch]
+        self.epochs_committed += Fraction(lease.stop - lease.start, batches)
+
+    def _new_span(self) -> _Span | None:
+        if self._shares_epochs:
+            return self._take_over() or self._take()
+        return self._take() or self._take_over()
+
+    def _take(self) -> _Span | None:
+        epoch = len(self._epoch_batches)
+        if not self._free and epoch < self._epochs:
+            self._free.extend(_Span(epoch, s.start, s.stop) for s in self._plan.spans(epoch))
+            self._epoch_batches.append(sum(map(len, self._free)))
+        return self._free.popleft() if self._free else None
+
+    def _take_over(self) -> _Span | None:
+        """Another worker's reserved span, or else the back half of the longest held one."""
+        if self._reserved:
+            return self._reserved.popitem()[1]
+        longest = max(self._held.values(), key=len, default=None)
+        if not longest:
+            return None
+        leases = math.ceil(len(longest) / self._tau)
+        taken = _Span(longest.epoch, longest.start + leases // 2 * self._tau, longest.stop)
+        longest.stop = taken.start
+        return taken

@@ -1,0 +1,120 @@
+"""What server and workers say to each other.
+
+A message may come with a payload, a float32 vector laid out like the network's state, which the
+transport puts in the receiver's `inbox`. An order that came down the tree is answered up it.
+"""
+
+from typing import Literal, TypeAlias
+
+from msgspec import Struct
+
+from hpcdl.errors import HpcdlError, UserError
+
+Split = Literal["valid", "test"]
+
+
+class Message(Struct, frozen=True, tag=True, array_like=True):
+    pass
+
+
+class Ready(Message, frozen=True):
+    rank: int
+
+
+class Push(Message, frozen=True):
+    """Commits the rank's lease. Payload: its state, or in a round its elastic move."""
+
+    rank: int
+    samples: int
+    loss: float  # the mean over those samples
+    rate: float  # of the last step
+
+
+class Scored(Message, frozen=True):
+    rank: int
+    tally: bytes  # float64
+
+
+class Failed(Message, frozen=True):
+    """The rank could not do its work, and knows why."""
+
+    rank: int
+    text: str
+    exit_status: int = HpcdlError.exit_status
+
+    def error(self) -> HpcdlError:
+        return (UserError if self.exit_status == UserError.exit_status else HpcdlError)(self.text)
+
+
+Reply: TypeAlias = Ready | Push | Scored | Failed
+
+
+class Gathered(Message, frozen=True):
+    """Every worker's reply to a broadcast. Payload: the sum of theirs."""
+
+    replies: list[Reply]
+
+
+class Start(Message, frozen=True):
+    """Payload: the state to train from."""
+
+
+class Lease(Message, frozen=True):
+    """Batches `start` to `stop` of an epoch's plan, for one worker to train on."""
+
+    epoch: int
+    start: int
+    stop: int
+    step: int  # how many batches of the run were leased before these
+    progress: float  # the same, as a share of the run
+    progress_per_batch: float
+    upcoming: tuple[int, int] | None  # the epoch and batch at which its next span starts
+
+    @property
+    def last_step(self) -> int:
+        return self.step + self.stop - self.start - 1
+
+
+class Pull(Message, frozen=True):
+    """Payload: how far the centre moved, for the worker to subtract. It needs no reply."""
+
+
+class Round(Message, frozen=True):
+    """A synchronous round. Payload: the centre."""
+
+    leases: dict[int, Lease]
+
+
+class Snapshot(Message, frozen=True):
+    """Payload: the state to score from now on. Only a broadcast one needs a reply."""
+
+    broadcast: bool
+
+
+class Score(Message, frozen=True):
+    """A lease on samples `start` to `stop` of a dataset to score."""
+
+    split: Split
+    start: int
+    stop: int
+
+
+class Stop(Message, frozen=True):
+    failure: Failed | None
+
+
+Order: TypeAlias = Start | Lease | Pull | Round | Snapshot | Score | Stop
+
+
+def diverged(rank: int, step: int, what: str, rate: float) -> Failed:
+    cause = (
+        "Nothing had been learnt yet, so the likely cause is huge inputs: check data.normalise."
+        if step == 0
+        else f"The likely cause is too high a learning rate (it was {rate:.3g}): lower "
+        "optimizer.lr, or set optimizer.clip_norm."
+    )
+    return Failed(
+        rank,
+        f"{what} became NaN or infinite on rank {rank} at step {step + 1}, and was kept out of "
+        f"the centre. {cause}",
+    )

@@ -1,0 +1,107 @@
+"""Scores numbered snapshots of the centre in leased pieces, and keeps the best."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from hpcdl.backends.base import HostArray
+from hpcdl.easgd.messages import Score, Split
+
+# Fixed, and summed in order, so that metrics do not depend on the number of ranks.
+SAMPLES_PER_LEASE = 1024
+
+Metrics: TypeAlias = dict[str, Any]
+
+
+@dataclass(frozen=True, eq=False)
+class CentreSnapshot:
+    number: int  # of exchanges so far
+    epochs: float
+    samples: int
+    state: HostArray
+
+
+@dataclass(frozen=True)
+class Evaluated:
+    split: Split
+    snapshot: CentreSnapshot
+    metrics: Metrics
+    is_best: bool
+
+
+class _Evaluation:
+    def __init__(self, split: Split, snapshot: CentreSnapshot, samples: int) -> None:
+        self.split, self.snapshot, self._samples = split, snapshot, samples
+        self.unleased = deque(range(0, samples, SAMPLES_PER_LEASE))
+        self._early: dict[int, HostArray] = {}
+        self._summed = 0
+        self.total: Any = 0
+
+    def lease(self) -> Score:
+        start = self.unleased.popleft()
+        return Score(self.split, start, min(start + SAMPLES_PER_LEASE, self._samples))
+
+    def add(self, start: int, tally: HostArray) -> bool:
+        """True once the total is complete."""
+        self._early[start] = tally
+        while self._summed in self._early:
+            self.total = self.total + self._early.pop(self._summed)
+            self._summed += SAMPLES_PER_LEASE
+        return self._summed >= self._samples
+
+
+class Scoring:
+    """One evaluation runs at a time. Of those that wait only the newest is kept, so a slow
+    tester skips snapshots and holds nothing up. Only validation data chooses the best.
+    """
+
+    def __init__(
+        self,
+        sizes: Mapping[Split, int],
+        to_metrics: Callable[[HostArray], Metrics],
+        merit: Callable[[Metrics], float],
+    ) -> None:
+        self.sizes, self._to_metrics, self._merit = sizes, to_metrics, merit
+        self._running: _Evaluation | None = None
+        self._waiting: _Evaluation | None = None
+        self._leases: dict[int, Score] = {}
+        self._best_merit = -math.inf
+        self.best: Evaluated | None = None
+        self.latest: dict[Split, Evaluated] = {}
+
+    @property
+    def busy(self) -> bool:
+        return self._running is not None
+
+    @property
+    def offered(self) -> CentreSnapshot | None:
+        """The snapshot that `lease` would hand out a piece of."""
+        return self._running.snapshot if self._running and self._running.unleased else None
+
+    def request(self, split: Split, snapshot: CentreSnapshot) -> None:
+        evaluation = _Evaluation(split, snapshot, self.sizes[split])
+        if self._running:
+            self._waiting = evaluation
+        else:
+            self._running = evaluation
+
+    def lease(self, rank: int) -> Score:
+        assert self._running
+        self._leases[rank] = self._running.lease()
+        return self._leases[rank]
+
+    def commit(self, rank: int, tally: HostArray) -> Evaluated | None:
+        """The evaluation's result, if this was its last piece."""
+        done = self._running
+        assert done
+        if not done.add(self._leases.pop(rank).start, tally):
+            return None
+        self._running, self._waiting = self._waiting, None
+        metrics = self._to_metrics(done.total)
+        is_best = done.split == "valid" and self._merit(metrics) >= self._best_merit
+        result = self.latest[done.split] = Evaluated(done.split, done.snapshot, metrics, is_best)
+        if is_best:
+            self.best, self._best_merit = result, self._merit(metrics)
+        return result

@@ -1,0 +1,190 @@
+"""Rank 0, as a state machine: a message and the time go in, and actions come out.
+
+MPI, the one-process mode and the tests' simulator all drive this same code. The caller performs
+the actions in order, before it receives again, because a payload may be the inbox itself.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+
+from hpcdl.backends.base import HostArray
+from hpcdl.easgd.centre import Centre
+from hpcdl.easgd.ledger import Ledger
+from hpcdl.easgd.messages import (
+    Failed,
+    Gathered,
+    Order,
+    Pull,
+    Push,
+    Reply,
+    Round,
+    Scored,
+    Snapshot,
+    Split,
+    Start,
+    Stop,
+    diverged,
+)
+from hpcdl.easgd.scoring import CentreSnapshot, Evaluated, Scoring
+
+
+@dataclass(frozen=True)
+class Send:
+    rank: int
+    order: Order
+    payload: HostArray | None = None
+
+
+@dataclass(frozen=True)
+class Broadcast:
+    """Down the tree, to every worker."""
+
+    order: Order
+    payload: HostArray
+
+
+@dataclass(frozen=True)
+class Committed:
+    push: Push
+    epochs: float  # the run's totals, with this push
+    samples: int
+    seconds: float
+
+
+Action: TypeAlias = Send | Broadcast | Committed | Evaluated
+
+
+class Server:
+    def __init__(
+        self,
+        centre: Centre,
+        ledger: Ledger,
+        scoring: Scoring,
+        workers: Sequence[int],
+        tester: int | None = None,
+        synchronous: bool = False,
+        score_every: int = 0,
+    ) -> None:
+        self.centre, self.ledger, self.scoring = centre, ledger, scoring
+        self._workers, self._tester, self._score_every = set(workers), tester, score_every
+        self._everyone = self._workers | ({tester} if tester else set())
+        self._in_rounds = synchronous and len(workers) > 1
+        self._idle = self._everyone - self._workers
+        self._snapshot_on: dict[int, CentreSnapshot] = {}
+        self._first_lease_time: float | None = None
+        self._marks_passed = 0  # epochs, or multiples of `score_every`
+        self._unscored: list[Split] = [s for s in ("valid", "test") if s in scoring.sizes]
+        # Without validation data a tester watches the test data, which then chooses nothing.
+        self._watched = self._unscored[:1] if tester or "valid" in scoring.sizes else []
+        self.samples = self.exchanges = 0
+        self.train_seconds = 0.0
+        self.final: CentreSnapshot | None = None
+        self.failure: Failed | None = None
+        self.done = False
+
+    @property
+    def chosen(self) -> CentreSnapshot | None:
+        """The best snapshot on the validation data, or else the final one."""
+        return self.scoring.best.snapshot if self.scoring.best else self.final
+
+    def start(self) -> list[Action]:
+        return [Broadcast(Start(), self.centre.state)]
+
+    def handle(self, message: Reply | Gathered, now: float) -> list[Action]:
+        if self._first_lease_time is None:
+            self._first_lease_time = now
+        seconds = now - self._first_lease_time
+        replies = message.replies if isinstance(message, Gathered) else [message]
+        self._idle.update(reply.rank for reply in replies)
+        failures = (reply for reply in replies if isinstance(reply, Failed))
+        self.failure = self.failure or next(failures, None)
+
+        actions: list[Action] = []
+        pushes = [reply for reply in replies if isinstance(reply, Push)]
+        if pushes and not self.failure:
+            actions += self._exchange(pushes, seconds)
+        if isinstance(message, Scored):
+            result = self.scoring.commit(message.rank, np.frombuffer(message.tally))
+            actions += [result] if result else []
+        actions += self._assign()
+        # Reports go last, so that no worker waits for a log to be written.
+        return sorted(actions, key=lambda action: isinstance(action, Committed | Evaluated))
+
+    def snapshot(self) -> CentreSnapshot:
+        epochs = float(self.ledger.epochs_committed)
+        return CentreSnapshot(self.exchanges, epochs, self.samples, self.centre.state.copy())
+
+    def _exchange(self, pushes: list[Push], seconds: float) -> Iterator[Action]:
+        centre, first = self.centre, pushes[0]
+        if not (centre.absorb_round(len(pushes)) if self._in_rounds else centre.absorb_push()):
+            last_step = self.ledger.lease_of(first.rank).last_step
+            self.failure = diverged(first.rank, last_step, "a weight", first.rate)
+            return
+        if not self._in_rounds and len(self._workers) > 1:
+            yield Send(first.rank, Pull(), centre.inbox)
+        self.exchanges += 1
+        self.train_seconds = seconds
+        for push in pushes:
+            self.ledger.commit(push.rank)
+            self.samples += push.samples
+            yield Committed(push, float(self.ledger.epochs_committed), self.samples, seconds)
+
+        every = self._score_every
+        marks = self.exchanges // every if every else int(self.ledger.epochs_committed)
+        if self.ledger.finished:
+            self.final = self.snapshot()
+        elif marks > self._marks_passed and self._watched:
+            self.scoring.request(self._watched[0], self.snapshot())
+        self._marks_passed = marks
+
+    def _assign(self) -> Iterator[Action]:
+        """Gives each idle rank what there is to do: scoring first, then training."""
+        if self.failure:
+            yield from self._stop()
+            return
+        if self.final and not self.scoring.busy:
+            yield from self._conclude(self.final)
+            return
+        for rank in sorted(self._idle):
+            may_score = self._tester in (None, rank) or self.final
+            if may_score and (snapshot := self.scoring.offered):
+                yield from self._lease_scoring(rank, snapshot)
+            elif rank != self._tester and not self._in_rounds:
+                yield from self._lease_training(rank)
+        if self._in_rounds and self._workers <= self._idle and not self.final:
+            offers = {rank: self.ledger.lease(rank) for rank in sorted(self._workers)}
+            leases = {rank: lease for rank, lease in offers.items() if lease}
+            self._idle -= self._workers
+            yield Broadcast(Round(leases), self.centre.state)
+
+    def _lease_training(self, rank: int) -> Iterator[Action]:
+        if lease := self.ledger.lease(rank):
+            self._idle.remove(rank)
+            yield Send(rank, lease)
+
+    def _lease_scoring(self, rank: int, snapshot: CentreSnapshot) -> Iterator[Action]:
+        if self._snapshot_on.get(rank) is not snapshot:
+            self._snapshot_on[rank] = snapshot
+            yield Send(rank, Snapshot(broadcast=False), snapshot.state)
+        self._idle.remove(rank)
+        yield Send(rank, self.scoring.lease(rank))
+
+    def _conclude(self, final: CentreSnapshot) -> Iterator[Action]:
+        """Scores the final centre on the validation data, then the best on the test data."""
+        if not self._unscored:
+            yield from self._stop()
+        elif self._workers <= self._idle:
+            split = self._unscored.pop(0)
+            snapshot = final if split == "valid" else self.chosen or final
+            self.scoring.request(split, snapshot)
+            self._snapshot_on.update(dict.fromkeys(self._workers, snapshot))
+            self._idle -= self._workers
+            yield Broadcast(Snapshot(broadcast=True), snapshot.state)
+
+    def _stop(self) -> Iterator[Action]:
+        if self._idle == self._everyone:
+            self.done = True
+            yield from (Send(rank, Stop(self.failure)) for rank in sorted(self._everyone))

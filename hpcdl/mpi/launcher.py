@@ -1,0 +1,103 @@
+"""What the launcher says about this process, and starting one. Nothing here initialises MPI."""
+
+import os
+import shutil
+import sys
+import sysconfig
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
+
+from hpcdl.errors import UserError
+
+# Slurm's come last: under mpiexec in an allocation they count its proxies, not its ranks.
+# SLURM_NTASKS is no guide, as it is also set in the batch script itself.
+VARIABLES = (
+    ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK"),
+    ("PMI_SIZE", "PMI_RANK"),
+    ("SLURM_STEP_NUM_TASKS", "SLURM_PROCID"),
+)
+# Launchers that give a rank but no size.
+RANK_ONLY_VARIABLES = ("PMIX_RANK", "PALS_RANKID")
+LAUNCHER_NAMES = ("mpiexec", "mpirun", "prterun", "orterun", "srun")
+NO_MPI = (
+    "no MPI library was found. Load your cluster's MPI module, or point MPI4PY_LIBMPI at its "
+    "libmpi. Off a cluster, run this in the hpcdl checkout: pip install '.[mpich]'"
+)
+
+
+class Launch(NamedTuple):
+    rank: int
+    size: int | None  # None where only MPI can tell
+
+
+def current_launch() -> Launch:
+    for size, rank in VARIABLES:
+        if os.environ.get(size, "").isdecimal():
+            return Launch(int(os.environ.get(rank, 0)), int(os.environ[size]))
+    for rank in RANK_ONLY_VARIABLES:
+        if rank in os.environ:
+            return Launch(int(os.environ[rank]), None)
+    return Launch(0, 1)
+
+
+def load_mpi() -> Any:
+    """mpi4py's MPI module, not yet initialised unless the caller's own program did that."""
+    try:
+        import mpi4py
+
+        mpi4py.rc(initialize=False, finalize=True)
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        raise UserError(NO_MPI) from error
+    return MPI
+
+
+def mpiexec_command(ranks: int) -> list[str]:
+    """The launcher that belongs to the MPI library in use, with the flags that it needs."""
+    vendor, _ = load_mpi().get_vendor()
+    # mpi4py prefers a wheel's library to the system's, so a wheel's launcher must come first too.
+    folders = [sysconfig.get_path("scripts"), os.environ.get("PATH", "")]
+    if library := os.environ.get("MPI4PY_LIBMPI"):
+        folders.insert(0, str(Path(library).parent.parent / "bin"))
+    mpiexec = shutil.which("mpiexec", path=os.pathsep.join(folders))
+    if mpiexec is None:
+        raise UserError(f"{vendor}'s mpiexec is not on PATH. Add it, or start hpcdl with srun.")
+    flags = []
+    if vendor == "Open MPI":
+        # The server mostly sleeps, so one rank more than there are cores is the usual case.
+        flags = ["--oversubscribe", "--bind-to", "none"]
+        flags += ["--allow-run-as-root"] if os.geteuid() == 0 else []
+    return [mpiexec, *flags, "-n", str(ranks)]
+
+
+def relaunch(ranks: int, arguments: Sequence[str]) -> NoReturn:
+    """Replaces this process with `mpiexec -n ranks hpcdl arguments`."""
+    # -P: a folder named hpcdl in the working directory must not stand in for the package.
+    command = [*mpiexec_command(ranks), sys.executable, "-P", "-m", "hpcdl", *arguments]
+    sys.stdout.flush()
+    os.execv(command[0], command)
+
+
+def terminal_width() -> int | None:
+    """The width of the terminal that stderr ends up on, if it does.
+
+    A launcher gives its ranks pipes, so on Linux this looks at the launcher's own stderr.
+    """
+    if sys.stderr.isatty():
+        return os.get_terminal_size(sys.stderr.fileno()).columns or 80
+    with suppress(OSError, ValueError):
+        if current_launch().size == 1 or Path("/proc/self/fd/2").is_file():
+            return None
+        process = Path("/proc", str(os.getppid()))
+        while not (process / "comm").read_text().startswith(LAUNCHER_NAMES):
+            parent = (process / "stat").read_text().rpartition(")")[2].split()[1]
+            process = Path("/proc", parent)
+        if str((process / "fd/2").readlink()).startswith(("/dev/pts/", "/dev/tty")):
+            descriptor = os.open(process / "fd/2", os.O_WRONLY | os.O_NOCTTY)
+            try:
+                return os.get_terminal_size(descriptor).columns or 80
+            finally:
+                os.close(descriptor)
+    return None

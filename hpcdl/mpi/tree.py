@@ -1,0 +1,105 @@
+"""Broadcast and sum over a tree of fan-out `base`: first the nodes' leaders, then each node.
+
+A payload therefore enters each node once. It moves in chunks, and a rank passes one on while the
+next arrives.
+"""
+
+import numpy as np
+from mpi4py import MPI
+
+from hpcdl.backends.base import HostArray
+from hpcdl.mpi.link import Link, chunks
+
+
+def parent_of(rank: int, base: int) -> int | None:
+    return (rank - 1) // base if rank else None
+
+
+def children_of(rank: int, size: int, base: int) -> range:
+    return range(base * rank + 1, min(base * rank + base + 1, size))
+
+
+def split_levels(comm: MPI.Intracomm) -> list[MPI.Comm]:
+    """This rank's communicators, from the top: the leaders', if it leads a node, and its node's."""
+    node = comm.Split_type(MPI.COMM_TYPE_SHARED, key=comm.rank)
+    leaders = comm.Split(0 if node.rank == 0 else MPI.UNDEFINED, key=comm.rank)
+    return [leaders, node] if node.rank == 0 else [node]
+
+
+class Tree:
+    """Its root is rank 0 of the top level."""
+
+    def __init__(self, levels: list[MPI.Comm], base: int) -> None:
+        above = parent_of(levels[0].rank, base)
+        self.parent = None if above is None else Link(levels[0], above)
+        self.children = [
+            Link(level, child)
+            for level in levels
+            for child in children_of(level.rank, level.size, base)
+        ]
+
+    def broadcast(self, header: bytes, payload: HostArray | None = None) -> None:
+        """On the root."""
+        for child in self.children:
+            child.send_header(header, payload is not None)
+        if payload is not None:
+            self._pass_down(payload)
+
+    def relay(self, inbox: HostArray | None = None) -> bytes:
+        """On the others: returns the broadcast header. A payload fills `inbox`."""
+        assert self.parent
+        header, has_payload = self.parent.receive_header()
+        self.broadcast(header, inbox if has_payload else None)
+        return header
+
+    def _pass_down(self, payload: HostArray) -> None:
+        for child in self.children:
+            child.await_grant()
+        if self.parent:
+            self.parent.grant()
+        sends = []
+        for chunk in chunks(payload):
+            if self.parent:
+                self.parent.receive_chunk(chunk)
+            sends += [child.start_chunk(chunk) for child in self.children]
+        MPI.Request.Waitall(sends)
+
+    def children_have_answered(self) -> bool:
+        return all(child.has_header() for child in self.children)
+
+    def gather(
+        self, header: bytes, payload: HostArray | None, total: HostArray | None = None
+    ) -> bytes:
+        """Joins the ranks' headers end to end, and sums their payloads, in a fixed order.
+
+        The sum is left in `total`, which may be `payload` itself. Both are whole on the root.
+        """
+        senders = []
+        for child in self.children:
+            child_header, has_payload = child.receive_header()
+            header += child_header
+            senders += [child] if has_payload else []
+        has_payload = payload is not None or bool(senders)
+        if self.parent:
+            self.parent.send_header(header, has_payload)
+        if has_payload:
+            assert total is not None
+            if payload is not total:
+                total[...] = 0 if payload is None else payload
+            self._pass_up(total, senders)
+        return header
+
+    def _pass_up(self, total: HostArray, senders: list[Link]) -> None:
+        if self.parent:
+            self.parent.await_grant()
+        for child in senders:
+            child.grant()
+        scratch = np.empty_like(next(chunks(total)))
+        sends = []
+        for chunk in chunks(total):
+            for child in senders:
+                child.receive_chunk(scratch[: len(chunk)])
+                chunk += scratch[: len(chunk)]
+            if self.parent:
+                sends.append(self.parent.start_chunk(chunk))
+        MPI.Request.Waitall(sends)

@@ -1,0 +1,1 @@
+"""The wiring of a training run, and what it leaves in its folder."""

@@ -1,0 +1,44 @@
+"""A run in one process: the server and one worker, with no MPI."""
+
+from contextlib import ExitStack
+from typing import Any
+
+from hpcdl.backends.base import HostArray
+from hpcdl.easgd.messages import Failed, Gathered, Order, Reply
+from hpcdl.easgd.worker import Worker
+from hpcdl.run.cores import allowed_cores
+from hpcdl.run.folder import RunFolder
+from hpcdl.run.job import Request, prepare
+from hpcdl.run.placement import place_worker
+from hpcdl.run.serving import serve
+
+
+class _LoneWorker:
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+
+    def send(self, rank: int, order: Order, payload: HostArray | None) -> None:
+        self._order = order
+        if payload is not None:
+            self._worker.inbox[...] = payload
+            self._answer = self._worker.handle(order)
+        else:
+            self._answer = None  # the work waits for `receive`, so that reports are not held up
+
+    def broadcast(self, order: Order, payload: HostArray) -> None:
+        self.send(1, order, payload)
+
+    def receive(self, inbox: HostArray) -> Reply | Gathered:
+        answer = self._answer or self._worker.handle(self._order)
+        assert answer
+        if answer.payload is not None:
+            inbox[...] = answer.payload
+        return answer.reply
+
+
+def run_alone(request: Request, quiet: bool) -> dict[str, Any] | Failed:
+    job = prepare(request, ranks=1)
+    with ExitStack() as cleanup:
+        worker, placement = place_worker(job, 1, {1: allowed_cores()}, cleanup)
+        folder = RunFolder(request.out, job.config)
+        return serve(job, _LoneWorker(worker), [placement], folder, quiet)

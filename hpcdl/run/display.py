@@ -1,0 +1,84 @@
+"""What a person watching sees: lines of text and, on a terminal, a progress bar."""
+
+import os
+import sys
+from collections.abc import Sequence
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+
+from hpcdl.mpi.launcher import terminal_width
+from hpcdl.tasks import Metrics
+
+MOST_CLASSES_SHOWN = 20
+
+
+class Display:
+    def __init__(self, quiet: bool = False) -> None:
+        self._quiet = quiet
+        width = None if quiet or os.environ.get("TERM") == "dumb" else terminal_width()
+        self.has_bar = width is not None
+        self._progress = Progress(
+            TextColumn("{task.description}", markup=False),
+            BarColumn(bar_width=None),
+            TaskProgressColumn(),
+            TextColumn("{task.fields[details]}", markup=False),
+            console=Console(stderr=True, force_terminal=self.has_bar, width=width),
+            transient=True,
+            refresh_per_second=2,
+            redirect_stdout=False,
+            redirect_stderr=False,
+            disable=not self.has_bar,
+        )
+        self._task = self._progress.add_task("", total=1, details="", visible=False)
+
+    def __enter__(self) -> Self:
+        self._progress.start()
+        self._progress.console.show_cursor()  # a killed job could not bring it back
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self.has_bar:
+            self._progress.stop()
+
+    def line(self, text: str) -> None:
+        if self.has_bar:
+            self._progress.console.print(text, markup=False, highlight=False, emoji=False)
+        elif not self._quiet:
+            try:
+                print(text, flush=True)
+            except BrokenPipeError:  # `| head` must not end a run, and the log has every line
+                os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+    def bar(self, share: float, title: str, details: str = "") -> None:
+        self._progress.update(
+            self._task, completed=share, description=title, details=details, visible=True
+        )
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}:{minutes:02}:{seconds:02}" if hours else f"{minutes}:{seconds:02}"
+
+
+def metrics_line(metrics: Metrics) -> str:
+    scores = [f"{name} {value:.4f}" for name, value in metrics.items() if isinstance(value, float)]
+    return f"{'  '.join(scores)}  ({metrics['samples']:,} samples)"
+
+
+def confusion_lines(metrics: Metrics) -> list[str]:
+    classes: Sequence[str] = metrics.get("classes", ())
+    if not 0 < len(classes) <= MOST_CLASSES_SHOWN:
+        return []
+    names = [printable(name)[:12] for name in classes]
+    rows = [["true \\ predicted", *names]]
+    rows += [[name, *map(str, row)] for name, row in zip(names, metrics["confusion"], strict=True)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.rjust, row, widths)) for row in rows]
+
+
+def printable(text: str) -> str:
+    """Users' names must not steer the terminal."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)

@@ -1,0 +1,93 @@
+"""A model, and its HDF5 file. docs/formats.md describes the file."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import h5py
+import msgspec
+import numpy as np
+
+from hpcdl.backends.base import HostArray
+from hpcdl.data.manifest import Schema
+from hpcdl.data.scaling import Scaling
+from hpcdl.errors import UserError
+from hpcdl.files import written_whole
+from hpcdl.nn.architecture import Architecture
+from hpcdl.tasks import Task, task_for
+
+FORMAT = "hpcdl-model"
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Design:
+    """All of a model but its weights."""
+
+    layers: tuple[dict[str, Any], ...]
+    schema: Schema
+    input_scaling: Scaling
+    target_scaling: Scaling
+
+    def task(self) -> Task:
+        return task_for(self.schema, self.target_scaling)
+
+    def architecture(self) -> Architecture:
+        return Architecture(self.layers, self.schema.shape, self.task().outputs)
+
+
+@dataclass(frozen=True)
+class Model:
+    design: Design
+    state: HostArray
+    epochs: float  # of training behind it
+    samples: int
+
+
+def save_model(model: Model, path: Path) -> None:
+    design, architecture = model.design, model.design.architecture()
+    with written_whole(path) as draft, draft.open("w+b") as raw, h5py.File(raw, "w") as file:
+        file.attrs.update(format=FORMAT, version=VERSION)
+        file.attrs.update(epochs=model.epochs, samples=model.samples)
+        file["layers"] = msgspec.json.encode(design.layers).decode()
+        file["schema"] = msgspec.json.encode(design.schema).decode()
+        for name, scaling in (("inputs", design.input_scaling), ("targets", design.target_scaling)):
+            file[f"scaling/{name}/mean"] = scaling.mean
+            file[f"scaling/{name}/deviation"] = scaling.deviation
+        for name in architecture.tensors:
+            values = architecture.view(model.state, name)
+            file.create_dataset(f"state/{name}", data=values, fletcher32=True)
+
+
+def load_model(path: Path) -> Model:
+    try:
+        with h5py.File(path, "r", locking=False) as file:
+            if file.attrs.get("format") != FORMAT:
+                raise UserError(f"{path} is not an hpcdl model. Give a run's folder.")
+            if file.attrs["version"] > VERSION:
+                raise UserError(
+                    f"{path} has format version {file.attrs['version']}, and this hpcdl reads up "
+                    f"to {VERSION}. Upgrade hpcdl."
+                )
+            return _read(file)
+    except (OSError, KeyError, ValueError, msgspec.DecodeError) as error:
+        raise UserError(f"{path} is not a whole hpcdl model ({error}).") from error
+
+
+def _read(file: h5py.File) -> Model:
+    def scaling(name: str) -> Scaling:
+        return Scaling(file[f"scaling/{name}/mean"][...], file[f"scaling/{name}/deviation"][...])
+
+    design = Design(
+        msgspec.json.decode(file["layers"][()], type=tuple[dict[str, Any], ...]),
+        msgspec.json.decode(file["schema"][()], type=Schema),
+        scaling("inputs"),
+        scaling("targets"),
+    )
+    architecture = design.architecture()
+    state = np.zeros(architecture.state_size, np.float32)
+    for name, tensor in architecture.tensors.items():
+        if file["state"][name].shape != tensor.shape:
+            raise ValueError(f"{name} should have the shape {tensor.shape}")
+        architecture.view(state, name)[...] = file["state"][name][...]
+    return Model(design, state, float(file.attrs["epochs"]), int(file.attrs["samples"]))

@@ -1,0 +1,67 @@
+"""Puts a worker on its device and cores, and tells where all of them ended up."""
+
+import socket
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+from threadpoolctl import threadpool_limits
+
+from hpcdl.backends import open_backend
+from hpcdl.easgd.messages import Message
+from hpcdl.easgd.worker import Worker
+from hpcdl.errors import UserError, some
+from hpcdl.run.cores import thread_count
+from hpcdl.run.job import Job
+from hpcdl.run.learner import JobLearner
+
+
+class Placement(Message, frozen=True):
+    rank: int
+    host: str
+    device: str
+    description: str
+    hardware_id: str
+    threads: int
+    notices: list[str]
+
+
+def place_worker(
+    job: Job, rank: int, cores_on_node: dict[int, list[int]], cleanup: ExitStack
+) -> tuple[Worker, Placement]:
+    """`cores_on_node` covers this node's ranks except the server, which takes no GPU."""
+    threads = job.config.train.threads or thread_count(
+        cores_on_node[rank], list(cores_on_node.values())
+    )
+    cleanup.enter_context(threadpool_limits(threads))
+    ops = open_backend(job.config.train.device, sorted(cores_on_node).index(rank))
+    cleanup.callback(ops.close)
+    try:
+        worker = Worker(rank, JobLearner(job, ops, rank != job.tester, cleanup), job.alpha)
+    except MemoryError as error:
+        raise UserError(
+            f"the model and its batch do not fit in memory ({error}). "
+            "Lower batch.size or the layers' sizes."
+        ) from error
+    host = socket.gethostname()
+    return worker, Placement(
+        rank, host, ops.device, ops.description, ops.hardware_id, threads, ops.notices
+    )
+
+
+def describe_placements(placements: Sequence[Placement]) -> list[str]:
+    """One line for each kind of worker, then one for each thing that the user should know."""
+    kinds = Counter((each.description, each.device, each.threads) for each in placements)
+    lines = [
+        f"{count} x {device} ({description}; {threads} thread{'s' * (threads > 1)})"
+        for (description, device, threads), count in kinds.items()
+    ]
+    notices = list(dict.fromkeys(notice for each in placements for notice in each.notices))
+    gpu_users = defaultdict(list)
+    for each in placements:
+        if each.hardware_id:
+            gpu_users[each.host, each.hardware_id].append(str(each.rank))
+    for (host, gpu), ranks in gpu_users.items():
+        if len(ranks) > 1:
+            notices.append(f"Ranks {some(ranks)} share one GPU, at {gpu} on {host}.")
+    return lines + [f"Note: {notice}" for notice in notices]

@@ -1,0 +1,163 @@
+"""A run under MPI. Rank 0 leads and the others follow, through the same steps:
+
+1. Rank 0 checks config and data, and broadcasts the job or its refusal.
+2. The others open their devices and data, and report up the tree.
+3. Only then does rank 0 create the run's folder and serve.
+"""
+
+import sys
+import time
+from contextlib import ExitStack
+from typing import Any
+
+from threadpoolctl import threadpool_limits
+
+from hpcdl.backends.base import HostArray
+from hpcdl.easgd.messages import Failed, Gathered, Message, Order, Reply, Stop
+from hpcdl.easgd.worker import Worker
+from hpcdl.errors import HpcdlError
+from hpcdl.mpi.launcher import Launch
+from hpcdl.mpi.link import Link, next_caller, wait_until
+from hpcdl.mpi.tree import Tree
+from hpcdl.mpi.world import World
+from hpcdl.run.alone import run_alone
+from hpcdl.run.cores import allowed_cores
+from hpcdl.run.folder import RunFolder
+from hpcdl.run.job import Job, Request, prepare
+from hpcdl.run.placement import Placement, place_worker
+from hpcdl.run.serving import serve
+from hpcdl.run.wire import pack, unpack, unpack_all
+
+CRASH_SECONDS = 4  # that a crashed worker gives the server to record the failure and end the job
+
+
+class Crashed(Message, frozen=True):
+    summary: str
+
+
+def run_rank(request: Request, launch: Launch, quiet: bool) -> dict[str, Any] | Failed | None:
+    """Rank 0 returns the summary. Every rank returns the failure, if there was one."""
+    world = World(launch)
+    if world.size == 1:
+        return run_alone(request, quiet)
+    with ExitStack() as cleanup, world.ending_on_crash():
+        if world.rank == 0:
+            cleanup.enter_context(threadpool_limits(1))
+            outcome = _lead(world, request, quiet)
+        else:
+            outcome = _follow(world, cleanup)
+        world.share()  # sleeps until rank 0 has saved the models; MPI_Finalize would spin
+        world.close()
+    return outcome
+
+
+def _lead(world: World, request: Request, quiet: bool) -> dict[str, Any] | Failed | None:
+    try:
+        job = prepare(request, world.size)
+    except HpcdlError as error:
+        failure = Failed(0, str(error), error.exit_status)
+        world.share(0)
+        world.tree(2).broadcast(pack(failure))
+        return failure
+    everyone = world.tree(world.share(job.config.easgd.base))
+    everyone.broadcast(pack(job))
+    crew = _Ranks(world, _workers_tree(world, job, everyone))
+    world.on_this_node({})
+
+    reports = list(unpack_all(everyone.gather(b"", None), Placement | Failed))
+    reports.sort(key=lambda report: report.rank)
+    try:
+        if failures := [report for report in reports if isinstance(report, Failed)]:
+            raise failures[0].error()
+        folder = RunFolder(request.out, job.config)
+    except HpcdlError as error:
+        failure = Failed(0, str(error), error.exit_status)
+        everyone.broadcast(pack(failure))
+        return failure
+    everyone.broadcast(pack(None))
+    return serve(job, crew, reports, folder, quiet)
+
+
+def _follow(world: World, cleanup: ExitStack) -> Failed | None:
+    base = world.share()
+    everyone = world.tree(base or 2)
+    if not base:
+        return _verdict(everyone)
+    job: Job = unpack(everyone.relay(), Job)
+    tree = _workers_tree(world, job, everyone)
+    neighbours = world.on_this_node({world.rank: allowed_cores()})
+    cores = {rank: cores for each in neighbours for rank, cores in each.items()}
+
+    report: Placement | Failed
+    try:
+        worker, report = place_worker(job, world.rank, cores, cleanup)
+    except HpcdlError as error:
+        report = Failed(world.rank, f"{world.name}: {error}", error.exit_status)
+    everyone.gather(pack(report), None)
+    if refusal := _verdict(everyone):
+        return refusal
+
+    server = Link(world.exchanges, 0)
+    try:
+        return _work(worker, server, tree)
+    except Exception as error:
+        print(world.crash_report(), file=sys.stderr, flush=True)
+        server.send(pack(Crashed(f"{world.name} crashed with {error!r:.500}")))
+        time.sleep(CRASH_SECONDS)
+        world.abort()
+
+
+def _verdict(everyone: Tree) -> Failed | None:
+    refusal: Failed | None = unpack(everyone.relay(), Failed | None)
+    return refusal
+
+
+def _workers_tree(world: World, job: Job, everyone: Tree) -> Tree | None:
+    """The tester stays out of it, so that no round waits for a score."""
+    return world.tree_without(job.tester, job.config.easgd.base) if job.tester else everyone
+
+
+def _work(worker: Worker, server: Link, tree: Tree | None) -> Failed | None:
+    links = [server, tree.parent] if tree and tree.parent else [server]
+    while True:
+        caller = wait_until(lambda: next((link for link in links if link.has_header()), None))
+        if tree and caller is tree.parent:
+            answer = worker.handle(unpack(tree.relay(worker.inbox), Order))
+            assert answer
+            tree.gather(pack(answer.reply), answer.payload, total=worker.inbox)
+            continue
+        order: Order = unpack(server.receive(worker.inbox), Order)
+        if isinstance(order, Stop):
+            return order.failure
+        if answer := worker.handle(order):
+            server.send(pack(answer.reply), answer.payload)
+
+
+class _Ranks:
+    """The server's crew."""
+
+    def __init__(self, world: World, tree: Tree | None) -> None:
+        assert tree
+        self._comm, self._tree = world.exchanges, tree
+        self._gathering = False
+
+    def send(self, rank: int, order: Order, payload: HostArray | None) -> None:
+        Link(self._comm, rank).send(pack(order), payload)
+
+    def broadcast(self, order: Order, payload: HostArray) -> None:
+        self._tree.broadcast(pack(order), payload)
+        self._gathering = True
+
+    def receive(self, inbox: HostArray) -> Reply | Gathered:
+        caller = wait_until(
+            lambda: (
+                next_caller(self._comm) or (self._gathering and self._tree.children_have_answered())
+            )
+        )
+        if not isinstance(caller, Link):
+            self._gathering = False
+            return Gathered(list(unpack_all(self._tree.gather(b"", None, total=inbox), Reply)))
+        reply: Reply | Crashed = unpack(caller.receive(inbox), Reply | Crashed)
+        if isinstance(reply, Crashed):
+            raise HpcdlError(reply.summary)
+        return reply

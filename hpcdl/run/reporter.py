@@ -1,0 +1,178 @@
+"""Turns what the server does into the display, the log, the events, the models and the summary."""
+
+from collections import Counter
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import Any
+
+import msgspec
+
+from hpcdl.easgd.scoring import CentreSnapshot, Evaluated
+from hpcdl.easgd.server import Committed, Server
+from hpcdl.run.display import Display, confusion_lines, duration, metrics_line
+from hpcdl.run.folder import VERSION, RunFolder
+from hpcdl.run.job import Job
+from hpcdl.run.model import Model
+from hpcdl.run.placement import Placement, describe_placements
+
+EVENT_SECONDS = 1.0
+LINE_SECONDS = 30.0  # and one at each epoch's end
+
+
+class _Interval:
+    """The mean loss and speed since it began."""
+
+    def __init__(self, seconds: float = 0.0) -> None:
+        self.began, self.samples, self._loss = seconds, 0, 0.0
+
+    def add(self, commit: Committed) -> None:
+        self.samples += commit.push.samples
+        self._loss += commit.push.loss * commit.push.samples
+        self.seconds = max(commit.seconds - self.began, 1e-9)
+
+    @property
+    def loss(self) -> float:
+        return self._loss / self.samples
+
+
+class Reporter:
+    def __init__(
+        self, job: Job, placements: Sequence[Placement], folder: RunFolder, display: Display
+    ) -> None:
+        self._job, self._placements = job, placements
+        self._folder, self._display = folder, display
+        self._since_event, self._since_line = _Interval(), _Interval()
+        self._epochs = 0
+        self._worker_samples: Counter[int] = Counter()
+
+    def say(self, *lines: str) -> None:
+        for line in lines:
+            self._display.line(line)
+            self._folder.log(line)
+
+    def start(self) -> None:
+        job, easgd = self._job, self._job.config.easgd
+        sizes = {"train": job.train.samples} | {k: v.samples for k, v in job.scored.items()}
+        team = "1 worker, which the centre copies"
+        if len(job.workers) > 1:
+            team = (
+                f"{len(job.workers)} workers, {easgd.mode} EASGD, tau {easgd.tau}, "
+                f"alpha {job.alpha:.3g}"
+            )
+        self._folder.event(
+            "start",
+            version=VERSION,
+            hpcdl=version("hpcdl"),
+            datasets={"train": job.train.path} | {k: v.path for k, v in job.scored.items()},
+            samples=sizes,
+            alpha=job.alpha,
+            tester=job.tester,
+            ranks=[msgspec.structs.asdict(each) for each in self._placements],
+        )
+        self.say(
+            *job.design.architecture().describe(),
+            "",
+            "samples: " + ", ".join(f"{name} {count:,}" for name, count in sizes.items()),
+            team + (f"; rank {job.tester} tests" if job.tester else ""),
+            *describe_placements(self._placements),
+        )
+
+    def committed(self, commit: Committed) -> None:
+        self._worker_samples[commit.push.rank] += commit.push.samples
+        recent, whole = self._since_event, self._since_line
+        recent.add(commit)
+        whole.add(commit)
+        ends_epoch, self._epochs = int(commit.epochs) > self._epochs, int(commit.epochs)
+        is_first = commit.samples == commit.push.samples
+        if ends_epoch or is_first or recent.seconds >= EVENT_SECONDS:
+            self._since_event = _Interval(commit.seconds)
+            self._display.bar(
+                commit.epochs / self._job.config.train.epochs, *self._state(commit, recent)
+            )
+            self._folder.event(
+                "progress",
+                epochs=commit.epochs,
+                samples=commit.samples,
+                seconds=commit.seconds,
+                loss=recent.loss,
+                lr=commit.push.rate,
+                samples_per_second=recent.samples / recent.seconds,
+            )
+        if ends_epoch or whole.seconds >= LINE_SECONDS:
+            self._since_line = _Interval(commit.seconds)
+            self.say("  ".join(self._state(commit, whole)))
+
+    def _state(self, commit: Committed, interval: _Interval) -> tuple[str, str]:
+        epochs = self._job.config.train.epochs
+        left = commit.seconds * (epochs / commit.epochs - 1)
+        speed = interval.samples / interval.seconds
+        return (
+            f"epoch {commit.epochs:.1f}/{epochs}",
+            f"loss {interval.loss:.4f}  {speed:,.0f} samples/s  {duration(left)} left",
+        )
+
+    def evaluated(self, result: Evaluated) -> None:
+        snapshot = result.snapshot
+        self._folder.event(
+            "evaluation",
+            split=result.split,
+            exchanges=snapshot.number,
+            epochs=snapshot.epochs,
+            best=result.is_best,
+            metrics=result.metrics,
+        )
+        title = f"{result.split} at epoch {snapshot.epochs:.1f}"
+        self.say(f"{title}  {metrics_line(result.metrics)}{'  best' * result.is_best}")
+        for line in confusion_lines(result.metrics):
+            self._folder.log(line)
+        if result.is_best:
+            self._save("best", snapshot)
+
+    def finish(self, server: Server) -> dict[str, Any]:
+        assert server.final
+        self._save("final", server.final)
+        if not server.scoring.best:
+            self._save("best", server.final)
+        self._folder.wait_for_saves()
+        summary = self._summarise(server, "finished")
+        for line in confusion_lines(summary.get("test") or summary.get("valid") or {}):
+            self._display.line(line)
+        self.say(
+            f"finished: {server.samples:,} samples in {server.train_seconds:.1f} s "
+            f"({summary['samples_per_second']:,.0f} a second). The run is in {self._folder.path}"
+        )
+        return summary
+
+    def end_early(self, server: Server, status: str, reason: str) -> None:
+        """Keeps the centre, which is always finite, under a name that no command takes unasked."""
+        self._summarise(server, status, error=reason)
+        self._folder.log(f"{status}: {reason}")
+        self._save("last", server.snapshot())
+        self._folder.wait_for_saves()
+
+    def _save(self, name: str, snapshot: CentreSnapshot) -> None:
+        model = Model(self._job.design, snapshot.state, snapshot.epochs, snapshot.samples)
+        self._folder.save_model(name, model)
+
+    def _summarise(self, server: Server, status: str, **more: Any) -> dict[str, Any]:
+        devices = {each.device for each in self._placements if each.rank != self._job.tester}
+        summary = {
+            "version": VERSION,
+            "status": status,
+            "workers": len(self._job.workers),
+            "device": devices.pop() if len(devices) == 1 else "mixed",
+            "samples": server.samples,
+            "epochs": float(server.ledger.epochs_committed),
+            "exchanges": server.exchanges,
+            "train_seconds": server.train_seconds,
+            "samples_per_second": server.samples / max(server.train_seconds, 1e-9),
+            "worker_samples": {str(r): self._worker_samples[r] for r in self._job.workers},
+            **more,
+        }
+        if best := server.scoring.best:
+            summary |= {"best_epoch": best.snapshot.epochs, "valid": best.metrics}
+        if status == "finished" and "test" in server.scoring.latest:
+            summary["test"] = server.scoring.latest["test"].metrics
+        self._folder.write_summary(summary)
+        self._folder.event("end", status=status, samples=server.samples, **more)
+        return summary

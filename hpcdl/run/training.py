@@ -1,0 +1,51 @@
+"""`hpcdl.train`."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from hpcdl.easgd.messages import Failed
+from hpcdl.files import PathLike
+from hpcdl.mpi.launcher import current_launch, load_mpi
+from hpcdl.recipes import recipes
+from hpcdl.run.alone import run_alone
+from hpcdl.run.job import Request
+
+
+def train(
+    config: PathLike,
+    data: PathLike,
+    out: PathLike,
+    *,
+    valid: PathLike | None = None,
+    test: PathLike | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    quiet: bool = False,
+) -> dict[str, Any] | None:
+    """Trains a model into the new folder `out`, and returns what its summary.json holds.
+
+    `config` is a TOML file or a recipe's name. `overrides` maps keys such as "train.epochs" to
+    values. Under mpirun or srun every rank must call this: rank 0 gets the summary and the others
+    None, and a refusal is raised on all of them.
+    """
+    path = Path(config)
+    request = Request(
+        config=path if path.is_file() else recipes().get(str(config), path),
+        data=Path(data),
+        out=Path(out),
+        valid=None if valid is None else Path(valid),
+        test=None if test is None else Path(test),
+        overrides=overrides or {},
+    )
+    launch = current_launch()
+    outcome: dict[str, Any] | Failed | None
+    if launch.size == 1:
+        outcome = run_alone(request, quiet)
+    else:
+        load_mpi()
+        from hpcdl.run.ranks import run_rank
+
+        outcome = run_rank(request, launch, quiet)
+    if isinstance(outcome, Failed):
+        raise outcome.error()
+    return outcome

@@ -1,0 +1,1 @@
+"""Using what was trained: evaluation, prediction and descriptions."""

@@ -1,0 +1,61 @@
+"""What `hpcdl inspect` tells about a dataset or a run: facts for JSON, and lines for people."""
+
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from hpcdl.data.shards import ShardStore
+from hpcdl.errors import some
+from hpcdl.run.display import metrics_line, printable
+from hpcdl.run.folder import is_run, read_summary
+from hpcdl.run.model import load_model
+
+
+def inspect(path: Path, checksums: bool = False) -> tuple[dict[str, Any], list[str]]:
+    return _inspect_run(path) if is_run(path) else inspect_dataset(path, checksums)
+
+
+def inspect_dataset(path: Path, checksums: bool = False) -> tuple[dict[str, Any], list[str]]:
+    store = ShardStore(path)
+    store.check(checksums)
+    manifest, schema = store.manifest, store.manifest.schema
+    size = sum(shard.bytes for shard in manifest.shards)
+    facts = msgspec.to_builtins(manifest) | {"shards": len(manifest.shards), "bytes": size}
+    facts |= facts.pop("schema")
+
+    lines = [
+        f"{path}: {manifest.samples:,} samples of shape {list(schema.shape)} ({manifest.dtype}), "
+        f"{size / 1e6:,.1f} MB in {len(manifest.shards)} shard(s)"
+    ]
+    if schema.task == "classify":
+        counts = zip(schema.classes, manifest.class_counts, strict=True)
+        classes = some(f"{name} ({count:,})" for name, count in counts)
+        lines.append(f"task: classify into {len(schema.classes)} classes: {classes}")
+    else:
+        lines.append(f"task: regress {some(schema.targets)}" if schema.task else "no labels")
+    for title, names in (("features", schema.features), ("groups", manifest.groups)):
+        lines += [f"{len(names)} {title}: {some(names)}"] if names else []
+    lines += ["every checksum matches"] if checksums else []
+    return facts, list(map(printable, lines))
+
+
+def _inspect_run(path: Path) -> tuple[dict[str, Any], list[str]]:
+    facts = read_summary(path) or {"status": "unfinished"}
+    models = sorted(path.glob("*.h5"))
+    facts["models"] = [model.name for model in models]
+    lines = [f"{path}: {facts['status']}"]
+    if "samples" in facts:
+        lines[0] += (
+            f", {facts['samples']:,} samples in {facts['train_seconds']:.1f} s on "
+            f"{facts['workers']} worker(s), {facts['device']}"
+        )
+    lines += [facts["error"]] if "error" in facts else []
+    lines += [
+        f"{split}  {metrics_line(facts[split])}" for split in ("valid", "test") if split in facts
+    ]
+    if models:
+        design = load_model(models[0]).design
+        facts["layers"] = design.layers
+        lines += [f"models: {some(facts['models'])}", "", *design.architecture().describe()]
+    return facts, lines
