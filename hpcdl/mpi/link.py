@@ -2,9 +2,10 @@
 
 A blocked MPI call spins, and would take a core from the ranks that train. So ranks poll and
 sleep while they wait for a header. Sleeping within a payload would slow it twentyfold, so that
-moves in blocking calls, once the receiver has granted it and both sides are known to be there.
+moves without naps, once the receiver has granted it and both sides are known to be there.
 """
 
+import os
 import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar
@@ -27,6 +28,12 @@ def wait_until(ready: Callable[[], T | None]) -> T:
         waited = time.monotonic() - start
         time.sleep(min(max(NAP_SHARE * waited, SHORTEST_NAP), LONGEST_NAP))
     return result
+
+
+def finish(*requests: MPI.Request) -> None:
+    """Waits without sleeping, but gives way: the server usually shares a core with its peer."""
+    while not MPI.Request.Testall(requests):
+        os.sched_yield()
 
 
 def chunks(payload: HostArray) -> Iterator[HostArray]:
@@ -54,7 +61,7 @@ class Link:
         if payload is not None:
             self.await_grant()
             for chunk in chunks(payload):
-                self.start_chunk(chunk).Wait()
+                finish(self.start_chunk(chunk))
 
     def receive(self, inbox: HostArray) -> bytes:
         """Returns the header. A payload fills `inbox`."""
@@ -89,4 +96,4 @@ class Link:
         return self.comm.Isend(chunk, self.rank, CHUNK)
 
     def receive_chunk(self, chunk: HostArray) -> None:
-        self.comm.Recv(chunk, self.rank, CHUNK)
+        finish(self.comm.Irecv(chunk, self.rank, CHUNK))

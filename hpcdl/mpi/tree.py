@@ -8,7 +8,7 @@ import numpy as np
 from mpi4py import MPI
 
 from hpcdl.backends.base import HostArray
-from hpcdl.mpi.link import Link, chunks
+from hpcdl.mpi.link import Link, chunks, finish
 
 
 def parent_of(rank: int, base: int) -> int | None:
@@ -62,7 +62,7 @@ class Tree:
             if self.parent:
                 self.parent.receive_chunk(chunk)
             sends += [child.start_chunk(chunk) for child in self.children]
-        MPI.Request.Waitall(sends)
+        finish(*sends)
 
     def children_have_answered(self) -> bool:
         return all(child.has_header() for child in self.children)
@@ -102,4 +102,4 @@ class Tree:
                 chunk += scratch[: len(chunk)]
             if self.parent:
                 sends.append(self.parent.start_chunk(chunk))
-        MPI.Request.Waitall(sends)
+        finish(*sends)

@@ -1,0 +1,30 @@
+"""What the benchmarks share."""
+
+import platform
+import statistics
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")  # Debian's dataset-fashion-mnist
+
+
+def hpcdl(*arguments: object, timeout: float = 3600) -> str:
+    """Runs the installed command, and returns what it printed."""
+    command = [sys.executable, "-m", "hpcdl", *map(str, arguments)]
+    return subprocess.run(
+        command, check=True, stdout=subprocess.PIPE, text=True, timeout=timeout
+    ).stdout
+
+
+def processor() -> str:
+    for line in Path("/proc/cpuinfo").read_text().splitlines():
+        if line.startswith("model name"):
+            return line.partition(":")[2].strip()
+    return platform.machine()
+
+
+def spread(values: Sequence[float], form: str) -> str:
+    """The median, with the lowest and highest."""
+    return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"

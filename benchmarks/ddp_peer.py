@@ -1,0 +1,86 @@
+"""The `mlp` recipe under PyTorch DistributedDataParallel, at its best settings. Prints JSON.
+
+gloo, one thread a rank, fused SGD, and the data standardised in memory before the clock starts.
+"""
+
+import json
+import math
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import distributed, nn
+
+from hpcdl.config import load_config
+from hpcdl.data.dataset import Dataset
+from hpcdl.nn.schedule import rate_factor
+from hpcdl.recipes import recipe_path
+
+RANKS = 2
+
+
+def tensors(path: Path) -> tuple[torch.Tensor, torch.Tensor]:
+    with Dataset(path) as dataset:
+        rows = np.arange(len(dataset))
+        x, y = dataset.inputs(rows), dataset.labels(rows)
+    return torch.from_numpy(x).flatten(1).float(), torch.from_numpy(y).long()
+
+
+def hidden(inputs: int, outputs: int) -> list[nn.Module]:
+    return [nn.Linear(inputs, outputs, bias=False), nn.BatchNorm1d(outputs), nn.ReLU(inplace=True)]
+
+
+def run(rank: int, rendezvous: str, train: Path, test: Path, seed: int) -> None:
+    torch.set_num_threads(1)
+    torch.manual_seed(seed)
+    distributed.init_process_group("gloo", f"file://{rendezvous}", rank=rank, world_size=RANKS)
+    config = load_config(recipe_path("mlp"), {})
+    (x, y), (test_x, test_y) = tensors(train), tensors(test)
+    mean, deviation = x.mean(), x.std()
+    x, test_x = (x - mean) / deviation, (test_x - mean) / deviation
+
+    model = nn.Sequential(*hidden(x.shape[1], 512), *hidden(512, 512), nn.Linear(512, 10))
+    parallel = nn.parallel.DistributedDataParallel(
+        model, gradient_as_bucket_view=True, static_graph=True, forward_sync_buffers=False
+    )
+    peak = config.optimizer.lr * math.sqrt(RANKS)  # its batch is that of all ranks together
+    optimizer = torch.optim.SGD(
+        model.parameters(),
+        peak,
+        config.optimizer.momentum,
+        weight_decay=config.optimizer.weight_decay,
+        nesterov=config.optimizer.nesterov,
+        fused=True,
+    )
+    steps = config.train.epochs * math.ceil(len(x) / RANKS / config.batch.size)
+
+    distributed.barrier()
+    start, step = time.perf_counter(), 0
+    for _ in range(config.train.epochs):
+        for rows in torch.randperm(len(x))[rank::RANKS].split(config.batch.size):
+            optimizer.param_groups[0]["lr"] = peak * rate_factor(
+                config.schedule, (step + 0.5) / steps
+            )
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(parallel(x[rows]), y[rows]).backward()
+            optimizer.step()
+            step += 1
+    distributed.barrier()
+    seconds = time.perf_counter() - start
+
+    if rank == 0:
+        with torch.no_grad():
+            accuracy = (model.eval()(test_x).argmax(1) == test_y).float().mean().item()
+        samples = config.train.epochs * len(x)
+        result = {"samples": samples, "train_seconds": seconds, "test": {"accuracy": accuracy}}
+        print(json.dumps(result))
+    distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        arguments = f"{scratch}/rendezvous", Path(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3])
+        torch.multiprocessing.spawn(run, arguments, nprocs=RANKS)
