@@ -27,7 +27,9 @@ def main(data: Path, seeds: int) -> None:
             hpcdl("import", "idx", *(data / name for name in files), "-o", dataset)
         for seed in range(seeds):
             run = Path(scratch, f"run{seed}")
-            settings = [f"--set=train.{each}" for each in (f"seed={seed}", "device=cpu", "threads=1")]
+            settings = [
+                f"--set=train.{each}" for each in (f"seed={seed}", "device=cpu", "threads=1")
+            ]
             hpcdl("train", "mlp", "--data", train, "--test", test, "--out", run, "-n", 3, *settings)
             ours.append(json.loads((run / "summary.json").read_text()))
             peer = [sys.executable, Path(__file__).with_name("ddp_peer.py"), train, test, str(seed)]

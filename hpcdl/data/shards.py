@@ -16,7 +16,7 @@ from hpcdl.errors import UserError, some
 
 MOST_OPEN_FILES = 64
 PIECE_BYTES = 4 << 20  # the most that one read takes
-GAP_BYTES = 64 << 10  # reading through a smaller gap is cheaper than skipping it
+GAP_BYTES = 16 << 10  # reading through a smaller gap is cheaper than skipping it
 CURE = "Copy or import the dataset again."
 
 

@@ -1,0 +1,55 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+BUILD_INPUTS := pyproject.toml setup.py $(wildcard kernels/cpu/*)
+
+.PHONY: demo test lint cuda-standin gpu-check benchmark clean
+
+demo: $(VENV)/.installed
+	$(BIN)/hpcdl demo
+
+test: $(VENV)/.test-tools
+	$(BIN)/python -m pytest -q
+
+lint: $(VENV)/.test-tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Lets `make test` run the CUDA path with no GPU. Needs nvcc and g++.
+cuda-standin: $(VENV)/.test-tools
+	$(BIN)/python -m tests.cuda_standin.build
+
+# On a host with a GPU. To use an environment that is already set up: make gpu-check GPU_PYTHON=python
+GPU_PYTHON ?= $(BIN)/python
+gpu-check: $(if $(filter $(BIN)/python,$(GPU_PYTHON)),$(VENV)/.cuda)
+	HPCDL_NO_SKIPS=1 $(GPU_PYTHON) -m pytest -q --gpu -m cuda
+	for tool in memcheck racecheck synccheck; do \
+	    compute-sanitizer --tool $$tool --error-exitcode 1 \
+	        $(GPU_PYTHON) -m pytest -q --gpu -m cuda -k "test_ops or test_network" || exit 1; \
+	done
+	$(GPU_PYTHON) benchmarks/step.py --device cuda
+
+benchmark: $(VENV)/.test-tools
+	$(BIN)/python benchmarks/against_ddp.py
+	$(BIN)/python benchmarks/step.py
+	$(BIN)/python benchmarks/reading.py
+
+clean:
+	rm -rf $(VENV) build dist *.egg-info hpcdl/backends/*.so
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: $(BUILD_INPUTS) | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[all,mpich]"
+	touch $@
+
+$(VENV)/.test-tools: $(VENV)/.installed
+	$(BIN)/python -m pip install --quiet --editable ".[all,mpich,test,lint]" torch==2.13.0
+	touch $@
+
+$(VENV)/.cuda: $(VENV)/.test-tools
+	$(BIN)/python -m pip install --quiet --editable ".[cuda]"
+	touch $@

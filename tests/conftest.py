@@ -1,0 +1,104 @@
+import ctypes
+import importlib.util
+import os
+import shutil
+
+import numpy as np
+import pytest
+from hypothesis import settings
+
+from hpcdl.backends.cpu import INSTRUCTION_SETS, CpuBackend, instruction_sets
+from hpcdl.backends.cuda import open_cuda
+from hpcdl.backends.cuda.compiler import find_nvcc
+from hpcdl.backends.reference import ReferenceBackend
+from tests.cuda_standin import build
+from tests.support import blobs, write_dataset
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="Run the CUDA tests on a real GPU.")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["HPCDL_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+def lacking(reason):
+    """CI installs everything, so there a skip would hide a gap."""
+    (pytest.fail if os.environ.get("HPCDL_NO_SKIPS") else pytest.skip)(reason)
+
+
+@pytest.fixture(scope="session")
+def nvcc():
+    if not find_nvcc():
+        lacking("nvcc is not installed")
+
+
+@pytest.fixture(scope="session")
+def cuda_environment(request, nvcc):
+    """Makes CUDA usable in this process, and gives the variables that do so for another."""
+    if request.config.getoption("--gpu"):
+        return {}
+    if not importlib.util.find_spec("pycuda") or not shutil.which("g++"):
+        lacking("PyCUDA is not installed: `make cuda-standin` builds it")
+    folder = build.driver_folder()
+    os.environ["STANDIN_KERNELS"] = str(build.kernel_library())
+    for name in "libcuda.so.1", "libcublas.so.13":
+        ctypes.CDLL(str(folder / name))
+    return {"LD_LIBRARY_PATH": str(folder)}
+
+
+@pytest.fixture(scope="session")
+def standin(request, cuda_environment):
+    if request.config.getoption("--gpu"):
+        pytest.skip("needs the stand-in driver")
+    return cuda_environment
+
+
+@pytest.fixture
+def cuda(cuda_environment):
+    backend = open_cuda(0)
+    yield backend
+    backend.close()
+
+
+@pytest.fixture(params=["numpy", *INSTRUCTION_SETS, pytest.param("cuda", marks=pytest.mark.cuda)])
+def ops(request):
+    """Each back end in turn."""
+    if request.param == "cuda":
+        return request.getfixturevalue("cuda")
+    if request.param == "numpy":
+        return ReferenceBackend()
+    if not instruction_sets():
+        lacking("the C kernels were not built")
+    if request.param not in instruction_sets():
+        pytest.skip(f"this processor has no {request.param}")
+    return CpuBackend(request.param)
+
+
+@pytest.fixture
+def random():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    """A folder with a small config, and train, valid and test sets of three separable classes."""
+    folder = tmp_path_factory.mktemp("blobs")
+    for seed, (name, size) in enumerate({"train": 1001, "valid": 2311, "test": 157}.items()):
+        write_dataset(folder / name, *blobs(size, seed), shard_bytes=9000)
+    (folder / "small.toml").write_text(
+        """
+        train = { epochs = 3, device = "cpu" }
+        batch = { size = 32 }
+        layers = [
+            { type = "connected", size = 17, batchnorm = true, activation = "relu" },
+            { type = "connected" },
+        ]
+        """
+    )
+    return folder

@@ -1,0 +1,71 @@
+// Checks each load and store of a kernel. g++ -fsanitize=thread emits calls to the __tsan
+// functions, which are defined here instead of by its own run-time library.
+#include <unordered_map>
+
+#include "standin.h"
+
+namespace standin {
+namespace {
+
+// A phase is the stretch of one block between two barriers. Phases are numbered as they begin.
+long phase, block_began, launch_began;
+Range shared_memory;
+
+constexpr int SEVERAL = -1;
+
+struct Access {
+    long phase = 0;
+    int thread = 0;
+};
+
+struct History {
+    Access write, read;
+};
+
+std::unordered_map<const void *, History> histories;
+
+// Only a barrier orders two threads, and nothing orders two blocks.
+bool is_unordered(Access earlier, bool is_shared) {
+    if (earlier.phase == phase) return earlier.thread != int(thread_index().x);
+    return !is_shared && launch_began <= earlier.phase && earlier.phase < block_began;
+}
+
+void check(const void *address, size_t bytes, bool is_write) {
+    if (!launch_began || is_thread_local(address)) return;
+    bool is_shared = shared_memory.holds(address, bytes);
+    if (!is_shared && !is_device_memory(address, bytes)) fault("an access out of bounds");
+
+    History &history = histories[address];
+    if (is_unordered(history.write, is_shared) || (is_write && is_unordered(history.read, is_shared)))
+        fault("a race");
+    if (is_shared && !is_write && history.write.phase < block_began)
+        fault("a read of uninitialised shared memory");
+
+    Access now{phase, int(thread_index().x)};
+    if (is_write) history.write = now;
+    else if (!is_unordered(history.read, is_shared)) history.read = now;
+    else if (history.read.phase == phase) history.read.thread = SEVERAL;
+}
+
+}  // namespace
+
+void begin_launch(Range shared) {
+    shared_memory = shared;
+    launch_began = phase + 1;
+    if (histories.size() > 1 << 20) histories.clear();
+}
+
+void begin_block() { block_began = ++phase; }
+void pass_barrier() { ++phase; }
+
+}  // namespace standin
+
+extern "C" {
+void __tsan_init() {}
+void __tsan_read4(void *address) { standin::check(address, 4, false); }
+void __tsan_read8(void *address) { standin::check(address, 8, false); }
+void __tsan_write4(void *address) { standin::check(address, 4, true); }
+void __tsan_write8(void *address) { standin::check(address, 8, true); }
+void __tsan_read_range(void *address, size_t bytes) { standin::check(address, bytes, false); }
+void __tsan_write_range(void *address, size_t bytes) { standin::check(address, bytes, true); }
+}

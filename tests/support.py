@@ -1,0 +1,122 @@
+"""Helpers that tests share."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+
+from hpcdl import ShardWriter
+from hpcdl.mpi.launcher import mpiexec_command
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+def put(ops, values):
+    """Copies host values to a new array of the back end."""
+    values = np.asarray(values)
+    array = ops.zeros(values.shape, np.int32 if values.dtype.kind == "i" else None)
+    mirror = ops.mirror(array)
+    mirror.write(values)
+    mirror.wait()
+    return array
+
+
+def unset(ops, *shape):
+    """An output full of NaN, so that an element which is not written shows."""
+    return put(ops, np.full(shape, np.nan))
+
+
+def get(ops, array):
+    return ops.mirror(array).read().copy()
+
+
+def assert_close(actual, expected, tolerance=2e-5):
+    """Relative to the largest expected value. NaN never passes."""
+    expected = expected.detach().numpy() if hasattr(expected, "detach") else np.asarray(expected)
+    assert actual.shape == expected.shape
+    scale = max(np.abs(expected).max(), 1e-3)
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * scale, equal_nan=False)
+
+
+def blobs(count, seed=0):
+    random = np.random.default_rng(seed)
+    y = random.integers(3, size=count)
+    centres = np.random.default_rng(99).normal(size=(3, 7)) * 1.5
+    return (centres[y] + random.normal(size=(count, 7))).astype(np.float32) * 5 + 40, y
+
+
+def write_dataset(path, x, y=None, group=None, **options):
+    with ShardWriter(path, **options) as writer:
+        writer.append(x, y, group=group)
+    return path
+
+
+def run(command, env=None, cwd=None, timeout=120):
+    """Runs a process in a group of its own, so that a timeout ends all its ranks."""
+    environment = {**os.environ, **(env or {})}
+    with subprocess.Popen(
+        [str(part) for part in command],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        env=environment,
+        cwd=cwd,
+        start_new_session=True,
+    ) as process:
+        try:
+            out, err = process.communicate(timeout=timeout)
+        except BaseException:
+            os.killpg(process.pid, signal.SIGKILL)
+            raise
+    return subprocess.CompletedProcess(command, process.returncode, out, err)
+
+
+def python(code, *arguments, ranks=None, **options):
+    launcher = mpiexec_command(ranks) if ranks else []
+    return run([*launcher, sys.executable, "-c", textwrap.dedent(code), *arguments], **options)
+
+
+def hpcdl(*arguments, ranks=None, before="", **options):
+    """The command line, under a real mpiexec if `ranks` is given.
+
+    `before` is code that each rank runs first, with `rank` set: a way to script a fault.
+    """
+    start = "from hpcdl.mpi.launcher import current_launch\nrank = current_launch().rank\n"
+    code = f"{start}{textwrap.dedent(before)}\nfrom hpcdl.cli import main\nmain()"
+    return python(code, *arguments, ranks=ranks, **options)
+
+
+def train(data, out, *settings, splits=(), **options):
+    """Trains the `data` fixture's config. Each setting is KEY=VALUE."""
+    arguments = [f"--{split}={data / split}" for split in splits]
+    arguments += [f"--set={setting}" for setting in settings]
+    config = data / "small.toml"
+    return hpcdl("train", config, "--data", data / "train", "--out", out, *arguments, **options)
+
+
+def succeeded(result):
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def refusal(result, status=2):
+    """The one message of a command that failed cleanly."""
+    assert result.returncode == status, result.stdout + result.stderr
+    assert "Traceback" not in result.stderr
+    assert result.stderr.count("Error:") == 1, result.stderr
+    return result.stderr
+
+
+def summary(run_folder):
+    return json.loads((run_folder / "summary.json").read_text())
+
+
+def events(run_folder, kind):
+    lines = (run_folder / "events.jsonl").read_text().splitlines()
+    return [event for event in map(json.loads, lines) if event["event"] == kind]

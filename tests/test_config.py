@@ -1,0 +1,81 @@
+"""Configs, and what is said about bad ones."""
+
+import pytest
+
+from hpcdl import UserError
+from hpcdl.config import load_config, to_toml
+from hpcdl.recipes import recipe_path
+from hpcdl.run.job import Request, prepare
+
+
+def job(data, config=None, ranks=3, **overrides):
+    request = Request(
+        config or recipe_path("mlp"), data / "train", data / "x", None, None, overrides
+    )
+    return prepare(request, ranks)
+
+
+def test_the_resolved_config_reads_back_the_same(data, tmp_path):
+    resolved = job(data, **{"layers.0.size": 5, "optimizer.lr": 1}).config
+    (tmp_path / "resolved.toml").write_text(to_toml(resolved))
+    assert job(data, tmp_path / "resolved.toml").config == resolved
+    assert (resolved.layers[0]["size"], resolved.optimizer.lr) == (5, 1.0)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_a_config_saved_on_windows(tmp_path, encoding):
+    text = "# café\n" + recipe_path("mlp").read_text()
+    (tmp_path / "a.toml").write_text(text, encoding=encoding, newline="\r\n")
+    assert load_config(tmp_path / "a.toml", {}) == load_config(recipe_path("mlp"), {})
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "words"),
+    [
+        ("train.epoch", 1, "train.epoch is not a setting. Did you mean train.epochs"),
+        ("optimiser.lr", 1, "Did you mean optimizer"),
+        ("train.lr", 1, "Did you mean optimizer.lr"),
+        ("train.batch_size", 1, "Did you mean batch.size"),
+        ("train.epochs", 0, r"must be a whole number \(at least 1\), not 0"),
+        ("train.epochs", True, "must be a whole number"),
+        ("optimizer.lr", float("inf"), "must be a number"),
+        ("optimizer.betas", [0.9], "must be a list of 2"),
+        ("easgd.alpha", 2, r"\(above 0 and at most 1\)"),
+        ("train.device", "gpu", 'one of "auto", "cpu", "cuda"'),
+        ("train", 3, "must be a table"),
+        ("train.epochs.x", 3, "is not a setting"),
+        ("layers.0.activaton", "relu", "Did you mean layers.0.activation"),
+        ("layers.0.type", "conected", "Did you mean 'connected'"),
+        ("layers.9.size", 3, "position from 0 to 2"),
+        ("layers.2.size", 7, r"gives \[7\] outputs, but the dataset needs 3"),
+        ("layers.0.size", 10**12, "over the limit"),
+        ("validation.metric", "r2", "this dataset has: accuracy"),
+        ("validation.tester", True, "nothing to score"),
+    ],
+)
+def test_a_bad_setting_is_named(data, key, value, words):
+    with pytest.raises(UserError, match=f"^--set: .*{words}"):
+        job(data, **{key: value})
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("[train]\nepochs = \n", "a.toml is not valid TOML: .*line 2"),
+        ("[train]\nepocs = 1\n", "a.toml: train.epocs is not a setting"),
+        ("", "a.toml: layers is missing"),
+        ("[[layers]]\nsize = 1\n", "a.toml: layers.0.type is missing"),
+        ("x = " + "[" * 5000, "not valid TOML"),
+    ],
+    ids=range(5),
+)
+def test_a_bad_file_is_named(data, tmp_path, text, words):
+    (tmp_path / "a.toml").write_text(text)
+    with pytest.raises(UserError, match=words):
+        job(data, tmp_path / "a.toml")
+
+
+def test_nothing_is_held_out_unless_asked(data):
+    assert (job(data).train.samples, job(data).scored) == (1001, {})
+    split = job(data, **{"validation.fraction": 0.1})
+    assert (split.train.samples, split.scored["valid"].samples) == (901, 100)

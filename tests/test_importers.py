@@ -1,0 +1,217 @@
+"""IDX, npz, CSV and teacher data."""
+
+import gzip
+import struct
+
+import numpy as np
+import pytest
+
+from hpcdl import UserError
+from hpcdl.data.dataset import Dataset
+from hpcdl.data.importers import arrays
+from hpcdl.data.importers.csv import import_csv
+from hpcdl.data.importers.idx import import_idx
+from hpcdl.data.importers.npz import import_npz
+from hpcdl.data.labels import guess_task
+from hpcdl.data.teacher import TeacherSettings, cached_teacher_data
+from tests.support import hpcdl, succeeded
+
+X = np.arange(60, dtype=np.uint8).reshape(10, 2, 3)
+Y = np.arange(10, dtype=np.uint8) % 3
+
+
+@pytest.fixture(autouse=True)
+def small_pieces(monkeypatch):
+    monkeypatch.setattr(arrays, "PIECE_BYTES", 20)
+
+
+def contents(path):
+    with Dataset(path) as dataset:
+        rows = np.arange(len(dataset))
+        y = dataset.labels(rows)
+        names = np.array(dataset.schema.classes)[y] if dataset.schema.classes else y
+        return dataset.inputs(rows).tolist(), names.tolist()
+
+
+def idx(array, code=0x08):
+    return struct.pack(f">4B{array.ndim}I", 0, 0, code, array.ndim, *array.shape) + array.tobytes()
+
+
+def from_idx(folder, images, labels):
+    (folder / "images").write_bytes(images)
+    (folder / "labels").write_bytes(labels)
+    import_idx(folder / "images", folder / "labels", folder / "set")
+    return contents(folder / "set")
+
+
+@pytest.mark.parametrize("images", [idx(X), gzip.compress(idx(X)), idx(X.astype(">f8"), 0x0E)])
+def test_idx(tmp_path, images):
+    assert from_idx(tmp_path, images, idx(Y)) == (X.tolist(), list(map(str, Y)))
+
+
+@pytest.mark.parametrize(
+    ("images", "labels", "words"),
+    [
+        (idx(X)[:-1], idx(Y), "images is cut short"),
+        (idx(X)[:9], idx(Y), "images is cut short"),
+        (gzip.compress(idx(X))[:-5], idx(Y), "images is cut short or damaged"),
+        (idx(X), gzip.compress(idx(Y))[:-12], "labels is cut short or damaged"),
+        (idx(X) + b"!", idx(Y), "longer than its header"),
+        (idx(X), idx(Y[:9]), "10 samples, but .* 9 labels"),
+        (idx(Y), idx(X), "Give the images first"),
+        (b"<html>", idx(Y), "not an IDX file"),
+        (b"\0\0\x08\x03" + b"\xff" * 12, idx(Y), "over the limit"),
+    ],
+    ids=range(9),
+)
+def test_bad_idx(tmp_path, images, labels, words):
+    with pytest.raises(UserError, match=words):
+        from_idx(tmp_path, images, labels)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["images", "labels"]
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+@pytest.mark.parametrize(
+    "named",
+    [
+        {"x": X, "y": Y},
+        {"X": X.astype(">i2"), "Y": Y.astype(float)[:, None]},
+        {"x": np.asfortranarray(X.astype(np.float16)), "y": Y.astype("S")},
+        {"x": X, "y": np.eye(3)[Y]},
+    ],
+)
+def test_npz(tmp_path, save, named):
+    save(tmp_path / "a.npz", **named)
+    import_npz([tmp_path / "a.npz"], tmp_path / "set")
+    assert contents(tmp_path / "set") == (X.tolist(), list(map(str, Y)))
+
+
+def test_npz_files_with_groups_and_targets(tmp_path):
+    paths = [tmp_path / f"{name}.npz" for name in ("s1_a", "s2_a", "s1_b")]
+    for path in paths:
+        np.savez(path, signal=X, price=Y + 0.5)
+    import_npz(paths, tmp_path / "set", "signal", "price", group_pattern=r"s(\d)")
+    dataset = Dataset(tmp_path / "set")
+    assert (dataset.schema.task, dataset.manifest.groups) == ("regress", ("1", "2"))
+    assert dataset.groups().tolist() == [0] * 10 + [1] * 10 + [0] * 10
+
+
+@pytest.mark.parametrize(
+    ("named", "words"),
+    [
+        ({"data": X, "y": Y}, "no array 'x'. It holds: data, y. Name one with --x"),
+        ({"x": X.astype(object), "y": Y}, "unpickled"),
+        ({"x": X, "y": Y[1:]}, "9 labels"),
+        ({"x": np.where(X == 45, np.inf, X), "y": Y}, r"a.npz: sample 7 .* inf at \[1, 0\]"),
+        ({"x": X[:0], "y": Y}, "no samples"),
+        (None, "not a whole npz file"),
+    ],
+)
+def test_bad_npz(tmp_path, named, words):
+    np.savez(tmp_path / "a.npz", **named) if named else (tmp_path / "a.npz").write_text("PK")
+    with pytest.raises(UserError, match=words):
+        import_npz([tmp_path / "a.npz"], tmp_path / "set")
+    assert [path.name for path in tmp_path.iterdir()] == ["a.npz"]
+
+
+@pytest.mark.parametrize(
+    ("labels", "task"),
+    [
+        ([0, 1, 2], "classify"),
+        ([-1.0, 1.0] * 9, "classify"),
+        (list(range(1000)) * 2, "classify"),
+        ([10, 20, 30] * 9, "classify"),
+        ([0.5, 1.0], "regress"),
+        (list(range(100)), "regress"),
+        (list(range(18, 90)) * 9, "regress"),
+        ([[1, 2], [3, 4]], "regress"),
+    ],
+)
+def test_the_task_is_guessed_from_the_labels(labels, task):
+    assert guess_task([np.array(labels)]) == task
+
+
+CLEAN = "width,height,kind\n1.5,-2,café\n1234.25,0.125,tea\n"
+
+
+def from_csv(folder, content, **options):
+    (folder / "a.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
+    import_csv(folder / "a.csv", folder / "set", options.pop("labels", ["kind"]), **options)
+    return contents(folder / "set")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN,
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.encode("cp1252"),
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r"),
+        CLEAN.replace("é", "e\u0301"),
+        CLEAN.replace(",", "\t"),
+        CLEAN.replace(",", " , ").replace("kind", "KIND"),
+        CLEAN.replace(",", ";").replace(".", ","),
+        CLEAN.replace(",", ";").replace(".", ",").replace("1234", "1.234"),
+        CLEAN.replace("1234.25", '"1,234.25"').replace("-", "\u2212"),
+        CLEAN.replace("\n", ",,\n\n,,,,\n"),
+        f"Drinks, by kind\nkind\n\n{CLEAN}",
+        CLEAN.replace("café\n", "café\nwidth,height,kind\n"),
+        ",width,height,kind\n0,1.5,-2,café\n1,1234.25,0.125,tea\n",
+    ],
+)
+def test_csv_as_people_save_it(tmp_path, content):
+    assert from_csv(tmp_path, content) == ([[1.5, -2], [1234.25, 0.125]], ["café", "tea"])
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (CLEAN.replace("kind", "kinds"), "no column 'kind'. Did you mean 'kinds'"),
+        (CLEAN.replace("-2", ""), "line 2, column 'height': the value is missing"),
+        (CLEAN.replace("tea", ""), "line 3, column 'kind': the value is missing"),
+        (CLEAN.replace("-2", "inf"), "line 2, column 'height': 'inf' is not a finite"),
+        (CLEAN.replace("-2", "tall"), "--drop 'height'"),
+        (CLEAN.replace("-2", "1_0"), "'1_0' is not"),
+        (CLEAN + "1,2\n", "line 4: the row has 2 cells"),
+        (CLEAN.replace("width", "height"), "2 columns named 'height'"),
+        ("a;kind\n1,234;x\n5;y\n", "line 2, column 'a': '1,234' .* --decimal"),
+        ("width,kind\n", "no rows"),
+        ("", "is empty"),
+        (b"PK\3\4\0\0", "not a text file"),
+    ],
+)
+def test_bad_csv(tmp_path, content, words):
+    with pytest.raises(UserError, match=words):
+        from_csv(tmp_path, content)
+    assert [path.name for path in tmp_path.iterdir()] == ["a.csv"]
+
+
+def test_csv_with_several_targets_a_group_and_a_dropped_column(tmp_path):
+    content = "id;who;a;u;v\nx1;ann;1,234;1;2\nx2;bo;5;3;4\n"
+    options = {"labels": ["v", "u"], "drop": ["id"], "group": "who", "decimal": ","}
+    assert from_csv(tmp_path, content, **options) == ([[np.float32(1.234)], [5]], [[2, 1], [4, 3]])
+    assert Dataset(tmp_path / "set").manifest.groups == ("ann", "bo")
+
+
+def test_teacher_data_is_seeded_standardised_and_cached(tmp_path, monkeypatch):
+    settings = TeacherSettings(samples=5000, test_samples=20, inputs=4, outputs=3)
+    folder = cached_teacher_data(settings)
+    x, y = map(np.array, contents(folder / "train"))
+    assert y.shape == (5000, 3)
+    np.testing.assert_allclose([x.mean(axis=0), x.std(axis=0) - 1], 0, atol=1e-5)
+    assert contents(folder / "test") != contents(folder / "valid")
+
+    stamp = folder.stat().st_mtime_ns
+    assert cached_teacher_data(settings).stat().st_mtime_ns == stamp
+    assert cached_teacher_data(TeacherSettings(5000, 20, 4, 3, seed=1)) != folder
+    monkeypatch.setenv("HPCDL_CACHE", str(tmp_path))
+    assert contents(cached_teacher_data(settings) / "test") == contents(folder / "test")
+
+
+def test_ranks_that_race_for_the_teacher_cache_get_one_whole_copy(tmp_path):
+    printed = succeeded(hpcdl("generate", ranks=4, env={"HPCDL_CACHE": str(tmp_path)}))
+    (folder,) = (tmp_path / "teacher").iterdir()
+    assert printed.count(str(folder)) == 4
+    Dataset(folder / "train").store.check(checksums=True)

@@ -1,0 +1,175 @@
+"""The shard store."""
+
+import errno
+import json
+import shutil
+import tracemalloc
+
+import h5py
+import numpy as np
+import pytest
+
+from hpcdl import ShardWriter, UserError
+from hpcdl.data.dataset import Dataset, hold_out
+from hpcdl.data.scaling import fit_inputs
+from tests.support import blobs, refusal, run, succeeded, train, write_dataset
+
+
+def everything(dataset):
+    rows = np.arange(len(dataset))
+    return dataset.inputs(rows), dataset.labels(rows)
+
+
+def test_shards_hold_the_input_in_order_for_any_hdf5_tool(tmp_path, random):
+    x = random.integers(256, size=(101, 3, 2), dtype=np.uint8)
+    y = np.array(["10", "9", "cat"])[random.integers(3, size=101)]
+    with ShardWriter(tmp_path / "set", shard_bytes=200) as writer:
+        for piece in np.split(np.arange(101), [1, 1, 70]):
+            writer.append(x[piece], y[piece], group=piece // 50, source="a" if 1 in piece else "b")
+
+    manifest = json.loads((tmp_path / "set/manifest.json").read_text())
+    assert (manifest["version"], manifest["schema"]["classes"]) == (1, ["9", "10", "cat"])
+    assert [tuple(each.values()) for each in manifest["sources"]] == [
+        ("b", 1),
+        ("a", 69),
+        ("b", 31),
+    ]
+    files = [h5py.File(tmp_path / "set" / shard["file"]) for shard in manifest["shards"]]
+    stored = {name: np.concatenate([file[name] for file in files]) for name in ("x", "y", "group")}
+    assert len(files) == 8
+    assert stored["x"].dtype == np.uint8
+    assert (stored["x"] == x).all()
+    assert (np.array(manifest["schema"]["classes"])[stored["y"]] == y).all()
+    assert [manifest["groups"][i] for i in stored["group"]] == [str(i // 50) for i in range(101)]
+
+
+@pytest.mark.parametrize(
+    ("x", "y", "words"),
+    [
+        (np.ones((2, 4)), [0, 1], r"x \[4\] float32.* x \[3\] float32"),
+        (np.ones((2, 3)), [0], "2 inputs but 1 labels"),
+        (np.ones((2, 3)), None, "those before them"),
+        ([[1, 1, 1], [1, 1, np.nan]], [0, 1], r"sample 3 has the input nan at \[2\]"),
+        (np.full((2, 3), 1e300), [0, 1], "not a finite float32"),
+        (np.ones((2, 3), complex), [0, 1], "real number"),
+        (np.ones((2, 3)), [0, np.nan], "label nan"),
+    ],
+)
+def test_bad_samples_are_named_and_leave_nothing(tmp_path, x, y, words):
+    with pytest.raises(UserError, match=words), ShardWriter(tmp_path / "set", shard_bytes=1) as out:
+        out.append(np.ones((2, 3)), [0, 1])
+        out.append(x, y)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_given_classes_keep_their_order(tmp_path):
+    with ShardWriter(tmp_path / "set", classes=["wake", "rem", "deep"]) as writer:
+        writer.append(np.ones((2, 1)), [2, 0])
+        writer.append(np.ones((1, 1)), ["rem"])
+        with pytest.raises(UserError, match="label 3, which is no class"):
+            writer.append(np.ones((1, 1)), [3])
+    dataset = Dataset(tmp_path / "set")
+    assert dataset.schema.classes == ("wake", "rem", "deep")
+    assert everything(dataset)[1].tolist() == [2, 0, 1]
+
+
+def test_nothing_is_overwritten_and_nothing_empty_is_written(tmp_path):
+    write_dataset(tmp_path / "set", *blobs(5))
+    with pytest.raises(UserError, match="already exists"):
+        ShardWriter(tmp_path / "set")
+    with pytest.raises(UserError, match="no samples"):
+        ShardWriter(tmp_path / "empty").close()
+    assert [path.name for path in tmp_path.iterdir()] == ["set"]
+
+
+def test_writing_takes_bounded_memory(tmp_path):
+    tracemalloc.start()
+    with ShardWriter(tmp_path / "set", shard_bytes=1 << 20) as writer:
+        for _ in range(100):
+            writer.append(np.ones((100, 1000), np.float32), np.arange(100) % 3)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 4 << 20 < 40e6 < sum(f.stat().st_size for f in (tmp_path / "set").iterdir())
+
+
+def test_a_test_set_takes_the_models_class_numbers_and_column_order(tmp_path):
+    options = {"features": ["a", "b"]}
+    schema = Dataset(write_dataset(tmp_path / "a", np.eye(3, 2), list("xyz"), **options)).schema
+    test = Dataset(write_dataset(tmp_path / "b", [[1, 2]], ["z"], features=["B", "a"]))
+    assert [each.tolist() for each in everything(test.conformed(schema))] == [[[2, 1]], [2]]
+    with pytest.raises(UserError, match="classes that the training data lacks: w"):
+        Dataset(write_dataset(tmp_path / "c", [[1, 2]], ["w"])).conformed(schema)
+    with pytest.raises(UserError, match=r"shape \[3\]"):
+        Dataset(write_dataset(tmp_path / "d", [[1, 2, 3]], ["x"])).conformed(schema)
+
+
+def test_holding_out_keeps_each_group_on_one_side(tmp_path):
+    x = np.arange(100.0)[:, None]
+    dataset = Dataset(write_dataset(tmp_path / "set", x, x, group=np.arange(100) % 10))
+    kept, held = (everything(part)[0].ravel() for part in hold_out(dataset, 0.3, seed=1))
+    assert sorted([*kept, *held]) == list(range(100))
+    assert len(held) == 30
+    assert not set(kept % 10) & set(held % 10)
+
+
+@pytest.mark.parametrize(("mode", "axes"), [("feature", 0), ("auto", (0, 1, 2)), ("global", None)])
+def test_scaling_comes_from_the_selected_samples_alone(tmp_path, random, mode, axes):
+    x = (random.normal(size=(50, 2, 4, 3)) + 1e4).astype(np.float32)
+    x[40:] = 0
+    part = Dataset(write_dataset(tmp_path / "set", x)).select(np.arange(40))
+    scaling = fit_inputs(part, mode)
+    np.testing.assert_allclose(scaling.mean, x[:40].mean(axes, float), rtol=1e-7)
+    np.testing.assert_allclose(scaling.deviation, x[:40].std(axes, float), rtol=1e-6)
+
+
+def test_a_newer_format_is_refused(tmp_path):
+    path = write_dataset(tmp_path / "set", *blobs(5)) / "manifest.json"
+    path.write_text(path.read_text().replace('"version": 1', '"version": 99'))
+    with pytest.raises(UserError, match=r"version 99.*Upgrade"):
+        Dataset(tmp_path / "set")
+
+
+def test_case_8_a_file_system_with_no_locks_and_a_read_only_dataset(data, tmp_path):
+    if not shutil.which("cc"):
+        pytest.skip("needs a C compiler")
+    source, library = tmp_path / "no_locks.c", tmp_path / "no_locks.so"
+    source.write_text(f"#include <errno.h>\nint flock() {{ errno = {errno.ENOLCK}; return -1; }}")
+    succeeded(run(["cc", "-shared", "-fPIC", source, "-o", library]))
+    env, copy = {"LD_PRELOAD": str(library)}, shutil.copytree(data, tmp_path / "data")
+    for path in copy.rglob("*.h5"):
+        path.chmod(0o444)
+
+    before = "import h5py, sys; h5py.File(sys.argv[4] + '/shard-00000.h5')"
+    assert "unable to lock" in train(copy, tmp_path / "run", env=env, before=before).stderr
+    stamps = {path: path.stat().st_mtime_ns for path in copy.rglob("*")}
+    succeeded(train(copy, tmp_path / "run", ranks=3, env=env, splits=["valid"]))
+    assert stamps == {path: path.stat().st_mtime_ns for path in copy.rglob("*")}
+
+
+@pytest.mark.parametrize(
+    ("damage", "words"),
+    [
+        (lambda path: path.unlink(), "is missing"),
+        (lambda path: path.write_bytes(path.read_bytes()[:-9]), "bytes instead of"),
+        (lambda path: path.write_bytes(bytes(path.stat().st_size)), "cannot be read"),
+    ],
+)
+def test_case_9_one_bad_shard_of_hundreds_is_named_before_training(data, tmp_path, damage, words):
+    write_dataset(tmp_path / "train", *blobs(300), shard_bytes=1)
+    shutil.copy(data / "small.toml", tmp_path)
+    damage(tmp_path / "train/shard-00217.h5")
+    message = refusal(train(tmp_path, tmp_path / "run", ranks=3))
+    assert "shard-00217.h5" in message
+    assert words in message
+    assert not (tmp_path / "run").exists()
+
+
+def test_checksums_find_a_flipped_bit(tmp_path):
+    store = Dataset(write_dataset(tmp_path / "set", *blobs(500))).store
+    store.check(checksums=True)
+    shard = tmp_path / "set/shard-00000.h5"
+    content = bytearray(shard.read_bytes())
+    content[5000] ^= 1
+    shard.write_bytes(content)
+    with pytest.raises(UserError, match="does not match its checksum"):
+        store.check(checksums=True)

@@ -1,0 +1,17 @@
+"""The broadcast tree."""
+
+import sys
+
+import pytest
+
+from hpcdl.mpi.launcher import mpiexec_command
+from tests.support import ROOT, run, succeeded
+
+
+@pytest.mark.parametrize(("ranks", "nodes"), [(40, 7), (10, 1), (10, 10)])
+def test_broadcast_and_sum_for_every_size_and_base(ranks, nodes):
+    command = [sys.executable, "-m", "mpi4py", ROOT / "tests/tree_program.py", nodes]
+    # MPICH then treats one host as that many nodes.
+    env = {"MPIR_CVAR_NUM_CLIQUES": str(nodes), "OPENBLAS_NUM_THREADS": "1"}
+    printed = succeeded(run([*mpiexec_command(ranks), *command], env=env, timeout=280))
+    assert printed == f"checked {ranks}\n"
