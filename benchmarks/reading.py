@@ -1,7 +1,9 @@
 """Reads a dataset of several pools in order, then as an epoch's shuffled batches."""
 
+import os
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import click
@@ -38,23 +40,33 @@ def shuffled(folder: Path) -> None:
         batcher.close()
 
 
+def seconds(read: Callable[[Path], None], folder: Path, cold: bool) -> float:
+    for path in folder.iterdir() if cold else ():
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    start = time.perf_counter()
+    read(folder)
+    return time.perf_counter() - start
+
+
 @click.command(help=__doc__)
 @click.option("--megabytes", default=1000)
 def main(megabytes: int) -> None:
-    rates: dict[str, list[float]] = {"in_order": [], "shuffled": []}
+    print(f"{processor()}; {megabytes} MB; median (range) of 5")
     with tempfile.TemporaryDirectory() as scratch:
         folder, rows = Path(scratch, "set"), 10**6 // ROW_BYTES
         with ShardWriter(folder) as writer:
             for _ in range(megabytes):
                 writer.append(np.ones((rows, ROW_BYTES), np.uint8), np.arange(rows) % 10)
-        for read in (in_order, shuffled) * 5:
-            start = time.perf_counter()
-            read(folder)
-            rates[read.__name__].append(megabytes / (time.perf_counter() - start))
-    print(f"{processor()}; {megabytes} MB in the page cache; median (range) of 5")
-    for name, values in rates.items():
-        print(f"{name}  {spread(values, ',.0f')} MB/s")
-    print(f"ratio     {spread(np.divide(rates['shuffled'], rates['in_order']).tolist(), '.2f')}")
+        for source, cold in ("disk", True), ("page cache", False):
+            times = [
+                [seconds(read, folder, cold) for read in (in_order, shuffled)] for _ in range(5)
+            ]
+            ordered, mixed = megabytes / np.transpose(times)
+            print(
+                f"{source}: in order {spread(ordered, ',.0f')} MB/s, shuffled "
+                f"{spread(mixed, ',.0f')} MB/s, ratio {spread(mixed / ordered, '.2f')}"
+            )
 
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
 """The epoch plan and the sample batcher."""
 
+import os
 import threading
 
-import h5py
 import numpy as np
 import pytest
 from hypothesis import given
@@ -17,7 +17,7 @@ from tests.support import write_dataset
 class Positions:
     """A dataset whose samples are their own positions."""
 
-    def inputs(self, positions):
+    def inputs(self, positions, out=None):
         assert (np.diff(positions) > 0).all()
         self.thread = threading.current_thread()
         return positions
@@ -80,13 +80,13 @@ def test_case_10_shuffled_rows_are_read_in_large_pieces(tmp_path, monkeypatch, p
     rows = 400_000
     x = np.zeros((rows, 100), np.uint8)
     dataset = Dataset(write_dataset(tmp_path / "set", x, np.arange(rows, dtype=float)))
-    pieces, plain = [], h5py.Dataset.__getitem__
+    pieces, plain = [], os.preadv
 
-    def counted(self, index):
-        pieces.extend([index.stop - index.start] if self.name == "/x" else [])
-        return plain(self, index)
+    def counted(descriptor, buffers, offset):
+        pieces.extend(len(each) for each in buffers if each.shape[1:] == x.shape[1:])
+        return plain(descriptor, buffers, offset)
 
-    monkeypatch.setattr(h5py.Dataset, "__getitem__", counted)
+    monkeypatch.setattr(os, "preadv", counted)
     order = np.concatenate(epoch_of(SamplePlan(rows, 100, 128, 0, pool_bytes), 0, dataset)).ravel()
     assert (np.sort(order) == np.arange(rows)).all()
     assert abs(np.corrcoef(order, np.arange(rows))[0, 1]) < 0.02

@@ -96,7 +96,8 @@ def test_python_can_train_twice_under_one_mpiexec(data, tmp_path):
         import sys, hpcdl
         data, out = sys.argv[1:]
         for name in "ab":
-            if result := hpcdl.train(f"{data}/small.toml", f"{data}/train", f"{out}/{name}", quiet=True):
+            result = hpcdl.train(f"{data}/small.toml", f"{data}/train", f"{out}/{name}", quiet=True)
+            if result:
                 print(result["workers"])
     """
     assert succeeded(python(code, data, tmp_path, ranks=3)) == "2\n2\n"
@@ -153,11 +154,16 @@ def test_case_2_uneven_shards_and_a_slow_worker(data, tmp_path):
     write_dataset(tmp_path / "train", x, np.arange(1001) % 2, shard_bytes=8 * 490)
     (tmp_path / "small.toml").write_text((data / "small.toml").read_text())
     # Rank 2 sits on its first lease until rank 1 has trained on everything else.
-    record = f"open(f'{tmp_path}/seen{{rank}}', 'a').writelines(f'{{epoch}} {{v}}\\n' for v in batch.x[:, 0])"
-    others_done = f"len(open('{tmp_path}/seen1').readlines()) >= 3003 - 4 * 32"
-    stall = f"[time.sleep(0.01) for _ in iter(lambda: rank != 2 or {others_done}, True)]"
+    watch = f"""
+        def record(epoch, batch):
+            with open(f"{tmp_path}/seen{{rank}}", "a") as file:
+                file.writelines(f"{{epoch}} {{value}}\\n" for value in batch.x[:, 0])
+            while rank == 2 and len(open("{tmp_path}/seen1").readlines()) < 3003 - 4 * 32:
+                time.sleep(0.01)
+    """
     (tmp_path / "seen1").touch()
-    succeeded(train(tmp_path, tmp_path / "run", ranks=3, before=on_batch(f"{record}; {stall}")))
+    before = on_batch("record(epoch, batch)") + watch
+    succeeded(train(tmp_path, tmp_path / "run", ranks=3, before=before))
 
     seen = [(tmp_path / f"seen{rank}").read_text().splitlines() for rank in (1, 2)]
     assert sorted(seen[0] + seen[1]) == sorted(f"{e} {v}.0" for e in range(3) for v in range(1001))

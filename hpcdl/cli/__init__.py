@@ -3,6 +3,7 @@
 They import what they call only when they run, so that `--help` is quick and needs no MPI or CUDA.
 """
 
+import io
 import sys
 import time
 
@@ -40,6 +41,8 @@ for command in (
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # batch jobs often have an ASCII locale
     try:
         hpcdl.main(prog_name="hpcdl", standalone_mode=False)
     except click.Abort:

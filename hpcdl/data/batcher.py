@@ -33,9 +33,8 @@ class SampleBatcher:
         # A single pool is the whole dataset, the same in every epoch.
         key = epoch if self._plan.pools > 1 else 0, batch // self._plan.pool_batches
         if key not in self._pools:
-            if len(self._pools) == POOLS_HELD:
-                self._pools.popitem(last=False)[1].cancel()
-            self._pools[key] = self._reader.submit(self._read, *key)
+            old = self._pools.popitem(last=False)[1] if len(self._pools) == POOLS_HELD else None
+            self._pools[key] = self._reader.submit(self._read, *key, old)
         self._pools.move_to_end(key)
         return self._pools[key]
 
@@ -58,6 +57,8 @@ class SampleBatcher:
     def close(self) -> None:
         self._reader.shutdown(cancel_futures=True)
 
-    def _read(self, epoch: int, index: int) -> Batch:
+    def _read(self, epoch: int, index: int, old: Future[Batch] | None) -> Batch:
         positions = self._plan.pool(epoch, index)
-        return Batch(self._dataset.inputs(positions), self._dataset.labels(positions))
+        # Touching fresh memory costs more than the read itself, so the old pool's is used again.
+        spare = old.result().x if old and len(old.result().x) >= len(positions) else None
+        return Batch(self._dataset.inputs(positions, spare), self._dataset.labels(positions))

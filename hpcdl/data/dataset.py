@@ -39,9 +39,11 @@ class Dataset:
         part.selection = self._stored(positions)
         return part
 
-    def inputs(self, positions: HostArray) -> HostArray:
-        x = self.store.read("x", self._stored(positions))
-        return x if self._feature_order is None else x[:, self._feature_order]
+    def inputs(self, positions: HostArray, out: HostArray | None = None) -> HostArray:
+        """`out` is an earlier result, at least as long, whose memory may be used again."""
+        if self._feature_order is None:
+            return self.store.read("x", self._stored(positions), out)
+        return self.store.read("x", self._stored(positions))[:, self._feature_order]
 
     def labels(self, positions: HostArray) -> HostArray:
         y = self.store.read("y", self._stored(positions))

@@ -1,5 +1,6 @@
 """Checks and reads a dataset's HDF5 files."""
 
+import os
 import threading
 from collections import OrderedDict
 from collections.abc import Iterator
@@ -14,10 +15,35 @@ from hpcdl.backends.base import HostArray
 from hpcdl.data.manifest import Shard, checksum, read_manifest
 from hpcdl.errors import UserError, some
 
-MOST_OPEN_FILES = 64
+MOST_OPEN_FILES = 256
 PIECE_BYTES = 4 << 20  # the most that one read takes
 GAP_BYTES = 16 << 10  # reading through a smaller gap is cheaper than skipping it
 CURE = "Copy or import the dataset again."
+
+
+class _OpenShard:
+    """HDF5 says where each array lies, and the rows then come by plain reads.
+
+    Those go straight into the caller's memory and release the interpreter, which h5py's do not.
+    """
+
+    def __init__(self, path: Path) -> None:
+        # Shards never change, and many parallel file systems have no locks.
+        with h5py.File(path, "r", locking=False) as file:
+            self._arrays = {k: (v.id.get_offset(), v.shape[1:], v.dtype) for k, v in file.items()}
+        self.file = path.open("rb", buffering=0)
+
+    def empty(self, column: str, rows: int) -> HostArray:
+        _, shape, dtype = self._arrays[column]
+        return np.empty((rows, *shape), dtype)
+
+    def read(self, column: str, first: int, out: HostArray) -> HostArray:
+        offset = self._arrays[column][0]
+        if offset is None:
+            raise OSError(f"its array {column} is not stored contiguously")
+        if os.preadv(self.file.fileno(), [out.data], offset + first * out.strides[0]) < out.nbytes:
+            raise OSError("it has been cut short")
+        return out
 
 
 class ShardStore:
@@ -26,7 +52,7 @@ class ShardStore:
         self.manifest = manifest = read_manifest(path)
         self.row_bytes = int(np.prod(manifest.schema.shape)) * np.dtype(manifest.dtype).itemsize
         self._starts = np.cumsum([0, *(shard.samples for shard in manifest.shards)])
-        self._open_files: OrderedDict[int, h5py.File] = OrderedDict()
+        self._open_shards: OrderedDict[int, _OpenShard] = OrderedDict()
         self._lock = threading.Lock()  # a prefetch thread must not close a file under a reader
 
     def check(self, checksums: bool = False) -> None:
@@ -51,42 +77,50 @@ class ShardStore:
             return f"{shard.file} cannot be read ({error})"
         return None
 
-    def read(self, column: str, rows: HostArray) -> HostArray:
-        """The given rows of "x", "y" or "group". They must ascend, and are read in large pieces."""
+    def read(self, column: str, rows: HostArray, out: HostArray | None = None) -> HostArray:
+        """The given rows of "x", "y" or "group". They must ascend, and are read in large pieces.
+
+        They go into the leading rows of `out`, if that is given.
+        """
         shards = np.searchsorted(self._starts, rows, side="right") - 1
         ends = (
             (np.diff(shards) > 0)
             | (np.diff(rows) > 1 + GAP_BYTES // self.row_bytes)
             | (np.diff(rows // max(1, PIECE_BYTES // self.row_bytes)) > 0)
         )
-        cuts = [0, *(np.flatnonzero(ends) + 1).tolist(), len(rows)]
-        out = None
-        for start, stop in pairwise(cuts):
-            local = rows[start:stop] - self._starts[shards[start]]
-            with self._opened(int(shards[start])) as file:
-                piece = file[column][local[0] : local[-1] + 1]
-            if out is None:
-                out = np.empty((len(rows), *piece.shape[1:]), piece.dtype)
-            out[start:stop] = piece if len(piece) == len(local) else piece[local - local[0]]
+        for start, stop in pairwise([0, *(np.flatnonzero(ends) + 1).tolist(), len(rows)]):
+            index = int(shards[start])
+            local = rows[start:stop] - self._starts[index]
+            first, count = int(local[0]), int(local[-1] - local[0]) + 1
+            with self._opened(index) as shard:
+                out = shard.empty(column, len(rows)) if out is None else out
+                if count == len(local):
+                    shard.read(column, first, out[start:stop])
+                else:
+                    piece = shard.read(column, first, shard.empty(column, count))
+                    out[start:stop] = piece[local - first]
         assert out is not None
-        return out
+        return out[: len(rows)]
 
     def close(self) -> None:
         with self._lock:
-            while self._open_files:
-                self._open_files.popitem()[1].close()
+            while self._open_shards:
+                self._open_shards.popitem()[1].file.close()
 
     @contextmanager
-    def _opened(self, index: int) -> Iterator[h5py.File]:
-        path = self.path / self.manifest.shards[index].file
+    def _opened(self, index: int) -> Iterator[_OpenShard]:
         with self._lock:
             try:
-                if index not in self._open_files:
-                    # Shards never change, and many parallel file systems have no locks.
-                    self._open_files[index] = h5py.File(path, "r", locking=False)
-                self._open_files.move_to_end(index)
-                if len(self._open_files) > MOST_OPEN_FILES:
-                    self._open_files.popitem(last=False)[1].close()
-                yield self._open_files[index]
+                if index not in self._open_shards:
+                    self._open_shards[index] = _OpenShard(self._path_of(index))
+                self._open_shards.move_to_end(index)
+                if len(self._open_shards) > MOST_OPEN_FILES:
+                    self._open_shards.popitem(last=False)[1].file.close()
+                yield self._open_shards[index]
             except (OSError, KeyError) as error:
-                raise UserError(f"the shard {path} cannot be read ({error}). {CURE}") from error
+                raise UserError(
+                    f"the shard {self._path_of(index)} cannot be read ({error}). {CURE}"
+                ) from error
+
+    def _path_of(self, index: int) -> Path:
+        return self.path / self.manifest.shards[index].file

@@ -1,5 +1,6 @@
 """What `hpcdl inspect` tells about a dataset or a run: facts for JSON, and lines for people."""
 
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,9 @@ def inspect_dataset(path: Path, checksums: bool = False) -> tuple[dict[str, Any]
         counts = zip(schema.classes, manifest.class_counts, strict=True)
         classes = some(f"{name} ({count:,})" for name, count in counts)
         lines.append(f"task: classify into {len(schema.classes)} classes: {classes}")
+        spellings = Counter(name.casefold().rstrip(".") for name in schema.classes)
+        if alike := [name for name in schema.classes if spellings[name.casefold().rstrip(".")] > 1]:
+            lines.append(f"Note: these are separate classes, though spelt alike: {some(alike)}")
     else:
         lines.append(f"task: regress {some(schema.targets)}" if schema.task else "no labels")
     for title, names in (("features", schema.features), ("groups", manifest.groups)):
