@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-BUILD_INPUTS := pyproject.toml setup.py $(wildcard kernels/cpu/*)
+BUILD_INPUTS := pyproject.toml setup.py kernels/shared.h $(wildcard kernels/cpu/*)
 
 .PHONY: demo test lint cuda-standin gpu-check benchmark clean
 

@@ -50,14 +50,14 @@ setup(
     package_data={
         "hpcdl": ["py.typed"],
         "hpcdl.recipes": ["*.toml"],
-        "hpcdl.kernels": ["cpu/*", "cuda/*"],
+        "hpcdl.kernels": ["shared.h", "cpu/*", "cuda/*"],
         "hpcdl.jobs": ["*.sh", "*.sbatch"],
     },
     ext_modules=[
         Extension(
             f"hpcdl.backends._kernels_{name}",
             sources=kernel_files("*.c"),
-            depends=kernel_files("*.h"),
+            depends=["kernels/shared.h", *kernel_files("*.h")],
             extra_compile_args=FLAGS + flags,
             libraries=["m"],
             optional=True,  # without a compiler the NumPy back end serves

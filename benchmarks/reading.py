@@ -1,4 +1,4 @@
-"""Reads a dataset of several pools in order, then as an epoch's shuffled batches."""
+"""Reads a dataset of several pools into normalised batches: in order, then shuffled."""
 
 import os
 import tempfile
@@ -12,25 +12,28 @@ import numpy as np
 from common import processor, spread
 
 from hpcdl import ShardWriter
-from hpcdl.data.batcher import SampleBatcher
+from hpcdl.config import AugmentSettings
+from hpcdl.data.batchers.samples import SampleBatcher
 from hpcdl.data.dataset import Dataset
-from hpcdl.data.plan import SamplePlan
+from hpcdl.data.plans import SamplePlan
+from hpcdl.data.scaling import Scaling
 
 ROW_BYTES, BATCH = 3072, 128
 
 
 def in_order(folder: Path) -> None:
+    scaling, batch = Scaling.identity(), np.empty((BATCH, ROW_BYTES), np.float32)
     for path in sorted(folder.glob("*.h5")):
         with h5py.File(path) as file:
             x, y = file["x"], file["y"]
             for start in range(0, len(x), BATCH):
-                x[start : start + BATCH], y[start : start + BATCH]
+                scaling.apply(x[start : start + BATCH], batch[: len(y[start : start + BATCH])])
 
 
 def shuffled(folder: Path) -> None:
     with Dataset(folder) as dataset:
         plan = SamplePlan(len(dataset), ROW_BYTES, BATCH, seed=0)
-        batcher = SampleBatcher(dataset, plan)
+        batcher = SampleBatcher(dataset, plan, Scaling.identity(), AugmentSettings())
         for span in plan.spans(0):
             batcher.prefetch(0, span.start)
             if span.stop < plan.batches:

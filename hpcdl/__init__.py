@@ -4,20 +4,38 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from hpcdl.config import Settings
     from hpcdl.data.writer import ShardWriter
     from hpcdl.errors import HpcdlError, UserError
+    from hpcdl.nn.layers.base import Layer
+    from hpcdl.nn.layers.chain import Chain
+    from hpcdl.nn.layers.registry import register_layer
     from hpcdl.run.training import train
     from hpcdl.study.trained import load
 
 __version__ = "0.1.0"
-__all__ = ["HpcdlError", "ShardWriter", "UserError", "load", "train"]
+__all__ = [
+    "Chain",
+    "HpcdlError",
+    "Layer",
+    "Settings",
+    "ShardWriter",
+    "UserError",
+    "load",
+    "register_layer",
+    "train",
+]
 
 # Loaded on first use, so that `hpcdl --help` does not wait for NumPy and HDF5.
 _HOMES = {
+    "Chain": "hpcdl.nn.layers.chain",
     "HpcdlError": "hpcdl.errors",
+    "Layer": "hpcdl.nn.layers.base",
+    "Settings": "hpcdl.config",
     "ShardWriter": "hpcdl.data.writer",
     "UserError": "hpcdl.errors",
     "load": "hpcdl.study.trained",
+    "register_layer": "hpcdl.nn.layers.registry",
     "train": "hpcdl.run.training",
 }
 

@@ -1,7 +1,9 @@
 """Errors that reach a person as one message, with no traceback."""
 
 import difflib
+import importlib
 from collections.abc import Iterable
+from typing import Any
 
 
 class HpcdlError(Exception):
@@ -14,6 +16,10 @@ class UserError(HpcdlError):
     """Bad usage, config or data. The message names the file, the place and the cure."""
 
     exit_status = 2
+
+
+class WriteError(UserError):
+    """The output cannot be written, which leaving out an input would not cure."""
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
@@ -29,3 +35,13 @@ def some(names: Iterable[str], most: int = 12) -> str:
     names = list(names)
     rest = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + rest
+
+
+def import_extra(module: str, extra: str) -> Any:
+    """Imports a library that comes with one of hpcdl's extras."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UserError(
+            f"{module} is not installed. In the hpcdl checkout, run: pip install '.[{extra}]'"
+        ) from error

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
 
-from hpcdl.errors import UserError
+from hpcdl.errors import UserError, WriteError
 
 PathLike = str | os.PathLike[str]
 
@@ -27,7 +27,8 @@ def explained(action: str, path: PathLike) -> Iterator[None]:
         yield
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno else str(error)
-        raise UserError(f"cannot {action} {path}: {cause}") from error
+        kind = WriteError if action.startswith("write") else UserError
+        raise kind(f"cannot {action} {path}: {cause}") from error
 
 
 def draft_path(path: Path) -> Path:

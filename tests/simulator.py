@@ -36,7 +36,7 @@ class ToyLearner:
         self._snapshot = state.copy()
 
     def score(self, split, start, stop):
-        return np.array([1, self._snapshot[0]]) * (stop - start)
+        return np.array([1, self._snapshot[0]]) * (stop - start), []
 
 
 class Simulation:
@@ -47,7 +47,10 @@ class Simulation:
         self._workers = {rank: Worker(rank, each, alpha) for rank, each in self.learners.items()}
         self._crew = ranks[:workers]
         scoring = Scoring(
-            sizes or {}, lambda t: {"samples": t[0], "score": t[1] / t[0]}, lambda m: m["score"]
+            sizes or {},
+            1024,
+            lambda t: {"samples": t[0], "score": t[1] / t[0]},
+            lambda m: m["score"],
         )
         centre = Centre(OPS, np.array(start, float), size, workers, alpha)
         ledger = Ledger(plan, epochs, tau)

@@ -1,11 +1,14 @@
 """Configs, and what is said about bad ones."""
 
+import numpy as np
 import pytest
 
 from hpcdl import UserError
 from hpcdl.config import load_config, to_toml
 from hpcdl.recipes import recipe_path
-from hpcdl.run.job import Request, prepare
+from hpcdl.run.job import Request
+from hpcdl.run.preparation import prepare
+from tests.support import blobs
 
 
 def job(data, config=None, ranks=3, **overrides):
@@ -16,7 +19,9 @@ def job(data, config=None, ranks=3, **overrides):
 
 
 def test_the_resolved_config_reads_back_the_same(data, tmp_path):
-    resolved = job(data, **{"layers.0.size": 5, "optimizer.lr": 1}).config
+    resolved = job(
+        data, **{"loss.class_weights.1": 2, "layers.0.size": 5, "optimizer.lr": 1}
+    ).config
     (tmp_path / "resolved.toml").write_text(to_toml(resolved))
     assert job(data, tmp_path / "resolved.toml").config == resolved
     assert (resolved.layers[0]["size"], resolved.optimizer.lr) == (5, 1.0)
@@ -49,6 +54,10 @@ def test_a_config_saved_on_windows(tmp_path, encoding):
         ("layers.9.size", 3, "position from 0 to 2"),
         ("layers.2.size", 7, r"gives \[7\] outputs, but the dataset needs 3"),
         ("layers.0.size", 10**12, "over the limit"),
+        ("augment.flip", True, r"is for images, but the dataset holds samples of shape \[7\]"),
+        ("batch.batcher", "stream", "Import it with --sequence"),
+        ("data.normalise", "recording", "holds separate samples"),
+        ("loss.class_weights", {"cat": 2}, "names 'cat', which is no class"),
         ("validation.metric", "r2", "this dataset has: accuracy"),
         ("validation.tester", True, "nothing to score"),
     ],
@@ -79,3 +88,27 @@ def test_nothing_is_held_out_unless_asked(data):
     assert (job(data).train.samples, job(data).scored) == (1001, {})
     split = job(data, **{"validation.fraction": 0.1})
     assert (split.train.samples, split.scored["valid"].samples) == (901, 100)
+
+
+@pytest.mark.parametrize(
+    ("layer", "words"),
+    [
+        (
+            {"type": "lstm", "size": 3},
+            "layers.0 is an LSTM, but the dataset holds separate samples",
+        ),
+        ({"type": "conv2d", "filters": 3}, r"needs an input of 2 axes.* \[7\]"),
+        ({"type": "conv1d"}, "layers.0.filters is missing"),
+        ({"type": "maxpool", "size": 8}, "window larger than its input"),
+        ({"type": "maxpool", "size": 2, "along": "time"}, "slides along time"),
+    ],
+)
+def test_a_layer_that_does_not_fit_is_named(data, layer, words):
+    with pytest.raises(UserError, match=f"^the config: .*{words}"):
+        job(data, {"layers": [layer, {"type": "connected"}]})
+
+
+def test_class_weights_by_name_or_from_the_training_counts(data):
+    assert job(data, **{"loss.class_weights": {"2": 1.5}}).design.class_weights == (1, 1, 1.5)
+    balanced = job(data, **{"loss.class_weights": "balanced"}).design.class_weights
+    assert balanced == pytest.approx(1001 / 3 / np.bincount(blobs(1001)[1]))

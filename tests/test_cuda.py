@@ -8,6 +8,7 @@ import pytest
 from hpcdl.backends.cuda.compiler import cubin, run_nvcc
 from hpcdl.backends.signatures import signatures, source_folder
 from hpcdl.config import OptimizerSettings
+from hpcdl.nn.layers.base import Capacity
 from hpcdl.run.model import load_model
 from hpcdl.run.trainer import STEPS_IN_FLIGHT
 from tests.cuda_standin import build
@@ -21,7 +22,7 @@ from tests.support import (
     summary,
     train,
 )
-from tests.test_network import batch, design, started
+from tests.test_network import MODELS, each_model, random_batch, started
 
 pytestmark = pytest.mark.cuda
 ON_CUDA = "train.device=cuda", "train.epochs=1"
@@ -49,8 +50,11 @@ def test_every_kernel_compiles(nvcc, architecture):
 def test_launch_signatures_are_those_that_nvcc_compiled(nvcc, tmp_path):
     run_nvcc("sm_90", "-ptx", tmp_path / "kernels.ptx")
     entries = re.findall(r"\.entry (\w+)\(([^)]*)\)", (tmp_path / "kernels.ptx").read_text())
-    compiled = {name: re.findall(r"\.param \.(\w+)", parameters) for name, parameters in entries}
-    ptx_type = {"float32": "f32", "int32": "u32", "int64": "u64"}
+    compiled = {
+        name: re.findall(r"\.param (?:\.align \d+ )?\.(\w+)", parameters)
+        for name, parameters in entries
+    }
+    ptx_type = {"float32": "f32", "int32": "u32", "int64": "u64", "void384": "b8"}
     assert compiled == {
         name: ["u64" if each.is_array else ptx_type[each.dtype.name] for each in parameters]
         for name, parameters in signatures("cuda").items()
@@ -58,20 +62,42 @@ def test_launch_signatures_are_those_that_nvcc_compiled(nvcc, tmp_path):
 
 
 def test_each_family_of_ops_has_a_file_on_both_sides():
-    cpu = {path.stem for path in source_folder("cpu").glob("*.c")} - {"machine"}
+    cpu = {path.stem for path in source_folder("cpu").glob("*.c")} - {"machine", "blas"}
     assert cpu == {path.stem for path in source_folder("cuda").glob("*.cu")}
 
 
-def test_a_step_is_one_graph_launch_with_no_allocation_and_no_wait(standin, cuda, random):
-    trainer, _ = started(cuda, design(), OptimizerSettings(clip_norm=1.0), rows=8)
-    for _ in range(2):
-        trainer.step(batch(random, 8), 0.1)
-    trainer.take_losses()
+def counted_steps(trainer, batches):
     before = counters()
-    for _ in range(STEPS_IN_FLIGHT):
-        trainer.step(batch(random, 8), 0.1)
-    change = {name: count - before[name] for name, count in counters().items()}
+    for batch in batches:
+        trainer.step(batch, 0.01)
+    return {name: count - before[name] for name, count in counters().items()}
+
+
+@each_model
+def test_a_step_is_one_graph_launch_with_no_allocation_and_no_wait(standin, cuda, random, model):
+    trainer, _ = started(cuda, model, OptimizerSettings(clip_norm=1.0))
+    batches = [random_batch(random, model, full=True) for _ in range(2 + STEPS_IN_FLIGHT)]
+    counted_steps(trainer, batches[:2])
+    trainer.take_losses()
+    change = counted_steps(trainer, batches[2:])
     assert change == dict.fromkeys(change, 0) | {"graph_launches": STEPS_IN_FLIGHT}
+
+
+def test_utterances_of_changing_length_share_a_few_graphs(standin, cuda, random):
+    model = MODELS["speech"]
+    trainer, _ = started(cuda, model, OptimizerSettings(), Capacity(3, 32))
+
+    def batches(*lengths):
+        return [random_batch(random, model, Capacity(3, steps), full=True) for steps in lengths]
+
+    counted_steps(trainer, batches(16, 16, 24, 24, 32, 32))
+    change = counted_steps(trainer, batches(*range(12, 33)))
+    assert (change["allocations"], change["kernel_launches"], change["graph_launches"]) == (
+        0,
+        0,
+        21,
+    )
+    assert len({cuda.padded_steps(steps) for steps in range(1, 2001)}) < 50
 
 
 def test_three_ranks_train_as_the_cpu_does(cuda_environment, data, tmp_path):

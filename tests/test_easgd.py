@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hpcdl.config import EasgdSettings
-from hpcdl.data.plan import SamplePlan
+from hpcdl.data.plans import SamplePlan
 from hpcdl.easgd.centre import elastic_strength
 from hpcdl.easgd.messages import Lease, Score, Stop
 from hpcdl.easgd.scoring import Evaluated

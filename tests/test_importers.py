@@ -1,17 +1,22 @@
-"""IDX, npz, CSV and teacher data."""
+"""IDX, npz, HDF5, CSV and teacher data."""
 
 import gzip
 import struct
 
+import h5py
+import hdf5plugin
 import numpy as np
 import pytest
 
 from hpcdl import UserError
 from hpcdl.data.dataset import Dataset
-from hpcdl.data.importers import arrays
+from hpcdl.data.importers import streams
+from hpcdl.data.importers.arrays import ArrayOptions, import_arrays
+from hpcdl.data.importers.common import Watcher
 from hpcdl.data.importers.csv import import_csv
+from hpcdl.data.importers.hdf5 import open_hdf5
 from hpcdl.data.importers.idx import import_idx
-from hpcdl.data.importers.npz import import_npz
+from hpcdl.data.importers.npz import open_npz
 from hpcdl.data.labels import guess_task
 from hpcdl.data.teacher import TeacherSettings, cached_teacher_data
 from tests.support import hpcdl, succeeded
@@ -22,15 +27,19 @@ Y = np.arange(10, dtype=np.uint8) % 3
 
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
-    monkeypatch.setattr(arrays, "PIECE_BYTES", 20)
+    monkeypatch.setattr(streams, "PIECE_BYTES", 20)
 
 
 def contents(path):
     with Dataset(path) as dataset:
-        rows = np.arange(len(dataset))
+        rows = np.arange(dataset.rows)
         y = dataset.labels(rows)
         names = np.array(dataset.schema.classes)[y] if dataset.schema.classes else y
         return dataset.inputs(rows).tolist(), names.tolist()
+
+
+def import_npz(paths, out, watcher=Watcher(), **options):
+    import_arrays(paths, out, open_npz, ArrayOptions(**options), watcher)
 
 
 def idx(array, code=0x08):
@@ -90,7 +99,7 @@ def test_npz_files_with_groups_and_targets(tmp_path):
     paths = [tmp_path / f"{name}.npz" for name in ("s1_a", "s2_a", "s1_b")]
     for path in paths:
         np.savez(path, signal=X, price=Y + 0.5)
-    import_npz(paths, tmp_path / "set", "signal", "price", group_pattern=r"s(\d)")
+    import_npz(paths, tmp_path / "set", x="signal", y="price", group=r"s(\d)")
     dataset = Dataset(tmp_path / "set")
     assert (dataset.schema.task, dataset.manifest.groups) == ("regress", ("1", "2"))
     assert dataset.groups().tolist() == [0] * 10 + [1] * 10 + [0] * 10
@@ -112,6 +121,94 @@ def test_bad_npz(tmp_path, named, words):
     with pytest.raises(UserError, match=words):
         import_npz([tmp_path / "a.npz"], tmp_path / "set")
     assert [path.name for path in tmp_path.iterdir()] == ["a.npz"]
+
+
+@pytest.mark.parametrize("layout", [(10, 6), (10, 6, 1), (10, 1, 6)])
+def test_per_night_files_are_recordings_trimmed_round_sleep(tmp_path, layout):
+    stages = [0, 0, 0, 0, 2, 0, 1, 0, 0, 0]
+    for name in "SC4001", "SC4002", "SC4011":
+        np.savez(tmp_path / name, x=X.reshape(layout), y=stages, fs=100, header={"a": 1})
+    options = {"sequence": True, "group": r"SC4(\d\d)", "trim_wake": 2}
+    import_npz(sorted(tmp_path.glob("*.npz")), tmp_path / "set", **options)
+    dataset = Dataset(tmp_path / "set")
+    assert (dataset.lengths.tolist(), dataset.groups().tolist()) == ([7, 7, 7], [0, 0, 1])
+    assert dataset.schema.preprocessing.rate == 100
+    expected = X.reshape(10, 6, 1)[2:9].tolist(), list(map(str, stages[2:9]))
+    assert contents(tmp_path / "set") == tuple(3 * each for each in expected)
+
+
+@pytest.mark.parametrize(
+    ("bad", "words"),
+    [
+        ({"x": X, "y": Y, "fs": 200}, "b.npz has fs = 200.0, but the files before it have 100"),
+        ({"x": X[:, :1], "y": Y, "fs": 100}, "b.npz: these rows have x"),
+        (
+            {"x": np.where(X == 59, np.nan, X), "y": Y, "fs": 100},
+            "b.npz: sample 9 has the input nan",
+        ),
+    ],
+)
+def test_a_mismatched_file_is_named_and_skipped_only_on_request(tmp_path, bad, words):
+    paths, good = [tmp_path / f"{name}.npz" for name in "abc"], {"x": X / 1, "y": Y, "fs": 100}
+    for path, named in zip(paths, (good, bad, good), strict=True):
+        np.savez(path, **named)
+    with pytest.raises(UserError, match=words):
+        import_npz(paths, tmp_path / "set", sequence=True)
+    skipped = []
+    import_npz(paths, tmp_path / "set", Watcher(skipped=skipped.append), sequence=True)
+    assert len(skipped) == 1
+    assert words in skipped[0]
+    assert [each.name[-5:] for each in Dataset(tmp_path / "set").sequences] == ["a.npz", "c.npz"]
+
+
+def write_table(file):
+    table = np.zeros(10, [("values", ">f4", (2, 3)), ("stage", "u1")])
+    table["values"], table["stage"] = X, Y
+    file["group/table"] = table
+    return {"x": "/group/table:values", "y": "group/table:stage"}
+
+
+def write_matlab(file):
+    file["x"], file["y"] = X.T.astype(float), Y[None].astype(float)
+    file["x"].attrs["MATLAB_class"] = file["y"].attrs["MATLAB_class"] = "double"
+    return {}
+
+
+def write_netcdf(file):
+    file["x"], file["y"] = (X.astype(np.int16) - 7) * 2, Y
+    file["x"].attrs.update(scale_factor=[0.5], add_offset=[7.0], _FillValue=[-999])
+    return {}
+
+
+def write_compressed(file):
+    file.create_dataset("X", data=X.T.astype(">i4"), **hdf5plugin.Blosc())
+    file["Y"] = np.array(list(map(str, Y)), h5py.string_dtype())
+    return {"transpose": True}
+
+
+@pytest.mark.parametrize("write", [write_table, write_matlab, write_netcdf, write_compressed])
+def test_hdf5_from_other_tools(tmp_path, write):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        options = ArrayOptions(**write(file))
+    import_arrays([tmp_path / "a.h5"], tmp_path / "set", open_hdf5, options)
+    assert contents(tmp_path / "set") == (X.tolist(), list(map(str, Y)))
+
+
+def test_bad_hdf5(tmp_path):
+    def refused(words, **options):
+        with pytest.raises(UserError, match=words):
+            import_arrays([tmp_path / "a.h5"], tmp_path / "set", open_hdf5, ArrayOptions(**options))
+
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        write_netcdf(file)
+        file["x"][4, 1, 2], file["z"] = -999, np.ones(10, complex)
+    refused(r"sample 4 has the input nan at \[1, 2\]")
+    refused("holds complex128, not numbers or text", x="z")
+    refused("no array 'data'. It holds: x, y, z", x="data")
+    (tmp_path / "a.h5").write_bytes((tmp_path / "a.h5").read_bytes()[:1000])
+    refused("not a whole HDF5 file")
+    (tmp_path / "a.h5").write_bytes(b"CDF\1" + bytes(99))
+    refused("classic netCDF")
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,13 @@ def demo(folder, requirement, env=None):
     """Installs only hpcdl, and borrows its dependencies without their editable copy of it."""
     target = folder / "installed"
     succeeded(run([*PIP, "--target", target, requirement], env=env, timeout=250))
-    for name in "kernels/cuda/common.cuh", "kernels/cpu/loss.c", "jobs/mpirun.sh", "py.typed":
+    for name in (
+        "kernels/shared.h",
+        "kernels/cuda/common.cuh",
+        "kernels/cpu/loss.c",
+        "jobs/mpirun.sh",
+        "py.typed",
+    ):
         assert (target / "hpcdl" / name).is_file()
     path = {"PYTHONPATH": f"{target}:{sysconfig.get_path('purelib')}"}
     where = run([sys.executable, "-c", "import hpcdl; print(hpcdl.__file__)"], env=path, cwd=folder)

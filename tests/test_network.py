@@ -1,129 +1,270 @@
 """Whole networks: against a PyTorch twin, and against finite differences."""
 
 import tracemalloc
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
-from torch.nn import functional
 
+from hpcdl.backends import host_backend
 from hpcdl.backends.base import ACTIVATIONS
 from hpcdl.backends.reference import ReferenceBackend
-from hpcdl.config import OptimizerSettings, ScheduleSettings
-from hpcdl.data.batcher import Batch
+from hpcdl.config import OptimizerSettings, ScheduleSettings, load_config
+from hpcdl.data.batchers import Batch
 from hpcdl.data.manifest import Schema
 from hpcdl.data.scaling import Scaling
-from hpcdl.nn.architecture import Architecture
-from hpcdl.nn.network import Network
+from hpcdl.nn.layers.base import Capacity
 from hpcdl.nn.schedule import rate_factor
+from hpcdl.recipes import recipe_path
+from hpcdl.run.inlet import Inlet
 from hpcdl.run.model import Design
-from hpcdl.run.scorer import Scorer
 from hpcdl.run.trainer import Trainer
+from hpcdl.tasks.base import real_rows
 from tests.support import assert_close, get, put
-from tests.twin import twin_of
+from tests.twin import Twin, unpadded
 
-SHAPE = (3, 5)
-
-
-def layers(activation="tanh", size=9):
-    return (
-        {"type": "batchnorm"},
-        {"type": "connected", "size": size, "batchnorm": True, "activation": activation},
-        {"type": "connected", "size": 7, "activation": activation},
-        {"type": "batchnorm", "activation": activation},
-        {"type": "connected"},
-    )
+CAPACITY = {"samples": Capacity(6), "recordings": Capacity(3, 5), "utterances": Capacity(3, 27)}
 
 
-def design(task="classify", **options):
-    schema = Schema(SHAPE, task, classes=tuple("abcd"))
+def layer(kind, **options):
+    return {"type": kind, **options}
+
+
+def design(layers, shape, task="classify", kind="samples", classes="abcd", class_weights=()):
+    schema = Schema(shape, task, tuple(classes), kind=kind)
     targets = Scaling(np.zeros(4, np.float32), np.ones(4, np.float32))
-    return Design(layers(**options), schema, Scaling.identity(), targets)
+    return Design(tuple(layers), schema, Scaling.identity(), targets, class_weights, longest_text=3)
 
 
-def batch(random, rows, task="classify"):
-    y = random.integers(4, size=rows) if task == "classify" else random.normal(size=(rows, 4))
-    return Batch(random.normal(size=(rows, *SHAPE)).astype(np.float32), y)
+def mlp(activation="tanh", size=9, **options):
+    layers = [
+        layer("batchnorm"),
+        layer("connected", size=size, batchnorm=True, activation=activation),
+        layer("connected", size=7, activation=activation),
+        layer("batchnorm", activation=activation),
+        layer("connected"),
+    ]
+    return design(layers, (3, 5), **options)
 
 
-def started(ops, model, settings, rows, steps=10):
-    trainer = Trainer(model, settings, ops, rows, steps)
+FUSED = {"batchnorm": True, "activation": "tanh"}
+IMAGE_LAYERS = [
+    layer("conv2d", filters=3, **FUSED),
+    layer("maxpool", size=2),
+    layer("conv2d", filters=4, size=2, stride=2, padding=1, activation="tanh"),
+    layer("dropout", rate=0.3),
+    layer("avgpool"),
+    layer("flatten"),
+    layer("connected"),
+]
+SIGNAL_LAYERS = [
+    layer("conv1d", filters=3, size=4, stride=2, **FUSED),
+    layer("avgpool", size=2, stride=1),
+    layer("lstm", size=3, levels=2, bidirectional=True),
+    layer("conv1d", filters=3, along="time", activation="tanh"),
+    layer("dropout", rate=0.2),
+    layer("lstm", size=5),
+    layer("connected"),
+]
+SPEECH_LAYERS = [
+    layer("conv1d", filters=4, size=5, stride=2, **FUSED),
+    layer("dropout", rate=0.2),
+    layer("conv1d", filters=3, size=2, activation="tanh"),
+    layer("maxpool", size=2, stride=1),
+    layer("lstm", size=3, bidirectional=True),
+    layer("connected"),
+]
+MODELS = {
+    "mlp": mlp(),
+    "regression": mlp(task="regress"),
+    "images": design(IMAGE_LAYERS, (7, 6)),
+    "recordings": design(SIGNAL_LAYERS, (7, 2), kind="recordings", class_weights=(1, 3, 0.5, 1)),
+    "recorded targets": design(SIGNAL_LAYERS, (7, 2), "regress", "recordings"),
+    "speech": design(SPEECH_LAYERS, (3,), "transcribe", "utterances"),
+}
+each_model = pytest.mark.parametrize("model", MODELS.values(), ids=MODELS)
+
+
+def random_batch(random, model, capacity=None, full=False):
+    """Unless it is `full`, lanes differ in length and may be idle."""
+    schema, key = model.schema, int(random.integers(2**31))
+    lanes, steps, _ = capacity or CAPACITY[schema.kind]
+    lengths, reset, texts = None, None, ()
+    if schema.kind == "samples":
+        lanes -= 0 if full else int(random.integers(2))
+    elif schema.kind == "recordings":
+        lengths = random.permutation([steps, *random.integers(steps * full, steps + 1, lanes - 1)])
+        reset = random.random(lanes) < 0.3
+    else:
+        count = lanes if full else random.integers(1, lanes + 1)
+        lengths = random.integers(steps if full else 12, steps + 1, lanes) * (
+            np.arange(lanes) < count
+        )
+        texts = [
+            "".join(random.choice(schema.classes, random.integers(1, 4))) for _ in range(count)
+        ]
+        steps = lengths.max()
+    x = random.normal(size=(lanes * steps, *schema.shape)).astype(np.float32)
+    if schema.task == "regress":
+        y = random.normal(size=(len(x), 4))
+    else:
+        y = random.integers(-(schema.kind == "recordings"), len(schema.classes), len(x))
+    return Batch(x, y, lengths, reset, texts, key)
+
+
+def started(ops, model, settings, capacity=None):
+    trainer = Trainer(model, settings, ops, capacity or CAPACITY[model.schema.kind], most_steps=40)
     state = model.architecture().initial_state(seed=1)
     ops.copy(trainer.network.state, put(ops, state))
     return trainer, state
 
 
-@pytest.mark.parametrize("task", ["classify", "regress"])
-@pytest.mark.parametrize("clip_delta", [0.0, 0.05])
-def test_ten_steps_match_a_pytorch_twin(ops, random, task, clip_delta):
-    model, options = design(task), {"momentum": 0.9, "nesterov": True, "weight_decay": 0.01}
-    settings = OptimizerSettings(clip_norm=1.0, clip_delta=clip_delta, **options)
-    trainer, state = started(ops, model, settings, rows=16)
-    twin = twin_of(model.architecture(), state)
-    oracle = torch.optim.SGD(twin.parameters(), **options)
-
-    def clamp_delta(module, inputs, output):
-        limit = clip_delta / len(output)
-        output.register_hook(lambda delta: delta.clamp(-limit, limit))
-
-    hooks = [module.register_forward_hook(clamp_delta) for module in twin if clip_delta]
-    loss_of = functional.cross_entropy if task == "classify" else functional.mse_loss
-    expected = []
-    for step, rows in enumerate([16, 16, 16, 5, 16, 5, 16, 5, 16, 16]):
-        x, y = batch(random, rows, task)
-        rate = oracle.param_groups[0]["lr"] = 0.1 / (1 + step)
-        trainer.step(Batch(x, y), rate)
+def train_both(ops, model, settings, batches, capacity=None, prepare=lambda twin: None):
+    """Trains hpcdl and the twin from the same weights, and returns each with its losses."""
+    trainer, state = started(ops, model, settings, capacity)
+    twin = Twin(model.architecture(), state)
+    prepare(twin)
+    options = {"weight_decay": settings.weight_decay}
+    if settings.name == "sgd":
+        options |= {"momentum": settings.momentum, "nesterov": settings.nesterov}
+    oracle = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam}[settings.name]
+    oracle, expected = oracle(twin.parameters(), **options), []
+    for step, batch in enumerate(batches):
+        batch = batch._replace(reset=batch.reset if step else None)
+        rate = oracle.param_groups[0]["lr"] = settings.lr * (1 - step / 20)
+        trainer.step(batch, rate)
         oracle.zero_grad()
-        loss = loss_of(twin(torch.tensor(x).double()), torch.tensor(y))
+        loss = twin.loss(batch, model.schema, model.class_weights)
         loss.backward()
-        torch.nn.utils.clip_grad_norm_(twin.parameters(), 1.0)
+        torch.nn.utils.clip_grad_norm_(twin.parameters(), settings.clip_norm or np.inf)
         oracle.step()
         expected.append(loss.item())
-
-    assert_close(np.array([losses.mean() for losses in trainer.take_losses()]), expected)
-    state = get(ops, trainer.network.state)
-    for name in model.architecture().tensors:
-        assert_close(model.architecture().view(state, name), twin.state_dict()[name], 1e-4)
-
-    for hook in hooks:
-        hook.remove()
-    scorer, x = Scorer(model, ops), batch(random, 300).x
-    ops.copy(scorer.network.state, trainer.network.state)
-    assert_close(scorer.outputs(x), twin.eval()(torch.tensor(x).double()), 1e-4)
+    return trainer, np.array(trainer.take_losses()), twin, expected
 
 
-@pytest.mark.parametrize("loss", ["cross_entropy", "squared_error"])
-@pytest.mark.parametrize("activation", ACTIVATIONS)
-def test_gradients_match_finite_differences_in_float64(random, activation, loss):
-    ops, architecture = ReferenceBackend(np.float64), Architecture(layers(activation), SHAPE, 4)
-    network, losses = Network(architecture, ops, rows=6), np.zeros(6)
-    network.state[...] = architecture.initial_state(0) + random.normal(size=network.state.size) / 10
-    network.inputs[...], targets = batch(random, 6, "classify" if "entropy" in loss else "regress")
+def assert_same_state(ops, model, trainer, twin):
+    state, architecture = get(ops, trainer.network.state), model.architecture()
+    for name in architecture.tensors:
+        assert_close(architecture.view(state, name), twin.state_dict()[name], 1e-4)
 
-    def mean_loss(index=0, nudge=0.0):
+
+@each_model
+def test_ten_steps_match_a_pytorch_twin(ops, random, model):
+    settings = OptimizerSettings(nesterov=True, weight_decay=0.01, clip_norm=1.0)
+    batches = [random_batch(random, model) for _ in range(10)]
+    trainer, losses, twin, expected = train_both(ops, model, settings, batches)
+    assert_close(losses, expected)
+    assert_same_state(ops, model, trainer, twin)
+
+    network, batch = trainer.network, random_batch(random, model)
+    inlet = Inlet(network)
+    result = network.forward(network.input_pass(inlet.send(batch), training=False))
+    lanes = twin.eval()(batch)
+    at_outputs = batch._replace(lengths=None if batch.lengths is None else list(map(len, lanes)))
+    ours = unpadded(at_outputs, get(ops, network.outputs)[: result.rows])
+    assert_close(torch.cat(ours).numpy(), torch.cat(lanes), 1e-4)
+
+
+def test_clipping_of_deltas_matches_hooks_on_the_twin(ops, random):
+    def clamp_delta(module, inputs, output):
+        limit = 0.05 / len(output)
+        output.register_hook(lambda delta: delta.clamp(-limit, limit))
+
+    def prepare(twin):
+        for module in twin:
+            module.register_forward_hook(clamp_delta)
+
+    model, settings = mlp(), OptimizerSettings(lr=1.0, clip_delta=0.05)
+    batches = [random_batch(random, model) for _ in range(4)]
+    trainer, _, twin, _ = train_both(ops, model, settings, batches, prepare=prepare)
+    assert_same_state(ops, model, trainer, twin)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize(
+    ("recipe", "shape", "kind", "capacity"),
+    [
+        ("sleep", (3000, 1), "recordings", Capacity(3, 4)),
+        ("cifar", (32, 32, 3), "samples", Capacity(16)),
+    ],
+)
+def test_large_recipes_match_their_twins_loss(
+    request, random, device, recipe, shape, kind, capacity
+):
+    if device == "cuda" and not request.config.getoption("--gpu"):
+        pytest.skip("too large for the stand-in driver")
+    ops = request.getfixturevalue("cuda") if device == "cuda" else host_backend()
+    config = load_config(recipe_path(recipe), {})
+    model = design(
+        config.layers, shape, kind=kind, classes="abcde", class_weights=(1, 1.5, 1, 1, 1)
+    )
+    batches = [random_batch(random, model, capacity) for _ in range(10)]
+    settings = config.optimizer
+    _, losses, _, expected = train_both(ops, model, settings, batches, capacity)
+    np.testing.assert_allclose(losses, expected, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "model", [*MODELS.values(), *map(mlp, ACTIVATIONS)], ids=[*MODELS, *ACTIVATIONS]
+)
+def test_gradients_match_finite_differences_in_float64(random, model):
+    trainer, state = started(ReferenceBackend(np.float64), model, OptimizerSettings())
+    network, batch = trainer.network, random_batch(random, model)._replace(reset=None)
+    network.state[...] = state + random.normal(size=len(state)) / 10
+
+    def loss(index=0, nudge=0.0):
         network.parameters[index] += nudge
-        getattr(ops, loss)(network.forward(6, True), targets, losses, network.output_delta)
+        trainer.step(batch, rate=0.0)
         network.parameters[index] -= nudge
-        return losses.mean()
+        return trainer.take_losses()[0]
 
-    indices = range(architecture.parameter_size)
-    numerical = [(mean_loss(i, 1e-6) - mean_loss(i, -1e-6)) / 2e-6 for i in indices]
-    mean_loss()
-    network.backward(6)
+    numerical = [(loss(i, 1e-6) - loss(i, -1e-6)) / 2e-6 for i in range(len(network.parameters))]
+    loss()
     assert_close(network.gradients, numerical, 1e-7)
 
 
+@pytest.mark.parametrize("name", ["recordings", "recorded targets", "speech"])
+def test_case_16_the_values_of_padding_change_nothing(ops, name):
+    def run(filling):
+        model, random = MODELS[name], np.random.default_rng(0)
+        trainer, _ = started(ops, model, OptimizerSettings())
+        for _ in range(3):
+            batch = random_batch(random, model)
+            padding = ~real_rows(batch)
+            batch.x[padding], batch.y[padding] = filling, 2 if batch.y.ndim == 1 and filling else 0
+            trainer.step(batch, 0.1)
+        assert padding.any()
+        network = trainer.network
+        return trainer.take_losses(), get(ops, network.gradients), get(ops, network.state)
+
+    for filling in 1e6, np.nan:
+        for clean, filled in zip(run(0.0), run(filling), strict=True):
+            assert np.array_equal(clean, filled)
+
+
 @pytest.mark.parametrize("ops", ["generic"], indirect=True)
-def test_a_step_allocates_no_array(ops, random):
-    settings = OptimizerSettings(name="adamw", clip_norm=1.0, clip_delta=1.0)
-    trainer, _ = started(ops, design(size=4096), settings, rows=8192)
-    data = batch(random, 8192)
-    trainer.step(data, 0.01)
+@pytest.mark.parametrize(
+    ("recipe", "name", "shape", "capacity"),
+    [
+        ("mlp", "mlp", (784,), Capacity(128)),
+        ("cnn", "images", (32, 32, 3), Capacity(16)),
+        ("speech", "speech", (40,), Capacity(16, 100)),
+    ],
+)
+def test_a_step_allocates_no_array(ops, random, recipe, name, shape, capacity):
+    config, model = load_config(recipe_path(recipe), {}), MODELS[name]
+    schema = Schema(shape, model.schema.task, model.schema.classes, kind=model.schema.kind)
+    model = replace(model, layers=config.layers, schema=schema)
+    trainer, _ = started(ops, model, config.optimizer, capacity)
+    first, *others = [random_batch(random, model, capacity) for _ in range(4)]
+    trainer.step(first, 0.01)
     tracemalloc.start()
-    trainer.step(data, 0.01)
+    for batch in others:
+        trainer.step(batch, 0.01)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert peak < 8192 * 4 * 4  # the smallest of the step's matrices
+    assert peak < 32_000  # Python's own small objects; a hidden layer's output is over 60,000
 
 
 def test_schedules():

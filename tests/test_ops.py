@@ -115,11 +115,18 @@ def test_batchnorm_of_one_row_leaves_the_running_statistics(ops):
 @pytest.mark.parametrize("shape", SHAPES)
 def test_cross_entropy(ops, random, shape, spread):
     scores = (normal(random, *shape) * spread).astype(np.float32).astype(float)
-    labels, x = random.integers(shape[1], size=shape[0]), leaf(scores)
-    expected = functional.cross_entropy(x, torch.tensor(labels), reduction="none")
-    expected.mean().backward()
+    labels, x = random.integers(-1, shape[1], size=shape[0]), leaf(scores)
+    class_weights = random.uniform(0.5, 2, shape[1])
+    expected = functional.cross_entropy(
+        x, torch.tensor(labels), torch.tensor(class_weights), ignore_index=-1, reduction="none"
+    )
+    expected.sum().backward()
+    weights, scores = (
+        class_weights[labels] * (labels >= 0),
+        np.where(labels[:, None] < 0, np.nan, scores),
+    )
     losses, delta = unset(ops, shape[0]), unset(ops, *shape)
-    ops.cross_entropy(put(ops, scores), put(ops, labels), losses, delta)
+    ops.cross_entropy(put(ops, scores), put(ops, labels), put(ops, weights), losses, delta)
     assert_close(get(ops, losses), expected)
     assert_close(get(ops, delta), x.grad)
 
@@ -128,7 +135,13 @@ def test_cross_entropy(ops, random, shape, spread):
 @pytest.mark.filterwarnings("ignore:invalid value")
 def test_cross_entropy_shows_a_bad_score_in_any_column(ops, bad):
     scores, losses = np.where(np.eye(40), bad, 0.0), unset(ops, 40)
-    ops.cross_entropy(put(ops, scores), put(ops, np.zeros(40, int)), losses, unset(ops, 40, 40))
+    ops.cross_entropy(
+        put(ops, scores),
+        put(ops, np.zeros(40, int)),
+        put(ops, np.ones(40)),
+        losses,
+        unset(ops, 40, 40),
+    )
     assert not np.isfinite(get(ops, losses)).any()
 
 
@@ -137,9 +150,14 @@ def test_squared_error(ops, random, shape):
     outputs, targets = normal(random, 2, *shape)
     x = leaf(outputs)
     expected = functional.mse_loss(x, torch.tensor(targets), reduction="none").mean(1)
-    expected.mean().backward()
+    weights = random.integers(3, size=shape[0]) / 2
+    expected, outputs = (
+        expected * torch.tensor(weights),
+        np.where(weights[:, None], outputs, np.nan),
+    )
+    expected.sum().backward()
     losses, delta = unset(ops, shape[0]), unset(ops, *shape)
-    ops.squared_error(put(ops, outputs), put(ops, targets), losses, delta)
+    ops.squared_error(put(ops, outputs), put(ops, targets), put(ops, weights), losses, delta)
     assert_close(get(ops, losses), expected)
     assert_close(get(ops, delta), x.grad)
 
@@ -178,11 +196,11 @@ def test_optimizer(ops, random, name, options, clip, size):
 
 
 @pytest.mark.parametrize("size", [1, 33, 257])
-def test_elastic_move_and_subtract(ops, random, size):
+def test_elastic_move_and_add(ops, random, size):
     centre, worker = normal(random, 2, size)
     moved, step, x = put(ops, centre), put(ops, worker), put(ops, worker)
     ops.elastic_move(moved, step, 0.3)
-    ops.subtract(x, step)
+    ops.add(x, step, -1.0)
     assert_close(get(ops, moved), torch.lerp(torch.tensor(centre), torch.tensor(worker), 0.3))
     assert_close(get(ops, x), torch.lerp(torch.tensor(worker), torch.tensor(centre), 0.3))
 

@@ -33,7 +33,7 @@ def on_batch(body):
     return f"""
         import itertools, os, time
         import numpy as np
-        from hpcdl.data.batcher import SampleBatcher
+        from hpcdl.data.batchers import SampleBatcher
         plain, counter = SampleBatcher.batch, itertools.count(1)
         def scripted(self, epoch, index):
             batch, count = plain(self, epoch, index), next(counter)
@@ -163,7 +163,7 @@ def test_case_2_uneven_shards_and_a_slow_worker(data, tmp_path):
     """
     (tmp_path / "seen1").touch()
     before = on_batch("record(epoch, batch)") + watch
-    succeeded(train(tmp_path, tmp_path / "run", ranks=3, before=before))
+    succeeded(train(tmp_path, tmp_path / "run", "data.normalise=none", ranks=3, before=before))
 
     seen = [(tmp_path / f"seen{rank}").read_text().splitlines() for rank in (1, 2)]
     assert sorted(seen[0] + seen[1]) == sorted(f"{e} {v}.0" for e in range(3) for v in range(1001))

@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 
 from hpcdl import ShardWriter, UserError
+from hpcdl.config import DataSettings
 from hpcdl.data.dataset import Dataset, hold_out
-from hpcdl.data.scaling import fit_inputs
+from hpcdl.data.fitting import fit_inputs
 from tests.support import blobs, refusal, run, succeeded, train, write_dataset
 
 
@@ -117,7 +118,7 @@ def test_scaling_comes_from_the_selected_samples_alone(tmp_path, random, mode, a
     x = (random.normal(size=(50, 2, 4, 3)) + 1e4).astype(np.float32)
     x[40:] = 0
     part = Dataset(write_dataset(tmp_path / "set", x)).select(np.arange(40))
-    scaling = fit_inputs(part, mode)
+    scaling = fit_inputs(part, DataSettings(normalise=mode))
     np.testing.assert_allclose(scaling.mean, x[:40].mean(axes, float), rtol=1e-7)
     np.testing.assert_allclose(scaling.deviation, x[:40].std(axes, float), rtol=1e-6)
 
@@ -173,3 +174,37 @@ def test_checksums_find_a_flipped_bit(tmp_path):
     shard.write_bytes(content)
     with pytest.raises(UserError, match="does not match its checksum"):
         store.check(checksums=True)
+
+
+def test_recordings_are_stored_end_to_end_with_their_own_statistics(tmp_path, random):
+    nights = [random.normal(size=(length, 3)) + length for length in (7, 1, 30)]
+    labels = [np.arange(len(night)) % 3 - 1 for night in nights]
+    with ShardWriter(tmp_path / "set", shard_bytes=100) as writer:
+        writer.append_recording(nights[0], labels[0], group="ann")
+        writer.append_recording(nights[1], labels[1], group="bo")
+        writer.append_recording(nights[2][:9], labels[2][:9], group="ann")
+        writer.append_recording(nights[2][9:], labels[2][9:], continues=True)
+        with pytest.raises(UserError, match="holds recordings, so it cannot take samples"):
+            writer.append(nights[0], labels[0])
+    dataset = Dataset(tmp_path / "set")
+    assert (len(dataset), dataset.samples, dataset.schema.classes) == (3, 38, ("0", "1"))
+    assert dataset.sequences[2].deviation == pytest.approx(nights[2].std(axis=0))
+    ann = dataset.select(np.flatnonzero(dataset.groups() == 0))
+    rows = ann.rows_of(0, 2)
+    np.testing.assert_allclose(ann.inputs(rows), np.concatenate(nights[::2]), rtol=1e-6)
+    assert (ann.labels(rows) == np.concatenate(labels[::2])).all()
+
+
+@pytest.mark.parametrize("good_first", [0, 3, 5])
+def test_a_failed_source_is_taken_back_across_shards(tmp_path, good_first):
+    x = np.arange(40.0)[:, None]
+    with ShardWriter(tmp_path / "set", shard_bytes=40) as writer:
+        writer.append(x[:good_first], ["a"] * good_first, source="first") if good_first else None
+        with pytest.raises(UserError), writer.all_or_nothing():
+            writer.append(-x[:17], ["stray"] * 17, source="bad")
+            writer.append([[np.nan]], ["a"], source="bad")
+        writer.append(x[good_first:9], ["a"] * (9 - good_first), source="last")
+    dataset = Dataset(tmp_path / "set")
+    assert (everything(dataset)[0] == x[:9]).all()
+    assert dataset.schema.classes == ("a",)
+    assert len(list((tmp_path / "set").glob("*.h5"))) == 2

@@ -3,6 +3,7 @@
 import importlib.util
 
 from hpcdl.backends.base import Backend
+from hpcdl.backends.blas import numpy_sgemm
 from hpcdl.backends.cpu import CpuBackend, instruction_sets
 from hpcdl.backends.reference import ReferenceBackend
 from hpcdl.config import Device
@@ -17,6 +18,8 @@ def host_backend() -> ReferenceBackend:
     backend.notices.append(
         "The C kernels were not built, so the slower NumPy back end is in use. "
         "Install a C compiler, then reinstall hpcdl."
+        if numpy_sgemm()
+        else "This NumPy has no BLAS, so the slower NumPy back end is in use. Install its wheel."
     )
     return backend
 

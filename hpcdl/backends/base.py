@@ -37,6 +37,62 @@ class NormArrays(NamedTuple):
     shift_gradient: Array
 
 
+class Padding(NamedTuple):
+    """Sequences lie side by side in lanes, step-major: row `step * lanes + lane`.
+
+    Steps past a lane's length are padding. A matrix may have several rows for each of these.
+    """
+
+    lengths: Array  # int32, one per lane
+    steps: int
+
+
+class Window(NamedTuple):
+    """How a kernel slides over `images` of [height][width][channels]."""
+
+    images: int
+    height: int
+    width: int
+    channels: int
+    kernel_height: int
+    kernel_width: int
+    stride_y: int
+    stride_x: int
+    top: int  # zeros before the first row; those after the last follow from the output's size
+    left: int
+    out_height: int
+    out_width: int
+
+    @property
+    def windows(self) -> int:
+        return self.images * self.out_height * self.out_width
+
+    @property
+    def patch_size(self) -> int:
+        return self.kernel_height * self.kernel_width * self.channels
+
+
+class LstmArrays(NamedTuple):
+    """What one direction of an LSTM of `size` units keeps."""
+
+    weight: Array  # [4 size][size], the recurrent one
+    input_bias: Array
+    hidden_bias: Array
+    gates: Array  # [rows][4 size]
+    old_hidden: Array  # [rows][size]: the state that each step started from
+    old_cell: Array
+    hidden: Array  # [lanes][size]: the state now, which outlives the call
+    cell: Array
+    hidden_delta: Array  # [lanes][size]
+    cell_delta: Array
+    recurrent: Array  # [lanes][4 size]
+
+
+class Transcripts(NamedTuple):
+    labels: Array  # int32 [lanes][most labels]; 0 is CTC's blank, and so no label
+    counts: Array
+
+
 class StepScalars(NamedTuple):
     """The layout of the array that holds what changes between optimiser steps."""
 
@@ -52,8 +108,8 @@ class Mirror:
     def __init__(self, host: HostArray) -> None:
         self.host = host
 
-    def upload(self) -> None:
-        """Queues a copy from `host` to the array."""
+    def upload(self, rows: int | None = None) -> None:
+        """Queues a copy from `host` to the array, of all rows or of the leading ones."""
 
     def download(self) -> None:
         """Queues a copy from the array to `host`."""
@@ -91,6 +147,10 @@ class Backend(ABC):
         """A faster way to call `ops`, which must queue the very same ops at every call."""
         return ops
 
+    def padded_steps(self, steps: int) -> int:
+        """How far to pad sequences of `steps`, so that `replayable` meets only a few shapes."""
+        return steps
+
     @abstractmethod
     def zeros(self, shape: Shape, dtype: DTypeLike | None = None) -> Array:
         """A new array, of the back end's floating type unless told otherwise."""
@@ -121,27 +181,124 @@ class Backend(ABC):
 
     @abstractmethod
     def batchnorm_forward(
-        self, x: Array, y: Array, norm: NormArrays, activation: Activation, training: bool
+        self,
+        x: Array,
+        y: Array,
+        norm: NormArrays,
+        activation: Activation,
+        training: bool,
+        padding: Padding | None = None,
     ) -> None:
         """y = activation(batchnorm(x))
 
         Training uses the batch's statistics and updates the running ones, unless the batch is a
-        single row, which has no variance. Otherwise the running statistics are used.
+        single row, which has no variance. Otherwise the running statistics are used. Padding is
+        not read, and comes out as 0.
         """
 
     @abstractmethod
     def batchnorm_backward(
-        self, delta: Array, x: Array, y: Array, norm: NormArrays, activation: Activation
+        self,
+        delta: Array,
+        x: Array,
+        y: Array,
+        norm: NormArrays,
+        activation: Activation,
+        padding: Padding | None = None,
     ) -> None:
         """Turns `delta` from the gradient at `y` into that at `x`, after a training pass."""
 
     @abstractmethod
-    def cross_entropy(self, scores: Array, labels: Array, losses: Array, delta: Array) -> None:
-        """Each row's softmax loss for int32 `labels`, and the gradient of the rows' mean."""
+    def conv_workspace(self, window: Window) -> Array:
+        """Memory for the two convolution ops, on this window or on one with fewer rows."""
 
     @abstractmethod
-    def squared_error(self, outputs: Array, targets: Array, losses: Array, delta: Array) -> None:
-        """Each row's mean squared error, and the gradient of the rows' mean."""
+    def conv_forward(
+        self, x: Array, weight: Array, y: Array, window: Window, workspace: Array
+    ) -> None:
+        """y[window][filter] = the window's patch times weight[filter][patch]"""
+
+    @abstractmethod
+    def conv_backward(
+        self,
+        x: Array,
+        weight: Array,
+        dy: Array,
+        weight_gradient: Array,
+        dx: Array | None,
+        window: Window,
+        workspace: Array,
+    ) -> None:
+        """Fills `weight_gradient`, and `dx` unless it is None. It follows the forward pass."""
+
+    @abstractmethod
+    def pool_forward(self, x: Array, y: Array, choices: Array | None, window: Window) -> None:
+        """Each window's first maximum, noting its place in int32 `choices`; or else its mean."""
+
+    @abstractmethod
+    def pool_backward(self, dy: Array, dx: Array, choices: Array | None, window: Window) -> None:
+        """Fills `dx`."""
+
+    @abstractmethod
+    def dropout(self, x: Array, y: Array, key: Array, salt: int, rate: float) -> None:
+        """Zeroes a `rate` of the elements and scales up the rest. It is its own backward pass.
+
+        Which ones follows from the one int32 in `key`, and `salt`, alike on every back end.
+        """
+
+    @abstractmethod
+    def lstm_forward(
+        self, lstm: LstmArrays, y: Array, padding: Padding, reset: Array | None, reverse: bool
+    ) -> None:
+        """From the input products in `lstm.gates` to the hidden states in `y`.
+
+        They fill the first `size` columns, or the next if `reverse`. A lane's state starts at 0 if
+        its int32 `reset` is set or there is none, and otherwise where the last call left it.
+        """
+
+    @abstractmethod
+    def lstm_backward(self, lstm: LstmArrays, dy: Array, padding: Padding, reverse: bool) -> None:
+        """Leaves the gradient at the input products in `lstm.gates`."""
+
+    @abstractmethod
+    def clear_padding(self, x: Array, padding: Padding) -> None:
+        """Zeroes the rows that are padding."""
+
+    @abstractmethod
+    def shorten(self, lengths: Array, shortened: Array, added: int, stride: int) -> None:
+        """shortened = (lengths + added) // stride, but never below 0, and 0 stays 0."""
+
+    @abstractmethod
+    def cross_entropy(
+        self, scores: Array, labels: Array, weights: Array, losses: Array, delta: Array
+    ) -> None:
+        """Each row's softmax loss for int32 `labels`, times its weight, and their sum's gradient.
+
+        A row of weight 0 is not read, here or in `squared_error`.
+        """
+
+    @abstractmethod
+    def squared_error(
+        self, outputs: Array, targets: Array, weights: Array, losses: Array, delta: Array
+    ) -> None:
+        """Each row's mean squared error, times its weight, and their sum's gradient."""
+
+    @abstractmethod
+    def ctc_loss(
+        self,
+        scores: Array,
+        padding: Padding,
+        transcripts: Transcripts,
+        weights: Array,
+        losses: Array,
+        delta: Array,
+        workspace: Array,
+    ) -> None:
+        """Each lane's CTC loss, times its weight, and their sum's gradient.
+
+        A lane too short for its labels gets 0. `workspace` has 2 * rows * (2 * most labels + 1)
+        floats.
+        """
 
     @abstractmethod
     def clamp(self, x: Array, limit: float) -> None:
@@ -186,5 +343,5 @@ class Backend(ABC):
         """
 
     @abstractmethod
-    def subtract(self, x: Array, amount: Array) -> None:
-        """x -= amount"""
+    def add(self, x: Array, amount: Array, factor: float = 1.0) -> None:
+        """x += factor * amount"""

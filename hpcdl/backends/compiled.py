@@ -2,9 +2,17 @@
 
 from abc import abstractmethod
 
-from hpcdl.backends.base import ACTIVATIONS, Activation, Array, Backend
+from hpcdl.backends.base import ACTIVATIONS, Activation, Array, Backend, Padding, Window
 
 WARP = 32
+
+
+def padding_arguments(rows: int, padding: Padding | None) -> tuple[Array | None, int, int]:
+    """A kernel's `lengths`, `lanes` and `repeat` (see kernels/shared.h)."""
+    if padding is None:
+        return None, 0, 0
+    lanes = len(padding.lengths)
+    return padding.lengths, lanes, rows // (padding.steps * lanes)
 
 
 class CompiledBackend(Backend):
@@ -15,13 +23,33 @@ class CompiledBackend(Backend):
     def bias_forward(self, y: Array, bias: Array, activation: Activation) -> None:
         self._launch("bias_forward", y.size, y, bias, *y.shape, ACTIVATIONS.index(activation))
 
-    def cross_entropy(self, scores: Array, labels: Array, losses: Array, delta: Array) -> None:
-        threads = WARP * losses.size
-        self._launch("cross_entropy", threads, scores, labels, losses, delta, *scores.shape)
+    def pool_forward(self, x: Array, y: Array, choices: Array | None, window: Window) -> None:
+        self._launch("pool_forward", y.size, x, y, choices, window)
 
-    def squared_error(self, outputs: Array, targets: Array, losses: Array, delta: Array) -> None:
-        threads = WARP * losses.size
-        self._launch("squared_error", threads, outputs, targets, losses, delta, *outputs.shape)
+    def pool_backward(self, dy: Array, dx: Array, choices: Array | None, window: Window) -> None:
+        self._launch("pool_backward", dx.size, dy, dx, choices, window)
+
+    def dropout(self, x: Array, y: Array, key: Array, salt: int, rate: float) -> None:
+        self._launch("dropout", x.size, x, y, key, x.size, salt, rate)
+
+    def clear_padding(self, x: Array, padding: Padding) -> None:
+        (lengths, steps), lanes = padding, len(padding.lengths)
+        self._launch("clear_padding", x.size, x, lengths, steps, lanes, x.size // (steps * lanes))
+
+    def shorten(self, lengths: Array, shortened: Array, added: int, stride: int) -> None:
+        self._launch("shorten", len(lengths), lengths, shortened, len(lengths), added, stride)
+
+    def cross_entropy(
+        self, scores: Array, labels: Array, weights: Array, losses: Array, delta: Array
+    ) -> None:
+        arrays = scores, labels, weights, losses, delta
+        self._launch("cross_entropy", WARP * len(scores), *arrays, *scores.shape)
+
+    def squared_error(
+        self, outputs: Array, targets: Array, weights: Array, losses: Array, delta: Array
+    ) -> None:
+        arrays = outputs, targets, weights, losses, delta
+        self._launch("squared_error", WARP * len(outputs), *arrays, *outputs.shape)
 
     def clamp(self, x: Array, limit: float) -> None:
         self._launch("clamp", x.size, x, x.size, limit)
@@ -58,5 +86,5 @@ class CompiledBackend(Backend):
     def elastic_move(self, moved: Array, other: Array, alpha: float) -> None:
         self._launch("elastic_move", moved.size, moved, other, moved.size, alpha)
 
-    def subtract(self, x: Array, amount: Array) -> None:
-        self._launch("subtract", x.size, x, amount, x.size)
+    def add(self, x: Array, amount: Array, factor: float = 1.0) -> None:
+        self._launch("add", x.size, x, amount, x.size, factor)

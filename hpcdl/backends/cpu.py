@@ -13,13 +13,21 @@ from hpcdl.backends.base import (
     NORM_MOMENTUM,
     Activation,
     Array,
+    LstmArrays,
     NormArrays,
+    Padding,
+    Transcripts,
+    Window,
 )
-from hpcdl.backends.compiled import CompiledBackend
+from hpcdl.backends.blas import numpy_sgemm
+from hpcdl.backends.compiled import CompiledBackend, padding_arguments
 from hpcdl.backends.reference import ReferenceBackend
 from hpcdl.backends.signatures import Parameter, signatures
 
 INSTRUCTION_SETS = ("generic", "avx2", "avx512")
+
+# A convolution's tile of patches should fit the L2 cache, yet be tall enough for BLAS.
+TILE_FLOATS, LEAST_TILE_ROWS, MOST_TILE_ROWS = 1 << 17, 256, 2048
 
 
 def instruction_sets() -> list[str]:
@@ -32,11 +40,13 @@ def instruction_sets() -> list[str]:
 @cache
 def _library(instruction_set: str) -> Any:
     spec = importlib.util.find_spec(f"hpcdl.backends._kernels_{instruction_set}")
-    if spec is None:
+    sgemm = numpy_sgemm()
+    if spec is None or sgemm is None:
         return None
     library = ctypes.CDLL(spec.origin)
     for name, parameters in signatures("cpu").items():
         getattr(library, name).argtypes = [_argument_type(each) for each in parameters]
+    library.use_blas(*sgemm)
     return library
 
 
@@ -47,14 +57,26 @@ class _ArrayArgument:
         self._dtype = dtype
 
     def from_param(self, array: Array) -> object:
+        if array is None:
+            return None
         if array.dtype != self._dtype:
             raise TypeError(f"expected an array of {self._dtype}, not of {array.dtype}")
         return ctypes.byref(ctypes.c_char.from_buffer(array))  # refuses one that is not contiguous
 
 
+class _WindowArgument(ctypes.Structure):
+    _fields_ = [(name, ctypes.c_int) for name in Window._fields]
+
+    @classmethod
+    def from_param(cls, window: Window) -> "_WindowArgument":
+        return cls(*window)
+
+
 def _argument_type(parameter: Parameter) -> object:
     if parameter.is_array:
         return _ArrayArgument(parameter.dtype)
+    if parameter.dtype.kind == "V":
+        return _WindowArgument
     return np.ctypeslib.as_ctypes_type(parameter.dtype)
 
 
@@ -74,19 +96,86 @@ class CpuBackend(CompiledBackend, ReferenceBackend):
         self._kernels.bias_backward(delta, y, bias_gradient, *y.shape, kind)
 
     def batchnorm_forward(
-        self, x: Array, y: Array, norm: NormArrays, activation: Activation, training: bool
+        self,
+        x: Array,
+        y: Array,
+        norm: NormArrays,
+        activation: Activation,
+        training: bool,
+        padding: Padding | None = None,
     ) -> None:
         running = norm.running_mean, norm.running_variance
         arrays = x, y, norm.scale, norm.shift, *running, norm.mean, norm.inverse_deviation
         settings = ACTIVATIONS.index(activation), training, NORM_MOMENTUM, NORM_EPSILON
-        self._kernels.batchnorm_forward(*arrays, *x.shape, *settings)
+        rows = *padding_arguments(len(x), padding), *x.shape
+        self._kernels.batchnorm_forward(*arrays, *rows, *settings)
 
     def batchnorm_backward(
-        self, delta: Array, x: Array, y: Array, norm: NormArrays, activation: Activation
+        self,
+        delta: Array,
+        x: Array,
+        y: Array,
+        norm: NormArrays,
+        activation: Activation,
+        padding: Padding | None = None,
     ) -> None:
         gradients = norm.scale_gradient, norm.shift_gradient
         arrays = delta, x, y, norm.scale, norm.mean, norm.inverse_deviation, *gradients
-        self._kernels.batchnorm_backward(*arrays, *x.shape, ACTIVATIONS.index(activation))
+        rows = *padding_arguments(len(x), padding), *x.shape
+        self._kernels.batchnorm_backward(*arrays, *rows, ACTIVATIONS.index(activation))
+
+    def conv_workspace(self, window: Window) -> Array:
+        rows = min(max(TILE_FLOATS // window.patch_size, LEAST_TILE_ROWS), MOST_TILE_ROWS)
+        return self.zeros((rows, window.patch_size))
+
+    def conv_forward(
+        self, x: Array, weight: Array, y: Array, window: Window, workspace: Array
+    ) -> None:
+        self._kernels.conv_forward(x, weight, y, workspace, window, len(weight), len(workspace))
+
+    def conv_backward(
+        self,
+        x: Array,
+        weight: Array,
+        dy: Array,
+        weight_gradient: Array,
+        dx: Array | None,
+        window: Window,
+        workspace: Array,
+    ) -> None:
+        arrays = x, weight, dy, weight_gradient, dx, workspace
+        self._kernels.conv_backward(*arrays, window, len(weight), len(workspace))
+
+    def lstm_forward(
+        self, lstm: LstmArrays, y: Array, padding: Padding, reset: Array | None, reverse: bool
+    ) -> None:
+        lanes, size = lstm.hidden.shape
+        self._kernels.lstm_forward(
+            *(lstm.gates, lstm.weight, lstm.recurrent, lstm.input_bias, lstm.hidden_bias),
+            *(lstm.hidden, lstm.cell, lstm.old_hidden, lstm.old_cell, y, padding.lengths, reset),
+            *(padding.steps, lanes, size, size * reverse, y.shape[1], reverse),
+        )
+
+    def lstm_backward(self, lstm: LstmArrays, dy: Array, padding: Padding, reverse: bool) -> None:
+        lanes, size = lstm.hidden.shape
+        self._kernels.lstm_backward(
+            *(lstm.gates, lstm.weight, lstm.old_cell, lstm.hidden_delta, lstm.cell_delta, dy),
+            *(padding.lengths, padding.steps, lanes, size, size * reverse, dy.shape[1], reverse),
+        )
+
+    def ctc_loss(
+        self,
+        scores: Array,
+        padding: Padding,
+        transcripts: Transcripts,
+        weights: Array,
+        losses: Array,
+        delta: Array,
+        workspace: Array,
+    ) -> None:
+        lanes, most_labels = transcripts.labels.shape
+        arrays = scores, *transcripts, padding.lengths, weights, losses, delta, workspace
+        self._kernels.ctc_loss(*arrays, padding.steps, lanes, scores.shape[1], most_labels)
 
     def clip_norm(self, gradients: Array, scalars: Array, limit: float) -> None:
         self._kernels.clip_norm(gradients, scalars, gradients.size, limit)

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from hpcdl.cli.options import PATH, as_json, echo_json
+from hpcdl.cli.options import PATH, as_json, echo_json, plugin
 
 COUNT = click.IntRange(min=1)
 WIDTH = click.IntRange(1, 2048)
@@ -33,6 +33,7 @@ def generate(out: Path | None, **settings: Any) -> None:
 @click.command()
 @click.argument("path", type=PATH, metavar="DATASET|RUN")
 @click.option("--verify", is_flag=True, help="Read every shard and compare its checksum.")
+@plugin
 @as_json
 def inspect(path: Path, verify: bool, as_json: bool) -> None:
     """Describe a dataset or a run."""

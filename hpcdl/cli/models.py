@@ -5,11 +5,12 @@ from typing import Any
 
 import click
 
-from hpcdl.cli.options import PATH, as_json, echo_json
+from hpcdl.cli.options import PATH, as_json, echo_json, plugin
 
 which = click.option(
     "--model", "which", type=click.Choice(["best", "final"]), default="best", show_default=True
 )
+beam = click.option("--beam", type=click.IntRange(1, 1024), help="For speech: 1 is greedy.")
 device = click.option(
     "--device", type=click.Choice(["auto", "cpu", "cuda"]), default="cpu", show_default=True
 )
@@ -20,13 +21,17 @@ device = click.option(
 @click.argument("dataset", type=PATH)
 @which
 @device
+@beam
+@plugin
 @as_json
-def evaluate(run: Path, dataset: Path, which: str, device: Any, as_json: bool) -> None:
+def evaluate(
+    run: Path, dataset: Path, which: str, device: Any, beam: int | None, as_json: bool
+) -> None:
     """Score a run's model on a dataset."""
     from hpcdl.run.display import confusion_lines, metrics_line
     from hpcdl.study.trained import load
 
-    metrics = load(run, which, device).evaluate(dataset)
+    metrics = load(run, which, device, beam).evaluate(dataset)
     if as_json:
         echo_json(metrics)
     else:
@@ -35,14 +40,30 @@ def evaluate(run: Path, dataset: Path, which: str, device: Any, as_json: bool) -
 
 @click.command()
 @click.argument("run", type=PATH)
-@click.argument("dataset", type=PATH)
+@click.argument("inputs", type=PATH, nargs=-1, required=True, metavar="DATASET|FILE...")
+@click.option(
+    "--channel", "channels", multiple=True, help="For EDF files, in place of the model's."
+)
 @click.option("-o", "--out", type=PATH, required=True, help="The CSV file to write.")
 @which
 @device
-def predict(run: Path, dataset: Path, out: Path, which: str, device: Any) -> None:
-    """Write a run's prediction for each sample of a dataset."""
+@beam
+@plugin
+def predict(
+    run: Path,
+    inputs: tuple[Path, ...],
+    channels: tuple[str, ...],
+    out: Path,
+    which: str,
+    device: Any,
+    beam: int | None,
+) -> None:
+    """Write a run's prediction for each sample of a dataset, or of raw files.
+
+    WAV, FLAC, image, EDF, npz, HDF5 and CSV files are prepared as the training data was.
+    """
     from hpcdl.study.predictions import write_predictions
     from hpcdl.study.trained import load
 
-    count = write_predictions(load(run, which, device), dataset, out)
+    count = write_predictions(load(run, which, device, beam), inputs, out, channels)
     click.echo(f"Wrote {count:,} predictions to {out}.")

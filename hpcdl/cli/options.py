@@ -1,5 +1,7 @@
 """Options and output that several commands share."""
 
+import importlib.util
+import runpy
 from pathlib import Path
 
 import click
@@ -14,3 +16,25 @@ def echo_json(value: object) -> None:
     import msgspec
 
     click.echo(msgspec.json.format(msgspec.json.encode(value)).decode())
+
+
+def _load_plugins(context: object, option: object, names: tuple[str, ...]) -> None:
+    for name in names:
+        if name.endswith(".py"):
+            if not Path(name).is_file():
+                raise click.BadParameter(f"there is no file {name}.")
+            runpy.run_path(name)
+        elif importlib.util.find_spec(name.partition(".")[0]):
+            importlib.import_module(name)
+        else:
+            raise click.BadParameter(f"there is no module {name}.")
+
+
+plugin = click.option(
+    "--plugin",
+    multiple=True,
+    metavar="FILE.py|MODULE",
+    callback=_load_plugins,
+    expose_value=False,
+    help="Python code to run first, which registers layers of your own.",
+)

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from hpcdl.cli.options import PATH
+from hpcdl.cli.options import PATH, plugin
 from hpcdl.errors import UserError
 from hpcdl.mpi.launcher import current_launch, mpiexec_command, relaunch
 from hpcdl.recipes import recipe_path, recipes
@@ -65,6 +65,7 @@ def _value(text: str) -> Any:
     metavar="RANKS",
     help="Start mpiexec with this many ranks: one server, the rest workers.",
 )
+@plugin
 def train(
     config: Path,
     data: Path,

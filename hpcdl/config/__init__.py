@@ -1,21 +1,32 @@
 """A training run's settings: TOML in, frozen and validated structures out."""
 
-from hpcdl.config.parsing import SettingError, load_config, parse_table, to_toml
+from hpcdl.config.parsing import ConfigSource, SettingError, load_config, parse_table, to_toml
 from hpcdl.config.settings import (
+    AugmentSettings,
+    BatchSettings,
     Config,
     Count,
+    CountOrZero,
+    DataSettings,
     Device,
     EasgdSettings,
+    Fraction,
     OptimizerSettings,
     ScheduleSettings,
     Settings,
 )
 
 __all__ = [
+    "AugmentSettings",
+    "BatchSettings",
     "Config",
+    "ConfigSource",
     "Count",
+    "CountOrZero",
+    "DataSettings",
     "Device",
     "EasgdSettings",
+    "Fraction",
     "OptimizerSettings",
     "ScheduleSettings",
     "SettingError",

@@ -1,5 +1,6 @@
 """Reads a config file and its overrides, and words what is wrong with them."""
 
+import copy
 import difflib
 import json
 import math
@@ -18,6 +19,7 @@ from hpcdl.files import open_text
 
 MOST_CHARACTERS = 1 << 20
 
+ConfigSource = Path | Mapping[str, Any]  # a TOML file, or the tables that one would hold
 S = TypeVar("S", bound=Settings)
 
 
@@ -28,39 +30,48 @@ class SettingError(UserError):
         super().__init__(f"{key} {problem}")
         self.key = key
 
-    def located(self, path: Path, overrides: Mapping[str, Any]) -> UserError:
-        overridden = any(f"{key}.".startswith(f"{self.key}.") for key in overrides)
-        return UserError(f"{'--set' if overridden else path}: {self}")
+    def located(self, source: ConfigSource, overrides: Mapping[str, Any]) -> UserError:
+        if any(f"{key}.".startswith(f"{self.key}.") for key in overrides):
+            return UserError(f"--set: {self}")
+        return UserError(f"{source if isinstance(source, Path) else 'the config'}: {self}")
 
 
-def load_config(path: Path, overrides: Mapping[str, Any]) -> Config:
+def load_config(source: ConfigSource, overrides: Mapping[str, Any]) -> Config:
     """`overrides` maps dotted keys, such as "train.epochs" or "layers.0.size", to values."""
-    with open_text(path) as file:
-        text = file.read(MOST_CHARACTERS + 1)
-    if len(text) > MOST_CHARACTERS:
-        raise UserError(f"{path} is too long for a config. `hpcdl init mlp` prints one.")
-    try:
-        table = tomllib.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{path} is not valid TOML: {error}") from error
+    table = _read_toml(source) if isinstance(source, Path) else copy.deepcopy(dict(source))
     try:
         for key, value in overrides.items():
             _override(table, key, value)
         return parse_table(Config, table)
     except SettingError as error:
-        raise error.located(path, overrides) from error
+        raise error.located(source, overrides) from error
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    with open_text(path) as file:
+        text = file.read(MOST_CHARACTERS + 1)
+    if len(text) > MOST_CHARACTERS:
+        raise UserError(f"{path} is too long for a config. `hpcdl init mlp` prints one.")
+    try:
+        return tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not valid TOML: {error}") from error
 
 
 def to_toml(config: Config) -> str:
     table = msgspec.to_builtins(config)
-    blocks = [
-        f"[{name}]\n{_assignments(section)}" for name, section in table.items() if name != "layers"
+    layers = table.pop("layers")
+    blocks = [tomli_w.dumps({name: _set_keys(section)}) for name, section in table.items()]
+    # Short tables would otherwise be written inline, one layer to a line.
+    blocks += [
+        "[[layers]]\n" + tomli_w.dumps({"layers": _set_keys(layer)}).removeprefix("[layers]\n")
+        for layer in layers
     ]
-    return "\n".join(blocks + [f"[[layers]]\n{_assignments(layer)}" for layer in table["layers"]])
+    return "\n".join(blocks)
 
 
-def _assignments(table: dict[str, Any]) -> str:
-    return tomli_w.dumps({key: value for key, value in table.items() if value is not None})
+def _set_keys(table: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in table.items() if value is not None}
 
 
 def _override(table: Any, dotted_key: str, value: Any) -> None:
@@ -142,7 +153,9 @@ def _described(kind: inspect.Type) -> str:
             return f"a list, each item {_described(kind.item_type)}"
         case inspect.BoolType():
             return "true or false"
-        case inspect.DictType():
+        case inspect.DictType(value_type=inspect.AnyType()):
             return "a table, as [[double brackets]] start one"
+        case inspect.DictType():
+            return f"a table, each value {_described(kind.value_type)}"
         case _:
             return "text in quotes"

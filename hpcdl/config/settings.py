@@ -24,11 +24,36 @@ class TrainSettings(Settings, frozen=True):
 
 
 class DataSettings(Settings, frozen=True):
-    normalise: Literal["auto", "feature", "channel", "global", "none"] = "auto"
+    normalise: Literal["auto", "feature", "channel", "global", "recording", "none"] = "auto"
+    clip: PositiveOrZero = 0.0  # on the normalised inputs; 0 is off
+    skip_short: bool = False  # leave out utterances that have too few frames for their text
 
 
 class BatchSettings(Settings, frozen=True):
-    size: Count = 128  # per worker
+    size: Count = 128  # samples, utterances or lanes, on each worker
+    batcher: Literal["auto", "samples", "recordings", "stream", "utterances"] = "auto"
+    length: Count = 20  # steps in a window of a recording or stream
+    segment: Count = 8  # windows that a lane follows a recording for
+
+
+class AugmentSettings(Settings, frozen=True):
+    shift: CountOrZero = 0  # images: up to so many pixels each way
+    flip: bool = False  # images: left to right
+    skip: CountOrZero = 0  # recordings: leave out up to so many leading steps
+    time_shift: Fraction = 0.0  # recordings: move the signal by up to this share of a step
+    time_masks: CountOrZero = 0  # utterances: how many stretches of frames to zero
+    time_mask_width: Count = 10
+    frequency_masks: CountOrZero = 0  # utterances: how many bands to zero
+    frequency_mask_width: Count = 6
+
+
+class LossSettings(Settings, frozen=True):
+    # By class name or position. Classes that are left out weigh 1.
+    class_weights: dict[str, PositiveOrZero] | Literal["balanced"] | None = None
+
+
+class DecodeSettings(Settings, frozen=True):
+    beam: Annotated[int, Meta(ge=1, le=1024)] = 1  # 1 is greedy
 
 
 class OptimizerSettings(Settings, frozen=True):
@@ -61,13 +86,16 @@ class ValidationSettings(Settings, frozen=True):
     fraction: Fraction = 0.0  # of the training data, held out when there is no --valid
     every: CountOrZero = 0  # exchanges between scores of the centre; 0 is once an epoch
     tester: bool = False  # the last rank scores and does not train
-    metric: str | None = None  # chooses the best model; by default accuracy, or mse
+    metric: str | None = None  # chooses the best model; by default accuracy, mse or cer
 
 
 class Config(Settings, frozen=True):
     train: TrainSettings = TrainSettings()
     data: DataSettings = DataSettings()
     batch: BatchSettings = BatchSettings()
+    augment: AugmentSettings = AugmentSettings()
+    loss: LossSettings = LossSettings()
+    decode: DecodeSettings = DecodeSettings()
     optimizer: OptimizerSettings = OptimizerSettings()
     schedule: ScheduleSettings = ScheduleSettings()
     easgd: EasgdSettings = EasgdSettings()

@@ -1,32 +1,56 @@
 """A dataset, or a part of one, as a model sees it."""
 
 import copy
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Self
 
 import numpy as np
 
 from hpcdl.backends.base import HostArray
-from hpcdl.data.manifest import Schema
+from hpcdl.data.manifest import Schema, Source
+from hpcdl.data.preprocessing import check_alike
 from hpcdl.data.shards import ShardStore
 from hpcdl.errors import UserError, some
 from hpcdl.files import PathLike
 
 
 class Dataset:
-    """Samples are addressed by position, and positions given to any method must ascend."""
+    """Its items are samples, recordings or utterances. Their rows are numbered end to end.
+
+    Indices given to any method must ascend.
+    """
 
     def __init__(self, path: PathLike) -> None:
         self.path = Path(path)
         self.store = ShardStore(self.path)
         self.manifest = self.store.manifest
         self.schema = self.manifest.schema
-        self.selection: HostArray | None = None  # the stored samples in this part; None is all
+        self.selection: HostArray | None = None  # the stored items in this part; None is all
+        self.is_sequences = self.schema.kind != "samples"
         self._class_numbers: HostArray | None = None
         self._feature_order: list[int] | None = None
+        self._source_starts = np.cumsum([0, *(each.rows for each in self.manifest.sources)])
+        self._use(self.manifest.sources if self.is_sequences else ())
+
+    def _use(self, sequences: Sequence[Source]) -> None:
+        self.sequences = sequences
+        self.lengths = np.array([each.rows for each in sequences], np.int64)
+        self.starts = np.cumsum([0, *self.lengths])
 
     def __len__(self) -> int:
-        return self.manifest.samples if self.selection is None else len(self.selection)
+        return len(self.sequences) if self.is_sequences else self.rows
+
+    @property
+    def rows(self) -> int:
+        if self.is_sequences:
+            return int(self.starts[-1])
+        return self.manifest.rows if self.selection is None else len(self.selection)
+
+    @property
+    def samples(self) -> int:
+        """What is counted and predicted: a sample, a recording's step or a whole utterance."""
+        return len(self) if self.schema.kind == "utterances" else self.rows
 
     def __enter__(self) -> Self:
         return self
@@ -34,29 +58,51 @@ class Dataset:
     def __exit__(self, *_: object) -> None:
         self.store.close()
 
-    def select(self, positions: HostArray) -> Self:
+    def select(self, items: HostArray) -> Self:
         part = copy.copy(self)
-        part.selection = self._stored(positions)
+        part.selection = items if self.selection is None else self.selection[items]
+        part._use([self.sequences[item] for item in items] if self.is_sequences else ())
         return part
 
-    def inputs(self, positions: HostArray, out: HostArray | None = None) -> HostArray:
+    def rows_of(self, start: int, stop: int) -> HostArray:
+        """The rows of a range of items."""
+        return np.arange(*(self.starts[[start, stop]] if self.is_sequences else (start, stop)))
+
+    def inputs(self, rows: HostArray, out: HostArray | None = None) -> HostArray:
         """`out` is an earlier result, at least as long, whose memory may be used again."""
         if self._feature_order is None:
-            return self.store.read("x", self._stored(positions), out)
-        return self.store.read("x", self._stored(positions))[:, self._feature_order]
+            return self.store.read("x", self._stored(rows), out)
+        return self.store.read("x", self._stored(rows))[:, self._feature_order]
 
-    def labels(self, positions: HostArray) -> HostArray:
-        y = self.store.read("y", self._stored(positions))
+    def labels(self, rows: HostArray) -> HostArray:
+        """Class numbers, with -1 for a step that was not scored, or regression targets."""
+        y = self.store.read("y", self._stored(rows))
         return y if self._class_numbers is None else self._class_numbers[y]
 
     def groups(self) -> HostArray:
-        """Each sample's index into the manifest's groups."""
-        return self.store.read("group", self._stored(np.arange(len(self))))
+        """Each item's index into the manifest's groups."""
+        if self.is_sequences:
+            return np.array([each.group for each in self.sequences])
+        return self.store.read("group", self._stored(np.arange(self.rows)))
+
+    def origins(self) -> Iterator[tuple[str, int]]:
+        """Each stored sample's file, and its position in that."""
+        for source in self.manifest.sources:
+            count = 1 if self.schema.kind == "utterances" else source.rows
+            yield from ((source.name, position) for position in range(count))
 
     def conformed(self, schema: Schema, labelled: bool = True) -> Self:
         """This dataset with the class numbers and column order of a model's `schema`."""
         mine, part = self.schema, copy.copy(self)
+        if mine.kind != schema.kind:
+            raise UserError(
+                f"{self.path} holds {mine.kind}, but the model takes {schema.kind}. "
+                "Import it as the training data was."
+            )
+        check_alike(self.path, mine.preprocessing, schema.preprocessing)
         if schema.features and mine.features and mine.features != schema.features:
+            if self.is_sequences:
+                raise UserError(f"{self.path} must have the features {some(schema.features)}.")
             place = {name.casefold(): index for index, name in enumerate(mine.features)}
             if missing := [name for name in schema.features if name.casefold() not in place]:
                 raise UserError(f"{self.path} lacks columns that the model takes: {some(missing)}.")
@@ -70,7 +116,8 @@ class Dataset:
             self._check_labels(schema)
             if mine.classes != schema.classes:
                 number = {name: index for index, name in enumerate(schema.classes)}
-                part._class_numbers = np.array([number.get(c, -1) for c in mine.classes], np.int32)
+                numbers = [number.get(name, -1) for name in mine.classes]
+                part._class_numbers = np.array([*numbers, -1], np.int32)  # -1 stays -1
         part.schema = schema
         return part
 
@@ -90,6 +137,8 @@ class Dataset:
                 f"{self.path} has the targets {some(mine.targets)}, but the model has "
                 f"{some(schema.targets)}. Import it as the training data was."
             )
+        if mine.task != "classify":  # a character that the model lacks just counts as an error
+            return
         counts = zip(mine.classes, self.manifest.class_counts, strict=True)
         known = set(schema.classes)
         if unknown := [name for name, count in counts if count and name not in known]:
@@ -98,12 +147,17 @@ class Dataset:
                 f"The model knows {some(schema.classes)}."
             )
 
-    def _stored(self, positions: HostArray) -> HostArray:
-        return positions if self.selection is None else self.selection[positions]
+    def _stored(self, rows: HostArray) -> HostArray:
+        if self.selection is None:
+            return rows
+        if not self.is_sequences:
+            return np.asarray(self.selection[rows])
+        items = np.searchsorted(self.starts, rows, side="right") - 1
+        return np.asarray(rows - self.starts[items] + self._source_starts[self.selection[items]])
 
 
 def hold_out(dataset: Dataset, fraction: float, seed: int) -> tuple[Dataset, Dataset]:
-    """Splits off a random `fraction`: of the groups where there are some, else of the samples."""
+    """Splits off a random `fraction`: of the groups where there are some, else of the items."""
     grouped = bool(dataset.manifest.groups)
     units = dataset.groups() if grouped else np.arange(len(dataset))
     distinct = np.unique(units)
@@ -111,7 +165,8 @@ def hold_out(dataset: Dataset, fraction: float, seed: int) -> tuple[Dataset, Dat
     if count >= len(distinct):
         raise UserError(
             f"validation.fraction = {fraction} leaves nothing to train on, as {dataset.path} has "
-            f"{len(distinct)} {'group' if grouped else 'sample'}(s). Lower it, or use --valid."
+            f"{len(distinct)} {'groups' if grouped else dataset.schema.kind}. "
+            "Lower it, or use --valid."
         )
     held = np.isin(units, np.random.default_rng(seed).choice(distinct, count, replace=False))
     return dataset.select(np.flatnonzero(~held)), dataset.select(np.flatnonzero(held))

@@ -4,9 +4,10 @@ import math
 from collections.abc import Iterable, Sequence
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from hpcdl.backends.base import HostArray
-from hpcdl.data.manifest import TaskName
+from hpcdl.data.manifest import Source, TaskName
 from hpcdl.errors import UserError
 
 MOST_CLASSES = 100_000
@@ -41,6 +42,10 @@ class Vocabulary:
         names = map(label_name, distinct.tolist())
         numbers = [self.numbers.setdefault(name, len(self.numbers)) for name in names]
         return np.array(numbers, np.int32)[which]
+
+    def forget_after(self, count: int) -> None:
+        while len(self.numbers) > count:
+            self.numbers.popitem()
 
     def sorted(self) -> tuple[tuple[str, ...], HostArray]:
         """The names in order, and a table from the numbers given so far to places in that order."""
@@ -88,3 +93,77 @@ def class_column(labels: HostArray) -> HostArray:
         f"the labels have shape {labels.shape}, but classes need one label for each sample, "
         "or one-hot rows."
     )
+
+
+def alphabet(utterances: Iterable[Source]) -> tuple[str, ...]:
+    return tuple(sorted({character for each in utterances for character in each.text or ""}))
+
+
+def one_each(values: ArrayLike, count: int, noun: str) -> HostArray:
+    array = np.atleast_1d(values)
+    if len(array) != count:
+        raise UserError(f"there are {count} inputs but {len(array)} {noun}.")
+    return array.astype(str) if array.dtype == object else array
+
+
+def finite_floats(values: HostArray, noun: str, first: int) -> HostArray:
+    """`first` is the first row's number in its source, for the message."""
+    if values.dtype.kind not in "biuf":
+        raise UserError(f"each {noun} must be a real number, but their type is {values.dtype}.")
+    with np.errstate(over="ignore"):
+        floats = values.astype(np.float32, copy=False)
+    if not (finite := np.isfinite(floats)).all():
+        row, *place = (int(i) for i in np.unravel_index(finite.argmin(), finite.shape))
+        raise UserError(
+            f"sample {first + row} has the {noun} {values[row, *place]}"
+            f"{f' at {place}' if place else ''}, which is not a finite float32. "
+            "Fill it in or remove the sample."
+        )
+    return floats
+
+
+class LabelEncoder:
+    def __init__(
+        self, task: TaskName | None, classes: Sequence[str], targets: Sequence[str]
+    ) -> None:
+        if task not in ("classify", "regress", None) or (classes and task == "regress"):
+            raise UserError('the task must be "classify", or "regress" with no classes.')
+        if len(set(classes)) < len(classes):
+            raise UserError("each class may be named only once.")
+        self.task: TaskName | None = "classify" if classes else task
+        self._given, self._targets = tuple(map(str, classes)), tuple(targets)
+        self.classes = Vocabulary(self._given)
+
+    def encode(self, y: HostArray, first: int, may_mask: bool) -> HostArray:
+        """Float32 targets, or provisional class numbers. If it `may_mask`, -1 stays -1."""
+        self.task = self.task or ("regress" if y.dtype.kind == "f" else "classify")
+        if self.task == "regress":
+            width = math.prod(y.shape[1:])
+            if self._targets and len(self._targets) != width:
+                raise UserError(f"{len(self._targets)} targets are named, but y is {y.shape}.")
+            return finite_floats(y.reshape(len(y), width), "target", first)
+        y = class_column(y)
+        is_text = y.dtype.kind in "SU"
+        if not is_text:
+            finite_floats(y, "label", first)
+        scored = y != -1 if may_mask and not is_text else np.full(len(y), True)
+        if self._given:
+            y = y.astype(str) if is_text else y
+            allowed = self._given if is_text else range(len(self._given))
+            if not (fits := np.isin(y, allowed) | ~scored).all():
+                row = int(fits.argmin())
+                raise UserError(f"sample {first + row} has the label {y[row]}, which is no class.")
+            if not is_text:
+                return y.astype(np.int32)
+        numbers = np.full(len(y), -1, np.int32)
+        numbers[scored] = self.classes.encode(y[scored])
+        if len(self.classes.numbers) > MOST_CLASSES:
+            raise UserError(f"there are over {MOST_CLASSES:,} classes. Is this a regression task?")
+        return numbers
+
+    def final_classes(self) -> tuple[tuple[str, ...], HostArray]:
+        """The names, and a table from provisional numbers to their places."""
+        return (self._given, np.arange(len(self._given))) if self._given else self.classes.sorted()
+
+    def target_names(self, width: int) -> tuple[str, ...]:
+        return self._targets or tuple(f"y{index}" for index in range(width))

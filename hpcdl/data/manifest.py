@@ -7,6 +7,7 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
+from hpcdl.data.preprocessing import Preprocessing
 from hpcdl.errors import UserError
 from hpcdl.files import explained
 
@@ -14,37 +15,44 @@ FORMAT = "hpcdl-dataset"
 VERSION = 1
 MANIFEST = "manifest.json"
 
-TaskName = Literal["classify", "regress"]
+Kind = Literal["samples", "recordings", "utterances"]
+TaskName = Literal["classify", "regress", "transcribe"]
 
 
 class Schema(Struct, frozen=True):
     """What a model must know of its data."""
 
-    shape: tuple[int, ...]  # of one input
+    shape: tuple[int, ...]  # of one row: a sample, a recording's step or an utterance's frame
     task: TaskName | None  # None where there are no labels
-    classes: tuple[str, ...] = ()
+    classes: tuple[str, ...] = ()  # for "transcribe", the alphabet
     targets: tuple[str, ...] = ()  # one name per regression output
     features: tuple[str, ...] = ()  # column names, where the source had them
+    kind: Kind = "samples"
+    preprocessing: Preprocessing | None = None
 
 
 class Shard(Struct, frozen=True):
     file: str
-    samples: int
+    rows: int
     bytes: int
     sha256: str
 
 
-class Source(Struct):
-    """A run of consecutive samples that came from one file."""
+class Source(Struct, omit_defaults=True, gc=False):
+    """Consecutive rows from one file: some samples, one recording or one utterance."""
 
     name: str
-    samples: int
+    rows: int
+    group: int | None = None  # sequences only; samples have theirs in the shards
+    text: str | None = None
+    mean: tuple[float, ...] = ()  # a recording's own, for each feature or channel
+    deviation: tuple[float, ...] = ()
 
 
 class Manifest(Struct, frozen=True, kw_only=True):
     format: str = FORMAT
     version: int = VERSION
-    samples: int
+    rows: int
     dtype: Literal["uint8", "float32"]
     schema: Schema
     class_counts: tuple[int, ...]
@@ -84,8 +92,9 @@ def read_manifest(folder: Path) -> Manifest:
                 f"{VERSION}. Upgrade hpcdl."
             )
         manifest = msgspec.json.decode(text, type=Manifest)
-        if not 0 < manifest.samples == sum(shard.samples for shard in manifest.shards):
-            raise ValueError("its shards do not add up to its samples")
+        totals = {sum(each.rows for each in part) for part in (manifest.shards, manifest.sources)}
+        if not manifest.rows or totals != {manifest.rows}:
+            raise ValueError("its shards and sources do not add up to its rows")
     except (msgspec.DecodeError, ValueError) as error:
         raise UserError(f"{path} is damaged ({error}). Import the dataset again.") from error
     return manifest

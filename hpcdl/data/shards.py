@@ -51,7 +51,7 @@ class ShardStore:
         self.path = path
         self.manifest = manifest = read_manifest(path)
         self.row_bytes = int(np.prod(manifest.schema.shape)) * np.dtype(manifest.dtype).itemsize
-        self._starts = np.cumsum([0, *(shard.samples for shard in manifest.shards)])
+        self._starts = np.cumsum([0, *(shard.rows for shard in manifest.shards)])
         self._open_shards: OrderedDict[int, _OpenShard] = OrderedDict()
         self._lock = threading.Lock()  # a prefetch thread must not close a file under a reader
 
@@ -69,7 +69,7 @@ class ShardStore:
             if checksums and checksum(path) != shard.sha256:
                 return f"{shard.file} does not match its checksum"
             with h5py.File(path, "r", locking=False) as file:
-                if file["x"].shape != (shard.samples, *self.manifest.schema.shape):
+                if file["x"].shape != (shard.rows, *self.manifest.schema.shape):
                     return f"{shard.file} does not have the shape that the manifest gives"
         except FileNotFoundError:
             return f"{shard.file} is missing"

@@ -1,28 +1,20 @@
 """Writes a dataset in bounded memory. It appears whole or not at all."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import TracebackType
 from typing import Self
 
-import h5py
 import numpy as np
 from numpy.typing import ArrayLike
 
 from hpcdl.backends.base import HostArray
-from hpcdl.data.labels import MOST_CLASSES, Vocabulary, class_column
-from hpcdl.data.manifest import (
-    FORMAT,
-    VERSION,
-    Manifest,
-    Schema,
-    Shard,
-    Source,
-    TaskName,
-    checksum,
-    write_manifest,
-)
+from hpcdl.data.labels import LabelEncoder, Vocabulary, alphabet, finite_floats, one_each
+from hpcdl.data.manifest import Kind, Manifest, Schema, Source, TaskName, write_manifest
+from hpcdl.data.preprocessing import Preprocessing
+from hpcdl.data.scaling import Moments
+from hpcdl.data.sink import Columns, ShardSink
 from hpcdl.errors import UserError
 from hpcdl.files import PathLike, explained, flush_to_disk, refuse_occupied, written_whole
 
@@ -30,7 +22,7 @@ SHARD_BYTES = 64 << 20
 
 
 class ShardWriter:
-    """Builds a dataset from arrays.
+    """Builds a dataset of samples, of recordings or of utterances from arrays.
 
         with ShardWriter("train") as writer:
             for x, y in pieces:
@@ -38,6 +30,7 @@ class ShardWriter:
 
     Without a `task`, floating-point labels are regression targets and others are classes. With
     `classes`, labels are those names or their positions. `features` and `targets` name columns.
+    A `group` is a subject or speaker, and a `source` is the name that messages and predictions use.
     """
 
     def __init__(
@@ -50,25 +43,18 @@ class ShardWriter:
         targets: Sequence[str] = (),
         shard_bytes: int = SHARD_BYTES,
     ) -> None:
-        if task not in ("classify", "regress", None) or (classes and task == "regress"):
-            raise UserError('the task must be "classify", or "regress" with no classes.')
-        if len(set(classes)) < len(classes):
-            raise UserError("each class may be named only once.")
         self.path = Path(path).resolve()
-        self._task: TaskName | None = "classify" if classes else task
-        self._given_classes = tuple(map(str, classes))
-        self._features, self._targets = tuple(features), tuple(targets)
-        self._shard_bytes = shard_bytes
-        self._classes, self._groups = Vocabulary(self._given_classes), Vocabulary()
+        self.preprocessing: Preprocessing | None = None  # importers set it
+        self._labels = LabelEncoder(task, classes, targets)
+        self._features, self._groups = tuple(features), Vocabulary()
+        self._kind: Kind | None = None
         self._sources: list[Source] = []
-        self._buffers: dict[str, HostArray] = {}  # the shard being filled
-        self._filled = 0
-        self._shard_sizes: list[int] = []
         self._closed = False
 
         refuse_occupied(self.path)
         self._publication = ExitStack()
         self._draft = self._publication.enter_context(written_whole(self.path))
+        self._sink = ShardSink(self._draft, shard_bytes)
         with explained("write", self.path):
             self._draft.mkdir()
 
@@ -93,20 +79,73 @@ class ShardWriter:
     ) -> None:
         """Adds samples, one for each index of the first axis. Unlabelled ones have no `y`.
 
-        `group` is the subject or speaker: one for all these samples, or one for each.
+        `group` is one for all these samples, or one for each.
         """
-        if self._closed:
-            raise UserError(f"the writer of {self.path} is closed.")
         known = self._sources and self._sources[-1].name == source
         current = self._sources[-1] if known else Source(source, 0)
+        with self._adding("samples", current):
+            columns = self._columns(x, y, current)
+            if group is not None:
+                count = len(columns["x"])
+                groups = np.full(count, group) if np.ndim(group) == 0 else group
+                columns["group"] = self._groups.encode(one_each(groups, count, "groups").ravel())
+            self._store(columns, current)
+
+    def append_recording(
+        self,
+        x: ArrayLike,
+        y: ArrayLike | None = None,
+        *,
+        group: str | int | None = None,
+        source: str | None = None,
+        continues: bool = False,
+    ) -> None:
+        """Adds a recording: `x` and `y` have one row per step, and the class -1 is not scored.
+
+        A recording too long for memory can come in pieces, each after the first with `continues`.
+        """
+        continues = continues and bool(self._sources)
+        current = self._sources[-1] if continues else self._sequence(source, group)
+        with self._adding("recordings", current):
+            columns = self._columns(x, y, current)
+            self._store(columns, current)
+            if not continues:
+                self._moments = Moments(columns["x"].shape[-1])
+            self._moments.add(columns["x"])
+            scaling = self._moments.scaling()
+            current.mean = tuple(scaling.mean.tolist())
+            current.deviation = tuple(scaling.deviation.tolist())
+
+    def append_utterance(
+        self,
+        x: ArrayLike,
+        text: str | None = None,
+        *,
+        group: str | int | None = None,
+        source: str | None = None,
+    ) -> None:
+        """Adds an utterance: `x` has one row of features per frame."""
+        current = self._sequence(source, group)
+        current.text = None if text is None else " ".join(text.split())
+        with self._adding("utterances", current):
+            if np.ndim(x) != 2:
+                raise UserError(f"an utterance is frames by features, not {list(np.shape(x))}.")
+            self._store(self._columns(x, None, current), current)
+
+    @contextmanager
+    def all_or_nothing(self) -> Iterator[None]:
+        """If the block raises a UserError, the sources that it began are taken back."""
+        vocabularies = self._labels.classes, self._groups
+        sizes = [len(each.numbers) for each in vocabularies]
+        position, sources = self._sink.position(), len(self._sources)
         try:
-            columns = self._columns(np.asarray(x), y, group, first=current.samples)
-        except UserError as error:
-            raise UserError(f"{source}: {error}") from error
-        if not known:
-            self._sources.append(current)
-        current.samples += len(columns["x"])
-        self._buffer(columns)
+            yield
+        except UserError:
+            self._sink.rewind(*position)
+            del self._sources[sources:]
+            for vocabulary, size in zip(vocabularies, sizes, strict=True):
+                vocabulary.forget_after(size)
+            raise
 
     def close(self) -> None:
         """Publishes the dataset."""
@@ -114,10 +153,9 @@ class ShardWriter:
             return
         self._closed = True
         with self._publication:
-            self._write_shard()
-            if not self._shard_sizes:
+            if not any(source.rows for source in self._sources):
                 raise UserError(f"there are no samples to write to {self.path}.")
-            write_manifest(self._draft, self._finish_shards())
+            write_manifest(self._draft, self._finish())
             for path in self._draft.iterdir():
                 flush_to_disk(path)
 
@@ -126,133 +164,64 @@ class ShardWriter:
         self._closed = True
         self._publication.__exit__(GeneratorExit, GeneratorExit(), None)
 
-    def _columns(
-        self, x: HostArray, y: ArrayLike | None, group: ArrayLike | None, first: int
-    ) -> dict[str, HostArray]:
-        if x.ndim == 0 or 0 in x.shape[1:]:
-            raise UserError(f"the inputs have shape {x.shape}, which holds no features.")
+    def _sequence(self, name: str | None, group: str | int | None) -> Source:
+        number = None if group is None else int(self._groups.encode(np.array([group]))[0])
+        return Source(name or f"sequence {len(self._sources)}", 0, number)
+
+    @contextmanager
+    def _adding(self, kind: Kind, source: Source) -> Iterator[None]:
+        if self._closed:
+            raise UserError(f"the writer of {self.path} is closed.")
+        if self._kind not in (None, kind):
+            raise UserError(f"{self.path} holds {self._kind}, so it cannot take {kind} too.")
+        self._kind = kind
+        with explained("write", self.path):
+            try:
+                yield
+            except UserError as error:
+                raise UserError(f"{source.name}: {error}") from error
+
+    def _columns(self, inputs: ArrayLike, y: ArrayLike | None, source: Source) -> Columns:
+        x: HostArray = np.asarray(inputs)
+        if x.ndim == 0 or 0 in x.shape[1:] or (self._kind != "samples" and not len(x)):
+            raise UserError(f"the inputs have shape {x.shape}, which holds nothing.")
         if x.ndim == 1:
             x = x[:, None]
         if self._features and x.shape[1:] != (len(self._features),):
             raise UserError(f"{len(self._features)} features are named, but x is {x.shape}.")
-        as_bytes = x.dtype == np.uint8 and self._buffers.get("x", x).dtype == np.uint8
-        columns = {"x": x if as_bytes else _finite_floats(x, "input", first)}
+        as_bytes = x.dtype == np.uint8 and self._sink.buffers.get("x", x).dtype == np.uint8
+        columns = {"x": x if as_bytes else finite_floats(x, "input", source.rows)}
         if y is not None:
-            columns["y"] = self._labels(_one_each(y, len(x), "labels"), first)
-        if group is not None:
-            groups = np.full(len(x), group) if np.ndim(group) == 0 else group
-            columns["group"] = self._groups.encode(_one_each(groups, len(x), "groups").reshape(-1))
-        if self._buffers and _layout(columns) != _layout(self._buffers):
-            raise UserError(
-                f"these samples have {_layout(columns)}, but those before them have "
-                f"{_layout(self._buffers)}. Make them alike."
-            )
+            labels, may_mask = one_each(y, len(x), "labels"), self._kind == "recordings"
+            columns["y"] = self._labels.encode(labels, source.rows, may_mask)
         return columns
 
-    def _labels(self, y: HostArray, first: int) -> HostArray:
-        self._task = self._task or ("regress" if y.dtype.kind == "f" else "classify")
-        if self._task == "regress":
-            width = int(np.prod(y.shape[1:]))
-            if self._targets and len(self._targets) != width:
-                raise UserError(f"{len(self._targets)} targets are named, but y is {y.shape}.")
-            return _finite_floats(y.reshape(len(y), width), "target", first)
-        y = class_column(y)
-        if y.dtype.kind not in "SU":
-            _finite_floats(y, "label", first)
-        if self._given_classes:
-            is_text = y.dtype.kind in "SU"
-            y = y.astype(str) if is_text else y
-            allowed = self._given_classes if is_text else range(len(self._given_classes))
-            if not (fits := np.isin(y, allowed)).all():
-                row = int(fits.argmin())
-                raise UserError(f"sample {first + row} has the label {y[row]}, which is no class.")
-            if not is_text:
-                return y.astype(np.int32)
-        numbers = self._classes.encode(y)
-        if len(self._classes.numbers) > MOST_CLASSES:
-            raise UserError(f"there are over {MOST_CLASSES:,} classes. Is this a regression task?")
-        return numbers
+    def _store(self, columns: Columns, source: Source) -> None:
+        for name in ("group", "text") if self._sources else ():
+            if (getattr(source, name) is None) != (getattr(self._sources[0], name) is None):
+                raise UserError(f"either every sequence has a {name}, or none has.")
+        self._sink.append(columns)
+        if not self._sources or source is not self._sources[-1]:
+            self._sources.append(source)
+        source.rows += len(columns["x"])
 
-    def _buffer(self, columns: dict[str, HostArray]) -> None:
-        if not self._buffers:
-            row_bytes = sum(np.prod(v.shape[1:], dtype=int) * v.itemsize for v in columns.values())
-            rows = max(1, self._shard_bytes // row_bytes)
-            self._buffers = {k: np.empty((rows, *v.shape[1:]), v.dtype) for k, v in columns.items()}
-        done, capacity = 0, len(self._buffers["x"])
-        while count := min(len(columns["x"]) - done, capacity - self._filled):
-            for name, values in columns.items():
-                self._buffers[name][self._filled :][:count] = values[done : done + count]
-            done += count
-            self._filled += count
-            if self._filled == capacity:
-                self._write_shard()
-
-    def _shard_path(self, index: int) -> Path:
-        return self._draft / f"shard-{index:05d}.h5"
-
-    def _write_shard(self) -> None:
-        if not self._filled:
-            return
-        path = self._shard_path(len(self._shard_sizes))
-        # Through a Python file, a full disk is an ordinary OSError and HDF5 asks for no lock.
-        with explained("write", self.path), path.open("w+b") as raw, h5py.File(raw, "w") as file:
-            file.attrs.update(format=FORMAT, version=VERSION)
-            for name, values in self._buffers.items():
-                file[name] = values[: self._filled]
-        self._shard_sizes.append(self._filled)
-        self._filled = 0
-
-    def _finish_shards(self) -> Manifest:
-        """Renumbers classes into sorted order, then takes each shard's checksum."""
-        classes, renumbered = self._classes.sorted()
-        if self._given_classes:
-            classes, renumbered = self._given_classes, np.arange(len(classes), dtype=np.int32)
-        task = self._task if "y" in self._buffers else None
-        counts = np.zeros(len(classes), np.int64)
-        shards = []
-        for index, samples in enumerate(self._shard_sizes):
-            path = self._shard_path(index)
-            if task == "classify":
-                with path.open("r+b") as raw, h5py.File(raw, "r+") as file:
-                    file["y"][...] = labels = renumbered[file["y"][...]]
-                counts += np.bincount(labels, minlength=len(classes))
-            shards.append(Shard(path.name, samples, path.stat().st_size, checksum(path)))
-        targets: tuple[str, ...] = ()
-        if task == "regress":
-            targets = self._targets or tuple(f"y{i}" for i in range(self._buffers["y"].shape[1]))
-        x = self._buffers["x"]
+    def _finish(self) -> Manifest:
+        buffers, x = self._sink.buffers, self._sink.buffers["x"]
+        task = self._labels.task if "y" in buffers else None
+        classes, renumbered = self._labels.final_classes() if task == "classify" else ((), None)
+        shards, counts = self._sink.finish(renumbered)
+        if self._sources[0].text is not None:
+            task, classes = "transcribe", alphabet(self._sources)
+        targets = self._labels.target_names(buffers["y"].shape[1]) if task == "regress" else ()
+        assert self._kind
         return Manifest(
-            samples=sum(self._shard_sizes),
+            rows=sum(shard.rows for shard in shards),
             dtype="uint8" if x.dtype == np.uint8 else "float32",
-            schema=Schema(x.shape[1:], task, classes, targets, self._features),
-            class_counts=tuple(counts.tolist()),
+            schema=Schema(
+                x.shape[1:], task, classes, targets, self._features, self._kind, self.preprocessing
+            ),
+            class_counts=counts,
             groups=tuple(self._groups.numbers),
             sources=tuple(self._sources),
-            shards=tuple(shards),
+            shards=shards,
         )
-
-
-def _one_each(values: ArrayLike, count: int, noun: str) -> HostArray:
-    array = np.atleast_1d(values)
-    if len(array) != count:
-        raise UserError(f"there are {count} inputs but {len(array)} {noun}.")
-    return array.astype(str) if array.dtype == object else array
-
-
-def _finite_floats(values: HostArray, noun: str, first: int) -> HostArray:
-    if values.dtype.kind not in "biuf":
-        raise UserError(f"each {noun} must be a real number, but their type is {values.dtype}.")
-    with np.errstate(over="ignore"):
-        floats = values.astype(np.float32, copy=False)
-    if not (finite := np.isfinite(floats)).all():
-        row, *place = (int(i) for i in np.unravel_index(finite.argmin(), finite.shape))
-        raise UserError(
-            f"sample {first + row} has the {noun} {values[row, *place]}"
-            f"{f' at {place}' if place else ''}, which is not a finite float32. "
-            "Fill it in or remove the sample."
-        )
-    return floats
-
-
-def _layout(columns: dict[str, HostArray]) -> str:
-    return ", ".join(f"{name} {list(v.shape[1:])} {v.dtype}" for name, v in columns.items())

@@ -58,6 +58,6 @@ class Centre:
         """`inbox` holds the sum of the workers' moves, then of `trained` workers' statistics."""
         if not self._ops.all_finite(self.inbox):
             return False
-        self._ops.subtract(self.state[: self._split], self.inbox[: self._split])
+        self._ops.add(self.state[: self._split], self.inbox[: self._split], -1.0)
         self.state[self._split :] = self.inbox[self._split :] / trained
         return True

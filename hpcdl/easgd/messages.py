@@ -11,6 +11,7 @@ from msgspec import Struct
 from hpcdl.errors import HpcdlError, UserError
 
 Split = Literal["valid", "test"]
+Examples: TypeAlias = list[tuple[str, str]]  # truths beside predictions
 
 
 class Message(Struct, frozen=True, tag=True, array_like=True):
@@ -33,6 +34,7 @@ class Push(Message, frozen=True):
 class Scored(Message, frozen=True):
     rank: int
     tally: bytes  # float64
+    examples: Examples
 
 
 class Failed(Message, frozen=True):
@@ -92,7 +94,7 @@ class Snapshot(Message, frozen=True):
 
 
 class Score(Message, frozen=True):
-    """A lease on samples `start` to `stop` of a dataset to score."""
+    """A lease on items `start` to `stop` of a dataset to score."""
 
     split: Split
     start: int

@@ -7,10 +7,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from hpcdl.backends.base import HostArray
-from hpcdl.easgd.messages import Score, Split
-
-# Fixed, and summed in order, so that metrics do not depend on the number of ranks.
-SAMPLES_PER_LEASE = 1024
+from hpcdl.easgd.messages import Examples, Score, Split
 
 Metrics: TypeAlias = dict[str, Any]
 
@@ -29,27 +26,31 @@ class Evaluated:
     snapshot: CentreSnapshot
     metrics: Metrics
     is_best: bool
+    examples: Examples
 
 
 class _Evaluation:
-    def __init__(self, split: Split, snapshot: CentreSnapshot, samples: int) -> None:
-        self.split, self.snapshot, self._samples = split, snapshot, samples
-        self.unleased = deque(range(0, samples, SAMPLES_PER_LEASE))
+    """Pieces are fixed, and summed in order, so that metrics do not depend on the ranks."""
+
+    def __init__(self, split: Split, snapshot: CentreSnapshot, items: int, piece: int) -> None:
+        self.split, self.snapshot, self._items, self._piece = split, snapshot, items, piece
+        self.examples: Examples = []
+        self.unleased = deque(range(0, items, piece))
         self._early: dict[int, HostArray] = {}
         self._summed = 0
         self.total: Any = 0
 
     def lease(self) -> Score:
         start = self.unleased.popleft()
-        return Score(self.split, start, min(start + SAMPLES_PER_LEASE, self._samples))
+        return Score(self.split, start, min(start + self._piece, self._items))
 
     def add(self, start: int, tally: HostArray) -> bool:
         """True once the total is complete."""
         self._early[start] = tally
         while self._summed in self._early:
             self.total = self.total + self._early.pop(self._summed)
-            self._summed += SAMPLES_PER_LEASE
-        return self._summed >= self._samples
+            self._summed += self._piece
+        return self._summed >= self._items
 
 
 class Scoring:
@@ -60,10 +61,12 @@ class Scoring:
     def __init__(
         self,
         sizes: Mapping[Split, int],
+        piece: int,
         to_metrics: Callable[[HostArray], Metrics],
         merit: Callable[[Metrics], float],
     ) -> None:
         self.sizes, self._to_metrics, self._merit = sizes, to_metrics, merit
+        self._piece = piece
         self._running: _Evaluation | None = None
         self._waiting: _Evaluation | None = None
         self._leases: dict[int, Score] = {}
@@ -81,7 +84,7 @@ class Scoring:
         return self._running.snapshot if self._running and self._running.unleased else None
 
     def request(self, split: Split, snapshot: CentreSnapshot) -> None:
-        evaluation = _Evaluation(split, snapshot, self.sizes[split])
+        evaluation = _Evaluation(split, snapshot, self.sizes[split], self._piece)
         if self._running:
             self._waiting = evaluation
         else:
@@ -92,16 +95,19 @@ class Scoring:
         self._leases[rank] = self._running.lease()
         return self._leases[rank]
 
-    def commit(self, rank: int, tally: HostArray) -> Evaluated | None:
+    def commit(self, rank: int, tally: HostArray, examples: Examples) -> Evaluated | None:
         """The evaluation's result, if this was its last piece."""
         done = self._running
         assert done
+        done.examples += examples
         if not done.add(self._leases.pop(rank).start, tally):
             return None
         self._running, self._waiting = self._waiting, None
         metrics = self._to_metrics(done.total)
         is_best = done.split == "valid" and self._merit(metrics) >= self._best_merit
-        result = self.latest[done.split] = Evaluated(done.split, done.snapshot, metrics, is_best)
+        result = self.latest[done.split] = Evaluated(
+            done.split, done.snapshot, metrics, is_best, done.examples
+        )
         if is_best:
             self.best, self._best_merit = result, self._merit(metrics)
         return result

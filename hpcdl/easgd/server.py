@@ -107,7 +107,9 @@ class Server:
         if pushes and not self.failure:
             actions += self._exchange(pushes, seconds)
         if isinstance(message, Scored):
-            result = self.scoring.commit(message.rank, np.frombuffer(message.tally))
+            result = self.scoring.commit(
+                message.rank, np.frombuffer(message.tally), message.examples
+            )
             actions += [result] if result else []
         actions += self._assign()
         # Reports go last, so that no worker waits for a log to be written.

@@ -7,6 +7,7 @@ import numpy as np
 
 from hpcdl.backends.base import Array, Backend, HostArray
 from hpcdl.easgd.messages import (
+    Examples,
     Failed,
     Lease,
     Order,
@@ -42,7 +43,7 @@ class Learner(Protocol):
 
     def load_snapshot(self, state: Array) -> None: ...
 
-    def score(self, split: Split, start: int, stop: int) -> HostArray: ...
+    def score(self, split: Split, start: int, stop: int) -> tuple[HostArray, Examples]: ...
 
 
 class Answer(NamedTuple):
@@ -76,15 +77,15 @@ class Worker:
                 reply = self._train(order)
                 return Answer(reply, self._state.read() if isinstance(reply, Push) else None)
             case Pull():
-                self._ops.subtract(learner.state[:split], self._received()[:split])
+                self._ops.add(learner.state[:split], self._received()[:split], -1.0)
             case Round():
                 return self._round(order.leases.get(self._rank))
             case Snapshot():
                 learner.load_snapshot(self._received())
                 return Answer(Ready(self._rank)) if order.broadcast else None
             case Score():
-                tally = learner.score(order.split, order.start, order.stop)
-                return Answer(Scored(self._rank, tally.tobytes()))
+                tally, examples = learner.score(order.split, order.start, order.stop)
+                return Answer(Scored(self._rank, tally.tobytes(), examples))
         return None
 
     def _received(self) -> Array:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from itertools import count
 from typing import Any
 
 import msgspec
@@ -9,25 +10,24 @@ import numpy as np
 
 from hpcdl.backends.base import Array, HostArray, Shape
 from hpcdl.config import SettingError
-from hpcdl.nn.layers import build_layers
-from hpcdl.nn.layers.base import Layer
+from hpcdl.nn.layers.base import Slot
+from hpcdl.nn.layers.chain import Chain
 
 ALIGNMENT = 16  # floats: a cache line, and more than cuBLAS's fast paths need
 MOST_STATE = 1 << 32  # floats
+_UNREMARKABLE = [("activation", "linear"), ("padding", "same"), ("stride", 1), ("levels", 1)]
 
 
 class Architecture:
     """The state is all parameters, then all running statistics. Padding between them stays 0."""
 
-    def __init__(self, tables: Sequence[Mapping[str, Any]], shape: Shape, outputs: int) -> None:
-        self._arguments = tables, shape, outputs
-        self.input_shape, self.outputs = shape, outputs
-        self.layers = self.new_layers()
-        self.tensors = {
-            f"{index}.{name}": tensor
-            for index, layer in enumerate(self.layers)
-            for name, tensor in layer.tensors.items()
-        }
+    def __init__(
+        self, tables: Sequence[Mapping[str, Any]], shape: Shape, outputs: int, kind: str = "samples"
+    ) -> None:
+        self._tables, self.input_shape, self.outputs, self.kind = tables, shape, outputs, kind
+        self.chain = self.new_chain()
+        self.layers, self.tensors = self.chain.layers, self.chain.tensors
+        self._check_outputs()
         self._offsets: dict[str, int] = {}
         self.parameter_size = self._place(0, trainable=True)
         self.state_size = self._place(self.parameter_size, trainable=False)
@@ -45,14 +45,37 @@ class Architecture:
                 offset += math.ceil(math.prod(tensor.shape) / ALIGNMENT) * ALIGNMENT
         return offset
 
-    def new_layers(self) -> list[Layer]:
-        return build_layers(*self._arguments)
+    def _check_outputs(self) -> None:
+        if not self.layers:
+            raise SettingError("layers", "is missing. `hpcdl init mlp` shows how to list them.")
+        if self.chain.output_shape != (self.outputs,):
+            raise SettingError(
+                f"layers.{len(self.layers) - 1}",
+                f"gives {list(self.chain.output_shape)} outputs, but the dataset needs "
+                f'{self.outputs}. End with a "connected" layer that has no size.',
+            )
+        lengths = np.arange(1, 100)
+        if self.kind == "recordings" and (self.chain.output_steps(lengths) != lengths).any():
+            raise SettingError(
+                "layers", "change the number of steps, but a recording needs an output for each."
+            )
+
+    def new_chain(self) -> Chain:
+        return Chain(None, Slot("layers", self.input_shape, self.outputs, self.kind), self._tables)
+
+    def least_steps(self) -> int:
+        """The shortest input that gives any output."""
+        return next(steps for steps in count(1) if self.chain.output_steps(steps))
+
+    @property
+    def needs_numpy(self) -> bool:
+        return any(layer.needs_numpy for layer in self.chain.walk())
 
     def tables(self) -> tuple[dict[str, Any], ...]:
         """The layers' config, with every default filled in."""
         return tuple(
             {"type": table["type"], **msgspec.to_builtins(layer.options)}
-            for table, layer in zip(self._arguments[0], self.layers, strict=True)
+            for table, layer in zip(self._tables, self.layers, strict=True)
         )
 
     def view(self, flat: Array, name: str) -> Array:
@@ -72,9 +95,9 @@ class Architecture:
         rows = [("layer", "output", "parameters"), ("input", _sides(self.input_shape), "")]
         total = 0
         for index, (table, layer) in enumerate(zip(self.tables(), self.layers, strict=True)):
-            count = sum(math.prod(t.shape) for t in layer.tensors.values() if t.trainable)
-            total += count
-            rows.append((f"{index} {_summary(table)}", _sides(layer.output_shape), f"{count:,}"))
+            size = sum(math.prod(t.shape) for t in layer.tensors.values() if t.trainable)
+            total += size
+            rows.append((f"{index} {_summary(table)}", _sides(layer.output_shape), f"{size:,}"))
         rows.append(("total", "", f"{total:,}"))
         left, middle, right = (max(map(len, column)) for column in zip(*rows, strict=True))
         return [f"{a:<{left}}  {b:>{middle}}  {c:>{right}}".rstrip() for a, b, c in rows]
@@ -89,6 +112,6 @@ def _summary(table: dict[str, Any]) -> str:
     for key, value in table.items():
         if value is True:
             words.append(key)
-        elif value and value != "linear" and key != "size":
+        elif value and (key, value) not in _UNREMARKABLE:
             words.append(value if isinstance(value, str) else f"{key} {value}")
     return ", ".join(words)

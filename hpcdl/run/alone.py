@@ -8,8 +8,9 @@ from hpcdl.easgd.messages import Failed, Gathered, Order, Reply
 from hpcdl.easgd.worker import Worker
 from hpcdl.run.cores import allowed_cores
 from hpcdl.run.folder import RunFolder
-from hpcdl.run.job import Request, prepare
+from hpcdl.run.job import Request
 from hpcdl.run.placement import place_worker
+from hpcdl.run.preparation import prepare
 from hpcdl.run.serving import serve
 
 

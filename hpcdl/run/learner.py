@@ -3,12 +3,13 @@
 from contextlib import ExitStack
 
 from hpcdl.backends.base import Array, Backend, HostArray
-from hpcdl.data.batcher import SampleBatcher
-from hpcdl.easgd.messages import Lease, Split
+from hpcdl.data.batchers import BATCHERS
+from hpcdl.easgd.messages import Examples, Lease, Split
 from hpcdl.easgd.worker import Step
+from hpcdl.nn.layers.base import Capacity
 from hpcdl.nn.schedule import rate_factor
 from hpcdl.run.job import Job
-from hpcdl.run.scorer import Scorer
+from hpcdl.run.scorer import SCORERS
 from hpcdl.run.trainer import Trainer
 
 
@@ -16,35 +17,40 @@ class JobLearner:
     """All memory is taken here, so that a job too large for its device fails at the start."""
 
     def __init__(self, job: Job, ops: Backend, trains: bool, cleanup: ExitStack) -> None:
-        self.ops, self._config = ops, job.config
-        self.parameter_size = job.design.architecture().parameter_size
-        schema = job.design.schema
+        self.ops = ops
+        self._config = config = job.config
+        design, schema = job.design, job.design.schema
+        self.parameter_size = design.architecture().parameter_size
         self._scored = {s: cleanup.enter_context(p.open(schema)) for s, p in job.scored.items()}
         if self._scored:
-            self._scorer = Scorer(job.design, ops)
+            longest = max(int(part.lengths.max(initial=1)) for part in job.scored.values())
+            self._scorer = SCORERS[schema.kind](design, ops, longest)
             self.state = self._scorer.network.state
         if trains:
-            plan = job.plan()
-            self._batcher = SampleBatcher(cleanup.enter_context(job.train.open(schema)), plan)
+            plan, dataset = job.plan(), cleanup.enter_context(job.train.open(schema))
+            batcher = BATCHERS[config.batch.batcher]
+            self._batcher = batcher(dataset, plan, design.input_scaling, config.augment)
             cleanup.callback(self._batcher.close)
-            steps = min(job.config.easgd.tau, plan.batches)
-            self._trainer = Trainer(job.design, job.config.optimizer, ops, plan.batch_size, steps)
+            steps = min(config.easgd.tau, plan.longest_span)
+            capacity = Capacity(plan.lanes, plan.steps)
+            self._trainer = Trainer(design, config.optimizer, ops, capacity, steps)
             self.state = self._trainer.network.state
 
     def train(self, lease: Lease) -> list[Step]:
-        rates = []
-        for index, batch in enumerate(range(lease.start, lease.stop)):
+        sizes, rates = [], []
+        for done, index in enumerate(range(lease.start, lease.stop)):
             # Taken in mid-batch, so that neither the first rate nor the last is 0.
-            progress = lease.progress + (index + 0.5) * lease.progress_per_batch
+            progress = lease.progress + (done + 0.5) * lease.progress_per_batch
             rates.append(self._config.optimizer.lr * rate_factor(self._config.schedule, progress))
-            self._trainer.step(self._batcher.batch(lease.epoch, batch), rates[-1])
+            batch = self._batcher.batch(lease.epoch, index)
+            sizes.append(batch.samples)
+            self._trainer.step(batch, rates[-1])
         if lease.upcoming:
             self._batcher.prefetch(*lease.upcoming)
-        results = zip(self._trainer.take_losses(), rates, strict=True)
-        return [Step(len(losses), float(losses.mean()), rate) for losses, rate in results]
+        return list(map(Step, sizes, self._trainer.take_losses(), rates))
 
     def load_snapshot(self, state: Array) -> None:
         self.ops.copy(self._scorer.network.state, state)
 
-    def score(self, split: Split, start: int, stop: int) -> HostArray:
-        return self._scorer.tally(self._scored[split], start, stop)
+    def score(self, split: Split, start: int, stop: int) -> tuple[HostArray, Examples]:
+        return self._scorer.score(self._scored[split], start, stop)

@@ -9,12 +9,13 @@ import msgspec
 import numpy as np
 
 from hpcdl.backends.base import HostArray
+from hpcdl.config import SettingError
 from hpcdl.data.manifest import Schema
 from hpcdl.data.scaling import Scaling
 from hpcdl.errors import UserError
 from hpcdl.files import written_whole
 from hpcdl.nn.architecture import Architecture
-from hpcdl.tasks import Task, task_for
+from hpcdl.tasks import Classify, Regress, Task, Transcribe
 
 FORMAT = "hpcdl-model"
 VERSION = 1
@@ -28,12 +29,20 @@ class Design:
     schema: Schema
     input_scaling: Scaling
     target_scaling: Scaling
+    class_weights: tuple[float, ...] = ()
+    window: int = 1  # the steps in which recordings are walked
+    beam: int = 1
+    longest_text: int = 0  # in the training data
 
     def task(self) -> Task:
-        return task_for(self.schema, self.target_scaling)
+        if self.schema.task == "classify":
+            return Classify(self.schema.classes, self.class_weights)
+        if self.schema.task == "transcribe":
+            return Transcribe(self.schema.classes, self.beam, self.longest_text)
+        return Regress(self.target_scaling)
 
     def architecture(self) -> Architecture:
-        return Architecture(self.layers, self.schema.shape, self.task().outputs)
+        return Architecture(self.layers, self.schema.shape, self.task().outputs, self.schema.kind)
 
 
 @dataclass(frozen=True)
@@ -49,11 +58,16 @@ def save_model(model: Model, path: Path) -> None:
     with written_whole(path) as draft, draft.open("w+b") as raw, h5py.File(raw, "w") as file:
         file.attrs.update(format=FORMAT, version=VERSION)
         file.attrs.update(epochs=model.epochs, samples=model.samples)
+        file.attrs.update(window=design.window, beam=design.beam, longest_text=design.longest_text)
+        file["class_weights"] = np.array(design.class_weights, np.float64)
         file["layers"] = msgspec.json.encode(design.layers).decode()
         file["schema"] = msgspec.json.encode(design.schema).decode()
         for name, scaling in (("inputs", design.input_scaling), ("targets", design.target_scaling)):
             file[f"scaling/{name}/mean"] = scaling.mean
             file[f"scaling/{name}/deviation"] = scaling.deviation
+            file[f"scaling/{name}"].attrs.update(
+                clip=scaling.clip, per_sequence=scaling.per_sequence
+            )
         for name in architecture.tensors:
             values = architecture.view(model.state, name)
             file.create_dataset(f"state/{name}", data=values, fletcher32=True)
@@ -70,19 +84,25 @@ def load_model(path: Path) -> Model:
                     f"to {VERSION}. Upgrade hpcdl."
                 )
             return _read(file)
+    except SettingError as error:
+        raise error.located(path, {}) from error
     except (OSError, KeyError, ValueError, msgspec.DecodeError) as error:
         raise UserError(f"{path} is not a whole hpcdl model ({error}).") from error
 
 
 def _read(file: h5py.File) -> Model:
     def scaling(name: str) -> Scaling:
-        return Scaling(file[f"scaling/{name}/mean"][...], file[f"scaling/{name}/deviation"][...])
+        group = file[f"scaling/{name}"]
+        options = float(group.attrs["clip"]), bool(group.attrs["per_sequence"])
+        return Scaling(group["mean"][...], group["deviation"][...], *options)
 
     design = Design(
         msgspec.json.decode(file["layers"][()], type=tuple[dict[str, Any], ...]),
         msgspec.json.decode(file["schema"][()], type=Schema),
         scaling("inputs"),
         scaling("targets"),
+        tuple(file["class_weights"][...].tolist()),
+        *(int(file.attrs[name]) for name in ("window", "beam", "longest_text")),
     )
     architecture = design.architecture()
     state = np.zeros(architecture.state_size, np.float32)

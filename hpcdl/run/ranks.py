@@ -23,8 +23,9 @@ from hpcdl.mpi.world import World
 from hpcdl.run.alone import run_alone
 from hpcdl.run.cores import allowed_cores
 from hpcdl.run.folder import RunFolder
-from hpcdl.run.job import Job, Request, prepare
+from hpcdl.run.job import Job, Request
 from hpcdl.run.placement import Placement, place_worker
+from hpcdl.run.preparation import prepare
 from hpcdl.run.serving import serve
 from hpcdl.run.wire import pack, unpack, unpack_all
 

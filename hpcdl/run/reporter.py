@@ -9,7 +9,7 @@ import msgspec
 
 from hpcdl.easgd.scoring import CentreSnapshot, Evaluated
 from hpcdl.easgd.server import Committed, Server
-from hpcdl.run.display import Display, confusion_lines, duration, metrics_line
+from hpcdl.run.display import Display, confusion_lines, duration, metrics_line, printable
 from hpcdl.run.folder import VERSION, RunFolder
 from hpcdl.run.job import Job
 from hpcdl.run.model import Model
@@ -75,6 +75,7 @@ class Reporter:
             "samples: " + ", ".join(f"{name} {count:,}" for name, count in sizes.items()),
             team + (f"; rank {job.tester} tests" if job.tester else ""),
             *describe_placements(self._placements),
+            *(printable(f"Note: {notice}") for notice in job.notices),
         )
 
     def committed(self, commit: Committed) -> None:
@@ -120,9 +121,12 @@ class Reporter:
             epochs=snapshot.epochs,
             best=result.is_best,
             metrics=result.metrics,
+            examples=[{"true": truth, "decoded": guess} for truth, guess in result.examples],
         )
         title = f"{result.split} at epoch {snapshot.epochs:.1f}"
         self.say(f"{title}  {metrics_line(result.metrics)}{'  best' * result.is_best}")
+        for truth, guess in result.examples:
+            self.say(printable(f"    true     {truth}"), printable(f"    decoded  {guess}"))
         for line in confusion_lines(result.metrics):
             self._folder.log(line)
         if result.is_best:

@@ -1,41 +1,135 @@
-"""Runs a model forward over data."""
+"""Runs a model forward over a dataset, seeing every sample, step or utterance once.
 
-from collections.abc import Iterator
+Batch shapes are fixed, and not batch.size, so that metrics do not depend on that.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
 
 import numpy as np
 
 from hpcdl.backends.base import Backend, HostArray
+from hpcdl.data.batchers import Batch
+from hpcdl.data.batchers.base import as_rows
 from hpcdl.data.dataset import Dataset
+from hpcdl.nn.layers.base import Capacity
 from hpcdl.nn.network import Network
+from hpcdl.run.inlet import Inlet
 from hpcdl.run.model import Design
 
-ROWS = 256  # not batch.size, so that metrics do not depend on that
+MOST_ROWS, MOST_LAYER_FLOATS = 256, 1 << 22
 
 
-class Scorer:
-    """Fill `network.state` first."""
+class Scorer(ABC):
+    """Fill `network.state` first. `longest` is the most rows that an item will have."""
 
-    def __init__(self, design: Design, ops: Backend) -> None:
+    items_per_piece: ClassVar[int]  # the unit of a scoring lease
+
+    def __init__(self, design: Design, ops: Backend, longest: int) -> None:
         self.task, self._scaling = design.task(), design.input_scaling
-        self.network = Network(design.architecture(), ops, ROWS, trainable=False)
-        self._inputs = ops.mirror(self.network.inputs)
-        self._outputs = ops.mirror(self.network.outputs)
+        self._architecture = design.architecture()
+        lanes, steps = self._shape(design, longest)
+        self.network = Network(self._architecture, ops, Capacity(lanes, steps, trainable=False))
+        self._inlet, self._outputs = Inlet(self.network), ops.mirror(self.network.outputs)
 
-    def outputs(self, x: HostArray) -> HostArray:
-        """The last layer's outputs for inputs as they were imported."""
-        result = np.empty((len(x), self.task.outputs), np.float32)
-        for start in range(0, len(x), ROWS):
-            rows = min(ROWS, len(x) - start)
-            self._scaling.apply(x[start : start + rows], self._inputs.host[:rows])
-            self._inputs.upload()
-            self.network.forward(rows, training=False)
-            result[start : start + rows] = self._outputs.read()[:rows]
-        return result
+    @abstractmethod
+    def _shape(self, design: Design, longest: int) -> tuple[int, int]: ...
 
-    def outputs_over(self, dataset: Dataset, start: int, stop: int) -> Iterator[HostArray]:
-        for first in range(start, stop, ROWS):
-            yield self.outputs(dataset.inputs(np.arange(first, min(first + ROWS, stop))))
+    @abstractmethod
+    def outputs(self, dataset: Dataset, start: int, stop: int) -> Any:
+        """The last layer's outputs for a piece of the items, in their order."""
 
-    def tally(self, dataset: Dataset, start: int, stop: int) -> HostArray:
-        outputs = np.concatenate(list(self.outputs_over(dataset, start, stop)))
-        return self.task.tally(outputs, dataset.labels(np.arange(start, stop)))
+    def labels(self, dataset: Dataset, start: int, stop: int) -> Any:
+        return dataset.labels(dataset.rows_of(start, stop))
+
+    def score(
+        self, dataset: Dataset, start: int, stop: int
+    ) -> tuple[HostArray, list[tuple[str, str]]]:
+        """A piece's tally and, for the first piece, some examples."""
+        results = self.outputs(dataset, start, stop), self.labels(dataset, start, stop)
+        return self.task.tally(*results), [] if start else self.task.examples(*results)
+
+    def _run(self, batch: Batch) -> HostArray:
+        rows = self._inlet.send(batch)
+        result = self.network.forward(self.network.input_pass(rows, training=False))
+        return self._outputs.read()[: result.rows]
+
+    def _run_lanes(self, lanes: list[HostArray], reset: bool = True) -> list[HostArray]:
+        """One normalised sequence for each leading lane, and the outputs of each."""
+        width = self.network.capacity.lanes
+        lengths = np.array([len(lane) for lane in lanes] + [0] * (width - len(lanes)))
+        x = np.zeros((lengths.max(), width, *self._architecture.input_shape), np.float32)
+        for index, lane in enumerate(lanes):
+            x[: len(lane), index] = lane
+        outputs = self._run(Batch(as_rows(x), lengths=lengths, reset=np.full(width, reset)))
+        steps = self._architecture.chain.output_steps(lengths)
+        return [outputs[index::width][: steps[index]].copy() for index in range(len(lanes))]
+
+
+class SampleScorer(Scorer):
+    items_per_piece = 1024
+
+    def _shape(self, design: Design, longest: int) -> tuple[int, int]:
+        widest = max(math.prod(layer.output_shape) for layer in self._architecture.chain.walk())
+        return min(max(MOST_LAYER_FLOATS // widest, 1), MOST_ROWS), 1
+
+    def outputs(self, dataset: Dataset, start: int, stop: int) -> HostArray:
+        lanes = self.network.capacity.lanes
+        batches = (
+            np.arange(first, min(first + lanes, stop)) for first in range(start, stop, lanes)
+        )
+        inputs = (self._scaling.apply(dataset.inputs(rows)) for rows in batches)
+        return np.concatenate([self._run(Batch(x)).copy() for x in inputs])
+
+
+class RecordingScorer(Scorer):
+    """A recording to a lane, from its first step to its last, with the state carried along."""
+
+    items_per_piece = 4
+
+    def _shape(self, design: Design, longest: int) -> tuple[int, int]:
+        return self.items_per_piece, design.window
+
+    def outputs(self, dataset: Dataset, start: int, stop: int) -> HostArray:
+        steps = self.network.capacity.steps
+        windows = [
+            self._run_lanes(
+                [self._window(dataset, item, first, steps) for item in range(start, stop)],
+                reset=first == 0,
+            )
+            for first in range(0, dataset.lengths[start:stop].max(), steps)
+        ]
+        return np.concatenate([part for lane in zip(*windows, strict=True) for part in lane])
+
+    def _window(self, dataset: Dataset, item: int, first: int, steps: int) -> HostArray:
+        rows = dataset.starts[item] + np.arange(first, min(first + steps, dataset.lengths[item]))
+        if not len(rows):
+            return np.empty((0, *self._architecture.input_shape))
+        return self._scaling.for_recording(dataset.sequences[item]).apply(dataset.inputs(rows))
+
+
+class UtteranceScorer(Scorer):
+    items_per_piece = 64
+
+    def _shape(self, design: Design, longest: int) -> tuple[int, int]:
+        return 16, longest
+
+    def outputs(self, dataset: Dataset, start: int, stop: int) -> list[HostArray]:
+        lengths, lanes = dataset.lengths[start:stop], self.network.capacity.lanes
+        stored = np.split(dataset.inputs(dataset.rows_of(start, stop)), np.cumsum(lengths)[:-1])
+        inputs = [self._scaling.for_utterance(x).apply(x) for x in stored]
+        order, outputs = np.argsort(lengths, kind="stable"), []
+        for first in range(0, len(order), lanes):
+            outputs += self._run_lanes([inputs[index] for index in order[first : first + lanes]])
+        return [outputs[place] for place in np.argsort(order)]
+
+    def labels(self, dataset: Dataset, start: int, stop: int) -> list[str]:
+        return [each.text or "" for each in dataset.sequences[start:stop]]
+
+
+SCORERS: dict[str, type[Scorer]] = {
+    "samples": SampleScorer,
+    "recordings": RecordingScorer,
+    "utterances": UtteranceScorer,
+}

@@ -18,6 +18,7 @@ from hpcdl.run.folder import RunFolder
 from hpcdl.run.job import Job
 from hpcdl.run.placement import Placement
 from hpcdl.run.reporter import Reporter
+from hpcdl.run.scorer import SCORERS
 
 
 class Crew(Protocol):
@@ -38,7 +39,8 @@ def new_server(job: Job) -> Server:
         Centre(host_backend(), state, architecture.parameter_size, len(job.workers), job.alpha),
         Ledger(job.plan(), config.train.epochs, config.easgd.tau),
         Scoring(
-            sizes={split: part.samples for split, part in job.scored.items()},
+            sizes={split: part.items for split, part in job.scored.items()},
+            piece=SCORERS[job.design.schema.kind].items_per_piece,
             to_metrics=task.metrics,
             merit=lambda metrics: task.criteria[metric] * metrics[metric],
         ),

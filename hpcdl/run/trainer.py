@@ -1,69 +1,81 @@
 """The training step."""
 
+from collections.abc import Callable
 from functools import partial
 from itertools import cycle
 from typing import NamedTuple
 
-from hpcdl.backends.base import Backend, HostArray, Mirror
+from hpcdl.backends.base import Backend, Mirror
 from hpcdl.config import OptimizerSettings
-from hpcdl.data.batcher import Batch
+from hpcdl.data.batchers import Batch
+from hpcdl.nn.layers.base import Capacity
 from hpcdl.nn.network import Network
 from hpcdl.nn.optimizer import Optimizer
+from hpcdl.run.inlet import Inlet
 from hpcdl.run.model import Design
 
 STEPS_IN_FLIGHT = 4  # how far the host may run ahead of a GPU
 
 
 class _Staging(NamedTuple):
-    inputs: Mirror
-    targets: Mirror
+    targets: list[Mirror]
     scalars: Mirror
+    inlet: Inlet
 
 
 class Trainer:
     """Queues steps without waiting for them. Their losses stay on the device until asked for."""
 
     def __init__(
-        self, design: Design, settings: OptimizerSettings, ops: Backend, rows: int, most_steps: int
+        self,
+        design: Design,
+        settings: OptimizerSettings,
+        ops: Backend,
+        capacity: Capacity,
+        most_steps: int,
     ) -> None:
-        self._ops, self._settings = ops, settings
-        self._scaling, self._task = design.input_scaling, design.task()
-        self.network = network = Network(design.architecture(), ops, rows)
+        self._ops, self._settings, self._task = ops, settings, design.task()
+        self.network = network = Network(design.architecture(), ops, capacity)
         self._optimizer = Optimizer(settings, ops, network.parameters, network.gradients)
-        self._targets = self._task.new_targets(ops, rows)
-        self._losses = ops.zeros((rows,))
-        self._history = ops.zeros((most_steps, rows))
+        self._targets = self._task.new_targets(ops, network.output_capacity)
+        self._losses = ops.zeros(self._targets[-1].shape)
+        self._history = ops.zeros((most_steps, len(self._losses)))
         self._history_mirror = ops.mirror(self._history)
-        self._step_rows: list[int] = []
-        staged = network.inputs, self._targets, self._optimizer.scalars
-        self._stagings = cycle([_Staging(*map(ops.mirror, staged)) for _ in range(STEPS_IN_FLIGHT)])
-        self._replays = {rows: ops.replayable(partial(self._step_ops, rows))}
+        self._loss_counts: list[int] = []
+        self._stagings = cycle([self._new_staging() for _ in range(STEPS_IN_FLIGHT)])
+        self._replays: dict[int, Callable[[], None]] = {}
+
+    def _new_staging(self) -> _Staging:
+        targets = [self._ops.mirror(each) for each in self._targets]
+        return _Staging(targets, self._ops.mirror(self._optimizer.scalars), Inlet(self.network))
 
     def step(self, batch: Batch, rate: float) -> None:
-        rows, staging = len(batch.x), next(self._stagings)
-        staging.scalars.wait()  # it was uploaded last, so the other two are free as well
-        self._scaling.apply(batch.x, staging.inputs.host[:rows])
-        self._task.encode(batch.y, staging.targets.host[:rows])
+        staging = next(self._stagings)
+        rows = staging.inlet.send(batch)
+        staging.scalars.wait()  # it is uploaded last, so the targets' memory is free as well
+        self._task.encode(batch, [mirror.host for mirror in staging.targets])
         staging.scalars.host[:] = self._optimizer.next_scalars(rate)
-        for mirror in staging:
+        for mirror in *staging.targets, staging.scalars:
             mirror.upload()
         if rows not in self._replays:
             self._replays[rows] = self._ops.replayable(partial(self._step_ops, rows))
         self._replays[rows]()
-        done = len(self._step_rows)
+        done = len(self._loss_counts)
         self._ops.copy(self._history[done : done + 1], self._losses)
-        self._step_rows.append(rows)
+        self._loss_counts.append(min(rows, len(self._losses)))
 
-    def take_losses(self) -> list[HostArray]:
-        """Waits for the steps since the last call, and gives each one's loss for each sample."""
-        history, step_rows, self._step_rows = self._history_mirror.read(), self._step_rows, []
-        return [losses[:rows] for losses, rows in zip(history, step_rows, strict=False)]
+    def take_losses(self) -> list[float]:
+        """Waits for the steps since the last call, and gives each one's loss."""
+        history, counts, self._loss_counts = self._history_mirror.read(), self._loss_counts, []
+        return [float(losses[:count].sum()) for losses, count in zip(history, counts, strict=False)]
 
     def _step_ops(self, rows: int) -> None:
         network = self.network
-        outputs = network.forward(rows, training=True)
-        delta = network.output_delta[:rows]
-        self._task.loss(self._ops, outputs, self._targets[:rows], self._losses[:rows], delta)
         # The deltas are of the batch's mean loss, and the limit is on one sample's.
-        network.backward(rows, delta_limit=self._settings.clip_delta / rows)
+        limit = self._settings.clip_delta / min(rows, len(self._losses))
+        batch = network.input_pass(rows, training=True, delta_limit=limit)
+        result = network.forward(batch)
+        outputs, delta = network.outputs[: result.rows], network.output_delta[: result.rows]
+        self._task.loss(self._ops, outputs, result, self._targets, self._losses, delta)
+        network.backward(batch)
         self._optimizer.step()

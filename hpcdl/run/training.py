@@ -13,7 +13,7 @@ from hpcdl.run.job import Request
 
 
 def train(
-    config: PathLike,
+    config: PathLike | Mapping[str, Any],
     data: PathLike,
     out: PathLike,
     *,
@@ -24,13 +24,15 @@ def train(
 ) -> dict[str, Any] | None:
     """Trains a model into the new folder `out`, and returns what its summary.json holds.
 
-    `config` is a TOML file or a recipe's name. `overrides` maps keys such as "train.epochs" to
-    values. Under mpirun or srun every rank must call this: rank 0 gets the summary and the others
-    None, and a refusal is raised on all of them.
+    `config` is a TOML file, a recipe's name, or a dict of the same tables.
+    `overrides` maps keys such as "train.epochs" to values. Under mpirun or srun every rank must
+    call this: rank 0 gets the summary and the others None, and a refusal is raised on all.
     """
-    path = Path(config)
+    if not isinstance(config, Mapping):
+        path = Path(config)
+        config = path if path.is_file() else recipes().get(str(config), path)
     request = Request(
-        config=path if path.is_file() else recipes().get(str(config), path),
+        config=config,
         data=Path(data),
         out=Path(out),
         valid=None if valid is None else Path(valid),

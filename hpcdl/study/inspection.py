@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from hpcdl.data.shards import ShardStore
+from hpcdl.data.dataset import Dataset
 from hpcdl.errors import some
 from hpcdl.run.display import metrics_line, printable
 from hpcdl.run.folder import is_run, read_summary
@@ -18,15 +18,17 @@ def inspect(path: Path, checksums: bool = False) -> tuple[dict[str, Any], list[s
 
 
 def inspect_dataset(path: Path, checksums: bool = False) -> tuple[dict[str, Any], list[str]]:
-    store = ShardStore(path)
-    store.check(checksums)
-    manifest, schema = store.manifest, store.manifest.schema
+    dataset = Dataset(path)
+    dataset.store.check(checksums)
+    manifest, schema = dataset.manifest, dataset.schema
     size = sum(shard.bytes for shard in manifest.shards)
     facts = msgspec.to_builtins(manifest) | {"shards": len(manifest.shards), "bytes": size}
-    facts |= facts.pop("schema")
+    facts |= facts.pop("schema") | {"samples": dataset.samples, "sources": len(manifest.sources)}
+    rows = {"samples": "", "recordings": "steps", "utterances": "frames"}[schema.kind]
+    contents = f"{len(dataset):,} {schema.kind}" + f", {dataset.rows:,} {rows}" * bool(rows)
 
     lines = [
-        f"{path}: {manifest.samples:,} samples of shape {list(schema.shape)} ({manifest.dtype}), "
+        f"{path}: {contents} of shape {list(schema.shape)} ({manifest.dtype}), "
         f"{size / 1e6:,.1f} MB in {len(manifest.shards)} shard(s)"
     ]
     if schema.task == "classify":
@@ -36,8 +38,15 @@ def inspect_dataset(path: Path, checksums: bool = False) -> tuple[dict[str, Any]
         spellings = Counter(name.casefold().rstrip(".") for name in schema.classes)
         if alike := [name for name in schema.classes if spellings[name.casefold().rstrip(".")] > 1]:
             lines.append(f"Note: these are separate classes, though spelt alike: {some(alike)}")
+    elif schema.task == "transcribe":
+        lines.append(f"task: transcribe, with the alphabet {''.join(schema.classes)!r}")
     else:
         lines.append(f"task: regress {some(schema.targets)}" if schema.task else "no labels")
+    if schema.preprocessing:
+        lines.append(
+            "imported with: "
+            + ", ".join(f"{k} {v}" for k, v in facts["preprocessing"].items() if v)
+        )
     for title, names in (("features", schema.features), ("groups", manifest.groups)):
         lines += [f"{len(names)} {title}: {some(names)}"] if names else []
     lines += ["every checksum matches"] if checksums else []

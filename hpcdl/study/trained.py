@@ -1,7 +1,11 @@
 """`hpcdl.load`: a trained model that evaluates and predicts, with no MPI."""
 
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,67 +14,121 @@ from hpcdl.backends import open_backend
 from hpcdl.backends.base import HostArray
 from hpcdl.config import Device
 from hpcdl.data.dataset import Dataset
-from hpcdl.easgd.scoring import SAMPLES_PER_LEASE
+from hpcdl.data.importers.like import import_like
+from hpcdl.data.manifest import MANIFEST
+from hpcdl.data.writer import ShardWriter
 from hpcdl.errors import UserError
 from hpcdl.files import PathLike
 from hpcdl.run.folder import is_run, model_path, read_summary
 from hpcdl.run.model import Model, load_model
-from hpcdl.run.scorer import Scorer
+from hpcdl.run.scorer import SCORERS, Scorer
 from hpcdl.tasks import Metrics
 
 
 class TrainedModel:
+    """`x` is as it would be imported: a batch of samples, one recording, or one utterance."""
+
     def __init__(self, model: Model, device: Device = "cpu") -> None:
         self.schema = model.design.schema
-        ops = open_backend(device)
-        self._scorer = Scorer(model.design, ops)
-        state = ops.mirror(self._scorer.network.state)
-        state.write(model.state)
-        state.wait()
+        self._model, self._task = model, model.design.task()
+        if device == "cuda" and model.design.architecture().needs_numpy:
+            raise UserError('the device is "cuda", but a layer of yours needs NumPy arrays.')
+        self._ops = open_backend("cpu" if model.design.architecture().needs_numpy else device)
+        self._scorer: Scorer | None = None
+        self._longest = 0
 
     @property
     def classes(self) -> tuple[str, ...]:
-        """In the order of `outputs`' columns. Empty for regression."""
+        """In the order of `outputs`' columns. For speech, the alphabet after the blank."""
         return self.schema.classes
 
     def outputs(self, x: ArrayLike) -> HostArray:
-        """The last layer's outputs for a batch of inputs, scaled as the imported ones were."""
-        x = np.asarray(x)
-        if x.shape[1:] != self.schema.shape or x.dtype.kind not in "biuf":
-            raise UserError(
-                f"the model takes a batch of numeric inputs of shape {list(self.schema.shape)}, "
-                f"but this array is {list(x.shape)} of {x.dtype}."
+        """The last layer's outputs, one row for each sample, step or output frame."""
+        with self._opened(x) as dataset:
+            pieces = list(self._outputs(dataset))
+        return pieces[0][0] if self.schema.kind == "utterances" else np.concatenate(pieces)
+
+    def predict(self, x: ArrayLike | PathLike, channels: Sequence[str] = ()) -> HostArray:
+        """Class names, targets in their own units, or texts. `x` may be a dataset or a raw file."""
+        with self._opened(x, channels) as dataset:
+            return np.concatenate([self._task.decode(each) for each in self._outputs(dataset)])
+
+    def predictions(
+        self, path: PathLike, channels: Sequence[str] = ()
+    ) -> Iterator[tuple[str, int, Any]]:
+        """Each sample's file, its position in that, and its prediction, in bounded memory."""
+        with self._opened(path, channels) as dataset:
+            guesses = (
+                guess for each in self._outputs(dataset) for guess in self._task.decode(each)
             )
-        return self._scorer.outputs(x)
-
-    def predict(self, x: ArrayLike) -> HostArray:
-        """Class names, or targets in their own units."""
-        return self._scorer.task.decode(self.outputs(x))
-
-    def predict_dataset(self, path: PathLike) -> Iterator[HostArray]:
-        """Predictions in the dataset's order, a piece at a time."""
-        with self._opened(path, labelled=False) as dataset:
-            for outputs in self._scorer.outputs_over(dataset, 0, len(dataset)):
-                yield self._scorer.task.decode(outputs)
+            for origin, guess in zip(dataset.origins(), guesses, strict=True):
+                yield *origin, guess
 
     def evaluate(self, path: PathLike) -> Metrics:
         """In the same pieces as during training, so that the figures are the same."""
-        with self._opened(path, labelled=True) as dataset:
-            tallies = (
-                self._scorer.tally(dataset, start, min(start + SAMPLES_PER_LEASE, len(dataset)))
-                for start in range(0, len(dataset), SAMPLES_PER_LEASE)
-            )
-            return self._scorer.task.metrics(np.asarray(sum(tallies)))
+        with self._checked(Path(path), labelled=True) as dataset:
+            scorer = self._scorer_for(dataset)
+            tallies = (scorer.score(dataset, *piece)[0] for piece in _pieces(scorer, dataset))
+            return self._task.metrics(np.asarray(sum(tallies)))
 
-    def _opened(self, path: PathLike, labelled: bool) -> Dataset:
+    def _outputs(self, dataset: Dataset) -> Iterator[Any]:
+        scorer = self._scorer_for(dataset)
+        return (scorer.outputs(dataset, *piece) for piece in _pieces(scorer, dataset))
+
+    def _scorer_for(self, dataset: Dataset) -> Scorer:
+        longest = int(dataset.lengths.max()) if self.schema.kind == "utterances" else 1
+        if self._scorer is None or longest > self._longest:
+            self._longest = max(longest, 2 * self._longest)  # so that it is seldom made again
+            self._scorer = SCORERS[self.schema.kind](self._model.design, self._ops, self._longest)
+            state = self._ops.mirror(self._scorer.network.state)
+            state.write(self._model.state)
+            state.wait()
+        return self._scorer
+
+    def _checked(self, path: Path, labelled: bool, name: object = None) -> Dataset:
         dataset = Dataset(path)
         dataset.store.check()
+        dataset.path = Path(str(name or path))
         return dataset.conformed(self.schema, labelled)
 
+    @contextmanager
+    def _opened(self, x: Any, channels: Sequence[str] = ()) -> Iterator[Dataset]:
+        """Arrays and raw files go through a scratch dataset, as the training data did."""
+        is_path = isinstance(x, str | Path)
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "inputs")
+            if not is_path:
+                with ShardWriter(path) as writer:
+                    append: dict[str, Callable[[Any], None]] = {
+                        "recordings": writer.append_recording,
+                        "utterances": writer.append_utterance,
+                    }
+                    append.get(self.schema.kind, writer.append)(x)
+            elif not Path(x).exists():
+                raise UserError(f"{x} does not exist.")
+            elif Path(x, MANIFEST).exists():
+                path = Path(x)
+            else:
+                import_like(self.schema, Path(x), path, channels)
+            with self._checked(path, labelled=False, name=x if is_path else "the array") as dataset:
+                yield dataset
 
-def load(run: PathLike, which: str = "best", device: Device = "cpu") -> TrainedModel:
-    """A run's "best" or "final" model. `run` may also be a model's own file."""
-    return TrainedModel(load_model(find_model(Path(run), which)), device)
+
+def _pieces(scorer: Scorer, dataset: Dataset) -> Iterator[tuple[int, int]]:
+    size = scorer.items_per_piece
+    return ((start, min(start + size, len(dataset))) for start in range(0, len(dataset), size))
+
+
+def load(
+    run: PathLike, which: str = "best", device: Device = "cpu", beam: int | None = None
+) -> TrainedModel:
+    """A run's "best" or "final" model. `run` may also be a model's own file.
+
+    `beam` replaces the width that a speech model decodes with.
+    """
+    model = load_model(find_model(Path(run), which))
+    design = replace(model.design, beam=beam or model.design.beam)
+    return TrainedModel(replace(model, design=design), device)
 
 
 def find_model(run: Path, which: str) -> Path:

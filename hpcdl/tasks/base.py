@@ -1,9 +1,14 @@
 """What a task is."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any, ClassVar, TypeAlias
 
+import numpy as np
+
 from hpcdl.backends.base import Array, Backend, HostArray
+from hpcdl.data.batchers import Batch
+from hpcdl.nn.layers.base import Capacity, Pass
 
 Metrics: TypeAlias = dict[str, Any]
 
@@ -20,25 +25,43 @@ class Task(ABC):
     outputs: int
 
     @abstractmethod
-    def new_targets(self, ops: Backend, rows: int) -> Array:
-        """An array for a batch's targets."""
+    def new_targets(self, ops: Backend, capacity: Capacity) -> tuple[Array, ...]:
+        """Arrays for a batch's targets. The last holds the weight of each of its losses."""
 
     @abstractmethod
-    def encode(self, labels: HostArray, out: HostArray) -> None:
-        """Writes stored labels as the loss takes them."""
+    def encode(self, batch: Batch, targets: Sequence[HostArray]) -> None:
+        """Writes a batch's labels as `loss` takes them. The weights make its losses a mean."""
 
     @abstractmethod
     def loss(
-        self, ops: Backend, outputs: Array, targets: Array, losses: Array, delta: Array
+        self,
+        ops: Backend,
+        outputs: Array,
+        at: Pass,
+        targets: Sequence[Array],
+        losses: Array,
+        delta: Array,
     ) -> None:
-        """Each row's loss, and the gradient of their mean."""
+        """Fills the leading `losses`, and the gradient of their sum."""
 
     @abstractmethod
-    def tally(self, outputs: HostArray, labels: HostArray) -> HostArray: ...
+    def tally(self, outputs: Any, labels: Any) -> HostArray: ...
 
     @abstractmethod
     def metrics(self, tally: HostArray) -> Metrics: ...
 
     @abstractmethod
-    def decode(self, outputs: HostArray) -> HostArray:
+    def decode(self, outputs: Any) -> HostArray:
         """Predictions in the user's own labels or units."""
+
+    def examples(self, outputs: Any, labels: Any) -> list[tuple[str, str]]:
+        """A few truths beside their predictions, where those are worth reading."""
+        return []
+
+
+def real_rows(batch: Batch) -> HostArray:
+    """For each of the batch's rows, whether it is not padding."""
+    if batch.lengths is None:
+        return np.full(len(batch.x), True)
+    steps = np.arange(len(batch.x) // len(batch.lengths))
+    return np.asarray(steps[:, None] < batch.lengths).ravel()

@@ -1,12 +1,15 @@
 """One or more real numbers per sample."""
 
+from collections.abc import Sequence
 from typing import ClassVar
 
 import numpy as np
 
 from hpcdl.backends.base import Array, Backend, HostArray
+from hpcdl.data.batchers import Batch
 from hpcdl.data.scaling import Scaling
-from hpcdl.tasks.base import Metrics, Task
+from hpcdl.nn.layers.base import Capacity, Pass
+from hpcdl.tasks.base import Metrics, Task, real_rows
 
 
 class Regress(Task):
@@ -21,16 +24,26 @@ class Regress(Task):
         self._scaling = scaling
         self.outputs = len(scaling.mean)
 
-    def new_targets(self, ops: Backend, rows: int) -> Array:
-        return ops.zeros((rows, self.outputs))
+    def new_targets(self, ops: Backend, capacity: Capacity) -> tuple[Array, ...]:
+        return ops.zeros((capacity.rows, self.outputs)), ops.zeros((capacity.rows,))
 
-    def encode(self, labels: HostArray, out: HostArray) -> None:
-        self._scaling.apply(labels, out)
+    def encode(self, batch: Batch, targets: Sequence[HostArray]) -> None:
+        assert batch.y is not None
+        values, weights = (each[: len(batch.y)] for each in targets)
+        self._scaling.apply(batch.y, values)
+        weights[...] = real_rows(batch) / batch.samples
 
     def loss(
-        self, ops: Backend, outputs: Array, targets: Array, losses: Array, delta: Array
+        self,
+        ops: Backend,
+        outputs: Array,
+        at: Pass,
+        targets: Sequence[Array],
+        losses: Array,
+        delta: Array,
     ) -> None:
-        ops.squared_error(outputs, targets, losses, delta)
+        values, weights = targets
+        ops.squared_error(outputs, values[: at.rows], weights[: at.rows], losses[: at.rows], delta)
 
     def tally(self, outputs: HostArray, labels: HostArray) -> HostArray:
         """The count, then for each output the sums of error squared, target and target squared."""

@@ -9,17 +9,18 @@
 #define KERNEL __attribute__((visibility("default")))
 #define INLINE static inline __attribute__((always_inline))
 
+#include "../shared.h"
+
 // Column sums work on COLUMN_TILE columns at a time, so that their accumulators fit the stack.
 // They add ROW_BLOCK rows in float and the blocks in double: fast, yet exact on tall matrices.
 enum { COLUMN_TILE = 512, ROW_BLOCK = 128 };
 
 INLINE int smaller(int a, int b) { return a < b ? a : b; }
 
-// Written with comparisons that let NaN through, which fminf and fmaxf do not.
-INLINE float bounded(float x, float low, float high) {
-    x = x < low ? low : x;
-    return x > high ? high : x;
-}
+// c = a b + kept c, with either factor transposed first. From blas.c.
+enum { PLAIN, TRANSPOSED };
+void multiply(const float *a, int a_form, const float *b, int b_form, float *c, int rows,
+              int columns, int inner, float kept);
 
 // expf to 2e-7, in a form that vectorises: e^x = 2^n e^r with |r| <= ln(2) / 2.
 INLINE float vector_exp(float x) {
@@ -44,6 +45,19 @@ INLINE float vector_exp(float x) {
     return series * power_of_two;
 }
 
+// Cut off at 1e-20, or confident rows would feed slow denormal numbers to the products.
+INLINE float probability(float logarithm) { return logarithm < -46.f ? 0.f : vector_exp(logarithm); }
+
+INLINE void log_softmax(const float *restrict scores, float *restrict result, int columns) {
+    float top = scores[0], sum = 0.f;
+#pragma omp simd reduction(max : top)
+    for (int c = 0; c < columns; c++) top = scores[c] > top ? scores[c] : top;
+#pragma omp simd reduction(+ : sum)
+    for (int c = 0; c < columns; c++) sum += vector_exp(scores[c] - top);
+    float log_sum = logf(sum);
+    for (int c = 0; c < columns; c++) result[c] = scores[c] - top - log_sum;
+}
+
 INLINE float vector_logistic(float x) { return 1.f / (1.f + vector_exp(-x)); }
 
 INLINE float vector_tanh(float x) {
@@ -53,9 +67,6 @@ INLINE float vector_tanh(float x) {
     return square < 0.01f ? near_zero : elsewhere;
 }
 
-// In the order of hpcdl.backends.base.ACTIVATIONS.
-enum { LINEAR, RELU, LEAKY, TANH, LOGISTIC };
-
 INLINE float activate(int activation, float x) {
     switch (activation) {
         case RELU: return x < 0.f ? 0.f : x;
@@ -63,17 +74,6 @@ INLINE float activate(int activation, float x) {
         case TANH: return vector_tanh(x);
         case LOGISTIC: return vector_logistic(x);
         default: return x;
-    }
-}
-
-// The activation's derivative, from its output.
-INLINE float slope(int activation, float y) {
-    switch (activation) {
-        case RELU: return y > 0.f ? 1.f : 0.f;
-        case LEAKY: return y > 0.f ? 1.f : 0.1f;
-        case TANH: return 1.f - y * y;
-        case LOGISTIC: return y * (1.f - y);
-        default: return 1.f;
     }
 }
 

@@ -1,36 +1,33 @@
-// Losses. Each writes every row's loss, and the gradient of their mean.
+// Losses. Each writes every row's weighted loss, and the gradient of their sum. A row of weight 0
+// is not read.
 #include "common.h"
 
-KERNEL void cross_entropy(const float *scores, const int *labels, float *losses, float *delta,
-                          int rows, int columns) {
+KERNEL void cross_entropy(const float *scores, const int *labels, const float *weights,
+                          float *losses, float *delta, int rows, int columns) {
     for (int r = 0; r < rows; r++, scores += columns, delta += columns) {
-        float top = scores[0], sum = 0.f;
-#pragma omp simd reduction(max : top)
-        for (int c = 0; c < columns; c++) top = scores[c] > top ? scores[c] : top;
-#pragma omp simd reduction(+ : sum)
-        for (int c = 0; c < columns; c++) {
-            delta[c] = vector_exp(scores[c] - top);
-            sum += delta[c];
+        if (weights[r] == 0.f) {
+            losses[r] = 0.f;
+            memset(delta, 0, columns * sizeof(float));
+            continue;
         }
-        losses[r] = logf(sum) + (top - scores[labels[r]]);
-        float weight = 1.f / (sum * rows);
-        // Confident rows would otherwise feed denormal numbers to the products, which are slow.
-        for (int c = 0; c < columns; c++) delta[c] = delta[c] < 1e-20f ? 0.f : delta[c] * weight;
-        delta[labels[r]] -= 1.f / rows;
+        log_softmax(scores, delta, columns);
+        losses[r] = -weights[r] * delta[labels[r]];
+        float weight = weights[r];
+        for (int c = 0; c < columns; c++) delta[c] = weight * probability(delta[c]);
+        delta[labels[r]] -= weight;
     }
 }
 
-KERNEL void squared_error(const float *outputs, const float *targets, float *losses, float *delta,
-                          int rows, int columns) {
-    float weight = 2.f / ((float)rows * columns);
+KERNEL void squared_error(const float *outputs, const float *targets, const float *weights,
+                          float *losses, float *delta, int rows, int columns) {
     for (int r = 0; r < rows; r++, outputs += columns, targets += columns, delta += columns) {
-        float sum = 0.f;
+        float weight = weights[r] / columns, sum = 0.f;
 #pragma omp simd reduction(+ : sum)
         for (int c = 0; c < columns; c++) {
-            float error = outputs[c] - targets[c];
+            float error = weight == 0.f ? 0.f : outputs[c] - targets[c];
             sum += error * error;
-            delta[c] = weight * error;
+            delta[c] = 2.f * weight * error;
         }
-        losses[r] = sum / columns;
+        losses[r] = weight * sum;
     }
 }

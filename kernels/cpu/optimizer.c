@@ -1,9 +1,6 @@
 // Optimiser steps over the flat parameter buffer: clipping, decay and update in one pass.
 #include "common.h"
 
-// In the order of hpcdl.backends.base.StepScalars.
-enum { RATE, FIRST_CORRECTION, SECOND_CORRECTION, GRADIENT_SCALE };
-
 // The moments of a dead unit decay into denormal numbers, which some processors take a hundred
 // times longer over.
 INLINE float flushed(float x) { return fabsf(x) < 1e-32f ? 0.f : x; }

@@ -4,33 +4,45 @@
 
 // hpcdl reads each KERNEL's parameter types from its definition.
 #define KERNEL extern "C" __global__
+#define INLINE __device__ inline
+
+#include "../shared.h"
 
 constexpr int BLOCK = 256, WARP = 32, WARPS = BLOCK / WARP;
 constexpr unsigned ALL_LANES = 0xffffffff;
 
-__device__ inline long thread_index() { return (long)blockIdx.x * BLOCK + threadIdx.x; }
-__device__ inline int lane_index() { return threadIdx.x % WARP; }
-__device__ inline int warp_index() { return threadIdx.x / WARP; }
+INLINE long thread_index() { return (long)blockIdx.x * BLOCK + threadIdx.x; }
+INLINE int lane_index() { return threadIdx.x % WARP; }
+INLINE int warp_index() { return threadIdx.x / WARP; }
 
-// Written with comparisons that let NaN through, which fminf and fmaxf do not.
-__device__ inline float bounded(float x, float low, float high) {
-    x = x < low ? low : x;
-    return x > high ? high : x;
-}
-
-__device__ inline float warp_sum(float x) {
+INLINE float warp_sum(float x) {
     for (int step = WARP / 2; step > 0; step /= 2) x += __shfl_xor_sync(ALL_LANES, x, step);
     return x;
 }
 
-__device__ inline float warp_max(float x) {
+INLINE float warp_max(float x) {
     for (int step = WARP / 2; step > 0; step /= 2)
         x = fmaxf(x, __shfl_xor_sync(ALL_LANES, x, step));
     return x;
 }
 
+// Of one row, which a whole warp reads together.
+struct LogSoftmax {
+    float top, log_sum;
+
+    __device__ LogSoftmax(const float *scores, int columns) : top(scores[0]) {
+        for (int c = lane_index(); c < columns; c += WARP) top = fmaxf(top, scores[c]);
+        top = warp_max(top);
+        float sum = 0.f;
+        for (int c = lane_index(); c < columns; c += WARP) sum += expf(scores[c] - top);
+        log_sum = logf(warp_sum(sum));
+    }
+
+    __device__ float operator()(float score) const { return score - top - log_sum; }
+};
+
 // Gives every thread the sum over the threads of its block that have the same lane.
-__device__ inline float sum_across_warps(float x) {
+INLINE float sum_across_warps(float x) {
     __shared__ float parts[WARPS][WARP];
     __syncthreads();  // an earlier call may still be reading
     parts[warp_index()][lane_index()] = x;
@@ -59,32 +71,43 @@ struct ColumnWalk {
     }
 };
 
-__device__ inline double column_total(const float *partials, int column, int columns, int slices) {
+INLINE double column_total(const float *partials, int column, int columns, int slices) {
     double total = 0;
     for (long slice = 0; slice < slices; slice++) total += partials[slice * columns + column];
     return total;
 }
 
-// In the order of hpcdl.backends.base.ACTIVATIONS.
-enum { LINEAR, RELU, LEAKY, TANH, LOGISTIC };
+// An element's place in an array of [image][y][x][channel].
+struct Pixel {
+    int channel, x, y;
+    long image;
 
-__device__ inline float activate(int activation, float x) {
+    __device__ Pixel(long at, int height, int width, int channels)
+        : channel(at % channels),
+          x(at / channels % width),
+          y(at / channels / width % height),
+          image(at / channels / width / height) {}
+};
+
+// Calls visit(output pixel's index, place in the window) for each window that covers an input.
+template <class Visit>
+INLINE void for_windows_over(Pixel in, Window w, Visit visit) {
+    for (int ky = (in.y + w.top) % w.stride_y; ky < w.kernel_height; ky += w.stride_y)
+        for (int kx = (in.x + w.left) % w.stride_x; kx < w.kernel_width; kx += w.stride_x) {
+            int y = (in.y + w.top - ky) / w.stride_y, x = (in.x + w.left - kx) / w.stride_x;
+            if (0 <= y && y < w.out_height && 0 <= x && x < w.out_width)
+                visit((in.image * w.out_height + y) * w.out_width + x, ky * w.kernel_width + kx);
+        }
+}
+
+INLINE float logistic(float x) { return 1.f / (1.f + expf(-x)); }
+
+INLINE float activate(int activation, float x) {
     switch (activation) {
         case RELU: return x < 0.f ? 0.f : x;
         case LEAKY: return x < 0.f ? 0.1f * x : x;
         case TANH: return tanhf(x);
-        case LOGISTIC: return 1.f / (1.f + expf(-x));
+        case LOGISTIC: return logistic(x);
         default: return x;
-    }
-}
-
-// The activation's derivative, from its output.
-__device__ inline float slope(int activation, float y) {
-    switch (activation) {
-        case RELU: return y > 0.f ? 1.f : 0.f;
-        case LEAKY: return y > 0.f ? 1.f : 0.1f;
-        case TANH: return 1.f - y * y;
-        case LOGISTIC: return y * (1.f - y);
-        default: return 1.f;
     }
 }

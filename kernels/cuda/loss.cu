@@ -1,32 +1,36 @@
-// Losses, one warp per row. Each writes every row's loss, and the gradient of their mean.
+// Losses, one warp per row. Each writes every row's weighted loss, and the gradient of their sum.
+// A row of weight 0 is not read.
 #include "common.cuh"
 
-KERNEL void cross_entropy(const float *scores, const int *labels, float *losses, float *delta,
-                          int rows, int columns) {
+INLINE void clear_row(float *loss, float *delta, int columns) {
+    for (int c = lane_index(); c < columns; c += WARP) delta[c] = 0.f;
+    if (lane_index() == 0) *loss = 0.f;
+}
+
+KERNEL void cross_entropy(const float *scores, const int *labels, const float *weights,
+                          float *losses, float *delta, int rows, int columns) {
     long r = thread_index() / WARP;
     if (r >= rows) return;
     scores += r * columns;
     delta += r * columns;
-    float top = scores[0], sum = 0.f;
-    for (int c = lane_index(); c < columns; c += WARP) top = fmaxf(top, scores[c]);
-    top = warp_max(top);
-    for (int c = lane_index(); c < columns; c += WARP) sum += expf(scores[c] - top);
-    sum = warp_sum(sum);
+    if (weights[r] == 0.f) return clear_row(losses + r, delta, columns);
+    LogSoftmax log_softmax(scores, columns);
     for (int c = lane_index(); c < columns; c += WARP)
-        delta[c] = (expf(scores[c] - top) / sum - (c == labels[r])) / rows;
-    if (lane_index() == 0) losses[r] = logf(sum) + (top - scores[labels[r]]);
+        delta[c] = weights[r] * (expf(log_softmax(scores[c])) - (c == labels[r]));
+    if (lane_index() == 0) losses[r] = -weights[r] * log_softmax(scores[labels[r]]);
 }
 
-KERNEL void squared_error(const float *outputs, const float *targets, float *losses, float *delta,
-                          int rows, int columns) {
+KERNEL void squared_error(const float *outputs, const float *targets, const float *weights,
+                          float *losses, float *delta, int rows, int columns) {
     long r = thread_index() / WARP;
     if (r >= rows) return;
-    float weight = 2.f / ((float)rows * columns), sum = 0.f;
+    if (weights[r] == 0.f) return clear_row(losses + r, delta + r * columns, columns);
+    float weight = weights[r] / columns, sum = 0.f;
     for (long at = r * columns + lane_index(); at < (r + 1) * columns; at += WARP) {
         float error = outputs[at] - targets[at];
         sum += error * error;
-        delta[at] = weight * error;
+        delta[at] = 2.f * weight * error;
     }
     sum = warp_sum(sum);
-    if (lane_index() == 0) losses[r] = sum / columns;
+    if (lane_index() == 0) losses[r] = weight * sum;
 }

@@ -2,9 +2,6 @@
 // `scalars` in device memory, because a graph freezes a kernel's arguments.
 #include "common.cuh"
 
-// In the order of hpcdl.backends.base.StepScalars.
-enum { RATE, FIRST_CORRECTION, SECOND_CORRECTION, GRADIENT_SCALE };
-
 // Any number of blocks; each stores one partial sum.
 KERNEL void square_sums(const float *gradients, float *sums, long count) {
     float sum = 0.f;

@@ -76,7 +76,7 @@ def kernel_library(source=None, names=None):
         driver = driver_folder() / "libcuda.so.1"
         run("g++", "-shared", folder / "kernels.o", driver, "-o", folder / "kernels.so")
 
-    texts = [unit, *sources(source_folder("cuda"), "*.cu*"), *sources(HERE, "*.h")]
+    texts = [unit, *sources(source_folder("cuda"), "*.cu*", "../*.h"), *sources(HERE, "*.h")]
     return cached("kernels", texts, make) / "kernels.so"
 
 

@@ -25,7 +25,7 @@ inline float __shfl_xor_sync(unsigned, float value, int lanes) {
 // A launch's arguments come packed, each at its natural alignment.
 template <class T>
 UNCHECKED T next_argument(const char *packed, size_t &offset) {
-    offset = (offset + sizeof(T) - 1) / sizeof(T) * sizeof(T) + sizeof(T);
+    offset = (offset + alignof(T) - 1) / alignof(T) * alignof(T) + sizeof(T);
     return packed ? *reinterpret_cast<const T *>(packed + offset - sizeof(T)) : T{};
 }
 

@@ -1,4 +1,4 @@
-"""The ops that take several launches on a GPU, because they sum across blocks."""
+"""The ops that take several launches on a GPU."""
 
 import math
 
@@ -8,9 +8,13 @@ from hpcdl.backends.base import (
     NORM_MOMENTUM,
     Activation,
     Array,
+    LstmArrays,
     NormArrays,
+    Padding,
+    Transcripts,
+    Window,
 )
-from hpcdl.backends.compiled import WARP
+from hpcdl.backends.compiled import WARP, padding_arguments
 from hpcdl.backends.cuda.device import BLOCK, CudaDevice
 
 # Enough blocks to fill a large GPU, few enough that one thread adds up their sums quickly.
@@ -27,9 +31,9 @@ class CudaBackend(CudaDevice):
         """Threads, slices and two arrays of partial sums for a ColumnWalk (see common.cuh)."""
         slices = min(math.ceil(rows / ROWS_PER_SLICE), MOST_SLICES)
         size = slices * columns
-        if self._sums.size < 2 * size:
+        if self._sums.size < 2 * MOST_SLICES * columns:
             # Only in a model's first step. The smaller array stays valid for graphs that use it.
-            self._sums = self.zeros((2 * size,))
+            self._sums = self.zeros((2 * MOST_SLICES * columns,))
         threads = BLOCK * slices * math.ceil(columns / WARP)
         return threads, slices, (self._sums[:size], self._sums[size : 2 * size])
 
@@ -42,34 +46,113 @@ class CudaBackend(CudaDevice):
         self._launch("bias_gradients", columns, sums, bias_gradient, columns, slices)
 
     def batchnorm_forward(
-        self, x: Array, y: Array, norm: NormArrays, activation: Activation, training: bool
+        self,
+        x: Array,
+        y: Array,
+        norm: NormArrays,
+        activation: Activation,
+        training: bool,
+        padding: Padding | None = None,
     ) -> None:
-        (rows, columns), kind = x.shape, ACTIVATIONS.index(activation)
-        threads, slices, sums = self._column_walk(rows, columns)
-        used = norm.mean, norm.inverse_deviation
+        threads, slices, sums = self._column_walk(*x.shape)
+        rows, used = (
+            (*padding_arguments(len(x), padding), *x.shape),
+            (norm.mean, norm.inverse_deviation),
+        )
         if training:
-            self._launch("batchnorm_moment_sums", threads, x, *sums, rows, columns, slices)
+            self._launch("batchnorm_moment_sums", threads, x, *sums, *rows, slices)
         self._launch(
             "batchnorm_statistics",
-            columns,
+            x.shape[1],
             *(x, *sums, norm.running_mean, norm.running_variance, *used),
-            *(rows, columns, slices, training, NORM_MOMENTUM, NORM_EPSILON),
+            *(*rows, slices, training, NORM_MOMENTUM, NORM_EPSILON),
         )
         arrays = x, y, norm.scale, norm.shift, *used
-        self._launch("batchnorm_normalise", x.size, *arrays, rows, columns, kind)
+        self._launch("batchnorm_normalise", x.size, *arrays, *rows, ACTIVATIONS.index(activation))
 
     def batchnorm_backward(
-        self, delta: Array, x: Array, y: Array, norm: NormArrays, activation: Activation
+        self,
+        delta: Array,
+        x: Array,
+        y: Array,
+        norm: NormArrays,
+        activation: Activation,
+        padding: Padding | None = None,
     ) -> None:
-        (rows, columns), kind = x.shape, ACTIVATIONS.index(activation)
-        threads, slices, sums = self._column_walk(rows, columns)
-        gradients = norm.scale_gradient, norm.shift_gradient
+        threads, slices, sums = self._column_walk(*x.shape)
+        rows, kind = (*padding_arguments(len(x), padding), *x.shape), ACTIVATIONS.index(activation)
         arrays: tuple[Array, ...] = delta, x, y, norm.mean, *sums
-        self._launch("batchnorm_delta_sums", threads, *arrays, rows, columns, slices, kind)
-        arrays = *sums, norm.inverse_deviation, *gradients
-        self._launch("batchnorm_gradients", columns, *arrays, columns, slices)
-        arrays = delta, x, norm.scale, norm.mean, norm.inverse_deviation, *gradients
-        self._launch("batchnorm_input_delta", x.size, *arrays, rows, columns)
+        self._launch("batchnorm_delta_sums", threads, *arrays, *rows, slices, kind)
+        arrays = *sums, norm.inverse_deviation, norm.scale_gradient, norm.shift_gradient
+        self._launch("batchnorm_gradients", x.shape[1], *arrays, *rows, slices)
+        arrays = delta, x, norm.scale, norm.mean, norm.inverse_deviation, *sums
+        self._launch("batchnorm_input_delta", x.size, *arrays, *rows)
+
+    def conv_workspace(self, window: Window) -> Array:
+        return self.zeros((window.windows, window.patch_size))
+
+    def conv_forward(
+        self, x: Array, weight: Array, y: Array, window: Window, workspace: Array
+    ) -> None:
+        patches = workspace[: window.windows]
+        self._launch("unfold", patches.size, x, patches, window)
+        self.matmul(patches, weight, y, transpose_b=True)
+
+    def conv_backward(
+        self,
+        x: Array,
+        weight: Array,
+        dy: Array,
+        weight_gradient: Array,
+        dx: Array | None,
+        window: Window,
+        workspace: Array,
+    ) -> None:
+        patches = workspace[: window.windows]  # as the forward pass left them
+        self.matmul(dy, patches, weight_gradient, transpose_a=True)
+        if dx is not None:
+            self.matmul(dy, weight, patches)
+            self._launch("fold", dx.size, patches, dx, window)
+
+    def lstm_forward(
+        self, lstm: LstmArrays, y: Array, padding: Padding, reset: Array | None, reverse: bool
+    ) -> None:
+        (lanes, size), threads = lstm.hidden.shape, lstm.hidden.size
+        state = lstm.hidden, lstm.cell
+        self._launch("lstm_reset", threads, *state, reset, lanes, size)
+        arrays = lstm.gates, lstm.recurrent, lstm.input_bias, lstm.hidden_bias, *state
+        outputs = lstm.old_hidden, lstm.old_cell, y, padding.lengths
+        sizes = lanes, size, size * reverse, y.shape[1]
+        for step in range(padding.steps)[:: -1 if reverse else 1]:
+            self.matmul(lstm.hidden, lstm.weight, lstm.recurrent, transpose_b=True)
+            self._launch("lstm_step", threads, *arrays, *outputs, step, *sizes)
+
+    def lstm_backward(self, lstm: LstmArrays, dy: Array, padding: Padding, reverse: bool) -> None:
+        (lanes, size), threads = lstm.hidden.shape, lstm.hidden.size
+        deltas = lstm.hidden_delta, lstm.cell_delta
+        self._launch("lstm_reset", threads, *deltas, None, lanes, size)
+        arrays = lstm.gates, lstm.old_cell, *deltas, dy, padding.lengths
+        sizes = lanes, size, size * reverse, dy.shape[1]
+        for step in range(padding.steps)[:: 1 if reverse else -1]:
+            self._launch("lstm_step_backward", threads, *arrays, step, *sizes)
+            self.matmul(lstm.gates[step * lanes : (step + 1) * lanes], lstm.weight, deltas[0])
+
+    def ctc_loss(
+        self,
+        scores: Array,
+        padding: Padding,
+        transcripts: Transcripts,
+        weights: Array,
+        losses: Array,
+        delta: Array,
+        workspace: Array,
+    ) -> None:
+        lanes, most_labels = transcripts.labels.shape
+        arrays = delta, *transcripts, padding.lengths
+        sizes = padding.steps, lanes, scores.shape[1], most_labels
+        self._launch("ctc_log_softmax", WARP * len(scores), scores, delta, *scores.shape)
+        self._launch("ctc_paths", 2 * lanes * BLOCK, *arrays, workspace, *sizes)
+        self._launch("ctc_gradient", delta.size, *arrays, weights, workspace, losses, *sizes)
 
     def clip_norm(self, gradients: Array, scalars: Array, limit: float) -> None:
         blocks = min(math.ceil(gradients.size / (4 * BLOCK)), MOST_SLICES)

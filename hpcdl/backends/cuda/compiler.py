@@ -12,7 +12,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from hpcdl.backends.signatures import source_folder
+from hpcdl.backends.signatures import source_folder, sources
 from hpcdl.errors import UserError
 from hpcdl.files import cache_folder, explained, written_whole
 
@@ -34,7 +34,7 @@ def whole_source() -> str:
 def cubin(architecture: str) -> bytes:
     """The kernels for an architecture such as "sm_90"."""
     key = hashlib.sha256(" ".join(FLAGS).encode())
-    for source in sorted(source_folder("cuda").glob("*.cu*")):
+    for source in sources("cuda"):
         key.update(source.read_bytes())
     path = cache_folder("kernels") / f"{architecture}-{key.hexdigest()[:24]}.cubin"
     if not path.exists():

@@ -9,13 +9,13 @@ import numpy as np
 from numpy.typing import DTypeLike
 from pycuda import driver
 
-from hpcdl.backends.base import Array, Mirror, Shape
+from hpcdl.backends.base import Array, Mirror, Shape, Window
 from hpcdl.backends.compiled import CompiledBackend
 from hpcdl.backends.cuda.compiler import cubin
 from hpcdl.backends.cuda.cublas import Cublas
 from hpcdl.backends.cuda.graph import Graph
 from hpcdl.backends.cuda.memory import DeviceArray, PinnedMirror
-from hpcdl.backends.signatures import signatures
+from hpcdl.backends.signatures import WINDOW_LAYOUT, Parameter, signatures
 from hpcdl.errors import UserError
 
 BLOCK = 256  # as in kernels/cuda/common.cuh
@@ -45,7 +45,7 @@ class CudaDevice(CompiledBackend):
             self._signatures = signatures("cuda")
             self._kernels = {
                 name: module.get_function(name).prepare(
-                    ["P" if each.is_array else each.dtype.char for each in parameters]
+                    ["P" if each.is_array else each.dtype for each in parameters]
                 )
                 for name, parameters in self._signatures.items()
             }
@@ -73,6 +73,11 @@ class CudaDevice(CompiledBackend):
         graph = Graph(ops, self._stream.handle)
         self._release_later(graph.close)
         return graph
+
+    def padded_steps(self, steps: int) -> int:
+        # Eight sizes for each doubling: at most an eighth is wasted, and a few dozen graphs serve.
+        unit = max(8, 1 << max(steps.bit_length() - 4, 0))
+        return math.ceil(steps / unit) * unit
 
     def zeros(self, shape: Shape, dtype: DTypeLike | None = None) -> Array:
         dtype = np.dtype(dtype or np.float32)
@@ -102,15 +107,17 @@ class CudaDevice(CompiledBackend):
         self._cublas.matmul(a, b, out, transpose_a, transpose_b)
 
     def _launch(self, kernel: str, threads: int, *arguments: Array | float) -> None:
-        values = []
-        for parameter, argument in zip(self._signatures[kernel], arguments, strict=True):
-            if not isinstance(argument, DeviceArray):
-                if parameter.is_array:
-                    raise TypeError(f"{kernel} needs a device array, not {type(argument)}")
-                values.append(argument)
-            elif parameter.is_array and argument.dtype == parameter.dtype:
-                values.append(argument.address)
-            else:
-                raise TypeError(f"{kernel} cannot take an array of {argument.dtype} there")
+        parameters = self._signatures[kernel]
+        values = [_packed(*pair) for pair in zip(parameters, arguments, strict=True)]
         grid = math.ceil(threads / BLOCK), 1
         self._kernels[kernel].prepared_async_call(grid, (BLOCK, 1, 1), self._stream, *values)
+
+
+def _packed(parameter: Parameter, argument: Array) -> object:
+    if not parameter.is_array:
+        return WINDOW_LAYOUT.pack(*argument) if isinstance(argument, Window) else argument
+    if argument is None:
+        return 0
+    if not isinstance(argument, DeviceArray) or argument.dtype != parameter.dtype:
+        raise TypeError(f"expected a device array of {parameter.dtype}, not {argument!r}")
+    return argument.address

@@ -55,8 +55,8 @@ class PinnedMirror(Mirror):
         flags = driver.event_flags.BLOCKING_SYNC | driver.event_flags.DISABLE_TIMING
         self._copied = driver.Event(flags)
 
-    def upload(self) -> None:
-        driver.memcpy_htod_async(self._array.address, self.host, self._stream)
+    def upload(self, rows: int | None = None) -> None:
+        driver.memcpy_htod_async(self._array.address, self.host[:rows], self._stream)
         self._copied.record(self._stream)
 
     def download(self) -> None:

@@ -1,97 +1,134 @@
-"""What importers of array files share: reading a stream in pieces, and pairing x with y."""
+"""Files of named arrays, npz and HDF5 alike: as samples, or as one recording each."""
 
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
-from typing import IO, TypeAlias
+from pathlib import Path
+from typing import Protocol, TypeAlias
 
 import numpy as np
 
-from hpcdl.backends.base import HostArray, Shape
+from hpcdl.backends.base import HostArray
+from hpcdl.data.importers.common import Watcher, groups_of, import_each, round_sleep
+from hpcdl.data.importers.streams import ArrayStream
+from hpcdl.data.labels import class_column, guess_task, label_name
+from hpcdl.data.manifest import TaskName
+from hpcdl.data.preprocessing import ArraySettings
 from hpcdl.data.writer import ShardWriter
-from hpcdl.errors import UserError
+from hpcdl.errors import UserError, some
 
-PIECE_BYTES = 8 << 20
-MOST_SAMPLE_BYTES = 1 << 30
-
-Progress: TypeAlias = Callable[[float], None]  # is told the share of the work that is done
+NOT_SLEEP = {"0", "w", "wake", "-1"}
 
 
-def no_progress(share: float) -> None:
-    pass
+class ArrayFile(Protocol):
+    def names(self) -> list[str]: ...
+
+    def stream(self, key: str, transpose: bool) -> ArrayStream:
+        """A single number comes as an array of one."""
+
+
+Opener: TypeAlias = Callable[[Path], AbstractContextManager[ArrayFile]]
 
 
 @dataclass(frozen=True)
-class ArrayStream:
-    """An array whose rows are read once, in order."""
-
-    name: str
-    shape: Shape
-    dtype: np.dtype[np.generic]
-    take: Callable[[int], HostArray]  # the next so many rows
-
-    @classmethod
-    def from_bytes(
-        cls, name: str, shape: Shape, dtype: np.dtype[np.generic], stream: IO[bytes]
-    ) -> "ArrayStream":
-        def take(rows: int) -> HostArray:
-            data = stream.read(rows * array.row_bytes)
-            if len(data) < rows * array.row_bytes:
-                raise UserError(
-                    f"{name} is cut short: its header promises {shape[0]:,} samples. "
-                    "Copy or download it again."
-                )
-            return np.frombuffer(data, dtype).reshape(rows, *shape[1:])
-
-        array = cls(name, shape, dtype, take)
-        return array
-
-    @classmethod
-    def from_array(cls, name: str, array: HostArray) -> "ArrayStream":
-        """For anything that is read as it is sliced, such as a memory map."""
-        done = 0
-
-        def take(rows: int) -> HostArray:
-            nonlocal done
-            done += rows
-            return np.asarray(array[done - rows : done])
-
-        return cls(name, array.shape, array.dtype, take)
-
-    def __post_init__(self) -> None:
-        if not self.shape or min(self.shape) <= 0 or not self.dtype.itemsize:
-            raise UserError(f"{self.name} holds no samples: its shape is {self.shape}.")
-        if self.row_bytes > MOST_SAMPLE_BYTES:
-            raise UserError(
-                f"{self.name} claims samples of shape {self.shape[1:]}, which is over the limit "
-                f"of {MOST_SAMPLE_BYTES >> 30} GiB each. Is the file damaged?"
-            )
-
-    @property
-    def row_bytes(self) -> int:
-        return math.prod(self.shape[1:]) * self.dtype.itemsize
-
-    def pieces(self) -> Iterator[HostArray]:
-        step = max(1, PIECE_BYTES // self.row_bytes)
-        for start in range(0, self.shape[0], step):
-            yield self.take(min(step, self.shape[0] - start))
+class ArrayOptions:
+    x: str = "x"
+    y: str | None = "y"  # None for unlabelled data
+    sequence: bool = False
+    group: str | None = None
+    task: TaskName | None = None
+    trim_wake: int | None = None
+    transpose: bool = False  # x has its axes the other way round, the samples last
 
 
-def append_streams(
-    writer: ShardWriter,
-    x: ArrayStream,
-    y: ArrayStream | None,
-    source: str,
-    group: str | None,
-    progress: Progress,
+def import_arrays(
+    paths: Sequence[Path],
+    out: Path,
+    opener: Opener,
+    options: ArrayOptions,
+    watcher: Watcher = Watcher(),
 ) -> None:
-    if y is not None and y.shape[0] != x.shape[0]:
-        raise UserError(
-            f"{x.name} has {x.shape[0]:,} samples, but {y.name} has {y.shape[0]:,} labels. "
-            "They must match along the first axis."
+    if options.trim_wake is not None and not (options.sequence and options.y):
+        raise UserError("--trim-wake needs --sequence, and labels.")
+    groups = groups_of(paths, options.group)
+    task = options.task or guess_task(_all_labels(paths, opener, options.y))
+    with ShardWriter(out, task=task) as writer:
+
+        def add(path: Path) -> None:
+            with opener(path) as file:
+                shares = _append(writer, path, file, options, groups[path])
+                for share in shares:
+                    if len(paths) == 1:
+                        watcher.progress(share)
+
+        import_each(writer, paths, add, watcher)
+
+
+def _append(
+    writer: ShardWriter, path: Path, file: ArrayFile, options: ArrayOptions, group: str | None
+) -> Iterator[float]:
+    """Yields the share of the file that is done."""
+    x = file.stream(_key(path, file, options.x, "--x"), options.transpose)
+    y = file.stream(_key(path, file, options.y, "--y"), False) if options.y else None
+    if y:
+        x.check_paired(y)
+    rate = _rate(file) if options.sequence else None
+    settings = ArraySettings(options.x, rate, options.transpose)
+    if isinstance(first := writer.preprocessing, ArraySettings) and first != settings:
+        raise UserError(f"{path} has fs = {rate}, but the files before it have {first.rate}.")
+    kept = slice(0, x.shape[0])
+    if y and options.trim_wake is not None:
+        labels = class_column(y.take(y.shape[0]))
+        is_asleep = np.array(
+            [label_name(each).lower() not in NOT_SLEEP for each in labels.tolist()]
         )
+        kept, y = (
+            round_sleep(is_asleep, options.trim_wake, path),
+            ArrayStream.from_array(y.name, labels),
+        )
+
     done = 0
     for piece in x.pieces():
-        writer.append(piece, y.take(len(piece)) if y else None, group=group, source=source)
+        part = slice(max(kept.start - done, 0), max(kept.stop - done, 0))
+        targets = y.take(len(piece))[part] if y else None
+        if not options.sequence:
+            writer.append(piece, targets, group=group, source=str(path))
+        elif len(piece[part]):
+            steps = _as_signal(piece[part]) if rate else piece[part]
+            later = done > kept.start
+            writer.append_recording(steps, targets, group=group, source=str(path), continues=later)
         done += len(piece)
-        progress(done / x.shape[0])
+        yield done / x.shape[0]
+    writer.preprocessing = settings
+
+
+def _rate(file: ArrayFile) -> float | None:
+    """The usual per-night files hold raw signals, and give their sampling rate as `fs`."""
+    key = next((key for key in file.names() if key.lower() == "fs"), None)
+    if key and (rates := file.stream(key, False)).dtype.kind in "iuf":
+        return float(rates.take(1).flat[0])
+    return None
+
+
+def _as_signal(steps: HostArray) -> HostArray:
+    """[step][sample][channel], from that, from [step][channel][sample] or from one channel."""
+    if steps.ndim == 2:
+        return steps[:, :, None]
+    return steps.swapaxes(1, 2) if steps.ndim == 3 and steps.shape[1] < steps.shape[2] else steps
+
+
+def _key(path: Path, file: ArrayFile, wanted: str, option: str) -> str:
+    keys, wanted = file.names(), wanted.lstrip("/")
+    matches = [wanted] if wanted in keys else [key for key in keys if key.lower() == wanted.lower()]
+    if len(matches) != 1:
+        raise UserError(
+            f"{path} has no array {wanted!r}. It holds: {some(keys) or 'none'}. "
+            f"Name one with {option}."
+        )
+    return matches[0]
+
+
+def _all_labels(paths: Sequence[Path], opener: Opener, key: str | None) -> Iterator[HostArray]:
+    for path in paths if key else ():
+        with suppress(UserError), opener(path) as file:  # the import itself reports it
+            yield from file.stream(_key(path, file, str(key), "--y"), False).pieces()

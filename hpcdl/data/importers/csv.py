@@ -9,7 +9,7 @@ from typing import TypeAlias
 import numpy as np
 
 from hpcdl.backends.base import HostArray
-from hpcdl.data.importers.arrays import Progress, no_progress
+from hpcdl.data.importers.common import Watcher
 from hpcdl.data.importers.numbers import FLOAT32_MAX, decimal_mark, is_number, parse_number
 from hpcdl.data.importers.table import Table, tidy
 from hpcdl.data.labels import guess_task, label_name
@@ -31,22 +31,24 @@ def import_csv(
     group: str | None = None,
     task: TaskName | None = None,
     decimal: str | None = None,
-    progress: Progress = no_progress,
+    features: Sequence[str] = (),
+    watcher: Watcher = Watcher(),
 ) -> None:
-    """Every named column that is not a label, the group or dropped is a feature."""
+    """Unless `features` are given, every named column that has no other use is one."""
     others = [*drop, *([group] if group else [])]
-    table = Table(path, [*labels, *others])
+    table = Table(path, [*labels, *others, *features])
     label_columns = [table.column(name) for name in labels]
     taken = {*label_columns, *map(table.column, others)}
-    features = [index for index, name in enumerate(table.names) if name and index not in taken]
-    _check_features(table, features)
+    rest = [index for index, name in enumerate(table.names) if name and index not in taken]
+    inputs = [table.column(name) for name in features] or rest
+    _check_features(table, inputs)
 
-    reader = _CellReader(table, features + label_columns, decimal)
+    reader = _CellReader(table, inputs + label_columns, decimal)
     if label_columns and task is None:
         task = reader.guess_task(label_columns)
     if task == "classify" and len(label_columns) > 1:
         raise UserError("classes need a single --label. Several make a regression task.")
-    names = [table.names[index] for index in features]
+    names = [table.names[index] for index in inputs]
     targets = [table.names[index] for index in label_columns]
     with ShardWriter(out, task=task, features=names, targets=targets) as writer:
         done = 0
@@ -57,9 +59,9 @@ def import_csv(
             elif label_columns:
                 y = reader.numbers(rows, label_columns)
             groups = reader.texts(rows, table.column(group)) if group else None
-            writer.append(reader.numbers(rows, features), y, group=groups, source=str(path))
+            writer.append(reader.numbers(rows, inputs), y, group=groups, source=str(path))
             done += len(rows)
-            progress(done / reader.row_count)
+            watcher.progress(done / reader.row_count)
 
 
 def _check_features(table: Table, features: list[int]) -> None:

@@ -12,7 +12,8 @@ from typing import IO, cast
 import numpy as np
 
 from hpcdl.backends.base import HostArray
-from hpcdl.data.importers.arrays import ArrayStream, Progress, append_streams, no_progress
+from hpcdl.data.importers.common import Watcher
+from hpcdl.data.importers.streams import ArrayStream
 from hpcdl.data.labels import guess_task
 from hpcdl.data.manifest import TaskName
 from hpcdl.data.writer import ShardWriter
@@ -27,7 +28,7 @@ def import_idx(
     labels: Path,
     out: Path,
     task: TaskName | None = None,
-    progress: Progress = no_progress,
+    watcher: Watcher = Watcher(),
 ) -> None:
     if task is None:
         with _opened(labels) as y:
@@ -35,8 +36,13 @@ def import_idx(
     with _opened(images) as x, _opened(labels) as y:
         if len(x.shape) == 1 and len(y.shape) > 1:
             raise UserError(f"{images} holds labels and {labels} images. Give the images first.")
+        x.check_paired(y)
         with ShardWriter(out, task=task) as writer:
-            append_streams(writer, x, y, str(images), None, progress)
+            done = 0
+            for piece in x.pieces():
+                writer.append(piece, y.take(len(piece)), source=str(images))
+                done += len(piece)
+                watcher.progress(done / x.shape[0])
 
 
 @contextmanager

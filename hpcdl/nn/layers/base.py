@@ -3,14 +3,15 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
-from hpcdl.backends.base import Array, Backend, HostArray, Shape
-from hpcdl.config import Settings
+from hpcdl.backends.base import Array, Backend, HostArray, Padding, Shape
+from hpcdl.config import SettingError, Settings
 
 Initialiser: TypeAlias = Callable[[np.random.Generator, Shape], HostArray]
+Steps = TypeVar("Steps", int, HostArray)
 
 
 def constant(value: float) -> Initialiser:
@@ -33,32 +34,75 @@ class Tensor:
     gradient: Array = None
 
 
-class Layer(ABC):
-    """Made from its options and the shape of one input, before any memory exists.
+class Slot(NamedTuple):
+    """Where in a network a layer goes."""
 
-    `outputs` is the width that the dataset asks of the last layer. Arrays have one row per
-    sample, followed by the input or output shape.
+    key: str  # such as "layers.2", for messages
+    input_shape: Shape  # of one row
+    outputs: int  # the width that the dataset asks of the last layer
+    kind: str = "samples"  # or "recordings" or "utterances"
+
+    def refusal(self, problem: str) -> SettingError:
+        return SettingError(self.key, f"{problem} Its input is {list(self.input_shape)}.")
+
+
+class Capacity(NamedTuple):
+    """The largest batch. Separate samples are lanes of one step."""
+
+    lanes: int
+    steps: int = 1
+    trainable: bool = True
+
+    @property
+    def rows(self) -> int:
+        return self.lanes * self.steps
+
+
+class Pass(NamedTuple):
+    """What a layer knows of the batch at its input."""
+
+    training: bool
+    rows: int
+    key: Array  # for dropout
+    padding: Padding | None = None  # for sequences
+    reset: Array | None = None
+    delta_limit: float = 0.0
+
+
+class Layer(ABC):
+    """Made from its options and its slot, before any memory exists.
+
+    Arrays have one row per sample or step, followed by the input or output shape. Rows that are
+    padding come in as 0, in `x` and in `dy`, and whatever a layer writes there is cleared.
     """
 
-    Options: ClassVar[type[Settings]]
+    Options: ClassVar[type[Settings]] = Settings
+    needs_numpy: ClassVar[bool] = False  # it computes on the arrays itself, and so not on a GPU
     ops: Backend
 
-    def __init__(self, options: Any, input_shape: Shape, outputs: int) -> None:
-        self.options = options
-        self.input_shape = self.output_shape = input_shape
+    def __init__(self, options: Any, slot: Slot) -> None:
+        self.options, self.slot = options, slot
+        self.input_shape = self.output_shape = slot.input_shape
         self.tensors: dict[str, Tensor] = {}
 
     def add(self, name: str, shape: Shape, start: Initialiser, trainable: bool = True) -> Tensor:
         self.tensors[name] = Tensor(shape, start, trainable)
         return self.tensors[name]
 
-    def allocate(self, rows: int) -> None:  # noqa: B027
-        """Takes from `self.ops` any working memory that batches of up to `rows` need."""
+    def allocate(self, capacity: Capacity) -> None:  # noqa: B027
+        """Takes from `self.ops` any working memory that it needs."""
+
+    def output_steps(self, steps: Steps) -> Steps:
+        """How many steps come out. Only layers that stride along time change this and the next."""
+        return steps
+
+    def output_pass(self, batch: Pass) -> Pass:
+        return batch
 
     @abstractmethod
-    def forward(self, x: Array, y: Array, training: bool) -> None:
+    def forward(self, x: Array, y: Array, batch: Pass) -> None:
         """Fills `y`."""
 
     @abstractmethod
-    def backward(self, x: Array, y: Array, dy: Array, dx: Array | None) -> None:
+    def backward(self, x: Array, y: Array, dy: Array, dx: Array | None, batch: Pass) -> None:
         """Fills the tensors' gradients, and `dx` unless it is None. May overwrite `dy`."""

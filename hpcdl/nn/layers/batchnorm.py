@@ -1,8 +1,8 @@
 """Batch normalisation as a layer of its own."""
 
-from hpcdl.backends.base import Activation, Array, Shape
+from hpcdl.backends.base import Activation, Array
 from hpcdl.config import Settings
-from hpcdl.nn.layers.base import Layer
+from hpcdl.nn.layers.base import Capacity, Layer, Pass, Slot
 from hpcdl.nn.layers.finish import Normaliser
 
 
@@ -12,18 +12,18 @@ class BatchNorm(Layer):
     class Options(Settings, frozen=True):
         activation: Activation = "linear"
 
-    def __init__(self, options: Options, input_shape: Shape, outputs: int) -> None:
-        super().__init__(options, input_shape, outputs)
-        self.norm = Normaliser(self, input_shape[-1], options.activation)
+    def __init__(self, options: Options, slot: Slot) -> None:
+        super().__init__(options, slot)
+        self.norm = Normaliser(self, slot.input_shape[-1], options.activation)
 
-    def allocate(self, rows: int) -> None:
+    def allocate(self, capacity: Capacity) -> None:
         self.norm.allocate()
 
-    def forward(self, x: Array, y: Array, training: bool) -> None:
-        self.norm.forward(self._matrix(x), self._matrix(y), training)
+    def forward(self, x: Array, y: Array, batch: Pass) -> None:
+        self.norm.forward(self._matrix(x), self._matrix(y), batch)
 
-    def backward(self, x: Array, y: Array, dy: Array, dx: Array | None) -> None:
-        self.norm.backward(self._matrix(dy), self._matrix(x), self._matrix(y))
+    def backward(self, x: Array, y: Array, dy: Array, dx: Array | None, batch: Pass) -> None:
+        self.norm.backward(self._matrix(dy), self._matrix(x), self._matrix(y), batch)
         if dx is not None:
             self.ops.copy(dx, dy)
 

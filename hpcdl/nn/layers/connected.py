@@ -2,9 +2,9 @@
 
 import math
 
-from hpcdl.backends.base import Activation, Array, Shape
+from hpcdl.backends.base import Activation, Array
 from hpcdl.config import Count, Settings
-from hpcdl.nn.layers.base import Layer, uniform
+from hpcdl.nn.layers.base import Capacity, Layer, Pass, Slot, uniform
 from hpcdl.nn.layers.finish import Finish
 
 
@@ -16,23 +16,23 @@ class Connected(Layer):
         batchnorm: bool = False
         activation: Activation = "linear"
 
-    def __init__(self, options: Options, input_shape: Shape, outputs: int) -> None:
-        super().__init__(options, input_shape, outputs)
-        fan_in, size = math.prod(input_shape), options.size or outputs
+    def __init__(self, options: Options, slot: Slot) -> None:
+        super().__init__(options, slot)
+        fan_in, size = math.prod(slot.input_shape), options.size or slot.outputs
         self.output_shape = (size,)
         self.weight = self.add("weight", (size, fan_in), uniform(fan_in))
         self.finish = Finish(self, size, fan_in, options.batchnorm, options.activation)
 
-    def allocate(self, rows: int) -> None:
-        self.finish.allocate(rows)
+    def allocate(self, capacity: Capacity) -> None:
+        self.finish.allocate(capacity.rows)
 
-    def forward(self, x: Array, y: Array, training: bool) -> None:
+    def forward(self, x: Array, y: Array, batch: Pass) -> None:
         x = x.reshape(len(x), -1)
         self.ops.matmul(x, self.weight.value, self.finish.product(y), transpose_b=True)
-        self.finish.forward(y, training)
+        self.finish.forward(y, batch)
 
-    def backward(self, x: Array, y: Array, dy: Array, dx: Array | None) -> None:
-        self.finish.backward(y, dy)
+    def backward(self, x: Array, y: Array, dy: Array, dx: Array | None, batch: Pass) -> None:
+        self.finish.backward(y, dy, batch)
         self.ops.matmul(dy, x.reshape(len(x), -1), self.weight.gradient, transpose_a=True)
         if dx is not None:
             self.ops.matmul(dy, self.weight.value, dx.reshape(len(x), -1))

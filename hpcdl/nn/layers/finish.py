@@ -1,7 +1,7 @@
 """What follows a layer's product: a bias or a batchnorm, fused with the activation."""
 
 from hpcdl.backends.base import Activation, Array, NormArrays
-from hpcdl.nn.layers.base import Layer, constant, uniform
+from hpcdl.nn.layers.base import Layer, Pass, constant, uniform
 
 
 class Normaliser:
@@ -27,11 +27,15 @@ class Normaliser:
             shift_gradient=self._shift.gradient,
         )
 
-    def forward(self, x: Array, y: Array, training: bool) -> None:
-        self._layer.ops.batchnorm_forward(x, y, self._arrays, self._activation, training)
+    def forward(self, x: Array, y: Array, batch: Pass) -> None:
+        self._layer.ops.batchnorm_forward(
+            x, y, self._arrays, self._activation, batch.training, batch.padding
+        )
 
-    def backward(self, delta: Array, x: Array, y: Array) -> None:
-        self._layer.ops.batchnorm_backward(delta, x, y, self._arrays, self._activation)
+    def backward(self, delta: Array, x: Array, y: Array, batch: Pass) -> None:
+        self._layer.ops.batchnorm_backward(
+            delta, x, y, self._arrays, self._activation, batch.padding
+        )
 
 
 class Finish:
@@ -54,15 +58,15 @@ class Finish:
         """Where the layer should write its product."""
         return self._product[: len(y)] if self._norm else y
 
-    def forward(self, y: Array, training: bool) -> None:
+    def forward(self, y: Array, batch: Pass) -> None:
         if self._norm:
-            self._norm.forward(self.product(y), y, training)
+            self._norm.forward(self.product(y), y, batch)
         else:
             self._layer.ops.bias_forward(y, self._bias.value, self._activation)
 
-    def backward(self, y: Array, delta: Array) -> None:
+    def backward(self, y: Array, delta: Array, batch: Pass) -> None:
         """Turns `delta` from the gradient at `y` into that at the product."""
         if self._norm:
-            self._norm.backward(delta, self.product(y), y)
+            self._norm.backward(delta, self.product(y), y, batch)
         else:
             self._layer.ops.bias_backward(delta, y, self._bias.gradient, self._activation)

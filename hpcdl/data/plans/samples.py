@@ -1,4 +1,4 @@
-"""The order of an epoch: a pure function of seed, epoch, dataset size and batch size.
+"""The order of an epoch of samples or utterances.
 
 Shuffling all rows of a dataset larger than memory would cost a seek for each. So an epoch is cut
 into pools that fit in memory. A pool is made of blocks of neighbouring rows, drawn evenly from
@@ -11,18 +11,21 @@ from functools import lru_cache
 import numpy as np
 
 from hpcdl.backends.base import HostArray
+from hpcdl.data.plans.base import POOL_BYTES, ranges
 
-POOL_BYTES = 64 << 20
 MOST_POOL_ROWS = 1 << 20  # narrow rows would otherwise cost more in indices than in data
 BLOCKS_PER_POOL = 256
+LENGTH_BLUR = 0.25
 
 
 class SamplePlan:
     def __init__(
         self, samples: int, row_bytes: int, batch_size: int, seed: int, pool_bytes: int = POOL_BYTES
     ) -> None:
-        self.samples, self.batch_size, self.seed = samples, batch_size, seed
-        self.batches = math.ceil(samples / batch_size)
+        self.samples, self.seed = samples, seed
+        self.lanes = batch_size = min(batch_size, samples)
+        self.steps = 1
+        self.batches = self.longest_span = math.ceil(samples / batch_size)
         fitting_batches = max(1, min(pool_bytes // row_bytes, MOST_POOL_ROWS) // batch_size)
         # Pools are of even size, since a small last one would hold few blocks and few classes.
         self.pool_batches = math.ceil(self.batches / math.ceil(self.batches / fitting_batches))
@@ -36,8 +39,15 @@ class SamplePlan:
         starts = range(0, self.batches, self.pool_batches)
         return [range(start, min(start + self.pool_batches, self.batches)) for start in starts]
 
-    def pool(self, epoch: int, index: int) -> HostArray:
-        """The positions of a pool's samples, ascending."""
+    def pool_of(self, epoch: int, batch: int) -> tuple[int, int]:
+        # A single pool is the whole dataset, the same in every epoch.
+        return epoch if self.pools > 1 else 0, batch // self.pool_batches
+
+    def rows(self, epoch: int, index: int) -> HostArray:
+        return self.items(epoch, index)
+
+    def items(self, epoch: int, index: int) -> HostArray:
+        """A pool's items, ascending."""
         starts, ends_in_epoch = self._blocks(epoch)
         places = np.arange(index * self._pool_rows, self._pool_end(index))
         block = np.searchsorted(ends_in_epoch, places, side="right")
@@ -45,7 +55,7 @@ class SamplePlan:
         return np.sort(starts[block] + places - block_start_in_epoch)
 
     def order(self, epoch: int, index: int) -> HostArray:
-        """The order in which to take the samples of `pool`."""
+        """The order in which to take a pool's `items`."""
         size = self._pool_end(index) - index * self._pool_rows
         return np.random.default_rng([self.seed, epoch, index + 1]).permutation(size)
 
@@ -61,3 +71,33 @@ class SamplePlan:
         hands = random.permuted(rounds, axis=1).ravel()[: len(starts)]
         starts = starts[np.argsort(hands + random.random(len(starts)))]
         return starts, np.cumsum(np.minimum(self._block_rows, self.samples - starts))
+
+
+class UtterancePlan(SamplePlan):
+    """Batches hold utterances of about one length, so that little of them is padding."""
+
+    def __init__(
+        self,
+        lengths: HostArray,
+        row_bytes: int,
+        batch_size: int,
+        seed: int,
+        pool_bytes: int = POOL_BYTES,
+    ) -> None:
+        super().__init__(
+            len(lengths), math.ceil(lengths.mean() * row_bytes), batch_size, seed, pool_bytes
+        )
+        self._lengths, self._starts = lengths, np.cumsum(lengths) - lengths
+        self.steps = int(lengths.max())
+
+    def rows(self, epoch: int, index: int) -> HostArray:
+        items = self.items(epoch, index)
+        return ranges(self._starts[items], self._lengths[items])
+
+    def order(self, epoch: int, index: int) -> HostArray:
+        random = np.random.default_rng([self.seed, epoch, index + 1])
+        lengths = self._lengths[self.items(epoch, index)]
+        # Sorted by a blurred length, so that an utterance has other neighbours on every pass.
+        order = np.argsort(lengths * random.uniform(1, 1 + LENGTH_BLUR, len(lengths)))
+        random.shuffle(order[: len(order) // self.lanes * self.lanes].reshape(-1, self.lanes))
+        return order

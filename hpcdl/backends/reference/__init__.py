@@ -1,7 +1,5 @@
 """Every op in plain NumPy: the statement of what the kernels compute, and their fallback."""
 
-from collections.abc import Callable
-
 import numpy as np
 from numpy.typing import DTypeLike
 
@@ -13,33 +11,29 @@ from hpcdl.backends.base import (
     Backend,
     Mirror,
     NormArrays,
+    Padding,
     Shape,
     StepScalars,
+    Window,
 )
-
-ACTIVATE: dict[Activation, Callable[[Array], Array]] = {
-    "linear": lambda x: x,
-    "relu": lambda x: np.maximum(x, 0),
-    "leaky": lambda x: np.maximum(x, 0.1 * x),
-    "tanh": np.tanh,
-    "logistic": lambda x: 0.5 + 0.5 * np.tanh(0.5 * x),  # cannot overflow
-}
-
-# Each activation's derivative, from its output.
-SLOPE: dict[Activation, Callable[[Array], Array]] = {
-    "linear": lambda y: 1,
-    "relu": lambda y: y > 0,
-    "leaky": lambda y: np.where(y > 0, 1, 0.1),
-    "tanh": lambda y: 1 - y * y,
-    "logistic": lambda y: y * (1 - y),
-}
+from hpcdl.backends.reference import sequences, windows
+from hpcdl.backends.reference.functions import (
+    ACTIVATE,
+    SLOPE,
+    log_softmax,
+    scrambled,
+    shortened_lengths,
+)
 
 CACHE_LINE = 64
 
 
-def log_softmax(scores: Array) -> Array:
-    shifted = scores - scores.max(axis=-1, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
+def _real_rows(rows: int, padding: Padding | None) -> Array:
+    """An index of the rows that are not padding."""
+    if padding is None:
+        return slice(None)
+    real = (np.arange(padding.steps)[:, None] < padding.lengths).ravel()
+    return real.repeat(rows // len(real))
 
 
 class ReferenceBackend(Backend):
@@ -51,6 +45,14 @@ class ReferenceBackend(Backend):
     def __init__(self, dtype: DTypeLike = np.float32) -> None:
         super().__init__()
         self._dtype = dtype
+
+    conv_forward = staticmethod(windows.conv_forward)
+    conv_backward = staticmethod(windows.conv_backward)
+    pool_forward = staticmethod(windows.pool_forward)
+    pool_backward = staticmethod(windows.pool_backward)
+    lstm_forward = staticmethod(sequences.lstm_forward)
+    lstm_backward = staticmethod(sequences.lstm_backward)
+    ctc_loss = staticmethod(sequences.ctc_loss)
 
     def zeros(self, shape: Shape, dtype: DTypeLike | None = None) -> Array:
         # NumPy aligns to 16 bytes, which makes every AVX-512 access straddle two cache lines.
@@ -79,42 +81,76 @@ class ReferenceBackend(Backend):
         bias_gradient[...] = delta.sum(axis=0)
 
     def batchnorm_forward(
-        self, x: Array, y: Array, norm: NormArrays, activation: Activation, training: bool
+        self,
+        x: Array,
+        y: Array,
+        norm: NormArrays,
+        activation: Activation,
+        training: bool,
+        padding: Padding | None = None,
     ) -> None:
-        mean, variance, rows = norm.running_mean, norm.running_variance, len(x)
+        real = _real_rows(len(x), padding)
+        x, mean, variance = x[real], norm.running_mean, norm.running_variance
         if training:
             mean, variance = x.mean(axis=0, dtype=np.float64), x.var(axis=0, dtype=np.float64)
-        if training and rows > 1:
-            unbiased = variance * rows / (rows - 1)
+        if training and len(x) > 1:
+            unbiased = variance * len(x) / (len(x) - 1)
             norm.running_mean[...] += NORM_MOMENTUM * (mean - norm.running_mean)
             norm.running_variance[...] += NORM_MOMENTUM * (unbiased - norm.running_variance)
         norm.mean[...] = mean
         norm.inverse_deviation[...] = 1 / np.sqrt(variance + NORM_EPSILON)
         gain = norm.scale * norm.inverse_deviation
-        y[...] = ACTIVATE[activation]((x - norm.mean) * gain + norm.shift)
+        y[...] = 0
+        y[real] = ACTIVATE[activation]((x - norm.mean) * gain + norm.shift)
 
     def batchnorm_backward(
-        self, delta: Array, x: Array, y: Array, norm: NormArrays, activation: Activation
+        self,
+        delta: Array,
+        x: Array,
+        y: Array,
+        norm: NormArrays,
+        activation: Activation,
+        padding: Padding | None = None,
     ) -> None:
-        delta *= SLOPE[activation](y)
-        normalised = (x - norm.mean) * norm.inverse_deviation
-        norm.shift_gradient[...] = delta.sum(axis=0)
-        norm.scale_gradient[...] = (delta * normalised).sum(axis=0)
-        delta -= (norm.shift_gradient + normalised * norm.scale_gradient) / len(x)
-        delta *= norm.scale * norm.inverse_deviation
+        real = _real_rows(len(x), padding)
+        through = delta[real] * SLOPE[activation](y[real])
+        normalised = (x[real] - norm.mean) * norm.inverse_deviation
+        norm.shift_gradient[...] = through.sum(axis=0)
+        norm.scale_gradient[...] = (through * normalised).sum(axis=0)
+        through -= (norm.shift_gradient + normalised * norm.scale_gradient) / len(through)
+        delta[...] = 0
+        delta[real] = through * norm.scale * norm.inverse_deviation
 
-    def cross_entropy(self, scores: Array, labels: Array, losses: Array, delta: Array) -> None:
-        log_probabilities = log_softmax(scores)
-        truth = np.arange(len(scores)), labels
-        losses[...] = -log_probabilities[truth]
-        delta[...] = np.exp(log_probabilities)
-        delta[truth] -= 1
-        delta /= len(scores)
+    def conv_workspace(self, window: Window) -> Array:
+        return None
 
-    def squared_error(self, outputs: Array, targets: Array, losses: Array, delta: Array) -> None:
-        error = outputs - targets
-        losses[...] = (error * error).mean(axis=1)
-        delta[...] = 2 * error / error.size
+    def dropout(self, x: Array, y: Array, key: Array, salt: int, rate: float) -> None:
+        salted = scrambled(key.astype(np.uint32) ^ scrambled(np.array([salt], np.uint32)))
+        draws = scrambled(scrambled(np.arange(x.size, dtype=np.uint32)) ^ salted) >> 8
+        y[...] = x * (draws >= np.float32(rate) * 2**24).reshape(x.shape) / (1 - rate)
+
+    def clear_padding(self, x: Array, padding: Padding) -> None:
+        x[~_real_rows(len(x), padding)] = 0
+
+    def shorten(self, lengths: Array, shortened: Array, added: int, stride: int) -> None:
+        shortened[...] = shortened_lengths(lengths, added, stride)
+
+    def cross_entropy(
+        self, scores: Array, labels: Array, weights: Array, losses: Array, delta: Array
+    ) -> None:
+        rows = np.flatnonzero(weights)
+        log_probabilities = log_softmax(scores[rows])
+        truth = labels[rows, None] == np.arange(scores.shape[1])
+        losses[...] = delta[...] = 0
+        losses[rows] = -weights[rows] * log_probabilities[truth]
+        delta[rows] = weights[rows, None] * (np.exp(log_probabilities) - truth)
+
+    def squared_error(
+        self, outputs: Array, targets: Array, weights: Array, losses: Array, delta: Array
+    ) -> None:
+        error = np.where(weights[:, None] != 0, outputs - targets, 0)
+        losses[...] = weights * (error * error).mean(axis=1)
+        delta[...] = 2 * weights[:, None] * error / error.shape[1]
 
     def clamp(self, x: Array, limit: float) -> None:
         np.clip(x, -limit, limit, out=x)
@@ -166,8 +202,8 @@ class ReferenceBackend(Backend):
         other *= alpha
         moved += other
 
-    def subtract(self, x: Array, amount: Array) -> None:
-        x -= amount
+    def add(self, x: Array, amount: Array, factor: float = 1.0) -> None:
+        x += factor * amount
 
     def all_finite(self, x: Array) -> bool:
         """Only back ends on the host have this op: the server checks pushes with it."""

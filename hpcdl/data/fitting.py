@@ -1,0 +1,78 @@
+"""What is learnt from the training data before training: scalings and class weights."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from hpcdl.backends.base import HostArray, Shape
+from hpcdl.config import DataSettings, SettingError
+from hpcdl.data.dataset import Dataset
+from hpcdl.data.plans import SamplePlan
+from hpcdl.data.scaling import Scaling
+from hpcdl.data.shards import PIECE_BYTES
+from hpcdl.errors import suggest
+
+FIT_BYTES = 256 << 20  # a larger dataset's statistics come from an even sample of this size
+
+
+def fit_inputs(dataset: Dataset, settings: DataSettings) -> Scaling:
+    shape = dataset.schema.shape
+    mode = _usual_mode(dataset) if settings.normalise == "auto" else settings.normalise
+    if mode == "recording" and not dataset.is_sequences:
+        raise SettingError(
+            "data.normalise", f'is "recording", but {dataset.path} holds separate samples.'
+        )
+    if mode in ("none", "recording"):
+        return replace(Scaling.identity(), clip=settings.clip, per_sequence=mode == "recording")
+    kept: Shape = {"feature": shape, "channel": shape[-1:], "global": (1,)}[mode]
+    scaling = Scaling.fit(_pieces(dataset, dataset.inputs), math.prod(kept))
+    return Scaling(scaling.mean.reshape(kept), scaling.deviation.reshape(kept), settings.clip)
+
+
+def fit_targets(dataset: Dataset) -> Scaling:
+    if dataset.schema.task != "regress":
+        return Scaling.identity()
+    return Scaling.fit(_pieces(dataset, dataset.labels), len(dataset.schema.targets))
+
+
+def fit_class_weights(
+    dataset: Dataset, wanted: Mapping[str, float] | str | None
+) -> tuple[float, ...]:
+    """`wanted` is the key loss.class_weights. No weights means equal ones."""
+    classes = dataset.schema.classes
+    if not wanted:
+        return ()
+    if dataset.schema.task != "classify":
+        raise SettingError("loss.class_weights", f"is set, but {dataset.path} has no classes.")
+    if isinstance(wanted, str):
+        pieces = _pieces(dataset, dataset.labels)
+        counts = np.sum([np.bincount(y[y >= 0], minlength=len(classes)) for y in pieces], axis=0)
+        return tuple((counts.sum() / len(classes) / np.maximum(counts, 1)).tolist())
+    places = {str(place): place for place in range(len(classes))}
+    places |= {name: place for place, name in enumerate(classes)}
+    weights = [1.0] * len(classes)
+    for name, weight in wanted.items():
+        if name not in places:
+            raise SettingError(
+                "loss.class_weights", f"names {name!r}, which is no class. {suggest(name, classes)}"
+            )
+        weights[places[name]] = weight
+    return tuple(weights)
+
+
+def _usual_mode(dataset: Dataset) -> str:
+    """A table's columns have their own units. Pixels share one, and some hardly ever vary."""
+    axes = len(dataset.schema.shape)
+    if axes == 1 and dataset.manifest.dtype != "uint8":
+        return "feature"
+    return "channel" if axes == 3 or dataset.is_sequences else "global"
+
+
+def _pieces(dataset: Dataset, read: Callable[[HostArray], HostArray]) -> Iterator[HostArray]:
+    row_bytes = dataset.store.row_bytes
+    rows = SamplePlan(dataset.rows, row_bytes, 1, seed=0, pool_bytes=FIT_BYTES).items(0, 0)
+    step = max(1, PIECE_BYTES // (8 * row_bytes))
+    for start in range(0, len(rows), step):
+        yield read(rows[start : start + step])

@@ -1,0 +1,116 @@
+"""Arrays in HDF5 files that other tools wrote: h5py, MATLAB 7.3, netCDF-4, PyTables, pandas."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from hpcdl.backends.base import HostArray
+from hpcdl.data.importers.streams import ArrayStream
+from hpcdl.errors import UserError, import_extra
+from hpcdl.files import explained
+
+OTHER_FORMATS = {
+    b"CDF": "classic netCDF. Convert it with `nccopy -k nc4`",
+    b"MATLAB 5": "a MAT-file from before version 7.3. Save it with -v7.3",
+    b"PK": "a zip archive. For an npz file use `hpcdl import npz`",
+}
+
+
+class _Rows:
+    """An HDF5 array as its writer meant it, read as it is sliced."""
+
+    def __init__(self, name: str, array: h5py.Dataset, field: str, transpose: bool) -> None:
+        self._name, self._array, self._field = name, array, field
+        # MATLAB is column-major, so its arrays are stored with their axes reversed.
+        self._transpose = transpose != ("MATLAB_class" in array.attrs)
+        try:
+            stored = array.dtype[field] if field else array.dtype
+        except (TypeError, ValueError) as error:
+            raise UserError(f"{name} has a number type that NumPy lacks ({error}).") from error
+        self._is_text = h5py.check_string_dtype(stored.base) is not None
+        if stored.base.kind not in "biuf" and not self._is_text:
+            raise UserError(f"{name} holds {stored}, not numbers or text. Save a plain array.")
+        if array.is_virtual or array.external:
+            raise UserError(f"{name} keeps its values in other files. Import those instead.")
+        self.dtype = stored.base
+        shape = (array.shape or (1,)) if array.shape is not None else (0,)
+        self.shape = (shape[::-1] if self._transpose else shape) + stored.shape
+
+    def __getitem__(self, rows: slice) -> HostArray:
+        source = self._array.fields(self._field) if self._field else self._array
+        try:
+            if not self._array.shape:
+                values = np.asarray(source[()])[None]
+            else:
+                values = source[..., rows].T if self._transpose else source[rows]
+        except OSError as error:
+            raise UserError(f"{self._name} cannot be read: {self._cause(error)}") from error
+        return np.asarray(values.astype("S") if self._is_text else self._unpacked(values))
+
+    def _unpacked(self, values: HostArray) -> HostArray:
+        """netCDF's conventions. A missing value becomes NaN, which the writer then locates."""
+        attributes = self._array.attrs
+        marks = [attributes[name] for name in ("_FillValue", "missing_value") if name in attributes]
+        missing = np.isin(values, [mark for each in marks for mark in np.ravel(each)])
+        if attributes.get("_Unsigned") in ("true", b"true"):
+            values = values.view(values.dtype.str.replace("i", "u"))
+        if "scale_factor" in attributes or "add_offset" in attributes:
+            scale = np.float64(attributes.get("scale_factor", 1))
+            values = values * scale + attributes.get("add_offset", 0)
+        return np.where(missing, np.nan, values) if missing.any() else values
+
+    def _cause(self, error: OSError) -> str:
+        filters = self._array.id.get_create_plist()
+        for number, _, _, name in map(filters.get_filter, range(filters.get_nfilters())):
+            if not h5py.h5z.filter_avail(number):
+                return (
+                    f"it is compressed with {name.decode() or number}, which HDF5 lacks here. "
+                    "In the hpcdl checkout, run: pip install '.[hdf5]'"
+                )
+        return f"{error}. Is the file damaged?"
+
+
+class Hdf5File:
+    """A table's columns are named PATH:COLUMN."""
+
+    def __init__(self, path: Path, file: h5py.File) -> None:
+        self._path = path
+        self._arrays: dict[str, tuple[h5py.Dataset, str]] = {}
+        file.visititems(self._note)
+
+    def _note(self, key: str, node: Any) -> None:
+        if isinstance(node, h5py.Dataset) and not {"#refs#", "_i_table"} & set(key.split("/")):
+            fields: tuple[str, ...] = ()
+            with suppress(TypeError, ValueError):  # reading it says why
+                fields = node.dtype.names or ()
+            self._arrays |= {f"{key}:{name}": (node, name) for name in fields} or {key: (node, "")}
+
+    def names(self) -> list[str]:
+        return list(self._arrays)
+
+    def stream(self, key: str, transpose: bool) -> ArrayStream:
+        name = f"{self._path}[{key}]"
+        return ArrayStream.from_array(name, _Rows(name, *self._arrays[key], transpose))
+
+
+@contextmanager
+def open_hdf5(path: Path) -> Iterator[Hdf5File]:
+    with suppress(UserError):
+        import_extra("hdf5plugin", "hdf5")  # registers further compression filters
+    with explained("read", path), path.open("rb") as raw:
+        start = raw.read(8)
+    try:
+        file = h5py.File(path, "r", locking=False)
+    except OSError as error:
+        known = (what for magic, what in OTHER_FORMATS.items() if start.startswith(magic))
+        raise UserError(f"{path} is {next(known, f'not a whole HDF5 file ({error})')}.") from error
+    with file:
+        try:
+            arrays = Hdf5File(path, file)
+        except (OSError, RuntimeError, KeyError) as error:
+            raise UserError(f"{path} is damaged ({error}).") from error
+        yield arrays

@@ -1,0 +1,75 @@
+"""Sleep stages from EDF+ annotations."""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hpcdl.backends.base import HostArray
+from hpcdl.errors import UserError, some
+
+UNSCORED = ""
+# Rechtschaffen and Kales' stages, with 3 and 4 merged, and the AASM's.
+STAGES = {"w": "W", "wake": "W", "1": "N1", "n1": "N1", "2": "N2", "n2": "N2"}
+STAGES |= {"3": "N3", "4": "N3", "n3": "N3", "n4": "N3", "r": "REM", "rem": "REM"}
+STAGES |= {"?": UNSCORED, "movement time": UNSCORED}
+_PREFIX = re.compile(r"^(sleep[ _-])?stage[ _-]*")
+
+
+def _key(annotation: str) -> str:
+    return _PREFIX.sub("", annotation.strip().lower())
+
+
+class LabelMap:
+    """`changes` maps annotations to classes, or to UNSCORED, over the usual stages."""
+
+    def __init__(self, changes: Mapping[str, str]) -> None:
+        self._names = STAGES | {_key(text): name for text, name in changes.items()}
+        self.classes = tuple(name for name in dict.fromkeys(self._names.values()) if name)
+
+    def labels(
+        self, path: Path, annotations: Sequence[Any], centres: HostArray, window: float
+    ) -> HostArray:
+        """The class at each window's centre, in seconds on the annotations' clock, or else -1."""
+        labels = np.full(len(centres), -1)
+        for onset, duration, text in annotations:
+            name = self._names.get(_key(text))
+            if name is None and _PREFIX.match(text.strip().lower()):
+                raise UserError(
+                    f"{path} has the unknown stage {text!r}. Give --map '{text}=CLASS'."
+                )
+            if name is not None:  # the others are events, such as "Lights off"
+                first, stop = np.searchsorted(centres, [onset, onset + (duration or window)])
+                labels[first:stop] = self.classes.index(name) if name else -1
+        if labels.max() < 0:
+            texts = some(sorted({each.text for each in annotations})) or "none"
+            raise UserError(
+                f"{path} gives no stage for any window of the signal. Its annotations: {texts}. "
+                "Give --hypnogram, --map or --no-labels."
+            )
+        return labels
+
+
+def is_hypnogram(path: Path) -> bool:
+    return re.search(r"hypnogram|sleepscoring", path.name, re.IGNORECASE) is not None
+
+
+def hypnogram_for(signals: Path, candidates: Sequence[Path]) -> Path | None:
+    """The one named as `signals` is, up to the last character before any "-PSG".
+
+    In Sleep-EDF that character is the scorer's: SC4001E0-PSG goes with SC4001EC-Hypnogram. It may
+    differ only if it is a letter, or night1 would be paired with night2.
+    """
+    stem = re.sub(r"[-_ .]*psg$", "", signals.stem.lower())
+    exact, near = [], []
+    for path in candidates:
+        other = re.sub(r"[-_ .]*(hypnogram|sleepscoring).*", "", path.stem.lower())
+        if other == stem:
+            exact.append(path)
+        elif stem == f"{other[:-1]}0" and other[-1:].isalpha():
+            near.append(path)
+    if len(found := exact or near) > 1:
+        raise UserError(f"{signals} matches {some(map(str, found))}. Choose with --hypnogram.")
+    return found[0] if found else None

@@ -1,0 +1,52 @@
+"""Imports new, unlabelled files the way that a model's training data was imported."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from hpcdl.data.importers.arrays import ArrayOptions, import_arrays
+from hpcdl.data.importers.audio import Utterance, import_audio, read_manifest
+from hpcdl.data.importers.csv import import_csv
+from hpcdl.data.importers.edf import EdfOptions, import_edf
+from hpcdl.data.importers.hdf5 import open_hdf5
+from hpcdl.data.importers.images import import_images
+from hpcdl.data.importers.npz import open_npz
+from hpcdl.data.manifest import Schema
+from hpcdl.data.preprocessing import ArraySettings, AudioSettings, EdfSettings
+from hpcdl.errors import UserError
+
+TABLES = {".csv", ".tsv", ".txt"}
+HDF5 = {".h5", ".hdf5", ".mat", ".nc"}
+
+
+def import_like(schema: Schema, path: Path, out: Path, channels: Sequence[str] = ()) -> None:
+    """`channels` replaces an EDF model's own, and is needed by one that was trained on arrays."""
+    suffix, settings, shape = path.suffix.lower(), schema.preprocessing, schema.shape
+    if isinstance(settings, AudioSettings):
+        utterances = read_manifest(path, labelled=False) if suffix in TABLES else [Utterance(path)]
+        import_audio(utterances, out, settings)
+    elif (suffix == ".npz" or suffix in HDF5) and schema.kind != "utterances":
+        arrays = settings if isinstance(settings, ArraySettings) else ArraySettings("x")
+        options = ArrayOptions(
+            arrays.key, None, schema.kind == "recordings", transpose=arrays.transpose
+        )
+        import_arrays([path], out, open_npz if suffix == ".npz" else open_hdf5, options)
+    elif suffix == ".edf" and isinstance(settings, EdfSettings | ArraySettings) and settings.rate:
+        channels = channels or (settings.channels if isinstance(settings, EdfSettings) else ())
+        if not channels:
+            raise UserError(
+                f"the model does not know which channel of {path} to use. Give --channel."
+            )
+        import_edf(
+            [path],
+            out,
+            EdfOptions(channels, settings.rate, shape[0] / settings.rate, labelled=False),
+        )
+    elif suffix in TABLES and schema.kind == "samples":
+        import_csv(path, out, labels=(), features=schema.features)
+    elif schema.kind == "samples" and len(shape) > 1 and shape[2:] in ((), (3,)):
+        import_images([path], out, (shape[0], shape[1]), grey=len(shape) == 2, labelled=False)
+    else:
+        raise UserError(
+            f"the model takes {schema.kind} of shape {list(shape)}, and cannot make them from "
+            f"{path}. Give a dataset, or a file of the kind that it was trained on."
+        )

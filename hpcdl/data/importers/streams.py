@@ -1,0 +1,77 @@
+"""An array that is read from a file in pieces."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import IO, Any
+
+import numpy as np
+
+from hpcdl.backends.base import HostArray, Shape
+from hpcdl.errors import UserError
+
+PIECE_BYTES = 8 << 20
+MOST_SAMPLE_BYTES = 1 << 30
+
+
+@dataclass(frozen=True)
+class ArrayStream:
+    """An array whose rows are read once, in order."""
+
+    name: str
+    shape: Shape
+    dtype: np.dtype[np.generic]
+    take: Callable[[int], HostArray]  # the next so many rows
+
+    @classmethod
+    def from_bytes(
+        cls, name: str, shape: Shape, dtype: np.dtype[np.generic], stream: IO[bytes]
+    ) -> "ArrayStream":
+        def take(rows: int) -> HostArray:
+            data = stream.read(rows * array.row_bytes)
+            if len(data) < rows * array.row_bytes:
+                raise UserError(
+                    f"{name} is cut short: its header promises {shape[0]:,} samples. "
+                    "Copy or download it again."
+                )
+            return np.frombuffer(data, dtype).reshape(rows, *shape[1:])
+
+        array = cls(name, shape, dtype, take)
+        return array
+
+    @classmethod
+    def from_array(cls, name: str, array: Any) -> "ArrayStream":
+        """For anything that is read as it is sliced, such as a memory map."""
+        done = 0
+
+        def take(rows: int) -> HostArray:
+            nonlocal done
+            done += rows
+            return np.asarray(array[done - rows : done])
+
+        return cls(name, array.shape, array.dtype, take)
+
+    def __post_init__(self) -> None:
+        if not self.shape or min(self.shape) <= 0 or not self.dtype.itemsize:
+            raise UserError(f"{self.name} holds no samples: its shape is {self.shape}.")
+        if self.row_bytes > MOST_SAMPLE_BYTES:
+            raise UserError(
+                f"{self.name} claims samples of shape {self.shape[1:]}, which is over the limit "
+                f"of {MOST_SAMPLE_BYTES >> 30} GiB each. Is the file damaged?"
+            )
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape[1:]) * self.dtype.itemsize
+
+    def pieces(self) -> Iterator[HostArray]:
+        step = max(1, PIECE_BYTES // self.row_bytes)
+        for start in range(0, self.shape[0], step):
+            yield self.take(min(step, self.shape[0] - start))
+
+    def check_paired(self, labels: "ArrayStream") -> None:
+        if labels.shape[0] != self.shape[0]:
+            raise UserError(
+                f"{self.name} has {self.shape[0]:,} samples, but {labels.name} has "
+                f"{labels.shape[0]:,} labels. They must match along the first axis."
+            )

@@ -1,0 +1,76 @@
+"""Layers one after another, which are a layer themselves."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from hpcdl.backends.base import Array
+from hpcdl.nn.layers.base import Capacity, Layer, Pass, Slot, Steps
+from hpcdl.nn.layers.registry import build_layer
+
+
+class Chain(Layer):
+    """A whole network is one. So is a block of your own, with its layers as config tables."""
+
+    def __init__(self, options: Any, slot: Slot, tables: Sequence[Mapping[str, Any]]) -> None:
+        super().__init__(options, slot)
+        self.layers: list[Layer] = []
+        for index, table in enumerate(tables):
+            place = slot._replace(key=f"{slot.key}.{index}", input_shape=self.output_shape)
+            self.layers.append(layer := build_layer(table, place))
+            self.tensors |= {f"{index}.{name}": tensor for name, tensor in layer.tensors.items()}
+            self.output_shape = layer.output_shape
+
+    def walk(self) -> Iterator[Layer]:
+        """Every layer in it, at any depth."""
+        for layer in self.layers:
+            yield layer
+            yield from layer.walk() if isinstance(layer, Chain) else ()
+
+    def allocate(self, capacity: Capacity) -> None:
+        shapes = []
+        for layer in self.layers:
+            layer.ops = self.ops
+            layer.allocate(capacity)
+            capacity = capacity._replace(steps=layer.output_steps(capacity.steps))
+            shapes.append((capacity.rows, *layer.output_shape))
+        self._values = [self.ops.zeros(shape) for shape in shapes[:-1]]
+        self._deltas = [self.ops.zeros(shape) for shape in shapes[:-1] if capacity.trainable]
+
+    def output_steps(self, steps: Steps) -> Steps:
+        for layer in self.layers:
+            steps = layer.output_steps(steps)
+        return steps
+
+    def output_pass(self, batch: Pass) -> Pass:
+        return self._passes(batch)[-1]
+
+    def forward(self, x: Array, y: Array, batch: Pass) -> None:
+        passes = self._passes(batch)
+        values = _in_use(x, self._values, y, passes)
+        for index, layer in enumerate(self.layers):
+            layer.forward(values[index], values[index + 1], passes[index])
+            if padding := passes[index + 1].padding:
+                self.ops.clear_padding(values[index + 1], padding)
+
+    def backward(self, x: Array, y: Array, dy: Array, dx: Array | None, batch: Pass) -> None:
+        passes = self._passes(batch)
+        values, deltas = _in_use(x, self._values, y, passes), _in_use(dx, self._deltas, dy, passes)
+        for index, layer in reversed(list(enumerate(self.layers))):
+            dx, dy = deltas[index], deltas[index + 1]
+            if padding := passes[index + 1].padding:
+                self.ops.clear_padding(dy, padding)
+            if batch.delta_limit:
+                self.ops.clamp(dy, batch.delta_limit)
+            layer.backward(values[index], values[index + 1], dy, dx, passes[index])
+
+    def _passes(self, batch: Pass) -> list[Pass]:
+        """At each layer's input, and at the last one's output."""
+        passes = [batch]
+        for layer in self.layers:
+            passes.append(layer.output_pass(passes[-1]))
+        return passes
+
+
+def _in_use(first: Array, between: list[Array], last: Array, passes: list[Pass]) -> list[Array]:
+    inner = zip(between, passes[1:-1], strict=True)
+    return [first, *(array[: batch.rows] for array, batch in inner), last]

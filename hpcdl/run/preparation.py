@@ -1,0 +1,160 @@
+"""Rank 0 checks what the user asked for, and turns it into a job."""
+
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from msgspec.structs import replace as changed
+
+from hpcdl.config import Config, SettingError, load_config
+from hpcdl.data.augment import check_augmentation
+from hpcdl.data.batchers import choose_batcher
+from hpcdl.data.dataset import Dataset, hold_out
+from hpcdl.data.fitting import fit_class_weights, fit_inputs, fit_targets
+from hpcdl.data.labels import alphabet
+from hpcdl.data.scaling import Scaling
+from hpcdl.easgd.centre import elastic_strength
+from hpcdl.easgd.messages import Split
+from hpcdl.errors import UserError, some
+from hpcdl.files import refuse_occupied
+from hpcdl.nn.architecture import Architecture
+from hpcdl.run.job import Job, Part, Request
+from hpcdl.run.model import Design
+from hpcdl.tasks import Task
+from hpcdl.tasks.transcribe import frames_needed
+
+
+def prepare(request: Request, ranks: int) -> Job:
+    """Raises a UserError for anything wrong with config or data. It writes nothing."""
+    config = load_config(request.config, request.overrides)
+    refuse_occupied(request.out)
+    try:
+        with ExitStack() as datasets:
+            return _prepare(request, config, ranks, datasets)
+    except SettingError as error:
+        raise error.located(request.config, request.overrides) from error
+
+
+def _prepare(request: Request, config: Config, ranks: int, datasets: ExitStack) -> Job:
+    def checked(path: Path) -> Dataset:
+        dataset = datasets.enter_context(Dataset(path))
+        dataset.store.check()
+        return dataset
+
+    train = checked(request.data)
+    schema = train.conformed(train.schema).schema  # refuses unlabelled data
+    if schema.task == "classify" and len(schema.classes) < 2:
+        raise UserError(f"{train.path} has only the class {some(schema.classes)}. It needs two.")
+    given: dict[Split, Path | None] = {"valid": request.valid, "test": request.test}
+    scored = {split: checked(path).conformed(schema) for split, path in given.items() if path}
+    if config.validation.fraction and "valid" not in scored:
+        train, scored["valid"] = hold_out(train, config.validation.fraction, config.train.seed)
+
+    workers, tester = _roles(config, ranks, has_scoring=bool(scored))
+    elastic_strength(config.easgd, len(workers))
+    design = _design(config, train)
+    config = _resolved(config, design)
+    notices: list[str] = []
+    if schema.task == "transcribe":
+        train, notices = _without_short(train, scored, design.architecture(), config)
+    return Job(
+        config=config,
+        design=replace(design, layers=config.layers, input_scaling=fit_inputs(train, config.data)),
+        train=Part.of(train),
+        scored={split: Part.of(dataset) for split, dataset in scored.items()},
+        row_bytes=train.store.row_bytes,
+        workers=workers,
+        tester=tester,
+        notices=notices,
+    )
+
+
+def _design(config: Config, train: Dataset) -> Design:
+    """All but the inputs' scaling, which is slow to fit, and so waits until the rest is checked."""
+    schema = train.schema
+    if schema.task == "transcribe":
+        schema = changed(schema, classes=alphabet(train.sequences))
+    return Design(
+        config.layers,
+        schema,
+        input_scaling=Scaling.identity(),
+        target_scaling=fit_targets(train),
+        class_weights=fit_class_weights(train, config.loss.class_weights),
+        window=min(config.batch.length, int(train.lengths.max(initial=1))),
+        beam=config.decode.beam,
+        longest_text=max((len(each.text or "") for each in train.sequences), default=0),
+    )
+
+
+def _resolved(config: Config, design: Design) -> Config:
+    """The config with what depends on the data checked and filled in."""
+    batcher = choose_batcher(config.batch.batcher, design.schema.kind)
+    architecture = design.architecture()
+    check_augmentation(config.augment, design.schema)
+    if architecture.needs_numpy and config.train.device == "cuda":
+        raise SettingError("train.device", 'is "cuda", but a layer of yours needs NumPy arrays.')
+    return changed(
+        config,
+        train=changed(config.train, device="cpu") if architecture.needs_numpy else config.train,
+        batch=changed(config.batch, batcher=batcher),
+        validation=changed(config.validation, metric=_metric(config, design.task())),
+        layers=architecture.tables(),
+    )
+
+
+def _without_short(
+    train: Dataset, scored: dict[Split, Dataset], architecture: Architecture, config: Config
+) -> tuple[Dataset, list[str]]:
+    """An utterance with fewer output frames than its text needs would have an infinite loss."""
+
+    def short_ones(dataset: Dataset) -> dict[int, str]:
+        frames = architecture.chain.output_steps(dataset.lengths)
+        return {
+            item: f"{each.name} (needs {needed}, has {frames[item]})"
+            for item, each in enumerate(dataset.sequences)
+            if (needed := frames_needed(each.text or "")) > frames[item]
+        }
+
+    notices = [
+        f"In {split}, these have too few frames for their text, and count in the error rates but "
+        f"not in the loss: {some(short.values(), 5)}."
+        for split, dataset in scored.items()
+        if (short := short_ones(dataset))
+    ]
+    if not (short := short_ones(train)):
+        return train, notices
+    if not config.data.skip_short or len(short) == len(train):
+        raise UserError(
+            f"{train.path} has utterances with too few frames for their text, after the model's "
+            f"strides: {some(short.values(), 5)}. Mend them, lower a stride, or leave them out "
+            "with --set data.skip_short=true."
+        )
+    notices.append(f"Left out, with too few frames for their text: {some(short.values(), 100)}.")
+    return train.select(np.setdiff1d(np.arange(len(train)), list(short))), notices
+
+
+def _roles(config: Config, ranks: int, has_scoring: bool) -> tuple[tuple[int, ...], int | None]:
+    """The workers' ranks and the tester's. One process is the server and worker 1 at once."""
+    if not config.validation.tester:
+        return tuple(range(1, max(ranks, 2))), None
+    if ranks < 3:
+        raise SettingError(
+            "validation.tester",
+            f"needs 3 ranks or more (server, worker and tester), but there are {ranks}.",
+        )
+    if not has_scoring:
+        raise SettingError(
+            "validation.tester",
+            "has nothing to score. Give --valid, --test or validation.fraction.",
+        )
+    return tuple(range(1, ranks - 1)), ranks - 1
+
+
+def _metric(config: Config, task: Task) -> str:
+    metric = config.validation.metric or next(iter(task.criteria))
+    if metric not in task.criteria:
+        raise SettingError(
+            "validation.metric", f"is {metric!r}, but this dataset has: {some(task.criteria)}."
+        )
+    return metric

@@ -1,0 +1,101 @@
+"""A text per utterance, learnt by CTC."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import ClassVar
+
+import numpy as np
+from rapidfuzz.distance import Levenshtein
+
+from hpcdl.backends import host_backend
+from hpcdl.backends.base import Array, Backend, HostArray, Padding, Transcripts
+from hpcdl.data.batchers import Batch
+from hpcdl.nn.layers.base import Capacity, Pass
+from hpcdl.tasks.base import Metrics, Task
+from hpcdl.tasks.decoding import greedy, prefix_beam
+
+EXAMPLES = 3
+
+
+def frames_needed(text: str) -> int:
+    """A frame for each character, and one for a blank between each pair of equal ones."""
+    return max(1, len(text) + sum(a == b for a, b in pairwise(text)))
+
+
+class Transcribe(Task):
+    """Outputs are one matrix of scores per utterance. As in PyTorch, its loss is per character."""
+
+    criteria: ClassVar = {"cer": -1, "wer": -1, "loss": -1}
+
+    def __init__(self, alphabet: Sequence[str], beam: int = 1, longest_text: int = 1) -> None:
+        self._alphabet, self._beam, self._longest_text = ["", *alphabet], beam, max(longest_text, 1)
+        self._numbers = {character: number for number, character in enumerate(self._alphabet)}
+        self.outputs = len(self._alphabet)
+
+    def new_targets(self, ops: Backend, capacity: Capacity) -> tuple[Array, ...]:
+        self._workspace = ops.zeros((2 * capacity.rows * (2 * self._longest_text + 1),))
+        labels = ops.zeros((capacity.lanes, self._longest_text), np.int32)
+        return labels, ops.zeros((capacity.lanes,), np.int32), ops.zeros((capacity.lanes,))
+
+    def encode(self, batch: Batch, targets: Sequence[HostArray]) -> None:
+        labels, counts, weights = targets
+        counts[...] = weights[...] = 0
+        for lane, numbers in enumerate(map(self._spell, batch.texts)):
+            labels[lane, : len(numbers)], counts[lane] = numbers, len(numbers)
+            weights[lane] = 1 / (max(len(numbers), 1) * len(batch.texts))
+
+    def loss(
+        self,
+        ops: Backend,
+        outputs: Array,
+        at: Pass,
+        targets: Sequence[Array],
+        losses: Array,
+        delta: Array,
+    ) -> None:
+        assert at.padding
+        labels, counts, weights = targets
+        transcripts = Transcripts(labels, counts)
+        ops.ctc_loss(outputs, at.padding, transcripts, weights, losses, delta, self._workspace)
+
+    def tally(self, outputs: Sequence[HostArray], labels: Sequence[str]) -> HostArray:
+        """Utterances; those with a loss, and its sum; edits and length in characters and words."""
+        total = np.zeros(7)
+        for scores, truth, guess in zip(outputs, labels, self.decode(outputs), strict=True):
+            fits = len(scores) >= frames_needed("".join(c for c in truth if c in self._numbers))
+            characters = Levenshtein.distance(truth, guess), len(truth)
+            words = Levenshtein.distance(truth.split(), guess.split()), len(truth.split())
+            total += 1, fits, self._loss_of(scores, truth) if fits else 0, *characters, *words
+        return total
+
+    def metrics(self, tally: HostArray) -> Metrics:
+        loss, cer, wer = (tally[[2, 3, 5]] / np.maximum(tally[[1, 4, 6]], 1)).tolist()
+        return {"samples": int(tally[0]), "loss": loss, "cer": cer, "wer": wer}
+
+    def decode(self, outputs: Sequence[HostArray]) -> HostArray:
+        paths = (greedy(s) if self._beam == 1 else prefix_beam(s, self._beam) for s in outputs)
+        texts = ("".join(self._alphabet[number] for number in path) for path in paths)
+        return np.array([" ".join(text.split()) for text in texts], object)
+
+    def examples(
+        self, outputs: Sequence[HostArray], labels: Sequence[str]
+    ) -> list[tuple[str, str]]:
+        return list(zip(labels, self.decode(outputs[:EXAMPLES]), strict=False))
+
+    def _spell(self, text: str) -> list[int]:
+        """Characters that the training texts lacked are left out."""
+        return [self._numbers[character] for character in text if character in self._numbers]
+
+    def _loss_of(self, scores: HostArray, text: str) -> float:
+        numbers, loss = self._spell(text), np.zeros(1, np.float32)
+        labels = np.array([numbers or [0]], np.int32)
+        host_backend().ctc_loss(
+            scores,
+            Padding(np.array([len(scores)], np.int32), len(scores)),
+            Transcripts(labels, np.array([len(numbers)], np.int32)),
+            np.array([1 / labels.size], np.float32),
+            loss,
+            np.empty_like(scores),
+            np.empty(2 * len(scores) * (2 * labels.size + 1), np.float32),
+        )
+        return float(loss[0])
