@@ -84,7 +84,7 @@ def test_a_missing_extra_prints_the_install_command(tmp_path, monkeypatch):
 
 def tone(hertz, rate, seconds=0.5):
     times = np.arange(int(rate * seconds)) / rate
-    return 0.3 * np.sin(2 * np.pi * hertz * times) * np.hanning(len(times))
+    return 0.3 * np.sin(2 * np.pi * hertz * times) * np.sin(np.pi * times / seconds) ** 2
 
 
 def test_features_match_pytorchs_transform_and_scipys_cosines(random):

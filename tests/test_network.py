@@ -3,6 +3,7 @@
 import tracemalloc
 from dataclasses import replace
 
+import msgspec
 import numpy as np
 import pytest
 import torch
@@ -200,7 +201,8 @@ def test_large_recipes_match_their_twins_loss(
         config.layers, shape, kind=kind, classes="abcde", class_weights=(1, 1.5, 1, 1, 1)
     )
     batches = [random_batch(random, model, capacity) for _ in range(10)]
-    settings = config.optimizer
+    # As in a warm-up. At its peak rate from the first step `cifar` is unstable, in PyTorch too.
+    settings = msgspec.structs.replace(config.optimizer, lr=min(config.optimizer.lr, 1e-3))
     _, losses, _, expected = train_both(ops, model, settings, batches, capacity)
     np.testing.assert_allclose(losses, expected, rtol=1e-3)
 
@@ -229,12 +231,12 @@ def test_case_16_the_values_of_padding_change_nothing(ops, name):
     def run(filling):
         model, random = MODELS[name], np.random.default_rng(0)
         trainer, _ = started(ops, model, OptimizerSettings())
-        for _ in range(3):
-            batch = random_batch(random, model)
+        batches = [random_batch(random, model) for _ in range(3)]
+        assert not all(real_rows(batch).all() for batch in batches)
+        for batch in batches:
             padding = ~real_rows(batch)
             batch.x[padding], batch.y[padding] = filling, 2 if batch.y.ndim == 1 and filling else 0
             trainer.step(batch, 0.1)
-        assert padding.any()
         network = trainer.network
         return trainer.take_losses(), get(ops, network.gradients), get(ops, network.state)
 

@@ -170,13 +170,17 @@ def test_case_2_uneven_shards_and_a_slow_worker(data, tmp_path):
     assert summary(tmp_path / "run")["worker_samples"] == {"1": 3003 - 128, "2": 128}
 
 
-def test_case_3_a_launcher_that_does_not_match_the_library(data, tmp_path):
+@pytest.mark.parametrize(
+    ("size", "own_rank"),
+    [("SLURM_STEP_NUM_TASKS", "SLURM_PROCID"), ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK")],
+)
+def test_case_3_a_launcher_that_does_not_match_the_library(data, tmp_path, size, own_rank):
     # A real mpiexec, whose ranks lose their way back to it, as under another MPI's launcher.
-    before = """
+    before = f"""
         import os
         for name in [name for name in os.environ if name.startswith("PMI")]:
             del os.environ[name]
-        os.environ.update(OMPI_COMM_WORLD_SIZE="3", OMPI_COMM_WORLD_RANK=str(rank))
+        os.environ.update({size}="3", {own_rank}=str(rank))
     """
     message = refusal(train(data, tmp_path / "run", ranks=3, before=before))
     assert "started 3 processes" in message

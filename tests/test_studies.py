@@ -50,7 +50,12 @@ def test_speech(tmp_path, command, random):
     for split, part in ("train", texts[:160]), ("test", texts[160:]):
         write_speech(tmp_path, split, part)
         command("import", "audio", f"{split}.csv", "-o", split)
-    settings = "train.epochs=12", "augment.frequency_masks=1", "validation.fraction=0.1"
+    settings = (
+        "train.epochs=12",
+        "batch.size=4",
+        "augment.frequency_masks=1",
+        "validation.fraction=0.1",
+    )
     printed = command(*training("speech", *settings), ranks=3)
     result = summary(tmp_path / "run")
     assert (result["samples"], result["test"]["samples"]) == (12 * 144, 70)

@@ -1,9 +1,11 @@
 """The job's ranks, and its end when one of them crashes."""
 
+import os
 import socket
 import sys
 import time
 import traceback
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
@@ -19,20 +21,29 @@ from hpcdl.mpi.tree import Tree, split_levels
 OUTPUT_SECONDS = 0.3  # for the launcher to forward a last message before an abort
 
 
+def _initialise(launch: Launch) -> None:
+    """Under another MPI's launcher, each process would train alone, or abort with no cure given."""
+    vendor, _ = MPI.get_vendor()
+    lacks_pmix = vendor == "MPICH" and "pmix" not in MPI.Get_library_version().lower()
+    matches = not (lacks_pmix and "OMPI_COMM_WORLD_SIZE" in os.environ)
+    if matches and not MPI.Is_initialized():
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "suspicious MPI")  # mpi4py's, once for each process
+            MPI.Init_thread(MPI.THREAD_FUNNELED)  # only the main thread calls MPI
+    if not matches or (MPI.COMM_WORLD.size == 1 and (launch.rank or launch.size)):
+        plugin = "pmix" if vendor == "Open MPI" else "pmi2"
+        raise UserError(
+            f"the launcher started {launch.size or 'several'} processes, but they cannot find each "
+            f"other, as it does not match the MPI library ({vendor}). Use that library's mpiexec "
+            f"(`hpcdl train -n N` finds it), or `srun --mpi={plugin}`."
+        )
+
+
 class World:
     def __init__(self, launch: Launch) -> None:
-        if not MPI.Is_initialized():
-            MPI.Init_thread(MPI.THREAD_FUNNELED)  # only the main thread calls MPI
+        _initialise(launch)
         self.rank, self.size = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
         self.name = f"rank {self.rank} on {socket.gethostname()}"
-        if self.size == 1 and (launch.rank or launch.size):
-            vendor, _ = MPI.get_vendor()
-            plugin = "pmix" if vendor == "Open MPI" else "pmi2"
-            raise UserError(
-                f"the launcher started {launch.size or 'several'} processes, but MPI sees each as "
-                f"a job of its own, so the launcher does not match the library ({vendor}). Use "
-                f"that library's mpiexec (`hpcdl train -n N` finds it), or `srun --mpi={plugin}`."
-            )
         self.exchanges = MPI.COMM_WORLD.Dup()
         self._levels = split_levels(self.exchanges)
         self._communicators: list[MPI.Comm] = [self.exchanges, *self._levels]
