@@ -153,6 +153,7 @@ def test_lstm(ops, random, lengths, size, reverse):
         *(unset(ops, rows, size) for _ in range(2)),
         *(put(ops, each) for each in state),
         *(unset(ops, lanes, width) for width in (size, size, 4 * size)),
+        unset(ops, size, 4 * size),
     )
     y = unset(ops, rows, 2 * size)
     ops.lstm_forward(lstm, y, padding, put(ops, reset), reverse)

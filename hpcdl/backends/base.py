@@ -86,6 +86,7 @@ class LstmArrays(NamedTuple):
     hidden_delta: Array  # [lanes][size]
     cell_delta: Array
     recurrent: Array  # [lanes][4 size]
+    transposed: Array  # [size][4 size]: room for the weight the other way round
 
 
 class Transcripts(NamedTuple):

@@ -151,7 +151,8 @@ class CpuBackend(CompiledBackend, ReferenceBackend):
     ) -> None:
         lanes, size = lstm.hidden.shape
         self._kernels.lstm_forward(
-            *(lstm.gates, lstm.weight, lstm.recurrent, lstm.input_bias, lstm.hidden_bias),
+            *(lstm.gates, lstm.weight, lstm.transposed, lstm.recurrent),
+            *(lstm.input_bias, lstm.hidden_bias),
             *(lstm.hidden, lstm.cell, lstm.old_hidden, lstm.old_cell, y, padding.lengths, reset),
             *(padding.steps, lanes, size, size * reverse, y.shape[1], reverse),
         )

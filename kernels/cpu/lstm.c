@@ -17,7 +17,14 @@ INLINE void step_lane(float *restrict gates, const float *restrict recurrent,
     }
 }
 
-KERNEL void lstm_forward(float *gates, const float *weight, float *recurrent,
+INLINE void transpose(const float *restrict x, float *restrict result, int rows, int columns) {
+    enum { STRIP = 4 };  // 4 size divides by it, and a strip's reads stay in the L1 cache
+    for (long r = 0; r < rows; r += STRIP)
+        for (long c = 0; c < columns; c++)
+            for (int i = 0; i < STRIP; i++) result[c * rows + r + i] = x[(r + i) * columns + c];
+}
+
+KERNEL void lstm_forward(float *gates, const float *weight, float *transposed, float *recurrent,
                          const float *input_bias, const float *hidden_bias, float *hidden,
                          float *cell, float *old_hidden, float *old_cell, float *y,
                          const int *lengths, const int *reset, int steps, int lanes, int size,
@@ -28,9 +35,11 @@ KERNEL void lstm_forward(float *gates, const float *weight, float *recurrent,
             memset(hidden + lane * size, 0, bytes);
             memset(cell + lane * size, 0, bytes);
         }
+    // Given the weight to transpose, BLAS would repack it at every step, at five times the cost.
+    transpose(weight, transposed, 4 * size, size);
     for (int done = 0; done < steps; done++) {
         long t = reverse ? steps - 1 - done : done;
-        multiply(hidden, PLAIN, weight, TRANSPOSED, recurrent, lanes, 4 * size, size, 0.f);
+        multiply(hidden, PLAIN, transposed, PLAIN, recurrent, lanes, 4 * size, size, 0.f);
         for (long lane = 0, row = t * lanes; lane < lanes; lane++, row++) {
             float *out = y + row * y_width + y_offset;
             if (t >= lengths[lane]) {

@@ -32,6 +32,7 @@ class _Direction:
             hidden_delta=zeros((capacity.lanes, size)),
             cell_delta=zeros((capacity.lanes, size)),
             recurrent=zeros((capacity.lanes, 4 * size)),
+            transposed=zeros((size, 4 * size)),
         )
 
     def forward(self, x: Array, y: Array, batch: Pass) -> None:
