@@ -1,6 +1,7 @@
 """The importers of images, audio and EDF."""
 
 import datetime
+import os
 import sys
 
 import edfio
@@ -63,6 +64,12 @@ def test_images_are_resized_only_on_request_and_bad_ones_skipped_only_on_request
     )
     assert contents(tmp_path / "set") == ([[[76] * 3] * 2, [[255] * 3] * 2], ["a", "b"])
     assert len(skipped) == 1
+
+
+def test_names_that_are_not_utf_8(tmp_path):
+    save(Image.fromarray(GREY), tmp_path / "in" / os.fsdecode(b"caf\xe9/\xe9.png"))
+    import_images([tmp_path / "in"], tmp_path / "set")
+    assert contents(tmp_path / "set")[1] == ["caf\\udce9"]
 
 
 def test_cifar_10_binary_files(tmp_path, random):

@@ -9,11 +9,9 @@ from hpcdl.data.manifest import Schema
 
 def check_augmentation(settings: AugmentSettings, schema: Schema) -> None:
     is_image = schema.kind == "samples" and len(schema.shape) in (2, 3)
-    is_recording = schema.kind == "recordings"
     needs = {
         ("shift", "flip"): (is_image, "images"),
-        ("skip",): (is_recording, "recordings"),
-        ("time_shift",): (is_recording and len(schema.shape) == 2, "recordings of raw signals"),
+        ("skip", "time_shift"): (schema.kind == "recordings", "recordings"),
         ("time_masks", "frequency_masks"): (schema.kind == "utterances", "utterances"),
     }
     for keys, (fits, data) in needs.items():
@@ -59,6 +57,6 @@ def mask_spectrum(
 
 def shift_signal(padded: HostArray, samples: int) -> HostArray:
     """Steps of [samples][channels], given with one more on each side, moved later by `samples`."""
-    steps, size, channels = padded.shape
-    signal = padded.reshape(-1, channels)[size - samples :][: (steps - 2) * size]
-    return signal.reshape(steps - 2, size, channels)
+    steps, size, *channels = padded.shape
+    signal = padded.reshape(-1, *channels)[size - samples :][: (steps - 2) * size]
+    return signal.reshape(steps - 2, size, *channels)

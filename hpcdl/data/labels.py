@@ -19,7 +19,12 @@ def label_name(label: object) -> str:
         return label.decode(errors="replace")
     if isinstance(label, float) and label.is_integer():
         return str(int(label))
-    return str(label)
+    return storable(str(label))
+
+
+def storable(name: str) -> str:
+    """A file's name need not be valid UTF-8, but the manifest must be."""
+    return name.encode(errors="backslashreplace").decode()
 
 
 def natural_order(name: str) -> tuple[float, str]:

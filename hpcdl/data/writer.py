@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from hpcdl.backends.base import HostArray
-from hpcdl.data.labels import LabelEncoder, Vocabulary, alphabet, finite_floats, one_each
+from hpcdl.data.labels import LabelEncoder, Vocabulary, alphabet, finite_floats, one_each, storable
 from hpcdl.data.manifest import Kind, Manifest, Schema, Source, TaskName, write_manifest
 from hpcdl.data.preprocessing import Preprocessing
 from hpcdl.data.scaling import Moments
@@ -81,6 +81,7 @@ class ShardWriter:
 
         `group` is one for all these samples, or one for each.
         """
+        source = storable(source)
         known = self._sources and self._sources[-1].name == source
         current = self._sources[-1] if known else Source(source, 0)
         with self._adding("samples", current):
@@ -166,7 +167,7 @@ class ShardWriter:
 
     def _sequence(self, name: str | None, group: str | int | None) -> Source:
         number = None if group is None else int(self._groups.encode(np.array([group]))[0])
-        return Source(name or f"sequence {len(self._sources)}", 0, number)
+        return Source(storable(name or f"sequence {len(self._sources)}"), 0, number)
 
     @contextmanager
     def _adding(self, kind: Kind, source: Source) -> Iterator[None]:

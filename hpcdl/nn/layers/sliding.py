@@ -28,41 +28,30 @@ class Sliding(Layer):
     ) -> None:
         """With no `kernel` it covers the whole input. With no `stride`, windows abut."""
         super().__init__(options, slot)
-        shape = slot.input_shape
-        self.along_time = along == "time" or (
-            not along and slot.kind == "utterances" and dimensions == 1
-        )
-        self._sides: Shape
-        if self.along_time:
-            if slot.kind == "samples" or len(shape) != 1 or dimensions != 1 or not kernel:
-                raise slot.refusal(
-                    "slides along time, so it needs a size and sequences of vectors."
-                )
-            self._sides, self.channels = (0,), shape[0]
-        elif len(shape) in (dimensions, dimensions + 1):
-            self._sides, self.channels = shape[:dimensions], (*shape, 1)[dimensions]
-        else:
-            raise slot.refusal(f"needs an input of {dimensions} axes, and perhaps channels.")
+        by_default = "time" if slot.kind == "utterances" and dimensions == 1 else "input"
+        self.along_time = (along or by_default) == "time"
+        self._sides, self.channels = self._sides_and_channels(dimensions, kernel)
         self.kernel = (kernel,) * dimensions if kernel else self._sides
         self._stride = stride or kernel or 1
         # "same" puts the same zeros in front whatever the length, so a batch's padding has no say.
         self._front = (self.kernel[0] - 1) // 2 if padding == "same" else padding
-        self._added = [
-            self._stride - (1 if padding == "same" else side - 2 * self._front)
-            for side in self.kernel
-        ]
-        self.output_sides = (
-            ()
-            if self.along_time
-            else tuple(
-                (side + added) // self._stride
-                for side, added in zip(self._sides, self._added, strict=True)
-            )
-        )
+        # An output's side is (the input's + added) // stride.
+        lost = [1 if padding == "same" else side - 2 * self._front for side in self.kernel]
+        self._added = [self._stride - each for each in lost]
+        sides = zip(self._sides, self._added, strict=False)
+        self.output_sides = tuple((side + added) // self._stride for side, added in sides)
         if any(side < 1 for side in self.output_sides):
-            raise slot.refusal(
-                "has a window larger than its input. Remove it, or use larger inputs."
-            )
+            raise slot.refusal("has a window larger than its input. Remove it, or use larger ones.")
+
+    def _sides_and_channels(self, dimensions: int, kernel: int | None) -> tuple[Shape, int]:
+        slot, shape = self.slot, self.input_shape
+        if not self.along_time:
+            if len(shape) not in (dimensions, dimensions + 1):
+                raise slot.refusal(f"needs an input of {dimensions} axes, and perhaps channels.")
+            return shape[:dimensions], (*shape, 1)[dimensions]
+        if slot.kind == "samples" or len(shape) != 1 or dimensions != 1 or not kernel:
+            raise slot.refusal("slides along time, so it needs a size and sequences of vectors.")
+        return (), shape[0]
 
     def allocate(self, capacity: Capacity) -> None:
         if self.along_time:
