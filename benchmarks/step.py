@@ -130,8 +130,7 @@ def compare(recipe: str, ops: Any) -> str:
         texts=[TEXT] * lanes * (schema.kind == "utterances"),
     )
     trainer = Trainer(design, config.optimizer, ops, Capacity(lanes, steps), most_steps=1000)
-    state = ops.mirror(trainer.network.state)
-    state.write(design.architecture().initial_state(0))
+    ops.mirror(trainer.network.state).write(design.architecture().initial_state(0))
     finish = torch.cuda.synchronize if ops.device == "cuda" else lambda: None
     sides = [
         (lambda: trainer.step(batch, 1e-5), trainer.take_losses),

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from hpcdl.config import Settings
     from hpcdl.data.writer import ShardWriter
-    from hpcdl.errors import HpcdlError, UserError
+    from hpcdl.errors import HpcdlError, Interrupted, UserError
     from hpcdl.nn.layers.base import Layer
     from hpcdl.nn.layers.chain import Chain
     from hpcdl.nn.layers.registry import register_layer
@@ -17,6 +17,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Chain",
     "HpcdlError",
+    "Interrupted",
     "Layer",
     "Settings",
     "ShardWriter",
@@ -30,6 +31,7 @@ __all__ = [
 _HOMES = {
     "Chain": "hpcdl.nn.layers.chain",
     "HpcdlError": "hpcdl.errors",
+    "Interrupted": "hpcdl.errors",
     "Layer": "hpcdl.nn.layers.base",
     "Settings": "hpcdl.config",
     "ShardWriter": "hpcdl.data.writer",

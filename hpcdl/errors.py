@@ -18,6 +18,12 @@ class UserError(HpcdlError):
     exit_status = 2
 
 
+class Interrupted(HpcdlError):
+    """The run stopped at a checkpoint, and goes on from it with --resume."""
+
+    exit_status = 75
+
+
 class WriteError(UserError):
     """The output cannot be written, which leaving out an input would not cure."""
 

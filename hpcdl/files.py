@@ -31,6 +31,14 @@ def explained(action: str, path: PathLike) -> Iterator[None]:
         raise kind(f"cannot {action} {path}: {cause}") from error
 
 
+def check_version(path: Path, version: int, newest: int) -> None:
+    if version > newest:
+        raise UserError(
+            f"{path} has format version {version}, and this hpcdl reads up to {newest}. "
+            "Upgrade hpcdl."
+        )
+
+
 def draft_path(path: Path) -> Path:
     """A hidden name beside `path` that no process on any host shares."""
     return path.with_name(f".{path.name}.{uuid.uuid4().hex[:12]}.partial")

@@ -41,7 +41,8 @@ class ToyLearner:
 
 class Simulation:
     def __init__(self, plan, workers, step, *, start=(0.0,), statistics=0, epochs=1, tau=1,
-                 alpha=0.5, tester=False, sizes=None, **options):  # fmt: skip
+                 alpha=0.5, tester=False, sizes=None, patience=0, progress=None,
+                 **options):  # fmt: skip
         ranks, size = range(1, workers + 1 + tester), len(start) - statistics
         self.learners = {rank: ToyLearner(rank, size, statistics, step) for rank in ranks}
         self._workers = {rank: Worker(rank, each, alpha) for rank, each in self.learners.items()}
@@ -51,19 +52,25 @@ class Simulation:
             1024,
             lambda t: {"samples": t[0], "score": t[1] / t[0]},
             lambda m: m["score"],
+            patience,
         )
         centre = Centre(OPS, np.array(start, float), size, workers, alpha)
-        ledger = Ledger(plan, epochs, tau)
+        ledger = Ledger(plan, epochs, tau, progress.ledger if progress else None)
         self.server = Server(
             centre, ledger, scoring, self._crew, ranks[-1] if tester else None, **options
         )
+        if progress:
+            self.server.restore(progress)
         self.reports, self.orders = [], []
 
-    def run(self, delay=lambda rank, order: 1.0):
-        """`delay` is how long a rank takes over an order. Running out of replies is a deadlock."""
+    def run(self, delay=lambda rank, order: 1.0, messages=None):
+        """`delay` is how long a rank takes over an order. Running out of replies is a deadlock.
+
+        With `messages`, the job dies after the server has handled so many.
+        """
         replies, tie_break, now = [], itertools.count(), 0.0
         actions = self.server.start()
-        while True:
+        for handled in itertools.count():
             for action in actions:
                 if not isinstance(action, Send | Broadcast):
                     self.reports.append(action)
@@ -71,6 +78,7 @@ class Simulation:
                     heapq.heappush(replies, (now + answer[0], next(tie_break), *answer[1:]))
             if self.server.done:
                 assert not replies
+            if self.server.done or handled == messages:
                 return self
             now, _, reply, payload = heapq.heappop(replies)
             self.server.centre.inbox[...] = np.nan if payload is None else payload

@@ -20,9 +20,7 @@ def put(ops, values):
     """Copies host values to a new array of the back end."""
     values = np.asarray(values)
     array = ops.zeros(values.shape, np.int32 if values.dtype.kind == "i" else None)
-    mirror = ops.mirror(array)
-    mirror.write(values)
-    mirror.wait()
+    ops.mirror(array).write(values)
     return array
 
 
@@ -92,10 +90,10 @@ def hpcdl(*arguments, ranks=None, before="", **options):
     return python(code, *arguments, ranks=ranks, **options)
 
 
-def train(data, out, *settings, splits=(), **options):
+def train(data, out, *settings, splits=(), resume=False, **options):
     """Trains the `data` fixture's config. Each setting is KEY=VALUE."""
     arguments = [f"--{split}={data / split}" for split in splits]
-    arguments += [f"--set={setting}" for setting in settings]
+    arguments += [f"--set={setting}" for setting in settings] + ["--resume"] * resume
     config = data / "small.toml"
     return hpcdl("train", config, "--data", data / "train", "--out", out, *arguments, **options)
 

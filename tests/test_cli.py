@@ -38,7 +38,7 @@ def test_from_a_table_to_predictions_with_no_mpi(tmp_path):
     command("predict", "run", "new", "-o", "out.csv")
     with (tmp_path / "out.csv").open(encoding="utf-8") as file:
         predictions = [row["prediction"] for row in csv.DictReader(file)]
-    assert metrics["accuracy"] == np.mean(predictions == names) > 0.95
+    assert metrics["accuracy"] == np.mean(predictions == names | {".lock"}) > 0.95
     assert "finished, 3,000 samples" in command("inspect", "run")
     assert "has no labels" in refusal(hpcdl("evaluate", "run", "new", cwd=tmp_path))
 
@@ -46,7 +46,7 @@ def test_from_a_table_to_predictions_with_no_mpi(tmp_path):
 def test_what_a_run_leaves(data, tmp_path):
     printed = succeeded(train(data, tmp_path, "optimizer.lr=.02", splits=["valid"]))
     names = {"best.h5", "final.h5", "config.toml", "events.jsonl", "summary.json", "train.log"}
-    assert {path.name for path in tmp_path.iterdir()} == names
+    assert {path.name for path in tmp_path.iterdir()} == names | {".lock"}
     assert "lr = 0.02\n" in (tmp_path / "config.toml").read_text()
     log = (tmp_path / "train.log").read_text()
     assert "\x1b" not in printed + log

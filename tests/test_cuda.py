@@ -23,6 +23,7 @@ from tests.support import (
     train,
 )
 from tests.test_network import MODELS, each_model, random_batch, started
+from tests.test_resume import at_commit, finished, interrupted
 
 pytestmark = pytest.mark.cuda
 ON_CUDA = "train.device=cuda", "train.epochs=1"
@@ -120,6 +121,15 @@ def test_asynchronous_training_learns(cuda_environment, data, tmp_path):
     result = summary(tmp_path)
     assert (result["device"], result["samples"]) == ("cuda", 2002)
     assert result["test"]["accuracy"] > 0.9
+
+
+def test_a_run_resumes_on_the_other_device(cuda_environment, data, tmp_path):
+    options = {"resume": True, "env": cuda_environment, "splits": ["test"]}
+    for device in "cuda", "cpu":
+        result = train(data, tmp_path, f"train.device={device}", before=at_commit(9), **options)
+        assert interrupted(result, tmp_path)["device"] == device
+    finished(train(data, tmp_path, "train.device=cuda", **options), tmp_path)
+    assert summary(tmp_path)["test"]["accuracy"] > 0.9
 
 
 def test_case_11_more_workers_than_gpus(standin, data, tmp_path):

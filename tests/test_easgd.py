@@ -181,3 +181,48 @@ def test_a_push_that_is_not_finite_never_touches_the_centre(synchronous, place):
     server = Simulation(plan(50), 3, step, **options).run().server
     assert np.isfinite(server.centre.state).all()
     assert "on rank 2 at step 8" in server.failure.text
+
+
+@pytest.mark.parametrize("first_seed", range(0, 1000, 250))
+def test_a_crash_at_any_message_and_a_restart_on_other_workers_loses_nothing(first_seed):
+    for seed in range(first_seed, first_seed + 250):
+        random = np.random.default_rng(seed)
+        batches, pool, epochs = random.integers(1, (30, 40, 4)).tolist()
+        progress, committed = None, []
+        for messages in [*random.integers(25, size=3).tolist(), None]:
+            simulation = Simulation(
+                plan(batches, pool),
+                int(random.integers(1, 8)),
+                climb,
+                epochs=epochs,
+                tau=int(random.integers(1, 5)),
+                alpha=0.1,
+                tester=random.random() < 0.3,
+                synchronous=random.random() < 0.3,
+                sizes={"valid": 1500},
+                progress=progress,
+            )
+            ledger = simulation.server.ledger
+
+            def commit(rank, ledger=ledger, plain=ledger.commit, committed=committed):
+                lease = ledger.lease_of(rank)
+                committed.extend((lease.epoch, each) for each in range(lease.start, lease.stop))
+                plain(rank)
+
+            ledger.commit = commit
+            simulation.run(lambda *_, random=random: random.lognormal(sigma=2), messages)
+            progress = simulation.server.progress()
+        assert sorted(committed) == list(np.ndindex(epochs, batches)), seed
+        assert progress.centre.samples == len(committed)
+
+
+@pytest.mark.parametrize("messages", range(0, 60, 7))
+def test_early_stopping_and_the_best_model_survive_a_restart(messages):
+    def rise_then_fall(learner, epoch, batch):
+        learner.state += 1 if epoch < 2 else -1
+
+    options = {"epochs": 99, "sizes": {"valid": 3000}, "patience": 3}
+    before = Simulation(plan(10), 1, rise_then_fall, **options).run(messages=messages)
+    progress = before.server.progress()
+    server = Simulation(plan(10), 1, rise_then_fall, progress=progress, **options).run().server
+    assert (server.samples, server.chosen.state, server.chosen.epochs) == (50, [20], 2)

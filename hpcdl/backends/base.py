@@ -125,10 +125,11 @@ class Mirror:
         return self.host
 
     def write(self, values: HostArray) -> None:
-        """Replaces the array's leading rows."""
+        """Replaces the array's values, and waits until that is done."""
         self.wait()
-        self.host[: len(values)] = values
+        self.host[...] = values
         self.upload()
+        self.wait()
 
 
 class Backend(ABC):

@@ -11,7 +11,7 @@ import click
 
 from hpcdl import __version__
 from hpcdl.cli import data, importing, models, training
-from hpcdl.errors import HpcdlError
+from hpcdl.errors import HpcdlError, Interrupted
 from hpcdl.mpi.launcher import current_launch
 
 # Launchers kill every rank once one has failed, so the quiet ones let rank 0 speak first.
@@ -31,6 +31,7 @@ for command in (
     training.demo,
     training.init,
     training.train,
+    training.checkpoint,
     importing.import_group,
     data.generate,
     data.inspect,
@@ -49,6 +50,10 @@ def main() -> None:
         sys.exit("Interrupted.")
     except click.ClickException as error:
         _fail(error, error.exit_code, on_every_rank=True)
+    except Interrupted as error:  # no failure, so no rank waits and no "Error" is printed
+        if not current_launch().rank:
+            click.echo(f"The run was {error}", err=True)
+        sys.exit(error.exit_status)
     except HpcdlError as error:
         together = sys.argv[1:2] in (["train"], ["demo"])
         _fail(click.ClickException(str(error)), error.exit_status, on_every_rank=together)

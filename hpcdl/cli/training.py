@@ -1,4 +1,4 @@
-"""`hpcdl init`, `hpcdl train` and `hpcdl demo`."""
+"""`hpcdl init`, `hpcdl train`, `hpcdl checkpoint` and `hpcdl demo`."""
 
 import sys
 import tomllib
@@ -12,6 +12,7 @@ from hpcdl.cli.options import PATH, plugin
 from hpcdl.errors import UserError
 from hpcdl.mpi.launcher import current_launch, mpiexec_command, relaunch
 from hpcdl.recipes import recipe_path, recipes
+from hpcdl.run.signals import listen
 
 DEMO_RANKS = 3
 
@@ -65,16 +66,12 @@ def _value(text: str) -> Any:
     metavar="RANKS",
     help="Start mpiexec with this many ranks: one server, the rest workers.",
 )
+@click.option("--resume", is_flag=True, help="Go on from the run's checkpoint, if it has begun.")
+@click.option(
+    "--init-from", type=PATH, metavar="RUN|MODEL", help="Start from a trained model's weights."
+)
 @plugin
-def train(
-    config: Path,
-    data: Path,
-    valid: Path | None,
-    test: Path | None,
-    out: Path,
-    overrides: dict[str, Any],
-    ranks: int | None,
-) -> None:
+def train(ranks: int | None, **options: Any) -> None:
     """Train a model: alone, with -n, or under mpirun or srun.
 
     CONFIG is a TOML file, or a recipe's name.
@@ -85,9 +82,20 @@ def train(
             raise UserError(f"-n asks for {ranks} ranks, but the launcher started {launched}.")
         relaunch(ranks, sys.argv[1:])
 
+    listen()  # before the slow imports, and until the process ends
     from hpcdl.run import training
 
-    training.train(config, data, out, valid=valid, test=test, overrides=overrides)
+    training.train(**options)
+
+
+@click.command()
+@click.argument("run", type=PATH)
+def checkpoint(run: Path) -> None:
+    """Ask a run that is training to write a checkpoint now."""
+    from hpcdl.run.checkpointer import request_checkpoint
+
+    request_checkpoint(run)
+    click.echo(f"Asked for a checkpoint. {run / 'train.log'} will say when it is written.")
 
 
 @click.command()

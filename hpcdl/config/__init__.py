@@ -4,6 +4,7 @@ from hpcdl.config.parsing import ConfigSource, SettingError, load_config, parse_
 from hpcdl.config.settings import (
     AugmentSettings,
     BatchSettings,
+    CheckpointSettings,
     Config,
     Count,
     CountOrZero,
@@ -19,6 +20,7 @@ from hpcdl.config.settings import (
 __all__ = [
     "AugmentSettings",
     "BatchSettings",
+    "CheckpointSettings",
     "Config",
     "ConfigSource",
     "Count",

@@ -87,6 +87,13 @@ class ValidationSettings(Settings, frozen=True):
     every: CountOrZero = 0  # exchanges between scores of the centre; 0 is once an epoch
     tester: bool = False  # the last rank scores and does not train
     metric: str | None = None  # chooses the best model; by default accuracy, mse or cer
+    patience: CountOrZero = 0  # stop after so many scores in a row with no gain; 0 never stops
+
+
+class CheckpointSettings(Settings, frozen=True):
+    every_seconds: Positive = 300.0
+    deadline_seconds: PositiveOrZero = 0.0  # stop so long after the command began; 0 is never
+    margin_seconds: PositiveOrZero = 60.0  # stop so long before a Slurm job's end
 
 
 class Config(Settings, frozen=True):
@@ -100,4 +107,5 @@ class Config(Settings, frozen=True):
     schedule: ScheduleSettings = ScheduleSettings()
     easgd: EasgdSettings = EasgdSettings()
     validation: ValidationSettings = ValidationSettings()
+    checkpoint: CheckpointSettings = CheckpointSettings()
     layers: tuple[dict[str, Any], ...] = ()

@@ -1,10 +1,12 @@
 """A dataset, or a part of one, as a model sees it."""
 
 import copy
+import hashlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Self
 
+import msgspec
 import numpy as np
 
 from hpcdl.backends.base import HostArray
@@ -84,6 +86,13 @@ class Dataset:
         if self.is_sequences:
             return np.array([each.group for each in self.sequences])
         return self.store.read("group", self._stored(np.arange(self.rows)))
+
+    def fingerprint(self) -> str:
+        """Equal for the same stored data, whatever its files were called."""
+        manifest = self.manifest
+        sequences = [(each.rows, each.group, each.text) for each in self.sequences]
+        facts = [each.sha256 for each in manifest.shards], manifest.schema.classes, sequences
+        return hashlib.sha256(msgspec.json.encode(facts)).hexdigest()
 
     def origins(self) -> Iterator[tuple[str, int]]:
         """Each stored sample's file, and its position in that."""

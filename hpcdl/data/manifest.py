@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from hpcdl.data.preprocessing import Preprocessing
 from hpcdl.errors import UserError
-from hpcdl.files import explained
+from hpcdl.files import check_version, explained
 
 FORMAT = "hpcdl-dataset"
 VERSION = 1
@@ -86,11 +86,7 @@ def read_manifest(folder: Path) -> Manifest:
         header = msgspec.json.decode(text, type=_Header)
         if header.format != FORMAT:
             raise UserError(f"{path} describes a {header.format!r}, not a dataset.")
-        if header.version > VERSION:
-            raise UserError(
-                f"{path} has format version {header.version}, and this hpcdl reads up to "
-                f"{VERSION}. Upgrade hpcdl."
-            )
+        check_version(path, header.version, VERSION)
         manifest = msgspec.json.decode(text, type=Manifest)
         totals = {sum(each.rows for each in part) for part in (manifest.shards, manifest.sources)}
         if not manifest.rows or totals != {manifest.rows}:

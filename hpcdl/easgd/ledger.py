@@ -4,7 +4,7 @@ import math
 from collections import deque
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from hpcdl.easgd.messages import Lease
 
@@ -24,6 +24,13 @@ class _Span:
         return self.stop - self.start
 
 
+class LedgerState(NamedTuple):
+    """What is left to do, with no word of who was doing it."""
+
+    epochs_opened: int = 0
+    uncommitted: tuple[tuple[int, int, int], ...] = ()  # epoch, start and stop, in opened epochs
+
+
 class Ledger:
     """A worker holds a span and takes `tau` batches of it at a time, so that it alone reads them.
 
@@ -31,25 +38,36 @@ class Ledger:
     takes over part of another's: no one waits for a slow worker, except for its last lease.
     """
 
-    def __init__(self, plan: Plan, epochs: int, tau: int) -> None:
+    def __init__(self, plan: Plan, epochs: int, tau: int, state: LedgerState | None = None) -> None:
         self._plan, self._epochs, self._tau = plan, epochs, tau
-        self._epoch_batches: list[int] = []  # of each epoch opened so far
-        self._free: deque[_Span] = deque()
+        state = state or LedgerState()
+        self._epoch_batches = [plan.spans(epoch)[-1].stop for epoch in range(state.epochs_opened)]
+        self._free = deque(_Span(*span) for span in state.uncommitted)
         self._held: dict[int, _Span] = {}
         self._reserved: dict[int, _Span] = {}
         self._leases: dict[int, Lease] = {}
-        self._steps = 0
-        self._epochs_leased = Fraction(0)
-        self.epochs_committed = Fraction(0)
+        self._steps = sum(self._epoch_batches) - sum(map(len, self._free))
+        left = sum(Fraction(len(span), self._epoch_batches[span.epoch]) for span in self._free)
+        self.epochs_committed = self._epochs_leased = Fraction(state.epochs_opened) - left
+        self.closed = False  # once set, what has not been leased never will be
         # Where an epoch is one span, every worker has all its data, and sharing it costs nothing.
         self._shares_epochs = len(plan.spans(0)) == 1
 
     @property
     def finished(self) -> bool:
-        return self.epochs_committed == self._epochs
+        return self.epochs_committed == self._epochs or (self.closed and not self._leases)
+
+    def state(self) -> LedgerState:
+        """Batches that are out on lease count as not done."""
+        spans = [*self._free, *self._held.values(), *self._reserved.values()]
+        spans += [_Span(each.epoch, each.start, each.stop) for each in self._leases.values()]
+        uncommitted = sorted((span.epoch, span.start, span.stop) for span in spans if span)
+        return LedgerState(len(self._epoch_batches), tuple(uncommitted))
 
     def lease(self, worker: int) -> Lease | None:
         """The worker's next batches, or None if all have been leased."""
+        if self.closed:
+            return None
         if span := self._held.get(worker):
             # Not with the span's first lease, or the first workers would take two spans each.
             if not self._shares_epochs and worker not in self._reserved and (up := self._take()):

@@ -8,7 +8,7 @@ from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
-from hpcdl.errors import HpcdlError, UserError
+from hpcdl.errors import HpcdlError, Interrupted, UserError
 
 Split = Literal["valid", "test"]
 Examples: TypeAlias = list[tuple[str, str]]  # truths beside predictions
@@ -45,7 +45,8 @@ class Failed(Message, frozen=True):
     exit_status: int = HpcdlError.exit_status
 
     def error(self) -> HpcdlError:
-        return (UserError if self.exit_status == UserError.exit_status else HpcdlError)(self.text)
+        kinds = {kind.exit_status: kind for kind in (HpcdlError, UserError, Interrupted)}
+        return kinds[self.exit_status](self.text)
 
 
 Reply: TypeAlias = Ready | Push | Scored | Failed

@@ -64,19 +64,30 @@ class Scoring:
         piece: int,
         to_metrics: Callable[[HostArray], Metrics],
         merit: Callable[[Metrics], float],
+        patience: int = 0,
     ) -> None:
         self.sizes, self._to_metrics, self._merit = sizes, to_metrics, merit
         self._piece = piece
         self._running: _Evaluation | None = None
         self._waiting: _Evaluation | None = None
         self._leases: dict[int, Score] = {}
-        self._best_merit = -math.inf
+        self._patience = patience
+        self.scores_without_gain = 0
         self.best: Evaluated | None = None
         self.latest: dict[Split, Evaluated] = {}
 
     @property
     def busy(self) -> bool:
         return self._running is not None
+
+    @property
+    def has_stalled(self) -> bool:
+        return 0 < self._patience <= self.scores_without_gain
+
+    def unfinished(self) -> list[CentreSnapshot]:
+        """The snapshots whose validation scores are still to come."""
+        evaluations = self._running, self._waiting
+        return [each.snapshot for each in evaluations if each and each.split == "valid"]
 
     @property
     def offered(self) -> CentreSnapshot | None:
@@ -104,10 +115,13 @@ class Scoring:
             return None
         self._running, self._waiting = self._waiting, None
         metrics = self._to_metrics(done.total)
-        is_best = done.split == "valid" and self._merit(metrics) >= self._best_merit
+        gain = self._merit(metrics) - (self._merit(self.best.metrics) if self.best else -math.inf)
+        is_best = done.split == "valid" and gain >= 0
+        if done.split == "valid" and not self.has_stalled:
+            self.scores_without_gain = 0 if gain > 0 else self.scores_without_gain + 1
         result = self.latest[done.split] = Evaluated(
             done.split, done.snapshot, metrics, is_best, done.examples
         )
         if is_best:
-            self.best, self._best_merit = result, self._merit(metrics)
+            self.best = result
         return result

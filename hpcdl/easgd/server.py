@@ -12,7 +12,7 @@ import numpy as np
 
 from hpcdl.backends.base import HostArray
 from hpcdl.easgd.centre import Centre
-from hpcdl.easgd.ledger import Ledger
+from hpcdl.easgd.ledger import Ledger, LedgerState
 from hpcdl.easgd.messages import (
     Failed,
     Gathered,
@@ -54,6 +54,18 @@ class Committed:
     seconds: float
 
 
+@dataclass(frozen=True)
+class Progress:
+    """All that a run needs to go on, on any number of ranks."""
+
+    centre: CentreSnapshot
+    ledger: LedgerState
+    train_seconds: float
+    best: Evaluated | None
+    scores_without_gain: int
+    unscored: list[CentreSnapshot]
+
+
 Action: TypeAlias = Send | Broadcast | Committed | Evaluated
 
 
@@ -75,14 +87,14 @@ class Server:
         self._idle = self._everyone - self._workers
         self._snapshot_on: dict[int, CentreSnapshot] = {}
         self._first_lease_time: float | None = None
-        self._marks_passed = 0  # epochs, or multiples of `score_every`
         self._unscored: list[Split] = [s for s in ("valid", "test") if s in scoring.sizes]
         # Without validation data a tester watches the test data, which then chooses nothing.
         self._watched = self._unscored[:1] if tester or "valid" in scoring.sizes else []
         self.samples = self.exchanges = 0
-        self.train_seconds = 0.0
+        self.train_seconds = self._earlier_seconds = 0.0
         self.final: CentreSnapshot | None = None
         self.failure: Failed | None = None
+        self.interruption: Failed | None = None
         self.done = False
 
     @property
@@ -90,13 +102,41 @@ class Server:
         """The best snapshot on the validation data, or else the final one."""
         return self.scoring.best.snapshot if self.scoring.best else self.final
 
+    def progress(self) -> Progress:
+        """As of the last commit. Work that is out on lease would be done again."""
+        scoring = self.scoring
+        unscored = [each for each in scoring.unfinished() if each is not self.final]
+        return Progress(
+            self.snapshot(),
+            self.ledger.state(),
+            self.train_seconds,
+            scoring.best,
+            scoring.scores_without_gain,
+            unscored,
+        )
+
+    def restore(self, progress: Progress) -> None:
+        """Before `start`. The ledger must have been made from `progress.ledger`."""
+        self.centre.state[...] = progress.centre.state
+        self.samples, self.exchanges = progress.centre.samples, progress.centre.number
+        self.train_seconds = self._earlier_seconds = progress.train_seconds
+        self.scoring.best = progress.best
+        self.scoring.scores_without_gain = progress.scores_without_gain
+        for snapshot in progress.unscored:
+            self.scoring.request("valid", snapshot)
+
+    def interrupt(self, reason: Failed) -> list[Action]:
+        """Leases nothing more, takes in what is out, then stops every rank."""
+        self.interruption = reason
+        return list(self._assign())
+
     def start(self) -> list[Action]:
         return [Broadcast(Start(), self.centre.state)]
 
     def handle(self, message: Reply | Gathered, now: float) -> list[Action]:
         if self._first_lease_time is None:
             self._first_lease_time = now
-        seconds = now - self._first_lease_time
+        seconds = self._earlier_seconds + now - self._first_lease_time
         replies = message.replies if isinstance(message, Gathered) else [message]
         self._idle.update(reply.rank for reply in replies)
         failures = (reply for reply in replies if isinstance(reply, Failed))
@@ -127,26 +167,29 @@ class Server:
             return
         if not self._in_rounds and len(self._workers) > 1:
             yield Send(first.rank, Pull(), centre.inbox)
+        marks = self._marks()
         self.exchanges += 1
         self.train_seconds = seconds
         for push in pushes:
             self.ledger.commit(push.rank)
             self.samples += push.samples
             yield Committed(push, float(self.ledger.epochs_committed), self.samples, seconds)
-
-        every = self._score_every
-        marks = self.exchanges // every if every else int(self.ledger.epochs_committed)
-        if self.ledger.finished:
-            self.final = self.snapshot()
-        elif marks > self._marks_passed and self._watched:
+        if self._marks() > marks and self._watched and not self.ledger.finished:
             self.scoring.request(self._watched[0], self.snapshot())
-        self._marks_passed = marks
+
+    def _marks(self) -> int:
+        """How many times a score has been due."""
+        every = self._score_every
+        return self.exchanges // every if every else int(self.ledger.epochs_committed)
 
     def _assign(self) -> Iterator[Action]:
         """Gives each idle rank what there is to do: scoring first, then training."""
-        if self.failure:
+        if self.failure or self.interruption:
             yield from self._stop()
             return
+        self.ledger.closed = self.scoring.has_stalled
+        if self.ledger.finished and not self.final:
+            self.final = self.snapshot()
         if self.final and not self.scoring.busy:
             yield from self._conclude(self.final)
             return
@@ -189,4 +232,5 @@ class Server:
     def _stop(self) -> Iterator[Action]:
         if self._idle == self._everyone:
             self.done = True
-            yield from (Send(rank, Stop(self.failure)) for rank in sorted(self._everyone))
+            stop = Stop(self.failure or self.interruption)
+            yield from (Send(rank, stop) for rank in sorted(self._everyone))

@@ -21,6 +21,7 @@ class Network:
                 tensor.gradient = architecture.view(self.gradients, name)
         self._chain.ops = ops
         self._chain.allocate(capacity)
+        self.carried = [array for layer in self._chain.walk() for array in layer.carried]
 
         self.output_capacity = capacity._replace(steps=self._chain.output_steps(capacity.steps))
         self.inputs = ops.zeros((capacity.rows, *architecture.input_shape))

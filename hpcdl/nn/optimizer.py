@@ -1,4 +1,4 @@
-"""SGD, Adam and AdamW over a flat parameter buffer. Their state never leaves the worker."""
+"""SGD, Adam and AdamW over a flat parameter buffer. Their state stays on the worker."""
 
 from hpcdl.backends.base import Array, Backend, StepScalars
 from hpcdl.config import OptimizerSettings
@@ -15,15 +15,14 @@ class Optimizer:
     ) -> None:
         self._settings, self._ops = settings, ops
         self._parameters, self._gradients = parameters, gradients
-        self._first = ops.zeros(parameters.shape)
-        self._second = None if settings.name == "sgd" else ops.zeros(parameters.shape)
-        self._steps = 0
+        self.moments = [ops.zeros(parameters.shape) for _ in range(1 + (settings.name != "sgd"))]
+        self.steps = 0
         self.scalars = ops.zeros((len(StepScalars._fields),))
 
     def next_scalars(self, rate: float) -> StepScalars:
-        self._steps += 1
+        self.steps += 1
         first, second = self._settings.betas
-        return StepScalars(rate, 1 - first**self._steps, 1 - second**self._steps)
+        return StepScalars(rate, 1 - first**self.steps, 1 - second**self.steps)
 
     def step(self) -> None:
         settings, arrays = self._settings, (self._parameters, self._gradients)
@@ -32,7 +31,7 @@ class Optimizer:
         if settings.name == "sgd":
             self._ops.sgd_step(
                 *arrays,
-                self._first,
+                self.moments[0],
                 self.scalars,
                 settings.momentum,
                 settings.nesterov,
@@ -41,7 +40,7 @@ class Optimizer:
         else:
             self._ops.adam_step(
                 *arrays,
-                (self._first, self._second),
+                (self.moments[0], self.moments[1]),
                 self.scalars,
                 settings.betas,
                 settings.epsilon,

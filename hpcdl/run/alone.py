@@ -1,5 +1,6 @@
 """A run in one process: the server and one worker, with no MPI."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
@@ -9,14 +10,16 @@ from hpcdl.easgd.worker import Worker
 from hpcdl.run.cores import allowed_cores
 from hpcdl.run.folder import RunFolder
 from hpcdl.run.job import Request
+from hpcdl.run.learner import JobLearner
+from hpcdl.run.origin import with_origin
 from hpcdl.run.placement import place_worker
 from hpcdl.run.preparation import prepare
 from hpcdl.run.serving import serve
 
 
 class _LoneWorker:
-    def __init__(self, worker: Worker) -> None:
-        self._worker = worker
+    def __init__(self, worker: Worker, learner: JobLearner) -> None:
+        self._worker, self._learner = worker, learner
 
     def send(self, rank: int, order: Order, payload: HostArray | None) -> None:
         self._order = order
@@ -26,10 +29,13 @@ class _LoneWorker:
         else:
             self._answer = None  # the work waits for `receive`, so that reports are not held up
 
+    def private_state(self) -> dict[str, HostArray]:
+        return self._learner.private_state()
+
     def broadcast(self, order: Order, payload: HostArray) -> None:
         self.send(1, order, payload)
 
-    def receive(self, inbox: HostArray) -> Reply | Gathered:
+    def receive(self, inbox: HostArray, give_up: Callable[[], bool]) -> Reply | Gathered:
         answer = self._answer or self._worker.handle(self._order)
         assert answer
         if answer.payload is not None:
@@ -38,8 +44,10 @@ class _LoneWorker:
 
 
 def run_alone(request: Request, quiet: bool) -> dict[str, Any] | Failed:
-    job = prepare(request, ranks=1)
+    job, origin = with_origin(request, prepare(request, ranks=1))
     with ExitStack() as cleanup:
-        worker, placement = place_worker(job, 1, {1: allowed_cores()}, cleanup)
-        folder = RunFolder(request.out, job.config)
-        return serve(job, _LoneWorker(worker), [placement], folder, quiet)
+        worker, learner, placement = place_worker(job, 1, {1: allowed_cores()}, cleanup)
+        if origin.private_state:
+            learner.restore_private_state(origin.private_state)
+        folder = RunFolder(request.out, job.config, request.resume)
+        return serve(job, origin, _LoneWorker(worker, learner), [placement], folder, quiet)

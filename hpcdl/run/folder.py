@@ -1,9 +1,10 @@
 """A run's folder. Only rank 0 writes to it. docs/formats.md describes its files."""
 
+import fcntl
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import msgspec
 
@@ -14,19 +15,54 @@ from hpcdl.run.model import Model, save_model
 
 VERSION = 1  # of summary.json and events.jsonl
 CONFIG, LOG, EVENTS, SUMMARY = "config.toml", "train.log", "events.jsonl", "summary.json"
+LOCK = ".lock"
+SILENT_SECONDS = 120  # with no locks, a run that logged nothing for so long is taken for dead
+
+
+def check_folder(path: Path, resume: bool) -> None:
+    """Refuses a folder that this job may not write to."""
+    if not (path / LOCK).exists():
+        refuse_occupied(path)
+    elif (summary := read_summary(path)) and summary.get("status") == "finished":
+        raise UserError(f"{path} already exists, and holds a finished run. Choose another --out.")
+    elif not resume:
+        raise UserError(f"{path} already exists. Go on with --resume, or choose another --out.")
+
+
+def _claim(path: Path, resume: bool) -> IO[str]:
+    """The open lock file, which is this job's until it is closed or the job dies."""
+    with explained("write", path):
+        path.mkdir(parents=True, exist_ok=True)
+        lock = (path / LOCK).open("a" if resume else "x")
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        in_use = False
+    except BlockingIOError:
+        in_use = True
+    except OSError:  # the file system has no locks, so look for signs of life
+        is_open = (path / EVENTS).exists() and not (path / SUMMARY).exists()
+        in_use = is_open and time.time() - (path / EVENTS).stat().st_mtime < SILENT_SECONDS
+    if in_use:
+        lock.close()
+        raise UserError(f"{path} is in use by another job. Wait for it, or choose another --out.")
+    return lock
 
 
 class RunFolder:
-    def __init__(self, path: Path, config: Config) -> None:
+    def __init__(self, path: Path, config: Config, resume: bool) -> None:
         self.path = path
-        refuse_occupied(path)
+        check_folder(path, resume)
+        self._lock = _claim(path, resume)
         with explained("write", path):
-            path.mkdir(parents=True, exist_ok=True)
-            # Exclusive, so that of two jobs given the same folder only one gets it.
-            with (path / CONFIG).open("x", encoding="utf-8") as file:
-                file.write(to_toml(config))
+            for leftover in path / SUMMARY, model_path(path, "last"), *path.rglob(".*.partial"):
+                leftover.unlink(missing_ok=True)
+        with written_whole(path / CONFIG) as draft:
+            draft.write_text(to_toml(config), encoding="utf-8")
         self._saver = ThreadPoolExecutor(1, thread_name_prefix="hpcdl-save")
         self._saves: dict[str, Future[None]] = {}
+
+    def close(self) -> None:
+        self._lock.close()
 
     def log(self, line: str) -> None:
         self._append(LOG, f"{time.strftime('%Y-%m-%d %H:%M:%S')}  {line}".encode(errors="replace"))
@@ -71,3 +107,20 @@ def read_summary(run: Path) -> dict[str, Any] | None:
             return msgspec.json.decode((run / SUMMARY).read_bytes(), type=dict[str, Any])
         except msgspec.DecodeError as error:
             raise UserError(f"{run / SUMMARY} is damaged ({error}).") from error
+
+
+def find_model(run: Path, which: str) -> Path:
+    if run.is_file():
+        return run
+    path = model_path(run, which)
+    if path.exists():
+        return path
+    if not is_run(run):
+        state = "is not a run's folder" if run.exists() else "does not exist"
+        raise UserError(f"{run} {state}. Give the folder that `hpcdl train --out` wrote.")
+    summary = read_summary(run)
+    state = f"its status is {summary.get('status')}" if summary else "it has not ended"
+    saved = " or ".join(map(str, sorted(run.glob("*.h5"))))
+    raise UserError(
+        f"{run} has no {which} model: {state}." + (f" You can give {saved}." if saved else "")
+    )

@@ -25,6 +25,8 @@ class Request:
     valid: Path | None
     test: Path | None
     overrides: Mapping[str, Any]
+    resume: bool = False
+    init_from: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class Part:
     samples: int
     items: int
     lengths: HostArray  # of sequences
+    fingerprint: str  # of the contents, wherever they lie
     chosen: HostArray | None  # one bit per stored item
 
     @classmethod
@@ -43,7 +46,12 @@ class Part:
         if dataset.selection is not None:
             chosen = np.packbits(np.bincount(dataset.selection).astype(bool))
         return cls(
-            str(dataset.path.absolute()), dataset.samples, len(dataset), dataset.lengths, chosen
+            str(dataset.path.absolute()),
+            dataset.samples,
+            len(dataset),
+            dataset.lengths,
+            dataset.fingerprint(),
+            chosen,
         )
 
     def open(self, schema: Schema) -> Dataset:

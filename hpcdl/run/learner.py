@@ -2,6 +2,8 @@
 
 from contextlib import ExitStack
 
+import numpy as np
+
 from hpcdl.backends.base import Array, Backend, HostArray
 from hpcdl.data.batchers import BATCHERS
 from hpcdl.easgd.messages import Examples, Lease, Split
@@ -20,7 +22,8 @@ class JobLearner:
         self.ops = ops
         self._config = config = job.config
         design, schema = job.design, job.design.schema
-        self.parameter_size = design.architecture().parameter_size
+        self._architecture = design.architecture()
+        self.parameter_size = self._architecture.parameter_size
         self._scored = {s: cleanup.enter_context(p.open(schema)) for s, p in job.scored.items()}
         if self._scored:
             longest = max(int(part.lengths.max(initial=1)) for part in job.scored.values())
@@ -48,6 +51,25 @@ class JobLearner:
         if lease.upcoming:
             self._batcher.prefetch(*lease.upcoming)
         return list(map(Step, sizes, self._trainer.take_losses(), rates))
+
+    def private_state(self) -> dict[str, HostArray]:
+        """What a worker has beyond the centre. One process needs it to resume bit for bit."""
+        counters = np.array([self._trainer.optimizer.steps, *self._batcher.last_served])
+        arrays = {k: self.ops.mirror(v).read().copy() for k, v in self._private_arrays().items()}
+        return {"counters": counters, **arrays}
+
+    def restore_private_state(self, state: dict[str, HostArray]) -> None:
+        self._trainer.optimizer.steps, epoch, batch = state["counters"].tolist()
+        self._batcher.last_served = epoch, batch
+        for name, array in self._private_arrays().items():
+            self.ops.mirror(array).write(state[name])
+
+    def _private_arrays(self) -> dict[str, Array]:
+        arrays = {f"carried/{i}": each for i, each in enumerate(self._trainer.network.carried)}
+        for index, moment in enumerate(self._trainer.optimizer.moments):
+            names = (name for name, each in self._architecture.tensors.items() if each.trainable)
+            arrays |= {f"moment{index}/{n}": self._architecture.view(moment, n) for n in names}
+        return arrays
 
     def load_snapshot(self, state: Array) -> None:
         self.ops.copy(self._scorer.network.state, state)

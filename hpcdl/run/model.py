@@ -13,7 +13,7 @@ from hpcdl.config import SettingError
 from hpcdl.data.manifest import Schema
 from hpcdl.data.scaling import Scaling
 from hpcdl.errors import UserError
-from hpcdl.files import written_whole
+from hpcdl.files import check_version, written_whole
 from hpcdl.nn.architecture import Architecture
 from hpcdl.tasks import Classify, Regress, Task, Transcribe
 
@@ -54,23 +54,25 @@ class Model:
 
 
 def save_model(model: Model, path: Path) -> None:
-    design, architecture = model.design, model.design.architecture()
     with written_whole(path) as draft, draft.open("w+b") as raw, h5py.File(raw, "w") as file:
-        file.attrs.update(format=FORMAT, version=VERSION)
-        file.attrs.update(epochs=model.epochs, samples=model.samples)
-        file.attrs.update(window=design.window, beam=design.beam, longest_text=design.longest_text)
-        file["class_weights"] = np.array(design.class_weights, np.float64)
-        file["layers"] = msgspec.json.encode(design.layers).decode()
-        file["schema"] = msgspec.json.encode(design.schema).decode()
-        for name, scaling in (("inputs", design.input_scaling), ("targets", design.target_scaling)):
-            file[f"scaling/{name}/mean"] = scaling.mean
-            file[f"scaling/{name}/deviation"] = scaling.deviation
-            file[f"scaling/{name}"].attrs.update(
-                clip=scaling.clip, per_sequence=scaling.per_sequence
-            )
-        for name in architecture.tensors:
-            values = architecture.view(model.state, name)
-            file.create_dataset(f"state/{name}", data=values, fletcher32=True)
+        write_model(model, file)
+
+
+def write_model(model: Model, file: h5py.Group) -> None:
+    design, architecture = model.design, model.design.architecture()
+    file.attrs.update(format=FORMAT, version=VERSION)
+    file.attrs.update(epochs=model.epochs, samples=model.samples)
+    file.attrs.update(window=design.window, beam=design.beam, longest_text=design.longest_text)
+    file["class_weights"] = np.array(design.class_weights, np.float64)
+    file["layers"] = msgspec.json.encode(design.layers).decode()
+    file["schema"] = msgspec.json.encode(design.schema).decode()
+    for name, scaling in (("inputs", design.input_scaling), ("targets", design.target_scaling)):
+        file[f"scaling/{name}/mean"] = scaling.mean
+        file[f"scaling/{name}/deviation"] = scaling.deviation
+        file[f"scaling/{name}"].attrs.update(clip=scaling.clip, per_sequence=scaling.per_sequence)
+    for name in architecture.tensors:
+        values = architecture.view(model.state, name)
+        file.create_dataset(f"state/{name}", data=values, fletcher32=True)
 
 
 def load_model(path: Path) -> Model:
@@ -78,19 +80,15 @@ def load_model(path: Path) -> Model:
         with h5py.File(path, "r", locking=False) as file:
             if file.attrs.get("format") != FORMAT:
                 raise UserError(f"{path} is not an hpcdl model. Give a run's folder.")
-            if file.attrs["version"] > VERSION:
-                raise UserError(
-                    f"{path} has format version {file.attrs['version']}, and this hpcdl reads up "
-                    f"to {VERSION}. Upgrade hpcdl."
-                )
-            return _read(file)
+            check_version(path, int(file.attrs["version"]), VERSION)
+            return read_model(file)
     except SettingError as error:
         raise error.located(path, {}) from error
     except (OSError, KeyError, ValueError, msgspec.DecodeError) as error:
         raise UserError(f"{path} is not a whole hpcdl model ({error}).") from error
 
 
-def _read(file: h5py.File) -> Model:
+def read_model(file: h5py.Group) -> Model:
     def scaling(name: str) -> Scaling:
         group = file[f"scaling/{name}"]
         options = float(group.attrs["clip"]), bool(group.attrs["per_sequence"])

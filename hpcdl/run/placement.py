@@ -28,7 +28,7 @@ class Placement(Message, frozen=True):
 
 def place_worker(
     job: Job, rank: int, cores_on_node: dict[int, list[int]], cleanup: ExitStack
-) -> tuple[Worker, Placement]:
+) -> tuple[Worker, JobLearner, Placement]:
     """`cores_on_node` covers this node's ranks except the server, which takes no GPU."""
     threads = job.config.train.threads or thread_count(
         cores_on_node[rank], list(cores_on_node.values())
@@ -37,15 +37,18 @@ def place_worker(
     ops = open_backend(job.config.train.device, sorted(cores_on_node).index(rank))
     cleanup.callback(ops.close)
     try:
-        worker = Worker(rank, JobLearner(job, ops, rank != job.tester, cleanup), job.alpha)
+        learner = JobLearner(job, ops, rank != job.tester, cleanup)
+        worker = Worker(rank, learner, job.alpha)
     except MemoryError as error:
         raise UserError(
             f"the model and its batch do not fit in memory ({error}). "
             "Lower batch.size or the layers' sizes."
         ) from error
     host = socket.gethostname()
-    return worker, Placement(
-        rank, host, ops.device, ops.description, ops.hardware_id, threads, ops.notices
+    return (
+        worker,
+        learner,
+        Placement(rank, host, ops.device, ops.description, ops.hardware_id, threads, ops.notices),
     )
 
 

@@ -17,8 +17,8 @@ from hpcdl.data.scaling import Scaling
 from hpcdl.easgd.centre import elastic_strength
 from hpcdl.easgd.messages import Split
 from hpcdl.errors import UserError, some
-from hpcdl.files import refuse_occupied
 from hpcdl.nn.architecture import Architecture
+from hpcdl.run.folder import check_folder
 from hpcdl.run.job import Job, Part, Request
 from hpcdl.run.model import Design
 from hpcdl.tasks import Task
@@ -28,7 +28,7 @@ from hpcdl.tasks.transcribe import frames_needed
 def prepare(request: Request, ranks: int) -> Job:
     """Raises a UserError for anything wrong with config or data. It writes nothing."""
     config = load_config(request.config, request.overrides)
-    refuse_occupied(request.out)
+    check_folder(request.out, request.resume)
     try:
         with ExitStack() as datasets:
             return _prepare(request, config, ranks, datasets)
@@ -51,6 +51,8 @@ def _prepare(request: Request, config: Config, ranks: int, datasets: ExitStack) 
     if config.validation.fraction and "valid" not in scored:
         train, scored["valid"] = hold_out(train, config.validation.fraction, config.train.seed)
 
+    if config.validation.patience and "valid" not in scored:
+        raise SettingError("validation.patience", "needs --valid or validation.fraction.")
     workers, tester = _roles(config, ranks, has_scoring=bool(scored))
     elastic_strength(config.easgd, len(workers))
     design = _design(config, train)

@@ -7,6 +7,7 @@
 
 import sys
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
@@ -24,6 +25,7 @@ from hpcdl.run.alone import run_alone
 from hpcdl.run.cores import allowed_cores
 from hpcdl.run.folder import RunFolder
 from hpcdl.run.job import Job, Request
+from hpcdl.run.origin import with_origin
 from hpcdl.run.placement import Placement, place_worker
 from hpcdl.run.preparation import prepare
 from hpcdl.run.serving import serve
@@ -54,7 +56,7 @@ def run_rank(request: Request, launch: Launch, quiet: bool) -> dict[str, Any] | 
 
 def _lead(world: World, request: Request, quiet: bool) -> dict[str, Any] | Failed | None:
     try:
-        job = prepare(request, world.size)
+        job, origin = with_origin(request, prepare(request, world.size))
     except HpcdlError as error:
         failure = Failed(0, str(error), error.exit_status)
         world.share(0)
@@ -70,13 +72,13 @@ def _lead(world: World, request: Request, quiet: bool) -> dict[str, Any] | Faile
     try:
         if failures := [report for report in reports if isinstance(report, Failed)]:
             raise failures[0].error()
-        folder = RunFolder(request.out, job.config)
+        folder = RunFolder(request.out, job.config, request.resume)
     except HpcdlError as error:
         failure = Failed(0, str(error), error.exit_status)
         everyone.broadcast(pack(failure))
         return failure
     everyone.broadcast(pack(None))
-    return serve(job, crew, reports, folder, quiet)
+    return serve(job, origin, crew, reports, folder, quiet)
 
 
 def _follow(world: World, cleanup: ExitStack) -> Failed | None:
@@ -91,7 +93,7 @@ def _follow(world: World, cleanup: ExitStack) -> Failed | None:
 
     report: Placement | Failed
     try:
-        worker, report = place_worker(job, world.rank, cores, cleanup)
+        worker, _, report = place_worker(job, world.rank, cores, cleanup)
     except HpcdlError as error:
         report = Failed(world.rank, f"{world.name}: {error}", error.exit_status)
     everyone.gather(pack(report), None)
@@ -149,12 +151,16 @@ class _Ranks:
         self._tree.broadcast(pack(order), payload)
         self._gathering = True
 
-    def receive(self, inbox: HostArray) -> Reply | Gathered:
-        caller = wait_until(
-            lambda: (
-                next_caller(self._comm) or (self._gathering and self._tree.children_have_answered())
-            )
-        )
+    def private_state(self) -> dict[str, HostArray]:
+        return {}
+
+    def _round_is_in(self) -> bool:
+        return self._gathering and self._tree.children_have_answered()
+
+    def receive(self, inbox: HostArray, give_up: Callable[[], bool]) -> Reply | Gathered | None:
+        caller = wait_until(lambda: next_caller(self._comm) or self._round_is_in() or give_up())
+        if caller is True and not self._round_is_in():
+            return None
         if not isinstance(caller, Link):
             self._gathering = False
             return Gathered(list(unpack_all(self._tree.gather(b"", None, total=inbox), Reply)))

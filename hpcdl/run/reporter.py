@@ -41,8 +41,6 @@ class Reporter:
     ) -> None:
         self._job, self._placements = job, placements
         self._folder, self._display = folder, display
-        self._since_event, self._since_line = _Interval(), _Interval()
-        self._epochs = 0
         self._worker_samples: Counter[int] = Counter()
 
     def say(self, *lines: str) -> None:
@@ -50,7 +48,12 @@ class Reporter:
             self._display.line(line)
             self._folder.log(line)
 
-    def start(self) -> None:
+    def start(self, server: Server) -> None:
+        self._epochs = int(server.ledger.epochs_committed)
+        self._since_event = _Interval(server.train_seconds)
+        self._since_line = _Interval(server.train_seconds)
+        if server.scoring.best:  # the file may be from after the checkpoint
+            self._save("best", server.scoring.best.snapshot)
         job, easgd = self._job, self._job.config.easgd
         sizes = {"train": job.train.samples} | {k: v.samples for k, v in job.scored.items()}
         team = "1 worker, which the centre copies"
@@ -65,6 +68,7 @@ class Reporter:
             hpcdl=version("hpcdl"),
             datasets={"train": job.train.path} | {k: v.path for k, v in job.scored.items()},
             samples=sizes,
+            from_epoch=float(server.ledger.epochs_committed),
             alpha=job.alpha,
             tester=job.tester,
             ranks=[msgspec.structs.asdict(each) for each in self._placements],
@@ -84,7 +88,7 @@ class Reporter:
         recent.add(commit)
         whole.add(commit)
         ends_epoch, self._epochs = int(commit.epochs) > self._epochs, int(commit.epochs)
-        is_first = commit.samples == commit.push.samples
+        is_first = self._worker_samples.total() == commit.push.samples
         if ends_epoch or is_first or recent.seconds >= EVENT_SECONDS:
             self._since_event = _Interval(commit.seconds)
             self._display.bar(
@@ -138,7 +142,10 @@ class Reporter:
         if not server.scoring.best:
             self._save("best", server.final)
         self._folder.wait_for_saves()
-        summary = self._summarise(server, "finished")
+        stopped_early = server.final.epochs < self._job.config.train.epochs
+        summary = self._summarise(server, "finished", stopped_early=stopped_early)
+        if stopped_early:
+            self.say(f"stopped early: {server.scoring.scores_without_gain} scores brought no gain")
         for line in confusion_lines(summary.get("test") or summary.get("valid") or {}):
             self._display.line(line)
         self.say(

@@ -36,7 +36,7 @@ class Trainer:
     ) -> None:
         self._ops, self._settings, self._task = ops, settings, design.task()
         self.network = network = Network(design.architecture(), ops, capacity)
-        self._optimizer = Optimizer(settings, ops, network.parameters, network.gradients)
+        self.optimizer = Optimizer(settings, ops, network.parameters, network.gradients)
         self._targets = self._task.new_targets(ops, network.output_capacity)
         self._losses = ops.zeros(self._targets[-1].shape)
         self._history = ops.zeros((most_steps, len(self._losses)))
@@ -47,14 +47,14 @@ class Trainer:
 
     def _new_staging(self) -> _Staging:
         targets = [self._ops.mirror(each) for each in self._targets]
-        return _Staging(targets, self._ops.mirror(self._optimizer.scalars), Inlet(self.network))
+        return _Staging(targets, self._ops.mirror(self.optimizer.scalars), Inlet(self.network))
 
     def step(self, batch: Batch, rate: float) -> None:
         staging = next(self._stagings)
         rows = staging.inlet.send(batch)
         staging.scalars.wait()  # it is uploaded last, so the targets' memory is free as well
         self._task.encode(batch, [mirror.host for mirror in staging.targets])
-        staging.scalars.host[:] = self._optimizer.next_scalars(rate)
+        staging.scalars.host[:] = self.optimizer.next_scalars(rate)
         for mirror in *staging.targets, staging.scalars:
             mirror.upload()
         if rows not in self._replays:
@@ -78,4 +78,4 @@ class Trainer:
         outputs, delta = network.outputs[: result.rows], network.output_delta[: result.rows]
         self._task.loss(self._ops, outputs, result, self._targets, self._losses, delta)
         network.backward(batch)
-        self._optimizer.step()
+        self.optimizer.step()

@@ -10,6 +10,7 @@ from hpcdl.mpi.launcher import current_launch, load_mpi
 from hpcdl.recipes import recipes
 from hpcdl.run.alone import run_alone
 from hpcdl.run.job import Request
+from hpcdl.run.signals import listening
 
 
 def train(
@@ -20,6 +21,8 @@ def train(
     valid: PathLike | None = None,
     test: PathLike | None = None,
     overrides: Mapping[str, Any] | None = None,
+    resume: bool = False,
+    init_from: PathLike | None = None,
     quiet: bool = False,
 ) -> dict[str, Any] | None:
     """Trains a model into the new folder `out`, and returns what its summary.json holds.
@@ -27,6 +30,7 @@ def train(
     `config` is a TOML file, a recipe's name, or a dict of the same tables.
     `overrides` maps keys such as "train.epochs" to values. Under mpirun or srun every rank must
     call this: rank 0 gets the summary and the others None, and a refusal is raised on all.
+    A run that a signal or deadline stops raises `Interrupted`, and goes on with `resume`.
     """
     if not isinstance(config, Mapping):
         path = Path(config)
@@ -38,16 +42,21 @@ def train(
         valid=None if valid is None else Path(valid),
         test=None if test is None else Path(test),
         overrides=overrides or {},
+        resume=resume,
+        init_from=None if init_from is None else Path(init_from),
     )
-    launch = current_launch()
-    outcome: dict[str, Any] | Failed | None
-    if launch.size == 1:
-        outcome = run_alone(request, quiet)
-    else:
-        load_mpi()
-        from hpcdl.run.ranks import run_rank
-
-        outcome = run_rank(request, launch, quiet)
+    with listening():
+        outcome = _run(request, quiet)
     if isinstance(outcome, Failed):
         raise outcome.error()
     return outcome
+
+
+def _run(request: Request, quiet: bool) -> dict[str, Any] | Failed | None:
+    launch = current_launch()
+    if launch.size == 1:
+        return run_alone(request, quiet)
+    load_mpi()
+    from hpcdl.run.ranks import run_rank
+
+    return run_rank(request, launch, quiet)

@@ -19,7 +19,7 @@ from hpcdl.data.manifest import MANIFEST
 from hpcdl.data.writer import ShardWriter
 from hpcdl.errors import UserError
 from hpcdl.files import PathLike
-from hpcdl.run.folder import is_run, model_path, read_summary
+from hpcdl.run.folder import find_model
 from hpcdl.run.model import Model, load_model
 from hpcdl.run.scorer import SCORERS, Scorer
 from hpcdl.tasks import Metrics
@@ -80,9 +80,7 @@ class TrainedModel:
         if self._scorer is None or longest > self._longest:
             self._longest = max(longest, 2 * self._longest)  # so that it is seldom made again
             self._scorer = SCORERS[self.schema.kind](self._model.design, self._ops, self._longest)
-            state = self._ops.mirror(self._scorer.network.state)
-            state.write(self._model.state)
-            state.wait()
+            self._ops.mirror(self._scorer.network.state).write(self._model.state)
         return self._scorer
 
     def _checked(self, path: Path, labelled: bool, name: object = None) -> Dataset:
@@ -129,20 +127,3 @@ def load(
     model = load_model(find_model(Path(run), which))
     design = replace(model.design, beam=beam or model.design.beam)
     return TrainedModel(replace(model, design=design), device)
-
-
-def find_model(run: Path, which: str) -> Path:
-    if run.is_file():
-        return run
-    path = model_path(run, which)
-    if path.exists():
-        return path
-    if not is_run(run):
-        state = "is not a run's folder" if run.exists() else "does not exist"
-        raise UserError(f"{run} {state}. Give the folder that `hpcdl train --out` wrote.")
-    summary = read_summary(run)
-    state = f"its status is {summary.get('status')}" if summary else "it has not ended"
-    saved = " or ".join(map(str, sorted(run.glob("*.h5"))))
-    raise UserError(
-        f"{run} has no {which} model: {state}." + (f" You can give {saved}." if saved else "")
-    )

@@ -50,6 +50,7 @@ class Batcher(ABC, Generic[P]):
         self._reader = ThreadPoolExecutor(1, thread_name_prefix="hpcdl-prefetch")
         self._pools: OrderedDict[tuple[int, int], Future[Pool]] = OrderedDict()
         self._x = np.zeros((plan.steps, plan.lanes, *dataset.schema.shape), np.float32)
+        self.last_served = -1, -1  # epoch and batch
         if len(plan.spans(0)) == 1:
             self.prefetch(0, 0)
 
@@ -66,9 +67,9 @@ class Batcher(ABC, Generic[P]):
         """Valid until the next call. Its randomness follows from the batch, never from the rank."""
         random = np.random.default_rng([self._plan.seed, epoch, index, 1])
         key = int(random.integers(2**31))
-        return self._assemble(self.prefetch(epoch, index).result(), epoch, index, random)._replace(
-            key=key
-        )
+        batch = self._assemble(self.prefetch(epoch, index).result(), epoch, index, random)
+        self.last_served = epoch, index
+        return batch._replace(key=key)
 
     def close(self) -> None:
         self._reader.shutdown(cancel_futures=True)

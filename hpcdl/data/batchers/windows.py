@@ -9,8 +9,6 @@ from hpcdl.data.plans import WindowPlan
 
 
 class WindowBatcher(Batcher[WindowPlan]):
-    _last_served: tuple[int, int] | None = None
-
     def _assemble(self, pool: Pool, epoch: int, index: int, random: np.random.Generator) -> Batch:
         windows, x = self._plan.windows(epoch, index), self._x
         x[...] = 0
@@ -25,8 +23,7 @@ class WindowBatcher(Batcher[WindowPlan]):
             scaling.apply(self._shifted(pool.x[places], epoch, item), x[:length, lane])
             y[:length, lane] = pool.y[places[1:-1]]
         # This rank holds the lanes' state only if it also trained on the batch before.
-        reset = windows.fresh | (self._last_served != (epoch, index - 1))
-        self._last_served = epoch, index
+        reset = windows.fresh | (self.last_served != (epoch, index - 1))
         return Batch(as_rows(x), as_rows(y), windows.length, reset)
 
     def _shifted(self, padded: HostArray, epoch: int, item: int) -> HostArray:

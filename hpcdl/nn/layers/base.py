@@ -84,6 +84,7 @@ class Layer(ABC):
         self.options, self.slot = options, slot
         self.input_shape = self.output_shape = slot.input_shape
         self.tensors: dict[str, Tensor] = {}
+        self.carried: list[Array] = []  # what outlives a batch, such as recurrent state
 
     def add(self, name: str, shape: Shape, start: Initialiser, trainable: bool = True) -> Tensor:
         self.tensors[name] = Tensor(shape, start, trainable)

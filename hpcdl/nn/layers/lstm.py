@@ -34,6 +34,7 @@ class _Direction:
             recurrent=zeros((capacity.lanes, 4 * size)),
             transposed=zeros((size, 4 * size)),
         )
+        self._layer.carried += [self._arrays.hidden, self._arrays.cell]
 
     def forward(self, x: Array, y: Array, batch: Pass) -> None:
         assert batch.padding
