@@ -14,6 +14,11 @@ from hpcdl import ShardWriter
 from hpcdl.mpi.launcher import mpiexec_command
 
 ROOT = Path(__file__).resolve().parents[1]
+FULL_DISK = """
+        import resource, signal
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (12_000, 12_000))
+"""
 
 
 def put(ops, values):

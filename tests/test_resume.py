@@ -12,7 +12,17 @@ import tomli_w
 
 import hpcdl as api
 from hpcdl.run.model import load_model
-from tests.support import blobs, events, hpcdl, refusal, succeeded, summary, train, write_dataset
+from tests.support import (
+    FULL_DISK,
+    blobs,
+    events,
+    hpcdl,
+    refusal,
+    succeeded,
+    summary,
+    train,
+    write_dataset,
+)
 from tests.test_network import SIGNAL_LAYERS
 from tests.test_ranks import on_batch
 
@@ -159,7 +169,7 @@ def stopped(stopped_once, tmp_path):
 
 
 def test_case_19_sigkill_while_a_checkpoint_is_written(data, stopped):
-    before = signal_at("hpcdl.run.checkpoint:write_model", "SIGKILL")
+    before = signal_at("hpcdl.files:flush_to_disk", "SIGKILL", call=2)  # the first is the config
     assert (
         train(data, stopped, ALWAYS, "train.epochs=3", resume=True, before=before).returncode == -9
     )
@@ -169,12 +179,7 @@ def test_case_19_sigkill_while_a_checkpoint_is_written(data, stopped):
 
 
 def test_case_19_a_full_disk_while_a_checkpoint_is_written(data, stopped):
-    full = """
-        import resource, signal
-        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-        resource.setrlimit(resource.RLIMIT_FSIZE, (12_000, 12_000))
-    """
-    result = train(data, stopped, resume=True, before=full + at_commit(2))
+    result = train(data, stopped, resume=True, before=FULL_DISK + at_commit(2))
     assert "The checkpoint before it still holds" in result.stdout
     assert re.search(r"cannot write .*000003\.h5: File too large", refusal(result, status=1))
     assert "000002.h5, at epoch" in finished(train(data, stopped, resume=True), stopped)

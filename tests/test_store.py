@@ -13,7 +13,7 @@ from hpcdl import ShardWriter, UserError
 from hpcdl.config import DataSettings
 from hpcdl.data.dataset import Dataset, hold_out
 from hpcdl.data.fitting import fit_inputs
-from tests.support import blobs, refusal, run, succeeded, train, write_dataset
+from tests.support import FULL_DISK, blobs, hpcdl, refusal, run, succeeded, train, write_dataset
 
 
 def everything(dataset):
@@ -61,6 +61,15 @@ def test_bad_samples_are_named_and_leave_nothing(tmp_path, x, y, words):
         out.append(np.ones((2, 3)), [0, 1])
         out.append(x, y)
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_full_disk_leaves_no_half_written_dataset(tmp_path):
+    np.savez(tmp_path / "a.npz", x=np.ones((9000, 9)), y=np.arange(9000) % 2)
+    result = hpcdl(
+        "import", "npz", "a.npz", "--skip-bad", "-o", "set", cwd=tmp_path, before=FULL_DISK
+    )
+    assert "File too large" in refusal(result)
+    assert [path.name for path in tmp_path.iterdir()] == ["a.npz"]
 
 
 def test_given_classes_keep_their_order(tmp_path):

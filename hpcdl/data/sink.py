@@ -1,5 +1,6 @@
 """Fills a folder with shards of a fixed size."""
 
+import io
 from pathlib import Path
 
 import h5py
@@ -13,7 +14,7 @@ Columns = dict[str, HostArray]  # arrays of equal length, by their names in a sh
 
 
 class ShardSink:
-    """Files are opened by Python: a full disk is then an ordinary OSError, and no lock is asked."""
+    """A shard is laid out in memory, since HDF5 does not come back cleanly from a full disk."""
 
     def __init__(self, folder: Path, shard_bytes: int) -> None:
         self._folder, self._shard_bytes = folder, shard_bytes
@@ -76,10 +77,12 @@ class ShardSink:
     def _write(self) -> None:
         if not self._filled:
             return
-        with self._path(len(self._sizes)).open("w+b") as raw, h5py.File(raw, "w") as file:
+        image = io.BytesIO()
+        with h5py.File(image, "w") as file:
             file.attrs.update(format=FORMAT, version=VERSION)
             for name, values in self.buffers.items():
                 file[name] = values[: self._filled]
+        self._path(len(self._sizes)).write_bytes(image.getbuffer())
         self._sizes.append(self._filled)
         self._filled = 0
 

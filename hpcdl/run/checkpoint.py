@@ -1,6 +1,7 @@
 """A checkpoint's HDF5 file. docs/formats.md describes it."""
 
 import hashlib
+import io
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -59,7 +60,7 @@ def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
         progress.scores_without_gain,
         len(progress.unscored),
     )
-    with written_whole(path) as draft, draft.open("w+b") as raw:
+    with written_whole(path) as draft, io.BytesIO() as raw:
         with h5py.File(raw, "w", userblock_size=USER_BLOCK) as file:
             file.attrs.update(format=FORMAT, version=VERSION)
             file["progress"] = msgspec.json.encode(facts).decode()
@@ -72,6 +73,7 @@ def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
         digest = _digest(raw)
         raw.seek(0)
         raw.write(digest)
+        draft.write_bytes(raw.getvalue())
 
 
 def is_whole(path: Path) -> bool:

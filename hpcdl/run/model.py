@@ -1,5 +1,6 @@
 """A model, and its HDF5 file. docs/formats.md describes the file."""
 
+import io
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -54,8 +55,11 @@ class Model:
 
 
 def save_model(model: Model, path: Path) -> None:
-    with written_whole(path) as draft, draft.open("w+b") as raw, h5py.File(raw, "w") as file:
+    image = io.BytesIO()  # HDF5 does not come back cleanly from a full disk, so it never meets one
+    with h5py.File(image, "w") as file:
         write_model(model, file)
+    with written_whole(path) as draft:
+        draft.write_bytes(image.getbuffer())
 
 
 def write_model(model: Model, file: h5py.Group) -> None:
