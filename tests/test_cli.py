@@ -38,7 +38,7 @@ def test_from_a_table_to_predictions_with_no_mpi(tmp_path):
     command("predict", "run", "new", "-o", "out.csv")
     with (tmp_path / "out.csv").open(encoding="utf-8") as file:
         predictions = [row["prediction"] for row in csv.DictReader(file)]
-    assert metrics["accuracy"] == np.mean(predictions == names | {".lock"}) > 0.95
+    assert metrics["accuracy"] == np.mean(predictions == names) > 0.95
     assert "finished, 3,000 samples" in command("inspect", "run")
     assert "has no labels" in refusal(hpcdl("evaluate", "run", "new", cwd=tmp_path))
 

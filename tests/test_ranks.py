@@ -59,7 +59,7 @@ def test_training(data, tmp_path, ranks, settings, workers):
     assert (result["status"], result["device"]) == ("finished", "cpu")
     assert (result["workers"], result["samples"]) == (workers, 3003)
     assert result["test"]["accuracy"] > 0.9
-    assert printed.count("0 connected, batchnorm, relu") == 1
+    assert printed.count("0 connected, size 17, batchnorm, relu") == 1
     assert len(events(tmp_path, "evaluation")) > 2
 
     # Cases 6 and 7: 2311 divides by nothing here, and the saved centre is what was scored.

@@ -52,6 +52,7 @@ def test_speech(tmp_path, command, random):
         command("import", "audio", f"{split}.csv", "-o", split)
     settings = (
         "train.epochs=12",
+        "train.threads=1",
         "batch.size=4",
         "augment.frequency_masks=1",
         "validation.fraction=0.1",
@@ -62,7 +63,9 @@ def test_speech(tmp_path, command, random):
     assert result["test"]["cer"] < 0.05
     assert f"true     {texts[160]}\n    decoded  {texts[160]}\n" in printed
     assert all(len(each["examples"]) == 3 for each in events(tmp_path / "run", "evaluation"))
-    assert json.loads(command("evaluate", "run", "test", "--json")) == result["test"]
+    one_thread = {"OPENBLAS_NUM_THREADS": "1"}  # BLAS rounds otherwise on more
+    scored = command("evaluate", "run", "test", "--json", env=one_thread)
+    assert json.loads(scored) == result["test"]
 
     write_speech(tmp_path, "new", ["cab", "bbaca"], rate=22_050)
     command("predict", "run", "new1.wav", "new.csv", "--beam=8", "-o", "out.csv")
