@@ -10,7 +10,7 @@ import time
 import click
 
 from hpcdl import __version__
-from hpcdl.cli import data, importing, models, training
+from hpcdl.cli import data, exporting, importing, models, studies, training
 from hpcdl.errors import HpcdlError, Interrupted
 from hpcdl.mpi.launcher import current_launch
 
@@ -37,6 +37,8 @@ for command in (
     data.inspect,
     models.evaluate,
     models.predict,
+    *studies.COMMANDS,
+    *exporting.COMMANDS,
 ):
     hpcdl.add_command(command)
 
