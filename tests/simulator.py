@@ -2,15 +2,18 @@
 
 import heapq
 import itertools
+import math
 
 import numpy as np
 
 from hpcdl.backends.reference import ReferenceBackend
+from hpcdl.easgd.actions import Broadcast, Lost, Send
 from hpcdl.easgd.centre import Centre
 from hpcdl.easgd.ledger import Ledger
-from hpcdl.easgd.messages import Gathered
+from hpcdl.easgd.messages import Died, Gathered
+from hpcdl.easgd.roll import TREE, Roll
 from hpcdl.easgd.scoring import Scoring
-from hpcdl.easgd.server import Broadcast, Send, Server
+from hpcdl.easgd.server import Server
 from hpcdl.easgd.worker import Step, Worker
 
 OPS = ReferenceBackend(np.float64)
@@ -42,7 +45,7 @@ class ToyLearner:
 class Simulation:
     def __init__(self, plan, workers, step, *, start=(0.0,), statistics=0, epochs=1, tau=1,
                  alpha=0.5, tester=False, sizes=None, patience=0, progress=None,
-                 **options):  # fmt: skip
+                 silent_seconds=math.inf, **options):  # fmt: skip
         ranks, size = range(1, workers + 1 + tester), len(start) - statistics
         self.learners = {rank: ToyLearner(rank, size, statistics, step) for rank in ranks}
         self._workers = {rank: Worker(rank, each, alpha) for rank, each in self.learners.items()}
@@ -56,35 +59,47 @@ class Simulation:
         )
         centre = Centre(OPS, np.array(start, float), size, workers, alpha)
         ledger = Ledger(plan, epochs, tau, progress.ledger if progress else None)
-        self.server = Server(
-            centre, ledger, scoring, self._crew, ranks[-1] if tester else None, **options
-        )
+        roll = Roll(self._crew, ranks[-1] if tester else None, silent_seconds)
+        self.server = Server(centre, ledger, scoring, roll, **options)
         if progress:
             self.server.restore(progress)
         self.reports, self.orders = [], []
 
-    def run(self, delay=lambda rank, order: 1.0, messages=None):
-        """`delay` is how long a rank takes over an order. Running out of replies is a deadlock.
+    def run(self, delay=lambda rank, order: 1.0, messages=None, dies=lambda rank, order: False):
+        """`delay` is how long a rank takes over an order: for ever, if it is infinite.
 
-        With `messages`, the job dies after the server has handled so many.
+        With `messages`, the job dies after the server has handled so many. A rank that `dies`
+        on an order is reported to the server, as ULFM does.
         """
-        replies, tie_break, now = [], itertools.count(), 0.0
-        actions = self.server.start()
+        server, replies, tie_break, now = self.server, [], itertools.count(), 0.0
+        actions = server.start()
         for handled in itertools.count():
             for action in actions:
                 if not isinstance(action, Send | Broadcast):
                     self.reports.append(action)
-                elif answer := self._deliver(action, delay):
+                elif answer := self._deliver(action, delay, dies):
                     heapq.heappush(replies, (now + answer[0], next(tie_break), *answer[1:]))
-            if self.server.done:
-                assert not replies
-            if self.server.done or handled == messages:
+            if server.done or handled == messages:
+                if server.done and not server.fault:
+                    assert {reply.rank for _, _, reply, _ in replies} <= server.roll.lost
                 return self
-            now, _, reply, payload = heapq.heappop(replies)
-            self.server.centre.inbox[...] = np.nan if payload is None else payload
-            actions = self.server.handle(reply, now)
+            assert server.roll.owing, "deadlock: the server waits for no one"
+            limit = server.roll.silent_seconds
+            if replies[0][0] - now > limit and TREE in server.roll.owing:
+                server.halt("the tree was silent")  # as its transport would
+                return self
+            passed = min(replies[0][0] - now, limit)
+            now += passed
+            if not (actions := server.tick(passed)) and replies[0][0] <= now + 1e-9:
+                _, _, reply, payload = heapq.heappop(replies)
+                server.centre.inbox[...] = np.nan if payload is None else payload
+                actions = server.handle(reply, now)
 
-    def _deliver(self, action, delay):
+    @property
+    def losses(self):
+        return [each for each in self.reports if isinstance(each, Lost)]
+
+    def _deliver(self, action, delay, dies):
         ranks = [action.rank] if isinstance(action, Send) else self._crew
         answers = []
         for rank in ranks:
@@ -94,6 +109,8 @@ class Simulation:
             answers.append(self._workers[rank].handle(action.order))
         if not answers[0]:
             return None
+        if dead := [rank for rank in ranks if dies(rank, action.order)]:
+            return 1.0, Died(dead[0]), None
         payloads = [answer.payload for answer in answers if answer.payload is not None]
         replies = [answer.reply for answer in answers]
         return (

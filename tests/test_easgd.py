@@ -1,5 +1,7 @@
 """The server and worker state machines, in the simulator."""
 
+from collections import Counter
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -8,7 +10,7 @@ from hypothesis import strategies as st
 from hpcdl.config import EasgdSettings
 from hpcdl.data.plans import SamplePlan
 from hpcdl.easgd.centre import elastic_strength
-from hpcdl.easgd.messages import Lease, Score, Stop
+from hpcdl.easgd.messages import Lease, Score
 from hpcdl.easgd.scoring import Evaluated
 from hpcdl.errors import UserError
 from tests.simulator import Simulation
@@ -47,8 +49,7 @@ def test_every_batch_counts_once_whatever_the_delays(batches, pool, workers, see
     assert simulation.server.samples == len(trained)
     for split, size in sizes.items():
         assert {each.metrics["samples"] for each in evaluations(simulation, split)} == {size}
-    stopped = [rank for rank, order in simulation.orders if isinstance(order, Stop)]
-    assert stopped == list(simulation.learners)
+    assert simulation.server.roll.idle == set(simulation.learners)
     leases = [order for _, order in simulation.orders if isinstance(order, Lease)]
     assert [lease.progress for lease in leases] == pytest.approx(
         [lease.step / len(trained) for lease in leases]
@@ -183,37 +184,81 @@ def test_a_push_that_is_not_finite_never_touches_the_centre(synchronous, place):
     assert "on rank 2 at step 8" in server.failure.text
 
 
+def recording_commits(ledger, committed):
+    plain = ledger.commit
+
+    def commit(rank):
+        lease = ledger.lease_of(rank)
+        committed.extend((lease.epoch, each) for each in range(lease.start, lease.stop))
+        plain(rank)
+
+    ledger.commit = commit
+
+
+def run_fault_schedule(seed, seen):
+    """Three jobs that may crash at any message, then jobs until the run ends. All have faults."""
+    random = np.random.default_rng(seed)
+    batches, pool, epochs = random.integers(1, (30, 40, 4)).tolist()
+    progress, committed, sizes = None, [], {"valid": 1500, "test": 2100}
+
+    def delay(rank, order):
+        return random.choice([random.lognormal(), 25, 60, np.inf], p=[0.94, 0.02, 0.02, 0.02])
+
+    for messages in [*random.integers(25, size=3).tolist(), *[None] * 200]:
+        simulation = Simulation(
+            plan(batches, pool),
+            int(random.integers(1, 8)),
+            climb,
+            epochs=epochs,
+            tau=int(random.integers(1, 5)),
+            alpha=0.1,
+            tester=random.random() < 0.3,
+            synchronous=random.random() < 0.3,
+            sizes=sizes,
+            progress=progress,
+            silent_seconds=20,
+        )
+        server = simulation.server
+        recording_commits(server.ledger, committed)
+        simulation.run(delay, messages, dies=lambda rank, order: random.random() < 0.01)
+        progress = server.progress()
+        seen.update(getattr(each, "how", type(each).__name__) for each in simulation.reports)
+        seen.update(["halted" if server.fault else "finished" if server.done else "crashed"])
+        if server.done and not server.fault:
+            break
+    assert sorted(committed) == list(np.ndindex(epochs, batches)), seed
+    assert progress.centre.samples == len(committed), seed
+    assert {k: v.metrics["samples"] for k, v in server.scoring.latest.items()} == sizes, seed
+
+
 @pytest.mark.parametrize("first_seed", range(0, 1000, 250))
-def test_a_crash_at_any_message_and_a_restart_on_other_workers_loses_nothing(first_seed):
+def test_crashes_deaths_stalls_late_pushes_and_restarts_lose_nothing(first_seed):
+    seen = Counter()
     for seed in range(first_seed, first_seed + 250):
-        random = np.random.default_rng(seed)
-        batches, pool, epochs = random.integers(1, (30, 40, 4)).tolist()
-        progress, committed = None, []
-        for messages in [*random.integers(25, size=3).tolist(), None]:
-            simulation = Simulation(
-                plan(batches, pool),
-                int(random.integers(1, 8)),
-                climb,
-                epochs=epochs,
-                tau=int(random.integers(1, 5)),
-                alpha=0.1,
-                tester=random.random() < 0.3,
-                synchronous=random.random() < 0.3,
-                sizes={"valid": 1500},
-                progress=progress,
-            )
-            ledger = simulation.server.ledger
+        run_fault_schedule(seed, seen)
+    assert seen["finished"] == 250
+    faults = "crashed", "halted", "died", "was silent for 20 s", "Returned"
+    assert min(seen[each] for each in faults) > 30, seen
 
-            def commit(rank, ledger=ledger, plain=ledger.commit, committed=committed):
-                lease = ledger.lease_of(rank)
-                committed.extend((lease.epoch, each) for each in range(lease.start, lease.stop))
-                plain(rank)
 
-            ledger.commit = commit
-            simulation.run(lambda *_, random=random: random.lognormal(sigma=2), messages)
-            progress = simulation.server.progress()
-        assert sorted(committed) == list(np.ndindex(epochs, batches)), seed
-        assert progress.centre.samples == len(committed)
+def test_case_17_a_late_push_never_reaches_the_centre():
+    def step(learner, epoch, batch):
+        learner.state += 1e9 if learner.rank == 2 and len(learner.batches) == 1 else 1
+
+    def delay(rank, order):
+        return 30 if rank == 2 and isinstance(order, Lease) and order.step < 2 else 1
+
+    simulation = Simulation(plan(100), 2, step, silent_seconds=10).run(delay)
+    assert simulation.server.centre.state < 100
+    assert [each.rank for each in simulation.losses] == [2]
+    assert (simulation.server.samples, simulation.server.roll.lost) == (100, set())
+    assert len(simulation.learners[2].batches) > 30
+
+
+def test_the_centre_copies_the_last_worker_alive():
+    simulation = Simulation(plan(100), 2, climb)
+    simulation.run(dies=lambda rank, order: rank == 2 and isinstance(order, Lease))
+    assert simulation.server.centre.state > 99
 
 
 @pytest.mark.parametrize("messages", range(0, 60, 7))

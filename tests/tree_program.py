@@ -7,6 +7,7 @@ from mpi4py import MPI
 
 from hpcdl.mpi import link
 from hpcdl.mpi.tree import Tree, split_levels
+from hpcdl.mpi.waiting import wait_until
 
 link.CHUNK_BYTES = 16  # 11 floats then go in three chunks, the last one short
 VALUES = np.arange(11, dtype=np.float32)
@@ -33,7 +34,7 @@ def main(nodes):
             levels = split_levels(comm)
             for base in range(2, 9):
                 check(Tree(levels, base), comm.rank, size)
-        link.wait_until(world.Ibarrier().Test)
+        wait_until(world.Ibarrier().Test)
     assert world.allreduce(len(levels) - 1) == nodes
     if world.rank == 0:
         print("checked", world.size)

@@ -15,6 +15,7 @@ from hpcdl.config.settings import (
     OptimizerSettings,
     ScheduleSettings,
     Settings,
+    SlurmSettings,
 )
 
 __all__ = [
@@ -33,6 +34,7 @@ __all__ = [
     "ScheduleSettings",
     "SettingError",
     "Settings",
+    "SlurmSettings",
     "load_config",
     "parse_table",
     "to_toml",

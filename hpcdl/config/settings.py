@@ -21,6 +21,8 @@ class TrainSettings(Settings, frozen=True):
     seed: Annotated[int, Meta(ge=0, lt=2**31)] = 0
     device: Device = "auto"
     threads: CountOrZero = 0  # per worker; 0 follows the cores that the rank has
+    repeatable: bool = False  # ranks take turns, so that a seed gives the same bits
+    tensorboard: bool = False
 
 
 class DataSettings(Settings, frozen=True):
@@ -96,6 +98,21 @@ class CheckpointSettings(Settings, frozen=True):
     margin_seconds: PositiveOrZero = 60.0  # stop so long before a Slurm job's end
 
 
+class FaultSettings(Settings, frozen=True):
+    silent_seconds: Positive = 300.0  # that a rank may take over one lease
+
+
+class SlurmSettings(Settings, frozen=True):
+    """For `hpcdl submit`, whose flags come first."""
+
+    account: str | None = None
+    partition: str | None = None
+    gpus_per_node: str | CountOrZero = 0  # a count, or a type and a count as in "a100:4"
+    cores_per_worker: Count = 1
+    setup: tuple[str, ...] = ()  # shell lines to run first, such as "module load cuda"
+    sbatch: tuple[str, ...] = ()  # more options, such as "--qos=long"
+
+
 class Config(Settings, frozen=True):
     train: TrainSettings = TrainSettings()
     data: DataSettings = DataSettings()
@@ -108,4 +125,6 @@ class Config(Settings, frozen=True):
     easgd: EasgdSettings = EasgdSettings()
     validation: ValidationSettings = ValidationSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
+    faults: FaultSettings = FaultSettings()
+    slurm: SlurmSettings = SlurmSettings()
     layers: tuple[dict[str, Any], ...] = ()

@@ -34,7 +34,8 @@ class Centre:
         workers: int,
         alpha: float,
     ) -> None:
-        self._ops, self._split, self._workers, self._alpha = ops, parameter_size, workers, alpha
+        self._ops, self._split, self._alpha = ops, parameter_size, alpha
+        self.workers = workers  # that are alive
         self.state: HostArray = ops.zeros(state.shape)
         self.state[...] = state
         self.inbox: HostArray = ops.zeros(state.shape)
@@ -46,11 +47,11 @@ class Centre:
             return False
         self._pushes += 1
         split = self._split
-        if self._workers == 1:  # averaging would throw away half of a lone worker's progress
+        if self.workers == 1:  # averaging would throw away half of a lone worker's progress
             self.state[...] = self.inbox
         else:
             self._ops.elastic_move(self.state[:split], self.inbox[:split], self._alpha)
-            weight = 1 / min(self._pushes, self._workers)
+            weight = 1 / min(self._pushes, self.workers)
             self.state[split:] += weight * (self.inbox[split:] - self.state[split:])
         return True
 

@@ -100,6 +100,16 @@ class Ledger:
         batches = self._epoch_batches[lease.epoch]
         self.epochs_committed += Fraction(lease.stop - lease.start, batches)
 
+    def release(self, worker: int) -> None:
+        """Takes back all that a lost worker had, to be leased before anything else."""
+        held, reserved = self._held.pop(worker, None), self._reserved.pop(worker, None)
+        if lease := self._leases.pop(worker, None):
+            assert held is not None
+            held.start, count = lease.start, lease.stop - lease.start
+            self._steps -= count
+            self._epochs_leased -= Fraction(count, self._epoch_batches[lease.epoch])
+        self._free.extendleft(span for span in (reserved, held) if span)
+
     def _new_span(self) -> _Span | None:
         if self._shares_epochs:
             return self._take_over() or self._take()

@@ -29,12 +29,16 @@ class Push(Message, frozen=True):
     samples: int
     loss: float  # the mean over those samples
     rate: float  # of the last step
+    compute_seconds: float = 0.0
+    data_seconds: float = 0.0
+    distance: float | None = None  # from the centre, when last measured
 
 
 class Scored(Message, frozen=True):
     rank: int
     tally: bytes  # float64
     examples: Examples
+    seconds: float = 0.0
 
 
 class Failed(Message, frozen=True):
@@ -56,6 +60,12 @@ class Gathered(Message, frozen=True):
     """Every worker's reply to a broadcast. Payload: the sum of theirs."""
 
     replies: list[Reply]
+
+
+class Died(Message, frozen=True):
+    """From the transport, where MPI survives that."""
+
+    rank: int
 
 
 class Start(Message, frozen=True):

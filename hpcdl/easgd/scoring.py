@@ -106,6 +106,11 @@ class Scoring:
         self._leases[rank] = self._running.lease()
         return self._leases[rank]
 
+    def release(self, rank: int) -> None:
+        if lease := self._leases.pop(rank, None):
+            assert self._running
+            self._running.unleased.appendleft(lease.start)
+
     def commit(self, rank: int, tally: HostArray, examples: Examples) -> Evaluated | None:
         """The evaluation's result, if this was its last piece."""
         done = self._running

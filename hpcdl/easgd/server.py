@@ -4,19 +4,18 @@ MPI, the one-process mode and the tests' simulator all drive this same code. The
 the actions in order, before it receives again, because a payload may be the inbox itself.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TypeAlias
 
 import numpy as np
 
-from hpcdl.backends.base import HostArray
+from hpcdl.easgd.actions import Action, Broadcast, Committed, Lost, Report, Returned, Send
 from hpcdl.easgd.centre import Centre
 from hpcdl.easgd.ledger import Ledger, LedgerState
 from hpcdl.easgd.messages import (
+    Died,
     Failed,
     Gathered,
-    Order,
     Pull,
     Push,
     Reply,
@@ -25,33 +24,10 @@ from hpcdl.easgd.messages import (
     Snapshot,
     Split,
     Start,
-    Stop,
     diverged,
 )
+from hpcdl.easgd.roll import TREE, Roll
 from hpcdl.easgd.scoring import CentreSnapshot, Evaluated, Scoring
-
-
-@dataclass(frozen=True)
-class Send:
-    rank: int
-    order: Order
-    payload: HostArray | None = None
-
-
-@dataclass(frozen=True)
-class Broadcast:
-    """Down the tree, to every worker."""
-
-    order: Order
-    payload: HostArray
-
-
-@dataclass(frozen=True)
-class Committed:
-    push: Push
-    epochs: float  # the run's totals, with this push
-    samples: int
-    seconds: float
 
 
 @dataclass(frozen=True)
@@ -66,35 +42,30 @@ class Progress:
     unscored: list[CentreSnapshot]
 
 
-Action: TypeAlias = Send | Broadcast | Committed | Evaluated
-
-
 class Server:
     def __init__(
         self,
         centre: Centre,
         ledger: Ledger,
         scoring: Scoring,
-        workers: Sequence[int],
-        tester: int | None = None,
+        roll: Roll,
         synchronous: bool = False,
         score_every: int = 0,
     ) -> None:
-        self.centre, self.ledger, self.scoring = centre, ledger, scoring
-        self._workers, self._tester, self._score_every = set(workers), tester, score_every
-        self._everyone = self._workers | ({tester} if tester else set())
-        self._in_rounds = synchronous and len(workers) > 1
-        self._idle = self._everyone - self._workers
+        self.centre, self.ledger, self.scoring, self.roll = centre, ledger, scoring, roll
+        self._score_every = score_every
+        self._in_rounds = synchronous and len(roll.workers) > 1
         self._snapshot_on: dict[int, CentreSnapshot] = {}
         self._first_lease_time: float | None = None
         self._unscored: list[Split] = [s for s in ("valid", "test") if s in scoring.sizes]
         # Without validation data a tester watches the test data, which then chooses nothing.
-        self._watched = self._unscored[:1] if tester or "valid" in scoring.sizes else []
+        self._watched = self._unscored[:1] if roll.live_tester or "valid" in scoring.sizes else []
         self.samples = self.exchanges = 0
         self.train_seconds = self._earlier_seconds = 0.0
         self.final: CentreSnapshot | None = None
         self.failure: Failed | None = None
-        self.interruption: Failed | None = None
+        self.interruption: str | None = None  # what asked the run to stop
+        self.fault: str | None = None  # why it could not go on with these ranks
         self.done = False
 
     @property
@@ -125,20 +96,34 @@ class Server:
         for snapshot in progress.unscored:
             self.scoring.request("valid", snapshot)
 
-    def interrupt(self, reason: Failed) -> list[Action]:
-        """Leases nothing more, takes in what is out, then stops every rank."""
-        self.interruption = reason
-        return list(self._assign())
-
     def start(self) -> list[Action]:
+        self.roll.ask(TREE)
         return [Broadcast(Start(), self.centre.state)]
 
-    def handle(self, message: Reply | Gathered, now: float) -> list[Action]:
+    def interrupt(self, cause: str) -> None:
+        """Leases nothing more, and is done once all that is out has come in."""
+        self.interruption, self.done = cause, not self.roll.owing
+
+    def halt(self, fault: str) -> None:
+        """Is done at once. `progress` still holds every commit."""
+        self.fault, self.done = fault, True
+
+    def tick(self, seconds_passed: float) -> list[Action]:
+        """Gives up on the ranks that have been silent for too long."""
+        how = f"was silent for {self.roll.silent_seconds:g} s"
+        return self._lose(self.roll.overdue(seconds_passed), how)
+
+    def handle(self, message: Reply | Gathered | Died, now: float) -> list[Action]:
+        if isinstance(message, Died):
+            return self._lose([message.rank], "died")
+        sender = TREE if isinstance(message, Gathered) else message.rank
+        if sender in self.roll.lost:
+            return self._take_back(sender)
+        self.roll.heard(sender)
         if self._first_lease_time is None:
             self._first_lease_time = now
         seconds = self._earlier_seconds + now - self._first_lease_time
         replies = message.replies if isinstance(message, Gathered) else [message]
-        self._idle.update(reply.rank for reply in replies)
         failures = (reply for reply in replies if isinstance(reply, Failed))
         self.failure = self.failure or next(failures, None)
 
@@ -153,11 +138,32 @@ class Server:
             actions += [result] if result else []
         actions += self._assign()
         # Reports go last, so that no worker waits for a log to be written.
-        return sorted(actions, key=lambda action: isinstance(action, Committed | Evaluated))
+        return sorted(actions, key=lambda action: isinstance(action, Report))
 
     def snapshot(self) -> CentreSnapshot:
         epochs = float(self.ledger.epochs_committed)
         return CentreSnapshot(self.exchanges, epochs, self.samples, self.centre.state.copy())
+
+    def _lose(self, ranks: list[int], how: str) -> list[Action]:
+        roll = self.roll
+        # The tree has a fixed place for each worker.
+        needs_tree = TREE in roll.owing or (self._in_rounds and not self.final)
+        for rank in ranks:
+            roll.lose(rank)
+            self.ledger.release(rank)
+            self.scoring.release(rank)
+            self.centre.workers = len(roll.live_workers)
+            if rank in roll.workers and (needs_tree or not roll.live_workers):
+                self.halt(f"rank {rank} {how}")
+        reassigned = self._assign() if ranks and not self.done else ()
+        return [*reassigned, *(Lost(rank, how) for rank in ranks)]
+
+    def _take_back(self, rank: int) -> list[Action]:
+        """Another rank has its lease by now, so its reply is dropped and it starts afresh."""
+        self.roll.heard(rank)
+        self.roll.ask(rank)
+        self.centre.workers = len(self.roll.live_workers)
+        return [Send(rank, Start(), self.centre.state), Returned(rank)]
 
     def _exchange(self, pushes: list[Push], seconds: float) -> Iterator[Action]:
         centre, first = self.centre, pushes[0]
@@ -165,7 +171,7 @@ class Server:
             last_step = self.ledger.lease_of(first.rank).last_step
             self.failure = diverged(first.rank, last_step, "a weight", first.rate)
             return
-        if not self._in_rounds and len(self._workers) > 1:
+        if not self._in_rounds and centre.workers > 1:
             yield Send(first.rank, Pull(), centre.inbox)
         marks = self._marks()
         self.exchanges += 1
@@ -184,8 +190,9 @@ class Server:
 
     def _assign(self) -> Iterator[Action]:
         """Gives each idle rank what there is to do: scoring first, then training."""
+        roll = self.roll
         if self.failure or self.interruption:
-            yield from self._stop()
+            self.done = not roll.owing
             return
         self.ledger.closed = self.scoring.has_stalled
         if self.ledger.finished and not self.final:
@@ -193,44 +200,42 @@ class Server:
         if self.final and not self.scoring.busy:
             yield from self._conclude(self.final)
             return
-        for rank in sorted(self._idle):
-            may_score = self._tester in (None, rank) or self.final
+        for rank in sorted(roll.idle):
+            may_score = roll.live_tester in (None, rank) or self.final
             if may_score and (snapshot := self.scoring.offered):
                 yield from self._lease_scoring(rank, snapshot)
-            elif rank != self._tester and not self._in_rounds:
+            elif rank in roll.workers and not self._in_rounds:
                 yield from self._lease_training(rank)
-        if self._in_rounds and self._workers <= self._idle and not self.final:
-            offers = {rank: self.ledger.lease(rank) for rank in sorted(self._workers)}
+        if self._in_rounds and roll.workers <= roll.idle and not self.final:
+            offers = {rank: self.ledger.lease(rank) for rank in sorted(roll.workers)}
             leases = {rank: lease for rank, lease in offers.items() if lease}
-            self._idle -= self._workers
+            roll.ask(TREE)
             yield Broadcast(Round(leases), self.centre.state)
 
     def _lease_training(self, rank: int) -> Iterator[Action]:
         if lease := self.ledger.lease(rank):
-            self._idle.remove(rank)
+            self.roll.ask(rank)
             yield Send(rank, lease)
 
     def _lease_scoring(self, rank: int, snapshot: CentreSnapshot) -> Iterator[Action]:
         if self._snapshot_on.get(rank) is not snapshot:
             self._snapshot_on[rank] = snapshot
             yield Send(rank, Snapshot(broadcast=False), snapshot.state)
-        self._idle.remove(rank)
+        self.roll.ask(rank)
         yield Send(rank, self.scoring.lease(rank))
 
     def _conclude(self, final: CentreSnapshot) -> Iterator[Action]:
         """Scores the final centre on the validation data, then the best on the test data."""
+        roll = self.roll
         if not self._unscored:
-            yield from self._stop()
-        elif self._workers <= self._idle:
+            self.done = not roll.owing
+        elif roll.live_workers <= roll.idle:
             split = self._unscored.pop(0)
             snapshot = final if split == "valid" else self.chosen or final
             self.scoring.request(split, snapshot)
-            self._snapshot_on.update(dict.fromkeys(self._workers, snapshot))
-            self._idle -= self._workers
+            if roll.lost:  # the tree may have a gap, so each is sent the snapshot with its lease
+                yield from self._assign()
+                return
+            self._snapshot_on.update(dict.fromkeys(roll.workers, snapshot))
+            roll.ask(TREE)
             yield Broadcast(Snapshot(broadcast=True), snapshot.state)
-
-    def _stop(self) -> Iterator[Action]:
-        if self._idle == self._everyone:
-            self.done = True
-            stop = Stop(self.failure or self.interruption)
-            yield from (Send(rank, stop) for rank in sorted(self._everyone))

@@ -1,6 +1,7 @@
 """Every rank but 0: an order goes in, and the reply comes out. A tester only scores."""
 
 import math
+import time
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -25,11 +26,14 @@ from hpcdl.easgd.messages import (
 )
 from hpcdl.errors import HpcdlError
 
+DISTANCE_EVERY = 16  # exchanges; measuring it costs a pass over the parameters
+
 
 class Step(NamedTuple):
     samples: int
     loss: float
     rate: float
+    data_seconds: float = 0.0
 
 
 class Learner(Protocol):
@@ -59,6 +63,8 @@ class Worker:
         self._payload = self._ops.zeros(learner.state.shape)
         self._payload_mirror = self._ops.mirror(self._payload)
         self.inbox = self._payload_mirror.host
+        self._moves = 0
+        self._distance: float | None = None
 
     def handle(self, order: Order) -> Answer | None:
         try:
@@ -78,14 +84,17 @@ class Worker:
                 return Answer(reply, self._state.read() if isinstance(reply, Push) else None)
             case Pull():
                 self._ops.add(learner.state[:split], self._received()[:split], -1.0)
+                self._note_distance(self.inbox)
             case Round():
                 return self._round(order.leases.get(self._rank))
             case Snapshot():
                 learner.load_snapshot(self._received())
                 return Answer(Ready(self._rank)) if order.broadcast else None
             case Score():
+                began = time.perf_counter()
                 tally, examples = learner.score(order.split, order.start, order.stop)
-                return Answer(Scored(self._rank, tally.tobytes(), examples))
+                seconds = time.perf_counter() - began
+                return Answer(Scored(self._rank, tally.tobytes(), examples, seconds))
         return None
 
     def _received(self) -> Array:
@@ -93,14 +102,22 @@ class Worker:
         self._payload_mirror.wait()  # the next message may overwrite the inbox
         return self._payload
 
+    def _note_distance(self, move: HostArray) -> None:
+        if self._moves % DISTANCE_EVERY == 0:
+            self._distance = float(np.linalg.norm(move[: self._split])) / self._alpha
+        self._moves += 1
+
     def _train(self, lease: Lease) -> Push | Failed:
+        began = time.perf_counter()
         steps = self._learner.train(lease)
         for index, step in enumerate(steps):
             if not math.isfinite(step.loss):
                 return diverged(self._rank, lease.step + index, "the loss", step.rate)
         samples = sum(step.samples for step in steps)
         loss = sum(step.loss * step.samples for step in steps) / samples
-        return Push(self._rank, samples, loss, steps[-1].rate)
+        data = sum(step.data_seconds for step in steps)
+        compute = time.perf_counter() - began - data
+        return Push(self._rank, samples, loss, steps[-1].rate, compute, data, self._distance)
 
     def _round(self, lease: Lease | None) -> Answer:
         """Steps first, then moves towards the centre. A worker with no lease only moves."""
@@ -110,6 +127,7 @@ class Worker:
         if split < state.size:
             self._ops.copy(centre[split:], state[split:])
         share = self._payload_mirror.read()
+        self._note_distance(share)
         if lease is None:
             share[split:] = 0
         elif isinstance(reply, Push) and not math.isfinite(share.sum()):

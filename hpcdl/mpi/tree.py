@@ -8,7 +8,7 @@ import numpy as np
 from mpi4py import MPI
 
 from hpcdl.backends.base import HostArray
-from hpcdl.mpi.link import Link, chunks, finish
+from hpcdl.mpi.link import Link, Watch, chunks, unwatched
 
 
 def parent_of(rank: int, base: int) -> int | None:
@@ -29,11 +29,11 @@ def split_levels(comm: MPI.Intracomm) -> list[MPI.Comm]:
 class Tree:
     """Its root is rank 0 of the top level."""
 
-    def __init__(self, levels: list[MPI.Comm], base: int) -> None:
+    def __init__(self, levels: list[MPI.Comm], base: int, watch: Watch = unwatched) -> None:
         above = parent_of(levels[0].rank, base)
-        self.parent = None if above is None else Link(levels[0], above)
+        self.parent = None if above is None else Link(levels[0], above, watch)
         self.children = [
-            Link(level, child)
+            Link(level, child, watch)
             for level in levels
             for child in children_of(level.rank, level.size, base)
         ]
@@ -57,15 +57,18 @@ class Tree:
             child.await_grant()
         if self.parent:
             self.parent.grant()
-        sends = []
+        sends: dict[Link, list[MPI.Request]] = {child: [] for child in self.children}
         for chunk in chunks(payload):
             if self.parent:
                 self.parent.receive_chunk(chunk)
-            sends += [child.start_chunk(chunk) for child in self.children]
-        finish(*sends)
+            for child in self.children:
+                sends[child].append(child.start_chunk(chunk))
+        for child in self.children:
+            child.finish(sends[child])
 
-    def children_have_answered(self) -> bool:
-        return all(child.has_header() for child in self.children)
+    def awaited_child(self) -> Link | None:
+        """One that has not yet begun to answer."""
+        return next((child for child in self.children if not child.has_header()), None)
 
     def gather(
         self, header: bytes, payload: HostArray | None, total: HostArray | None = None
@@ -102,4 +105,5 @@ class Tree:
                 chunk += scratch[: len(chunk)]
             if self.parent:
                 sends.append(self.parent.start_chunk(chunk))
-        finish(*sends)
+        if self.parent:
+            self.parent.finish(sends)

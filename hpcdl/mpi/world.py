@@ -1,5 +1,6 @@
-"""The job's ranks, and its end when one of them crashes."""
+"""The job's ranks, and its end when one of them crashes or is lost."""
 
+import atexit
 import os
 import socket
 import sys
@@ -7,7 +8,8 @@ import time
 import traceback
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
@@ -15,8 +17,10 @@ from mpi4py import MPI
 
 from hpcdl.errors import HpcdlError, UserError
 from hpcdl.mpi.launcher import Launch
-from hpcdl.mpi.link import wait_until
+from hpcdl.mpi.link import Link
 from hpcdl.mpi.tree import Tree, split_levels
+from hpcdl.mpi.waiting import wait_until
+from hpcdl.mpi.watch import Watchdog
 
 OUTPUT_SECONDS = 0.3  # for the launcher to forward a last message before an abort
 
@@ -39,18 +43,58 @@ def _initialise(launch: Launch) -> None:
         )
 
 
+def _unlink_shared_memory() -> None:
+    """MPICH 5 under srun fails on the segments that a killed attempt of the same job left."""
+    with suppress(OSError):
+        for line in Path("/proc/self/maps").read_text(errors="replace").splitlines():
+            if (path := line.split()[-1]).startswith("/dev/shm/mpich_shm_"):
+                Path(path).unlink(missing_ok=True)
+
+
+def _abort(status: int) -> NoReturn:
+    sys.stdout.flush()
+    time.sleep(OUTPUT_SECONDS)
+    MPI.COMM_WORLD.Abort(status)
+
+
 class World:
+    _abandoned = False  # by this process, for good
+
     def __init__(self, launch: Launch) -> None:
+        if World._abandoned:
+            self.abandon(HpcdlError.exit_status)
+            raise HpcdlError("this job has lost ranks, and cannot begin another run.")
         _initialise(launch)
         self.rank, self.size = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
         self.name = f"rank {self.rank} on {socket.gethostname()}"
         self.exchanges = MPI.COMM_WORLD.Dup()
         self._levels = split_levels(self.exchanges)
         self._communicators: list[MPI.Comm] = [self.exchanges, *self._levels]
+        self.watchdog = Watchdog(self.exchanges)
+        self._levels[-1].Barrier()  # every rank of the node has mapped the segments by now
+        _unlink_shared_memory()
 
     def close(self) -> None:
-        for comm in self._communicators:
-            comm.Free()
+        while self._communicators and not World._abandoned:
+            self._communicators.pop().Free()
+
+    def abandon(self, status: int) -> None:
+        """Instead of `close`, if a rank is stuck: MPI_Finalize would wait for it for ever."""
+        World._abandoned = True
+        atexit.unregister(_abort)
+        atexit.register(_abort, status)
+
+    def dead_ranks(self) -> set[int]:
+        """Only Open MPI's ULFM knows of any. Once they are noted, receiving works again."""
+        try:
+            self.exchanges.Ack_failed()
+            dead = self.exchanges.Get_failed()
+        except (NotImplementedError, MPI.Exception):
+            return set()
+        return set(dead.Translate_ranks(None, self.exchanges.group))
+
+    def link(self, rank: int) -> Link:
+        return Link(self.exchanges, rank, self.watchdog)
 
     def share(self, number: int = 0) -> int:
         """Rank 0's number. The others sleep until it comes."""
@@ -63,7 +107,7 @@ class World:
         return self._levels[-1].allgather(value)
 
     def tree(self, base: int) -> Tree:
-        return Tree(self._levels, base)
+        return Tree(self._levels, base, self.watchdog)
 
     def tree_without(self, outsider: int, base: int) -> Tree | None:
         """A tree of all other ranks. Every rank calls this, and the outsider gets None."""
@@ -72,7 +116,7 @@ class World:
             return None
         levels = split_levels(MPI.Intracomm(members))
         self._communicators += [members, *levels]
-        return Tree(levels, base)
+        return Tree(levels, base, self.watchdog)
 
     @contextmanager
     def ending_on_crash(self) -> Iterator[None]:
@@ -93,5 +137,4 @@ class World:
         return f"{self.name} crashed.\n{traceback.format_exc()}"
 
     def abort(self) -> NoReturn:
-        time.sleep(OUTPUT_SECONDS)
-        MPI.COMM_WORLD.Abort(1)
+        _abort(1)

@@ -1,11 +1,11 @@
 """A run in one process: the server and one worker, with no MPI."""
 
-from collections.abc import Callable
+import math
 from contextlib import ExitStack
 from typing import Any
 
 from hpcdl.backends.base import HostArray
-from hpcdl.easgd.messages import Failed, Gathered, Order, Reply
+from hpcdl.easgd.messages import Failed, Order, Reply
 from hpcdl.easgd.worker import Worker
 from hpcdl.run.cores import allowed_cores
 from hpcdl.run.folder import RunFolder
@@ -14,7 +14,7 @@ from hpcdl.run.learner import JobLearner
 from hpcdl.run.origin import with_origin
 from hpcdl.run.placement import place_worker
 from hpcdl.run.preparation import prepare
-from hpcdl.run.serving import serve
+from hpcdl.run.serving import new_server, serve
 
 
 class _LoneWorker:
@@ -27,7 +27,7 @@ class _LoneWorker:
             self._worker.inbox[...] = payload
             self._answer = self._worker.handle(order)
         else:
-            self._answer = None  # the work waits for `receive`, so that reports are not held up
+            self._answer = None  # the work is left for `wait`, so that reports are not held up
 
     def private_state(self) -> dict[str, HostArray]:
         return self._learner.private_state()
@@ -35,8 +35,15 @@ class _LoneWorker:
     def broadcast(self, order: Order, payload: HostArray) -> None:
         self.send(1, order, payload)
 
-    def receive(self, inbox: HostArray, give_up: Callable[[], bool]) -> Reply | Gathered:
-        answer = self._answer or self._worker.handle(self._order)
+    def tick(self) -> None:
+        pass
+
+    def wait(self, seconds: float, turn: int | None) -> bool:
+        self._answer = self._answer or self._worker.handle(self._order)
+        return True
+
+    def receive(self, inbox: HostArray) -> Reply:
+        answer = self._answer
         assert answer
         if answer.payload is not None:
             inbox[...] = answer.payload
@@ -50,4 +57,6 @@ def run_alone(request: Request, quiet: bool) -> dict[str, Any] | Failed:
         if origin.private_state:
             learner.restore_private_state(origin.private_state)
         folder = RunFolder(request.out, job.config, request.resume)
-        return serve(job, origin, _LoneWorker(worker, learner), [placement], folder, quiet)
+        server = new_server(job, origin)
+        server.roll.silent_seconds = math.inf  # however slow, this worker is there
+        return serve(server, job, _LoneWorker(worker, learner), [placement], folder, quiet)

@@ -1,5 +1,6 @@
 """What a worker works with: its back end, data, trainer and scorer."""
 
+import time
 from contextlib import ExitStack
 
 import numpy as np
@@ -40,17 +41,19 @@ class JobLearner:
             self.state = self._trainer.network.state
 
     def train(self, lease: Lease) -> list[Step]:
-        sizes, rates = [], []
+        sizes, rates, waits = [], [], []
         for done, index in enumerate(range(lease.start, lease.stop)):
             # Taken in mid-batch, so that neither the first rate nor the last is 0.
             progress = lease.progress + (done + 0.5) * lease.progress_per_batch
             rates.append(self._config.optimizer.lr * rate_factor(self._config.schedule, progress))
+            asked = time.perf_counter()
             batch = self._batcher.batch(lease.epoch, index)
+            waits.append(time.perf_counter() - asked)
             sizes.append(batch.samples)
             self._trainer.step(batch, rates[-1])
         if lease.upcoming:
             self._batcher.prefetch(*lease.upcoming)
-        return list(map(Step, sizes, self._trainer.take_losses(), rates))
+        return list(map(Step, sizes, self._trainer.take_losses(), rates, waits))
 
     def private_state(self) -> dict[str, HostArray]:
         """What a worker has beyond the centre. One process needs it to resume bit for bit."""

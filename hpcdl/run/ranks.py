@@ -7,35 +7,32 @@
 
 import sys
 import time
-from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
 from threadpoolctl import threadpool_limits
 
-from hpcdl.backends.base import HostArray
-from hpcdl.easgd.messages import Failed, Gathered, Message, Order, Reply, Stop
+from hpcdl.easgd.messages import Failed, Order, Stop
+from hpcdl.easgd.roll import Roll
 from hpcdl.easgd.worker import Worker
 from hpcdl.errors import HpcdlError
 from hpcdl.mpi.launcher import Launch
-from hpcdl.mpi.link import Link, next_caller, wait_until
+from hpcdl.mpi.link import Link, TransportError
 from hpcdl.mpi.tree import Tree
+from hpcdl.mpi.waiting import Unreachable
 from hpcdl.mpi.world import World
 from hpcdl.run.alone import run_alone
 from hpcdl.run.cores import allowed_cores
+from hpcdl.run.crew import Crashed, Ranks
 from hpcdl.run.folder import RunFolder
 from hpcdl.run.job import Job, Request
 from hpcdl.run.origin import with_origin
 from hpcdl.run.placement import Placement, place_worker
 from hpcdl.run.preparation import prepare
-from hpcdl.run.serving import serve
+from hpcdl.run.serving import new_server, serve
 from hpcdl.run.wire import pack, unpack, unpack_all
 
 CRASH_SECONDS = 4  # that a crashed worker gives the server to record the failure and end the job
-
-
-class Crashed(Message, frozen=True):
-    summary: str
 
 
 def run_rank(request: Request, launch: Launch, quiet: bool) -> dict[str, Any] | Failed | None:
@@ -49,7 +46,6 @@ def run_rank(request: Request, launch: Launch, quiet: bool) -> dict[str, Any] | 
             outcome = _lead(world, request, quiet)
         else:
             outcome = _follow(world, cleanup)
-        world.share()  # sleeps until rank 0 has saved the models; MPI_Finalize would spin
         world.close()
     return outcome
 
@@ -64,7 +60,7 @@ def _lead(world: World, request: Request, quiet: bool) -> dict[str, Any] | Faile
         return failure
     everyone = world.tree(world.share(job.config.easgd.base))
     everyone.broadcast(pack(job))
-    crew = _Ranks(world, _workers_tree(world, job, everyone))
+    crew = Ranks(world, _workers_tree(world, job, everyone))
     world.on_this_node({})
 
     reports = list(unpack_all(everyone.gather(b"", None), Placement | Failed))
@@ -78,7 +74,20 @@ def _lead(world: World, request: Request, quiet: bool) -> dict[str, Any] | Faile
         everyone.broadcast(pack(failure))
         return failure
     everyone.broadcast(pack(None))
-    return serve(job, origin, crew, reports, folder, quiet)
+
+    world.watchdog.silent_seconds = job.config.faults.silent_seconds
+    server = new_server(job, origin)
+    outcome = serve(server, job, crew, reports, folder, quiet)
+    _end(world, crew, server.roll, outcome if isinstance(outcome, Failed) else None)
+    return outcome
+
+
+def _end(world: World, crew: Ranks, roll: Roll, failure: Failed | None) -> None:
+    """Only now that all is saved: a worker that left sooner would spin in MPI_Finalize."""
+    if roll.owing or roll.lost:
+        world.abandon(failure.exit_status if failure else 0)
+    else:
+        crew.dismiss(roll.idle, failure)
 
 
 def _follow(world: World, cleanup: ExitStack) -> Failed | None:
@@ -100,12 +109,14 @@ def _follow(world: World, cleanup: ExitStack) -> Failed | None:
     if refusal := _verdict(everyone):
         return refusal
 
-    server = Link(world.exchanges, 0)
+    world.watchdog.silent_seconds = job.config.faults.silent_seconds
     try:
-        return _work(worker, server, tree)
+        return _work(worker, world, tree)
+    except Unreachable as error:
+        raise Unreachable(f"{world.name} leaves, as {error}.") from error
     except Exception as error:
         print(world.crash_report(), file=sys.stderr, flush=True)
-        server.send(pack(Crashed(f"{world.name} crashed with {error!r:.500}")))
+        world.link(0).send(pack(Crashed(f"{world.name} crashed with {error!r:.500}")))
         time.sleep(CRASH_SECONDS)
         world.abort()
 
@@ -120,10 +131,22 @@ def _workers_tree(world: World, job: Job, everyone: Tree) -> Tree | None:
     return world.tree_without(job.tester, job.config.easgd.base) if job.tester else everyone
 
 
-def _work(worker: Worker, server: Link, tree: Tree | None) -> Failed | None:
+def _work(worker: Worker, world: World, tree: Tree | None) -> Failed | None:
+    while True:
+        try:
+            return _obey(worker, world.link(0), tree)
+        except TransportError as error:  # under ULFM
+            if tree is None or 0 in world.dead_ranks():
+                raise Unreachable("the server died") from error
+            tree = None  # the server no longer uses one that has a gap
+
+
+def _obey(worker: Worker, server: Link, tree: Tree | None) -> Failed | None:
     links = [server, tree.parent] if tree and tree.parent else [server]
     while True:
-        caller = wait_until(lambda: next((link for link in links if link.has_header()), None))
+        caller = server.wait_until(
+            lambda: next((each for each in links if each.has_header()), None)
+        )
         if tree and caller is tree.parent:
             answer = worker.handle(unpack(tree.relay(worker.inbox), Order))
             assert answer
@@ -134,37 +157,3 @@ def _work(worker: Worker, server: Link, tree: Tree | None) -> Failed | None:
             return order.failure
         if answer := worker.handle(order):
             server.send(pack(answer.reply), answer.payload)
-
-
-class _Ranks:
-    """The server's crew."""
-
-    def __init__(self, world: World, tree: Tree | None) -> None:
-        assert tree
-        self._comm, self._tree = world.exchanges, tree
-        self._gathering = False
-
-    def send(self, rank: int, order: Order, payload: HostArray | None) -> None:
-        Link(self._comm, rank).send(pack(order), payload)
-
-    def broadcast(self, order: Order, payload: HostArray) -> None:
-        self._tree.broadcast(pack(order), payload)
-        self._gathering = True
-
-    def private_state(self) -> dict[str, HostArray]:
-        return {}
-
-    def _round_is_in(self) -> bool:
-        return self._gathering and self._tree.children_have_answered()
-
-    def receive(self, inbox: HostArray, give_up: Callable[[], bool]) -> Reply | Gathered | None:
-        caller = wait_until(lambda: next_caller(self._comm) or self._round_is_in() or give_up())
-        if caller is True and not self._round_is_in():
-            return None
-        if not isinstance(caller, Link):
-            self._gathering = False
-            return Gathered(list(unpack_all(self._tree.gather(b"", None, total=inbox), Reply)))
-        reply: Reply | Crashed = unpack(caller.receive(inbox), Reply | Crashed)
-        if isinstance(reply, Crashed):
-            raise HpcdlError(reply.summary)
-        return reply

@@ -1,5 +1,6 @@
 """Turns what the server does into the display, the log, the events, the models and the summary."""
 
+import os
 from collections import Counter
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -7,15 +8,18 @@ from typing import Any
 
 import msgspec
 
+from hpcdl.easgd.actions import Committed, Lost, Report, Returned
 from hpcdl.easgd.scoring import CentreSnapshot, Evaluated
-from hpcdl.easgd.server import Committed, Server
+from hpcdl.easgd.server import Server
 from hpcdl.run.display import Display, confusion_lines, duration, metrics_line, printable
 from hpcdl.run.folder import VERSION, RunFolder
 from hpcdl.run.job import Job
+from hpcdl.run.load import Load
 from hpcdl.run.model import Model
 from hpcdl.run.placement import Placement, describe_placements
 
 EVENT_SECONDS = 1.0
+LOAD_SECONDS = 5.0
 LINE_SECONDS = 30.0  # and one at each epoch's end
 
 
@@ -42,6 +46,8 @@ class Reporter:
         self._job, self._placements = job, placements
         self._folder, self._display = folder, display
         self._worker_samples: Counter[int] = Counter()
+        self._hosts = {each.rank: each.host for each in placements}
+        self.load = Load(list(self._hosts))
 
     def say(self, *lines: str) -> None:
         for line in lines:
@@ -68,6 +74,8 @@ class Reporter:
             hpcdl=version("hpcdl"),
             datasets={"train": job.train.path} | {k: v.path for k, v in job.scored.items()},
             samples=sizes,
+            epochs=job.config.train.epochs,
+            slurm_job=os.environ.get("SLURM_JOB_ID"),
             from_epoch=float(server.ledger.epochs_committed),
             alpha=job.alpha,
             tester=job.tester,
@@ -82,7 +90,31 @@ class Reporter:
             *(printable(f"Note: {notice}") for notice in job.notices),
         )
 
-    def committed(self, commit: Committed) -> None:
+    def report(self, report: Report) -> None:
+        match report:
+            case Committed():
+                self._committed(report)
+            case Evaluated():
+                self._evaluated(report)
+            case Lost(rank, how):
+                self._folder.event("lost", rank=rank, how=how)
+                self.say(f"Warning: {self._name(rank)} {how}. What it was leased is taken back.")
+            case Returned(rank):
+                self._folder.event("returned", rank=rank)
+                self.say(f"{self._name(rank)} is back. Its late work is dropped, and it goes on.")
+
+    def _name(self, rank: int) -> str:
+        return f"rank {rank} on {self._hosts[rank]}"
+
+    def tick(self, server: Server) -> None:
+        if self.load.seconds >= LOAD_SECONDS:
+            self._write_load(server)
+
+    def _write_load(self, server: Server) -> None:
+        self._folder.event("load", seconds=server.train_seconds, **self.load.fields())
+        self.load = Load(list(self._hosts))
+
+    def _committed(self, commit: Committed) -> None:
         self._worker_samples[commit.push.rank] += commit.push.samples
         recent, whole = self._since_event, self._since_line
         recent.add(commit)
@@ -116,7 +148,7 @@ class Reporter:
             f"loss {interval.loss:.4f}  {speed:,.0f} samples/s  {duration(left)} left",
         )
 
-    def evaluated(self, result: Evaluated) -> None:
+    def _evaluated(self, result: Evaluated) -> None:
         snapshot = result.snapshot
         self._folder.event(
             "evaluation",
@@ -156,7 +188,8 @@ class Reporter:
 
     def end_early(self, server: Server, status: str, reason: str) -> None:
         """Keeps the centre, which is always finite, under a name that no command takes unasked."""
-        self._summarise(server, status, error=reason)
+        is_fault = status == "interrupted" and not server.interruption
+        self._summarise(server, status, error=reason, fault=server.fault if is_fault else None)
         self._folder.log(f"{status}: {reason}")
         self._save("last", server.snapshot())
         self._folder.wait_for_saves()
@@ -178,6 +211,7 @@ class Reporter:
             "train_seconds": server.train_seconds,
             "samples_per_second": server.samples / max(server.train_seconds, 1e-9),
             "worker_samples": {str(r): self._worker_samples[r] for r in self._job.workers},
+            "lost_ranks": sorted(server.roll.lost),
             **more,
         }
         if best := server.scoring.best:
@@ -185,5 +219,6 @@ class Reporter:
         if status == "finished" and "test" in server.scoring.latest:
             summary["test"] = server.scoring.latest["test"].metrics
         self._folder.write_summary(summary)
+        self._write_load(server)
         self._folder.event("end", status=status, samples=server.samples, **more)
         return summary

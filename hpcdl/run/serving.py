@@ -1,18 +1,21 @@
 """Rank 0's loop: receive, call the server, act."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import closing, suppress
 from typing import Any, Protocol
 
 from hpcdl.backends import host_backend
 from hpcdl.backends.base import HostArray
+from hpcdl.easgd.actions import Action, Broadcast, Send
 from hpcdl.easgd.centre import Centre
 from hpcdl.easgd.ledger import Ledger
-from hpcdl.easgd.messages import Failed, Gathered, Order, Reply
-from hpcdl.easgd.scoring import Evaluated, Scoring
-from hpcdl.easgd.server import Action, Broadcast, Committed, Send, Server
+from hpcdl.easgd.messages import Died, Failed, Gathered, Order, Reply
+from hpcdl.easgd.roll import Roll
+from hpcdl.easgd.scoring import Scoring
+from hpcdl.easgd.server import Server
 from hpcdl.errors import HpcdlError, Interrupted
+from hpcdl.mpi.waiting import Stopwatch, Unreachable
 from hpcdl.run.alarm import Alarm
 from hpcdl.run.checkpointer import Checkpointer
 from hpcdl.run.display import Display
@@ -23,6 +26,9 @@ from hpcdl.run.placement import Placement
 from hpcdl.run.reporter import Reporter
 from hpcdl.run.scorer import SCORERS
 
+TICK_SECONDS = 0.1
+DRAIN_SECONDS = 20.0  # well within the warning that a Slurm job gets
+
 
 class Crew(Protocol):
     """The server's way to its workers."""
@@ -31,7 +37,13 @@ class Crew(Protocol):
 
     def broadcast(self, order: Order, payload: HostArray) -> None: ...
 
-    def receive(self, inbox: HostArray, give_up: Callable[[], bool]) -> Reply | Gathered | None: ...
+    def wait(self, seconds: float, turn: int | None) -> bool:
+        """True if a message came in time: from anyone, or only from the rank whose turn it is."""
+
+    def receive(self, inbox: HostArray) -> Reply | Gathered | Died: ...
+
+    def tick(self) -> None:
+        """Shows the workers that the server lives. Raises `Unreachable` if a broadcast is stuck."""
 
     def private_state(self) -> dict[str, HostArray]:
         """What a checkpoint should keep of the workers: nothing, unless this is one process."""
@@ -56,8 +68,7 @@ def new_server(job: Job, origin: Origin) -> Server:
             merit=lambda metrics: task.criteria[metric] * metrics[metric],
             patience=config.validation.patience,
         ),
-        job.workers,
-        job.tester,
+        Roll(job.workers, job.tester, config.faults.silent_seconds),
         synchronous=config.easgd.mode == "sync",
         score_every=config.validation.every,
     )
@@ -67,21 +78,22 @@ def new_server(job: Job, origin: Origin) -> Server:
 
 
 def serve(
+    server: Server,
     job: Job,
-    origin: Origin,
     crew: Crew,
     placements: Sequence[Placement],
     folder: RunFolder,
     quiet: bool,
 ) -> dict[str, Any] | Failed:
-    """The run's summary, or why it ended early. If this raises, the workers are still waiting."""
-    server = new_server(job, origin)
+    """The run's summary, or why it ended early. The workers are left waiting."""
     with closing(folder), Display(quiet) as display:
         reporter = Reporter(job, placements, folder, display)
         checkpointer = Checkpointer(job, folder, server.progress, crew.private_state, reporter.say)
         try:
             reporter.start(server)
-            _loop(server, crew, reporter, checkpointer, Alarm(job.config.checkpoint))
+            _Service(job, server, crew, reporter, checkpointer).run()
+        except Unreachable as error:
+            server.halt(str(error))
         except BaseException as error:
             status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
             with suppress(HpcdlError):  # the first error is the one to show
@@ -89,47 +101,78 @@ def serve(
             raise
         finally:
             checkpointer.wait()
-        ending = server.failure or server.interruption
+        ending = server.failure or _stopped(server)
         try:
             if not ending:
                 return reporter.finish(server)
             checkpointer.save_now(with_workers=not server.failure)
         except HpcdlError as error:
             ending = server.failure or Failed(0, str(error))
-        status = "interrupted" if ending is server.interruption else "failed"
+        status = "interrupted" if ending.exit_status == Interrupted.exit_status else "failed"
         with suppress(HpcdlError):
             reporter.end_early(server, status, ending.text)
         return ending
 
 
-def _loop(
-    server: Server, crew: Crew, reporter: Reporter, checkpointer: Checkpointer, alarm: Alarm
-) -> None:
-    def must_stop() -> bool:
-        return not server.interruption and alarm.reason() is not None
-
-    _perform(server.start(), crew, reporter)
-    while not server.done:
-        if must_stop():
-            checkpointer.save()  # before the drain too, as some launchers soon follow with SIGKILL
-            text = f"stopped by {alarm.reason()}, at a checkpoint. Run it again with --resume."
-            actions = server.interrupt(Failed(0, text, Interrupted.exit_status))
-        else:
-            if checkpointer.is_due() and not server.failure:
-                checkpointer.save()
-            message = crew.receive(server.centre.inbox, must_stop)
-            actions = server.handle(message, time.monotonic()) if message else []
-        _perform(actions, crew, reporter)
+def _stopped(server: Server) -> Failed | None:
+    if server.interruption:
+        text = f"stopped by {server.interruption}, at a checkpoint. Run it again with --resume."
+    elif server.fault:
+        slow = " If it was only slow, raise faults.silent_seconds." * ("silent" in server.fault)
+        text = f"stopped at a checkpoint, as {server.fault}. Run it again with --resume.{slow}"
+    else:
+        return None
+    return Failed(0, text, Interrupted.exit_status)
 
 
-def _perform(actions: list[Action], crew: Crew, reporter: Reporter) -> None:
-    for action in actions:
-        match action:
-            case Send():
-                crew.send(action.rank, action.order, action.payload)
-            case Broadcast():
-                crew.broadcast(action.order, action.payload)
-            case Committed():
-                reporter.committed(action)
-            case Evaluated():
-                reporter.evaluated(action)
+class _Service:
+    def __init__(
+        self, job: Job, server: Server, crew: Crew, reporter: Reporter, checkpointer: Checkpointer
+    ) -> None:
+        self._server, self._crew = server, crew
+        self._reporter, self._checkpointer = reporter, checkpointer
+        self._alarm, self._takes_turns = Alarm(job.config.checkpoint), job.config.train.repeatable
+        self._stopwatch, self._next_tick, self._drained_for = Stopwatch(), 0.0, 0.0
+
+    def run(self) -> None:
+        server = self._server
+        self._perform(server.start())
+        while not server.done:
+            if not server.interruption and (cause := self._alarm.reason()):
+                self._checkpointer.save()  # before the drain too: SIGKILL may soon follow
+                server.interrupt(cause)
+            elif time.monotonic() >= self._next_tick:
+                self._tick()
+            else:
+                if self._checkpointer.is_due() and not server.failure:
+                    self._checkpointer.save()
+                self._serve_one()
+
+    def _serve_one(self) -> None:
+        server, began = self._server, time.monotonic()
+        called = self._crew.wait(TICK_SECONDS, server.roll.owing[0] if self._takes_turns else None)
+        self._reporter.load.server_waited += time.monotonic() - began
+        if called:
+            message = self._crew.receive(server.centre.inbox)
+            self._perform(server.handle(message, time.monotonic()))
+            self._reporter.load.add(message)
+
+    def _tick(self) -> None:
+        server, seconds = self._server, self._stopwatch.lap()
+        self._next_tick = time.monotonic() + TICK_SECONDS
+        self._crew.tick()
+        self._perform(server.tick(seconds))
+        self._reporter.tick(server)
+        self._drained_for += seconds if server.interruption else 0
+        if self._drained_for > DRAIN_SECONDS:
+            server.halt("the leases that were out did not come in")
+
+    def _perform(self, actions: list[Action]) -> None:
+        for action in actions:
+            match action:
+                case Send():
+                    self._crew.send(action.rank, action.order, action.payload)
+                case Broadcast():
+                    self._crew.broadcast(action.order, action.payload)
+                case _:
+                    self._reporter.report(action)

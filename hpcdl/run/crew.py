@@ -1,0 +1,96 @@
+"""The server's way to its workers over MPI."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from hpcdl.backends.base import HostArray
+from hpcdl.easgd.messages import Died, Failed, Gathered, Message, Order, Reply, Stop
+from hpcdl.easgd.roll import TREE
+from hpcdl.errors import HpcdlError
+from hpcdl.mpi.link import TransportError, next_caller
+from hpcdl.mpi.tree import Tree
+from hpcdl.mpi.waiting import Stopwatch, Unreachable, wait_until
+from hpcdl.mpi.world import World
+from hpcdl.run.wire import pack, unpack, unpack_all
+
+
+class Crashed(Message, frozen=True):
+    summary: str
+
+
+class Ranks:
+    def __init__(self, world: World, tree: Tree | None) -> None:
+        assert tree
+        self._world, self._tree = world, tree
+        self._gathering: Stopwatch | None = None
+        self._caller = TREE
+        self._unreported: list[int] = []
+        self.dead: set[int] = set()
+
+    def send(self, rank: int, order: Order, payload: HostArray | None) -> None:
+        with self._noting_deaths():
+            self._world.link(rank).send(pack(order), payload)
+
+    def broadcast(self, order: Order, payload: HostArray) -> None:
+        self._gathering = Stopwatch()
+        with self._noting_deaths():
+            self._tree.broadcast(pack(order), payload)
+
+    def private_state(self) -> dict[str, HostArray]:
+        return {}
+
+    def wait(self, seconds: float, turn: int | None) -> bool:
+        deadline = time.monotonic() + seconds
+        with self._noting_deaths():
+            if not self._unreported:
+                wait_until(lambda: self._has_caller(turn) or time.monotonic() > deadline)
+                return self._has_caller(turn)
+        return True
+
+    def receive(self, inbox: HostArray) -> Reply | Gathered | Died:
+        with self._noting_deaths():
+            if not self._unreported:
+                return self._receive(inbox)
+        return Died(self._unreported.pop())
+
+    def tick(self) -> None:
+        with self._noting_deaths():
+            self._world.watchdog.answer_pings()
+            if self._gathering and (child := self._tree.awaited_child()):
+                self._world.watchdog(self._gathering.total(), child)
+
+    def dismiss(self, ranks: set[int], failure: Failed | None) -> None:
+        for rank in sorted(ranks):
+            self.send(rank, Stop(failure), None)
+
+    def _has_caller(self, turn: int | None) -> bool:
+        if turn is None:
+            caller = next_caller(self._world.exchanges)
+        else:
+            caller = turn if turn != TREE and self._world.link(turn).has_header() else None
+        self._caller = caller or TREE
+        tree_may_speak = self._gathering is not None and turn in (None, TREE)
+        return bool(caller) or (tree_may_speak and not self._tree.awaited_child())
+
+    def _receive(self, inbox: HostArray) -> Reply | Gathered:
+        if self._caller == TREE:
+            self._gathering = None
+            return Gathered(list(unpack_all(self._tree.gather(b"", None, total=inbox), Reply)))
+        header = self._world.link(self._caller).receive(inbox)
+        reply: Reply | Crashed = unpack(header, Reply | Crashed)
+        if isinstance(reply, Crashed):
+            raise HpcdlError(reply.summary)
+        return reply
+
+    @contextmanager
+    def _noting_deaths(self) -> Iterator[None]:
+        """What was being sent to a dead rank, or received from it, no longer matters."""
+        try:
+            yield
+        except TransportError as error:
+            dead = self._world.dead_ranks()
+            if not dead:
+                raise Unreachable(f"MPI failed ({error})") from error
+            self._unreported += dead - self.dead
+            self.dead = dead

@@ -1,0 +1,50 @@
+"""Where the server's and each worker's time goes, over a few seconds at a time."""
+
+import time
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from hpcdl.easgd.messages import Gathered, Message, Push, Scored
+
+
+@dataclass
+class _WorkerLoad:
+    rank: int
+    samples: int = 0
+    compute_seconds: float = 0.0
+    data_seconds: float = 0.0
+    score_seconds: float = 0.0
+    distance: float | None = None
+
+
+class Load:
+    def __init__(self, ranks: list[int]) -> None:
+        self._began = time.monotonic()
+        self._workers = {rank: _WorkerLoad(rank) for rank in ranks}
+        self.server_waited = 0.0
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._began
+
+    def add(self, message: Message) -> None:
+        match message:
+            case Gathered():
+                for reply in message.replies:
+                    self.add(reply)
+            case Scored():
+                self._workers[message.rank].score_seconds += message.seconds
+            case Push():
+                worker = self._workers[message.rank]
+                worker.samples += message.samples
+                worker.compute_seconds += message.compute_seconds
+                worker.data_seconds += message.data_seconds
+                worker.distance = message.distance
+
+    def fields(self) -> dict[str, Any]:
+        seconds = self.seconds
+        return {
+            "interval": seconds,
+            "server_busy": max(0.0, 1 - self.server_waited / seconds),
+            "workers": [asdict(each) for each in self._workers.values()],
+        }
