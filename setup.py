@@ -51,7 +51,7 @@ setup(
         "hpcdl": ["py.typed"],
         "hpcdl.recipes": ["*.toml"],
         "hpcdl.kernels": ["shared.h", "cpu/*", "cuda/*"],
-        "hpcdl.jobs": ["*.sh", "*.sbatch"],
+        "hpcdl.jobs": ["*.sh", "*.sbatch", "*.template"],
     },
     ext_modules=[
         Extension(

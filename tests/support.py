@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
 
 import numpy as np
@@ -78,6 +79,21 @@ def run(command, env=None, cwd=None, timeout=120):
             os.killpg(process.pid, signal.SIGKILL)
             raise
     return subprocess.CompletedProcess(command, process.returncode, out, err)
+
+
+def user_environment():
+    """What a shell has once hpcdl's environment is active and its MPI is loaded."""
+    folders = Path(mpiexec_command(1)[0]).parent, Path(sys.executable).parent, os.environ["PATH"]
+    as_root = dict.fromkeys(["OMPI_ALLOW_RUN_AS_ROOT", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM"], "1")
+    return {"PATH": os.pathsep.join(map(str, folders)), **as_root}
+
+
+def eventually(condition, seconds=100):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never came to that"
+        time.sleep(0.05)
+    return result
 
 
 def python(code, *arguments, ranks=None, **options):

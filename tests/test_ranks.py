@@ -2,7 +2,6 @@
 
 import os
 import re
-import sys
 import time
 
 import numpy as np
@@ -10,6 +9,7 @@ import pytest
 
 import hpcdl as api
 from hpcdl.data.dataset import Dataset
+from hpcdl.mpi.launcher import srun_plugin
 from hpcdl.run.cores import thread_count
 from hpcdl.run.model import load_model
 from tests.support import (
@@ -22,9 +22,11 @@ from tests.support import (
     succeeded,
     summary,
     train,
+    user_environment,
     write_dataset,
 )
 
+pytestmark = pytest.mark.mpi
 SYNC = "easgd.mode=sync"
 
 
@@ -85,9 +87,13 @@ def test_n_starts_mpiexec(data, tmp_path):
 
 def test_the_job_script_for_mpirun(data, tmp_path):
     (tmp_path / "hosts").write_text("localhost\n")
-    env = {"PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"}  # noqa: PTH120
-    arguments = data / "small.toml", "--data", data / "train", "--out", tmp_path / "my $run"
-    succeeded(run(["bash", ROOT / "jobs/mpirun.sh", tmp_path / "hosts", 2, *arguments], env=env))
+    arguments = tmp_path / "my $run", data / "small.toml", "--data", data / "train"
+    succeeded(
+        run(
+            ["bash", ROOT / "jobs/mpirun.sh", tmp_path / "hosts", 2, *arguments],
+            env=user_environment(),
+        )
+    )
     assert summary(tmp_path / "my $run")["workers"] == 2
 
 
@@ -178,13 +184,13 @@ def test_case_3_a_launcher_that_does_not_match_the_library(data, tmp_path, size,
     # A real mpiexec, whose ranks lose their way back to it, as under another MPI's launcher.
     before = f"""
         import os
-        for name in [name for name in os.environ if name.startswith("PMI")]:
+        for name in [name for name in os.environ if name.startswith(("PMI", "OMPI_COMM"))]:
             del os.environ[name]
         os.environ.update({size}="3", {own_rank}=str(rank))
     """
     message = refusal(train(data, tmp_path / "run", ranks=3, before=before))
     assert "started 3 processes" in message
-    assert "srun --mpi=pmi2" in message
+    assert f"srun --mpi={srun_plugin()}" in message
     assert not (tmp_path / "run").exists()
 
 

@@ -11,6 +11,7 @@ import pytest
 import tomli_w
 
 import hpcdl as api
+from hpcdl.mpi.launcher import mpi_vendor
 from hpcdl.run.model import load_model
 from tests.support import (
     FULL_DISK,
@@ -26,6 +27,7 @@ from tests.support import (
 from tests.test_network import SIGNAL_LAYERS
 from tests.test_ranks import on_batch
 
+pytestmark = pytest.mark.mpi
 ALWAYS = "checkpoint.every_seconds=1e-9"
 
 
@@ -132,7 +134,9 @@ def test_case_18_a_signal_at_any_time_checkpoints_and_exits_75(data, tmp_path, b
 
 
 def test_a_signal_to_the_launcher_reaches_the_server(data, tmp_path):
-    launcher = "int(open(f'/proc/{os.getppid()}/stat').read().rpartition(')')[2].split()[1])"
+    launcher = "os.getppid()"
+    if mpi_vendor() == "MPICH":  # which has a proxy in between
+        launcher = "int(open(f'/proc/{os.getppid()}/stat').read().rpartition(')')[2].split()[1])"
     before = on_batch(f"if rank == 1 and count == 9: os.kill({launcher}, 10)")
     result = train(data, tmp_path, "train.epochs=1000000", ranks=3, before=before)
     assert "SIGUSR1" in interrupted(result, tmp_path)["error"]

@@ -10,7 +10,7 @@ import time
 import click
 
 from hpcdl import __version__
-from hpcdl.cli import data, exporting, importing, models, studies, training
+from hpcdl.cli import cluster, data, exporting, importing, models, studies, training
 from hpcdl.errors import HpcdlError, Interrupted
 from hpcdl.mpi.launcher import current_launch
 
@@ -32,6 +32,11 @@ for command in (
     training.init,
     training.train,
     training.checkpoint,
+    cluster.submit,
+    cluster.supervise,
+    cluster.status,
+    cluster.doctor,
+    cluster.kernels,
     importing.import_group,
     data.generate,
     data.inspect,

@@ -2,6 +2,7 @@
 
 import sys
 import tomllib
+from collections.abc import Callable
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ import click
 
 from hpcdl.cli.options import PATH, plugin
 from hpcdl.errors import UserError
-from hpcdl.mpi.launcher import current_launch, mpiexec_command, relaunch
+from hpcdl.mpi.launcher import current_launch, hpcdl_command, mpiexec_command, relaunch
 from hpcdl.recipes import recipe_path, recipes
 from hpcdl.run.signals import listen
 
@@ -45,20 +46,45 @@ def _value(text: str) -> Any:
             return {"true": True, "false": False}.get(text.lower(), text)
 
 
-@click.command()
-@click.argument("config", type=PATH)
-@click.option("--data", type=PATH, required=True, help="The dataset to train on.")
-@click.option("--valid", type=PATH, help="Scored during training, to choose the best model.")
-@click.option("--test", type=PATH, help="Scored at the end, on the best model.")
-@click.option("--out", type=PATH, required=True, help="A new folder for the run.")
-@click.option(
-    "--set",
-    "overrides",
-    multiple=True,
-    metavar="KEY=VALUE",
-    callback=_overrides,
-    help="Change a config key, as in --set train.epochs=10.",
+_RUN_OPTIONS = (
+    click.argument("config", type=PATH),
+    click.option("--data", type=PATH, required=True, help="The dataset to train on."),
+    click.option("--valid", type=PATH, help="Scored during training, to choose the best model."),
+    click.option("--test", type=PATH, help="Scored at the end, on the best model."),
+    click.option("--out", type=PATH, required=True, help="A new folder for the run."),
+    click.option(
+        "--set",
+        "overrides",
+        multiple=True,
+        metavar="KEY=VALUE",
+        callback=_overrides,
+        help="Change a config key, as in --set train.epochs=10.",
+    ),
+    click.option(
+        "--resume", is_flag=True, help="Go on from the run's checkpoint, if it has begun."
+    ),
+    click.option(
+        "--init-from", type=PATH, metavar="RUN|MODEL", help="Start from a trained model's weights."
+    ),
 )
+
+restarts_option = click.option(
+    "--restarts",
+    type=click.IntRange(min=0),
+    default=3,
+    show_default=True,
+    help="How often to restart from the checkpoint when ranks are killed.",
+)
+
+
+def run_options(command: Callable[..., None]) -> Callable[..., None]:
+    for option in reversed(_RUN_OPTIONS):
+        command = option(command)
+    return command
+
+
+@click.command()
+@run_options
 @click.option(
     "-n",
     "ranks",
@@ -66,23 +92,23 @@ def _value(text: str) -> Any:
     metavar="RANKS",
     help="Start mpiexec with this many ranks: one server, the rest workers.",
 )
-@click.option("--resume", is_flag=True, help="Go on from the run's checkpoint, if it has begun.")
-@click.option(
-    "--init-from", type=PATH, metavar="RUN|MODEL", help="Start from a trained model's weights."
-)
+@restarts_option
 @plugin
-def train(ranks: int | None, **options: Any) -> None:
+def train(ranks: int | None, restarts: int, **options: Any) -> None:
     """Train a model: alone, with -n, or under mpirun or srun.
 
     CONFIG is a TOML file, or a recipe's name.
     """
+    listen()  # before the slow imports, and until the process ends
     launched = current_launch().size
     if ranks and launched not in (ranks, None):
         if launched != 1:
             raise UserError(f"-n asks for {ranks} ranks, but the launcher started {launched}.")
-        relaunch(ranks, sys.argv[1:])
+        from hpcdl.cluster.supervisor import supervise
 
-    listen()  # before the slow imports, and until the process ends
+        command = [*mpiexec_command(ranks, survive_deaths=True), *hpcdl_command(*sys.argv[1:])]
+        sys.exit(supervise(command, options["out"], restarts, to_resume=["--resume"]))
+
     from hpcdl.run import training
 
     training.train(**options)

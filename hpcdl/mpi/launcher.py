@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 import sys
 import sysconfig
 from collections.abc import Sequence
@@ -54,9 +55,27 @@ def load_mpi() -> Any:
     return MPI
 
 
-def mpiexec_command(ranks: int) -> list[str]:
+def mpi_vendor() -> str:
+    return str(load_mpi().get_vendor()[0])
+
+
+def srun_plugin() -> str:
+    """The value of srun's --mpi that fits the library in use."""
+    if "CRAY MPICH" in load_mpi().Get_library_version():
+        return "cray_shasta"
+    return "pmix" if mpi_vendor() == "Open MPI" else "pmi2"
+
+
+def _has_ulfm(mpiexec: str) -> bool:
+    with suppress(OSError, subprocess.SubprocessError):
+        report = subprocess.check_output([Path(mpiexec).with_name("ompi_info")], timeout=60)
+        return b"FT MPI support: yes" in report
+    return False
+
+
+def mpiexec_command(ranks: int, survive_deaths: bool = False) -> list[str]:
     """The launcher that belongs to the MPI library in use, with the flags that it needs."""
-    vendor, _ = load_mpi().get_vendor()
+    vendor = mpi_vendor()
     # mpi4py prefers a wheel's library to the system's, so a wheel's launcher must come first too.
     folders = [sysconfig.get_path("scripts"), os.environ.get("PATH", "")]
     if library := os.environ.get("MPI4PY_LIBMPI"):
@@ -69,13 +88,18 @@ def mpiexec_command(ranks: int) -> list[str]:
         # The server mostly sleeps, so one rank more than there are cores is the usual case.
         flags = ["--oversubscribe", "--bind-to", "none"]
         flags += ["--allow-run-as-root"] if os.geteuid() == 0 else []
+        flags += ["--with-ft", "ulfm"] if survive_deaths and _has_ulfm(mpiexec) else []
     return [mpiexec, *flags, "-n", str(ranks)]
+
+
+def hpcdl_command(*arguments: str) -> list[str]:
+    # -P: a folder named hpcdl in the working directory must not stand in for the package.
+    return [sys.executable, "-P", "-m", "hpcdl", *arguments]
 
 
 def relaunch(ranks: int, arguments: Sequence[str]) -> NoReturn:
     """Replaces this process with `mpiexec -n ranks hpcdl arguments`."""
-    # -P: a folder named hpcdl in the working directory must not stand in for the package.
-    command = [*mpiexec_command(ranks), sys.executable, "-P", "-m", "hpcdl", *arguments]
+    command = [*mpiexec_command(ranks), *hpcdl_command(*arguments)]
     sys.stdout.flush()
     os.execv(command[0], command)
 

@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import signal
 import socket
 import sys
 import time
@@ -16,13 +17,18 @@ import numpy as np
 from mpi4py import MPI
 
 from hpcdl.errors import HpcdlError, UserError
-from hpcdl.mpi.launcher import Launch
+from hpcdl.mpi.launcher import Launch, srun_plugin
 from hpcdl.mpi.link import Link
 from hpcdl.mpi.tree import Tree, split_levels
 from hpcdl.mpi.waiting import wait_until
 from hpcdl.mpi.watch import Watchdog
 
+ULFM_VARIABLE = "OMPI_MCA_mpi_ft_enable"
 OUTPUT_SECONDS = 0.3  # for the launcher to forward a last message before an abort
+
+
+def _under_ulfm() -> bool:
+    return os.environ.get(ULFM_VARIABLE, "0").lower() not in ("0", "false")
 
 
 def _initialise(launch: Launch) -> None:
@@ -31,15 +37,16 @@ def _initialise(launch: Launch) -> None:
     lacks_pmix = vendor == "MPICH" and "pmix" not in MPI.Get_library_version().lower()
     matches = not (lacks_pmix and "OMPI_COMM_WORLD_SIZE" in os.environ)
     if matches and not MPI.Is_initialized():
+        if _under_ulfm():  # across hosts, MPI_Finalize would wait for the dead
+            os.environ.setdefault("OMPI_MCA_async_mpi_finalize", "1")
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "suspicious MPI")  # mpi4py's, once for each process
             MPI.Init_thread(MPI.THREAD_FUNNELED)  # only the main thread calls MPI
     if not matches or (MPI.COMM_WORLD.size == 1 and (launch.rank or launch.size)):
-        plugin = "pmix" if vendor == "Open MPI" else "pmi2"
         raise UserError(
             f"the launcher started {launch.size or 'several'} processes, but they cannot find each "
             f"other, as it does not match the MPI library ({vendor}). Use that library's mpiexec "
-            f"(`hpcdl train -n N` finds it), or `srun --mpi={plugin}`."
+            f"(`hpcdl train -n N` finds it), or `srun --mpi={srun_plugin()}`."
         )
 
 
@@ -54,14 +61,16 @@ def _unlink_shared_memory() -> None:
 def _abort(status: int) -> NoReturn:
     sys.stdout.flush()
     time.sleep(OUTPUT_SECONDS)
+    if _under_ulfm() and World.is_abandoned:  # there an abort spares a rank that is stuck
+        os.kill(os.getppid(), signal.SIGTERM)
     MPI.COMM_WORLD.Abort(status)
 
 
 class World:
-    _abandoned = False  # by this process, for good
+    has_lost_ranks = is_abandoned = False  # for the rest of this process
 
     def __init__(self, launch: Launch) -> None:
-        if World._abandoned:
+        if World.has_lost_ranks:
             self.abandon(HpcdlError.exit_status)
             raise HpcdlError("this job has lost ranks, and cannot begin another run.")
         _initialise(launch)
@@ -75,12 +84,12 @@ class World:
         _unlink_shared_memory()
 
     def close(self) -> None:
-        while self._communicators and not World._abandoned:
+        while self._communicators and not World.has_lost_ranks:
             self._communicators.pop().Free()
 
     def abandon(self, status: int) -> None:
         """Instead of `close`, if a rank is stuck: MPI_Finalize would wait for it for ever."""
-        World._abandoned = True
+        World.has_lost_ranks = World.is_abandoned = True
         atexit.unregister(_abort)
         atexit.register(_abort, status)
 
@@ -91,6 +100,7 @@ class World:
             dead = self.exchanges.Get_failed()
         except (NotImplementedError, MPI.Exception):
             return set()
+        World.has_lost_ranks |= dead.size > 0
         return set(dead.Translate_ranks(None, self.exchanges.group))
 
     def link(self, rank: int) -> Link:

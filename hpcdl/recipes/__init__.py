@@ -14,3 +14,8 @@ def recipe_path(name: str) -> Path:
     if name not in known:
         raise UserError(f"there is no recipe {name!r}. {suggest(name, known)}")
     return known[name]
+
+
+def config_path(given: Path) -> Path:
+    """A recipe's name stands for its file, unless there is a file of that name."""
+    return given if given.is_file() else recipes().get(str(given), given)

@@ -13,8 +13,9 @@ from hpcdl.easgd.server import Progress
 from hpcdl.errors import HpcdlError, UserError
 from hpcdl.files import explained
 from hpcdl.run.checkpoint import Checkpoint, is_whole, save_checkpoint
-from hpcdl.run.folder import RunFolder, is_run, read_summary
+from hpcdl.run.folder import RunFolder
 from hpcdl.run.job import Job
+from hpcdl.run.records import is_run, read_summary
 
 FOLDER, REQUEST = "checkpoints", "checkpoint-wanted"
 KEPT = 2

@@ -75,6 +75,10 @@ def confusion_lines(metrics: Metrics) -> list[str]:
     names = [printable(name)[:12] for name in classes]
     rows = [["true \\ predicted", *names]]
     rows += [[name, *map(str, row)] for name, row in zip(names, metrics["confusion"], strict=True)]
+    return aligned(rows)
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(map(str.rjust, row, widths)) for row in rows]
 

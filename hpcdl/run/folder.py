@@ -12,11 +12,18 @@ from hpcdl.config import Config, to_toml
 from hpcdl.errors import UserError
 from hpcdl.files import explained, refuse_occupied, written_whole
 from hpcdl.run.model import Model, save_model
+from hpcdl.run.records import (
+    CONFIG,
+    EVENTS,
+    LOCK,
+    LOG,
+    SUMMARY,
+    has_logged_lately,
+    is_run,
+    read_summary,
+)
 
-VERSION = 1  # of summary.json and events.jsonl
-CONFIG, LOG, EVENTS, SUMMARY = "config.toml", "train.log", "events.jsonl", "summary.json"
-LOCK = ".lock"
-SILENT_SECONDS = 120  # with no locks, a run that logged nothing for so long is taken for dead
+CLAIM_SECONDS = 1.0  # `hpcdl status`, or a job that is just dying, may hold the lock a moment
 
 
 def check_folder(path: Path, resume: bool) -> None:
@@ -34,18 +41,30 @@ def _claim(path: Path, resume: bool) -> IO[str]:
     with explained("write", path):
         path.mkdir(parents=True, exist_ok=True)
         lock = (path / LOCK).open("a" if resume else "x")
-    try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        in_use = False
-    except BlockingIOError:
-        in_use = True
-    except OSError:  # the file system has no locks, so look for signs of life
-        is_open = (path / EVENTS).exists() and not (path / SUMMARY).exists()
-        in_use = is_open and time.time() - (path / EVENTS).stat().st_mtime < SILENT_SECONDS
-    if in_use:
+    if _is_in_use(path, lock):
         lock.close()
         raise UserError(f"{path} is in use by another job. Wait for it, or choose another --out.")
     return lock
+
+
+def _is_in_use(path: Path, lock: IO[str]) -> bool:
+    for _ in range(10):
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return False
+        except BlockingIOError:
+            time.sleep(CLAIM_SECONDS / 10)
+        except OSError:  # the file system has no locks
+            return _keeps_logging(path)
+    return True
+
+
+def _keeps_logging(path: Path) -> bool:
+    sizes: set[int] = set()
+    while has_logged_lately(path) and len(sizes) < 2:
+        sizes.add((path / EVENTS).stat().st_size)
+        time.sleep(CLAIM_SECONDS)
+    return len(sizes) > 1
 
 
 class RunFolder:
@@ -92,21 +111,6 @@ class RunFolder:
 
 def model_path(run: Path, name: str) -> Path:
     return run / f"{name}.h5"
-
-
-def is_run(path: Path) -> bool:
-    return (path / CONFIG).is_file() and (path / EVENTS).is_file()
-
-
-def read_summary(run: Path) -> dict[str, Any] | None:
-    """None while the run has not ended."""
-    if not (run / SUMMARY).exists():
-        return None
-    with explained("read", run / SUMMARY):
-        try:
-            return msgspec.json.decode((run / SUMMARY).read_bytes(), type=dict[str, Any])
-        except msgspec.DecodeError as error:
-            raise UserError(f"{run / SUMMARY} is damaged ({error}).") from error
 
 
 def find_model(run: Path, which: str) -> Path:

@@ -84,7 +84,7 @@ def _lead(world: World, request: Request, quiet: bool) -> dict[str, Any] | Faile
 
 def _end(world: World, crew: Ranks, roll: Roll, failure: Failed | None) -> None:
     """Only now that all is saved: a worker that left sooner would spin in MPI_Finalize."""
-    if roll.owing or roll.lost:
+    if roll.owing or roll.lost - crew.dead:
         world.abandon(failure.exit_status if failure else 0)
     else:
         crew.dismiss(roll.idle, failure)

@@ -9,14 +9,17 @@ from typing import Any
 import msgspec
 
 from hpcdl.easgd.actions import Committed, Lost, Report, Returned
+from hpcdl.easgd.messages import Failed
 from hpcdl.easgd.scoring import CentreSnapshot, Evaluated
 from hpcdl.easgd.server import Server
+from hpcdl.errors import Interrupted
 from hpcdl.run.display import Display, confusion_lines, duration, metrics_line, printable
-from hpcdl.run.folder import VERSION, RunFolder
+from hpcdl.run.folder import RunFolder
 from hpcdl.run.job import Job
 from hpcdl.run.load import Load
 from hpcdl.run.model import Model
 from hpcdl.run.placement import Placement, describe_placements
+from hpcdl.run.records import VERSION
 
 EVENT_SECONDS = 1.0
 LOAD_SECONDS = 5.0
@@ -175,7 +178,7 @@ class Reporter:
             self._save("best", server.final)
         self._folder.wait_for_saves()
         stopped_early = server.final.epochs < self._job.config.train.epochs
-        summary = self._summarise(server, "finished", stopped_early=stopped_early)
+        summary = self._summarise(server, "finished", exit_status=0, stopped_early=stopped_early)
         if stopped_early:
             self.say(f"stopped early: {server.scoring.scores_without_gain} scores brought no gain")
         for line in confusion_lines(summary.get("test") or summary.get("valid") or {}):
@@ -186,11 +189,15 @@ class Reporter:
         )
         return summary
 
-    def end_early(self, server: Server, status: str, reason: str) -> None:
+    def end_early(self, server: Server, ending: Failed) -> None:
         """Keeps the centre, which is always finite, under a name that no command takes unasked."""
-        is_fault = status == "interrupted" and not server.interruption
-        self._summarise(server, status, error=reason, fault=server.fault if is_fault else None)
-        self._folder.log(f"{status}: {reason}")
+        stopped = ending.exit_status == Interrupted.exit_status
+        status = "interrupted" if stopped else "failed"
+        fault = server.fault if stopped and not server.interruption else None
+        self._summarise(
+            server, status, exit_status=ending.exit_status, error=ending.text, fault=fault
+        )
+        self._folder.log(f"{status}: {ending.text}")
         self._save("last", server.snapshot())
         self._folder.wait_for_saves()
 

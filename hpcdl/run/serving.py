@@ -95,9 +95,10 @@ def serve(
         except Unreachable as error:
             server.halt(str(error))
         except BaseException as error:
-            status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
+            kind = Interrupted if isinstance(error, KeyboardInterrupt) else HpcdlError
+            crash = Failed(0, str(error) or type(error).__name__, kind.exit_status)
             with suppress(HpcdlError):  # the first error is the one to show
-                reporter.end_early(server, status, str(error) or type(error).__name__)
+                reporter.end_early(server, crash)
             raise
         finally:
             checkpointer.wait()
@@ -108,9 +109,8 @@ def serve(
             checkpointer.save_now(with_workers=not server.failure)
         except HpcdlError as error:
             ending = server.failure or Failed(0, str(error))
-        status = "interrupted" if ending.exit_status == Interrupted.exit_status else "failed"
         with suppress(HpcdlError):
-            reporter.end_early(server, status, ending.text)
+            reporter.end_early(server, ending)
         return ending
 
 

@@ -33,13 +33,17 @@ def whole_source() -> str:
 
 def cubin(architecture: str) -> bytes:
     """The kernels for an architecture such as "sm_90"."""
+    return cubin_path(architecture).read_bytes()
+
+
+def cubin_path(architecture: str) -> Path:
     key = hashlib.sha256(" ".join(FLAGS).encode())
     for source in sources("cuda"):
         key.update(source.read_bytes())
     path = cache_folder("kernels") / f"{architecture}-{key.hexdigest()[:24]}.cubin"
     if not path.exists():
         _fill_cache(path, architecture)
-    return path.read_bytes()
+    return path
 
 
 def _fill_cache(path: Path, architecture: str) -> None:
@@ -60,8 +64,8 @@ def run_nvcc(architecture: str, product: str, output: Path) -> None:
     nvcc = find_nvcc()
     if nvcc is None:
         raise UserError(
-            f"nvcc is needed once, to compile the kernels for {architecture}. "
-            "Put it on PATH or set CUDA_HOME."
+            f"nvcc is needed once, to compile the kernels for {architecture}. Put it on PATH or "
+            f"set CUDA_HOME, or run `hpcdl kernels build --arch {architecture}` where there is one."
         )
     with tempfile.TemporaryDirectory() as scratch:
         source = Path(scratch, "kernels.cu")

@@ -1,0 +1,130 @@
+"""`hpcdl submit`, `supervise`, `status`, `doctor` and `kernels build`."""
+
+import os
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from hpcdl.cli.options import PATH, _load_plugins, as_json, echo_json
+from hpcdl.cli.training import restarts_option, run_options
+from hpcdl.errors import Interrupted, UserError
+from hpcdl.run.signals import listen
+
+COUNT = click.IntRange(min=1)
+
+
+@click.command()
+@run_options
+@click.option("--plugin", "plugins", multiple=True, metavar="FILE.py|MODULE", help="As for train.")
+@click.option("--nodes", type=COUNT, default=1, show_default=True)
+@click.option("--workers-per-node", type=COUNT, default=1, show_default=True)
+@click.option("--time", required=True, help="For each job, as 4h, 4:00:00 or in minutes.")
+@click.option("--account")
+@click.option("--partition")
+@click.option("--gpus-per-node", "--gpus", metavar="[TYPE:]COUNT")
+@click.option("--cores-per-worker", type=COUNT)
+@click.option("--setup", multiple=True, metavar="LINE", help="A shell line to run first.")
+@click.option("--sbatch", multiple=True, metavar="OPTION", help="As in --sbatch=--qos=long.")
+@click.option("--launcher", help="mpiexec, or srun's MPI plugin.  [default: the one that fits]")
+@restarts_option
+@click.option("--dry-run", is_flag=True, help="Print the script, and submit nothing.")
+def submit(dry_run: bool, **options: Any) -> None:
+    """Train under Slurm, requeueing until the run is finished.
+
+    Account, partition, GPUs, cores and set-up lines can also stand in the config's [slurm] table.
+    """
+    from hpcdl.cluster.submission import submit
+    from hpcdl.cluster.training_job import training_job
+
+    _load_plugins(None, None, options["plugins"])
+    submission = training_job(check=not dry_run, **options)
+    if dry_run:
+        click.echo(os.fsencode(submission.script()), nl=False)
+    else:
+        click.echo(f"Submitted job {submit(submission)}. Its output goes to {submission.log}")
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@restarts_option
+@click.option("--requeue", is_flag=True, help="Requeue this Slurm job if the run was stopped.")
+@click.argument("run", type=PATH)
+@click.argument("command", nargs=-1, required=True)
+def supervise(run: Path, command: tuple[str, ...], restarts: int, requeue: bool) -> None:
+    """Run a launcher, and restart it if ranks are killed. Job scripts use this.
+
+    COMMAND must train into RUN, with --resume.
+    """
+    listen()
+    from hpcdl.cluster import slurm, supervisor
+
+    if requeue and "SLURM_JOB_ID" not in os.environ:
+        raise UserError("--requeue works only inside a Slurm job.")
+    try:
+        exit_status = supervisor.supervise(command, run, restarts)
+    except Interrupted:
+        if not requeue:
+            raise
+        exit_status = Interrupted.exit_status
+    if requeue and exit_status == Interrupted.exit_status:
+        slurm.requeue(run)
+    sys.exit(exit_status)
+
+
+@click.command()
+@click.argument("run", type=PATH)
+@as_json
+def status(run: Path, as_json: bool) -> None:
+    """Show a run's state and progress, each worker's rate and the server's load."""
+    from hpcdl.cluster.status import describe, status_of
+
+    found = status_of(run)
+    if as_json:
+        echo_json(found)
+    else:
+        click.echo("\n".join(describe(found)))
+
+
+@click.command()
+@click.option("--folder", type=PATH, default=".", help="Where runs will go.  [default: here]")
+@click.option("--links-only", is_flag=True, hidden=True)
+@as_json
+def doctor(folder: Path, links_only: bool, as_json: bool) -> None:
+    """Check MPI, the network, GPUs, the kernels and the file system.
+
+    Run it alone, then under the launcher that you will train with.
+    """
+    from hpcdl.cluster.doctor import describe, examine
+
+    if findings := examine(folder.absolute(), links_only):
+        if as_json:
+            echo_json(findings)
+        else:
+            click.echo("\n".join(describe(findings)))
+        sys.exit(any(each.verdict == "failed" for each in findings))
+
+
+@click.group()
+def kernels() -> None:
+    """The CUDA kernels."""
+
+
+@kernels.command()
+@click.option(
+    "--arch",
+    "architectures",
+    multiple=True,
+    default=["sm_80", "sm_86", "sm_89", "sm_90"],
+    show_default=True,
+    help="A100 is sm_80, and H100 sm_90.",
+)
+def build(architectures: tuple[str, ...]) -> None:
+    """Compile ahead, for compute nodes that have no nvcc. This needs no GPU."""
+    from hpcdl.backends.cuda.compiler import cubin_path
+
+    for name in architectures:
+        if not (match := re.fullmatch(r"(?:sm_?)?(\d+)\.?(\d)", name)):
+            raise UserError(f"--arch {name!r} is not an architecture such as sm_90 or 9.0.")
+        click.echo(cubin_path("sm_{}{}".format(*match.groups())))

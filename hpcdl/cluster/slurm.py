@@ -1,0 +1,100 @@
+"""Slurm's commands, and its way of writing times and options."""
+
+import hashlib
+import os
+import re
+import shutil
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from hpcdl.errors import HpcdlError, UserError
+from hpcdl.run.records import read_events
+
+TIMEOUT_SECONDS = 120
+IDLE_STARTS = 4  # in a row, after which a job is taken to be too short to get anywhere
+UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+
+
+class Queued(NamedTuple):
+    id: str
+    state: str  # such as PENDING or RUNNING
+
+
+def call(*command: str, text: str = "") -> str:
+    if not shutil.which(command[0]):
+        raise UserError(f"{command[0]} is not on PATH. Run this on the cluster's login node.")
+    try:
+        result = subprocess.run(
+            command,
+            input=text,
+            capture_output=True,
+            errors="surrogateescape",
+            timeout=TIMEOUT_SECONDS,
+        )
+    except subprocess.TimeoutExpired as error:
+        raise HpcdlError(f"{command[0]} gave no answer in {TIMEOUT_SECONDS} s.") from error
+    if result.returncode:
+        raise UserError(f"{command[0]} refused: {' '.join(result.stderr.split())}")
+    return result.stdout or result.stderr
+
+
+def parse_time(text: str) -> int:
+    """Seconds, from Slurm's forms or from those like 1h30m."""
+    if re.fullmatch(r"(\d+[dhms])+", text):
+        return sum(int(count) * UNITS[unit] for count, unit in re.findall(r"(\d+)(.)", text))
+    if not re.fullmatch(r"(\d+-)?\d+(:\d+){0,2}", text):
+        raise UserError(f"--time {text!r} is not a time such as 90 (minutes), 1:30:00, 2-0 or 4h.")
+    counts = re.split("[-:]", text)
+    units = "dhms" if "-" in text else "hms" if len(counts) == 3 else "ms"
+    return sum(int(count) * UNITS[unit] for count, unit in zip(counts, units, strict=False))
+
+
+def directive(option: str, value: object = None) -> str:
+    """An #SBATCH line. sbatch expands nothing in it, but has quotes and comments of its own."""
+    text = option if value is None else f"{option}={value}"
+    if not text.isprintable() or "\\" in text:
+        raise UserError(
+            f"an #SBATCH line cannot carry a line break, control character or backslash: {text!r}"
+        )
+    name, equals, value = text.partition("=")
+    if re.search(r"""[\s"'#]""", value):
+        value = '"{}"'.format(value.replace('"', '\\"'))
+    return f"#SBATCH {name}{equals}{value}"
+
+
+def tag(out: Path) -> str:
+    """The comment by which a run's jobs are found in the queue."""
+    return f"hpcdl-{hashlib.sha256(os.fsencode(out.resolve())).hexdigest()[:16]}"
+
+
+def queued_jobs(out: Path) -> list[Queued]:
+    with suppress(HpcdlError):
+        lines = call("squeue", "--me", "--noheader", "--format=%i %T %k").splitlines()
+        return [Queued(*line.split()[:2]) for line in lines if line.endswith(tag(out))]
+    return []
+
+
+def mpi_plugins() -> list[str] | None:
+    """None where srun cannot be asked."""
+    with suppress(HpcdlError):
+        return re.findall(r"\w+", call("srun", "--mpi=list"))
+    return None
+
+
+def requeue(run: Path) -> None:
+    """Puts this job back in the queue, unless someone has cancelled it."""
+    job = os.environ["SLURM_JOB_ID"]
+    if "SLURM_ARRAY_TASK_ID" in os.environ:  # one task has the same id as its whole array
+        job = "{SLURM_ARRAY_JOB_ID}_{SLURM_ARRAY_TASK_ID}".format_map(os.environ)
+    if call("squeue", "--noheader", "--format=%T", f"--jobs={job}").strip() != "RUNNING":
+        return
+    starts = [each["from_epoch"] for each in read_events(run) if each["event"] == "start"]
+    if starts[-IDLE_STARTS:] == starts[-1:] * IDLE_STARTS:
+        raise HpcdlError(
+            f"{IDLE_STARTS} starts in a row began at epoch {starts[-1]:.2f}, so the job is not "
+            "requeued. Submit it again with --resume and more --time."
+        )
+    print(f"Requeueing job {job}.", flush=True)
+    call("scontrol", "requeue", job)

@@ -1,0 +1,122 @@
+"""How a run is doing, from its folder and Slurm's queue."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+from hpcdl.cluster.slurm import queued_jobs
+from hpcdl.errors import UserError
+from hpcdl.run.checkpointer import checkpoint_paths
+from hpcdl.run.display import aligned, duration, metrics_line, printable
+from hpcdl.run.records import is_alive, is_run, read_events, read_summary
+
+SHARES = ("compute", "data", "score")
+ADVICE = {"killed": "It goes on from its last checkpoint with --resume."}
+
+
+def status_of(run: Path) -> dict[str, Any]:
+    alive = is_alive(run)  # first: a run that ends meanwhile then has its summary
+    summary = read_summary(run) or {}
+    finished = summary.get("status") == "finished"
+    jobs = [] if alive or finished else queued_jobs(run)
+    if jobs:
+        state = "starting" if jobs[0].state == "RUNNING" else "queued"
+    elif is_run(run):
+        state = summary.get("status") or ("training" if alive else "killed")
+    elif alive:
+        state = "starting"
+    else:
+        raise UserError(f"{run} is not a run's folder, and no job in the queue will write it.")
+    status = {"state": state, "slurm_job": jobs[0].id if jobs else None}
+    if error := summary.get("error"):
+        status["error"] = error
+    return status | _progress(run) if is_run(run) else status
+
+
+def _progress(run: Path) -> dict[str, Any]:
+    events = read_events(run)
+    starts = [index for index, each in enumerate(events) if each["event"] == "start"]
+    if not starts:
+        return {}
+    start, recent = events[starts[-1]], events[starts[-1] :]
+    newest = {each["event"]: each for each in recent}
+    progress = newest.get("progress", {})
+    epochs = progress.get("epochs", start["from_epoch"])
+    best = [each for each in events if each["event"] == "evaluation" and each["best"]]
+    checkpoints = checkpoint_paths(run)
+    loads = [each for each in recent if each["event"] == "load"]
+    trained = [each for each in loads if any(worker["samples"] for worker in each["workers"])]
+    # The end of a run leaves a sliver of an interval, or one of scoring alone.
+    load = loads[-1:] if "end" not in newest else trained[-2:]
+    return {
+        "starts": len(starts),
+        "epochs": epochs,
+        "of_epochs": start["epochs"],
+        "samples": newest.get("end", progress).get("samples"),
+        "loss": progress.get("loss"),
+        "seconds_left": progress["seconds"] * (start["epochs"] / epochs - 1) if progress else None,
+        "seconds_since_news": time.time() - recent[-1]["time"],
+        "best": {key: best[-1][key] for key in ("epochs", "metrics")} if best else None,
+        "checkpoint": str(checkpoints[0]) if checkpoints else None,
+        **({"slurm_job": start["slurm_job"]} if start["slurm_job"] and "end" not in newest else {}),
+        **(_rates(start, recent, load) if load else {}),
+    }
+
+
+def _rates(
+    start: dict[str, Any], events: list[dict[str, Any]], loads: list[dict[str, Any]]
+) -> dict[str, Any]:
+    seconds = sum(each["interval"] for each in loads)
+    last_word = {each["rank"]: each["event"] for each in events if "rank" in each}
+    workers = []
+    for index, place in enumerate(start["ranks"]):
+        mine = [each["workers"][index] for each in loads]
+        workers.append(
+            {
+                **{key: place[key] for key in ("rank", "host", "device")},
+                "lost": last_word.get(place["rank"]) == "lost",
+                "samples_per_second": sum(each["samples"] for each in mine) / seconds,
+                **{key: sum(each[f"{key}_seconds"] for each in mine) / seconds for key in SHARES},
+                "distance": mine[-1]["distance"],
+            }
+        )
+    busy = sum(each["server_busy"] * each["interval"] for each in loads) / seconds
+    return {"server_busy": busy, "workers": workers}
+
+
+def describe(status: dict[str, Any]) -> list[str]:
+    state, job = status["state"], status["slurm_job"]
+    facts = {"state": state + (f", Slurm job {job}" if job else "")}
+    if reason := status.get("error") or ADVICE.get(state):
+        facts["note"] = reason
+    if "epochs" in status:
+        parts = [f"epoch {status['epochs']:.2f}/{status['of_epochs']}"]
+        if status["loss"] is not None:
+            parts += [f"{status['samples']:,} samples", f"loss {status['loss']:.4f}"]
+            parts += [f"{duration(status['seconds_left'])} left"] * (state == "training")
+        facts["progress"] = "  ".join(parts)
+        facts["starts"] = (
+            f"{status['starts']}, last news {duration(status['seconds_since_news'])} ago"
+        )
+        if best := status["best"]:
+            facts["best"] = f"at epoch {best['epochs']:.1f}  {metrics_line(best['metrics'])}"
+        facts["checkpoint"] = status["checkpoint"] or "none"
+    if "server_busy" in status:
+        facts["server"] = f"{status['server_busy']:.0%} busy"
+    lines = [printable(f"{name:<12}{text}") for name, text in facts.items()]
+    return lines + (["", *_worker_table(status["workers"])] if "workers" in status else [])
+
+
+def _worker_table(workers: list[dict[str, Any]]) -> list[str]:
+    rows = [["rank", "host", "device", "samples/s", *SHARES, "waiting", "distance"]]
+    for each in workers:
+        shares = [min(each[key], 1) for key in SHARES]
+        rows.append(
+            [
+                *(printable(str(each[key])) for key in ("rank", "host", "device")),
+                "lost" if each["lost"] else f"{each['samples_per_second']:,.0f}",
+                *(f"{share:.0%}" for share in (*shares, max(0, 1 - sum(shares)))),
+                "" if each["distance"] is None else f"{each['distance']:.3g}",
+            ]
+        )
+    return aligned(rows)

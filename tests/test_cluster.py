@@ -1,0 +1,159 @@
+"""Across three hosts, and on a real Slurm."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from hpcdl.mpi.launcher import hpcdl_command, srun_plugin
+from tests.conftest import lacking
+from tests.support import ROOT, events, eventually, refusal, succeeded, summary
+from tests.testbed import three_hosts
+
+pytestmark = pytest.mark.mpi
+AWKWARD = """my "run" 'of' $HOME `id` #1 100%j;é"""
+
+# Holds the first start's workers back, so that the test decides what happens to it.
+SLOW_AT_FIRST = """
+import os, time
+from hpcdl.data.batchers import SampleBatcher
+plain = SampleBatcher.batch
+def slow(*arguments):
+    time.sleep(0.3 * os.path.exists({flag!r}))
+    return plain(*arguments)
+SampleBatcher.batch = slow
+"""
+
+
+@pytest.fixture(scope="module")
+def hosts():
+    if os.geteuid() or not shutil.which("ip"):
+        lacking("network namespaces need root and iproute2")
+    if subprocess.run(["unshare", "--net", "--mount", "true"]).returncode:
+        lacking("this machine does not allow network namespaces")
+    # Not under tmp_path: a socket's path must be short.
+    with tempfile.TemporaryDirectory() as folder, three_hosts(Path(folder)) as hosts:
+        yield hosts
+
+
+@pytest.fixture(scope="module")
+def slurm(hosts):
+    if not all(map(shutil.which, ["slurmctld", "slurmd", "sbatch", "munged"])):
+        lacking("Slurm is not installed: slurmctld, slurmd, slurm-client and munge")
+    hosts.start_slurm()
+    eventually(lambda: hosts.run("sinfo", "--noheader", "--format=%t %D").stdout == "idle 3\n")
+    return hosts
+
+
+def wait_for_the_queue(slurm):
+    eventually(lambda: not succeeded(slurm.run("squeue", "--noheader")), seconds=200)
+
+
+def ranks_per_host(start):
+    return np.unique([each["host"] for each in start["ranks"]], return_counts=True)[1].tolist()
+
+
+@pytest.mark.parametrize("base", [2, 8])
+def test_a_broadcast_crosses_each_link_between_hosts_once(hosts, base):
+    program = f"""if True:
+        import numpy as np
+        from hpcdl.mpi.launcher import current_launch, load_mpi
+        load_mpi()
+        from hpcdl.mpi.world import World
+        world = World(current_launch())
+        tree, payload = world.tree({base}), np.full(1 << 23, not world.rank, np.float32)
+        tree.relay(payload) if world.rank else tree.broadcast(b"", payload)
+        assert payload.all()
+    """
+    before = np.array(hosts.bytes_received())
+    succeeded(hosts.run(*hosts.mpiexec(9), sys.executable, "-c", program))
+    assert (hosts.bytes_received() - before) / (4 << 23) == pytest.approx([0, 1, 1], abs=0.1)
+
+
+def test_the_doctor_across_hosts(hosts, tmp_path):
+    def doctor(folder):
+        return hosts.run(*hosts.mpiexec(4), *hpcdl_command("doctor", "--json", "--folder", folder))
+
+    findings = json.loads(succeeded(doctor(tmp_path)))
+    assert [each["topic"] for each in findings].count("link") == 3
+    by_topic = {each["topic"]: each for each in findings}
+    assert by_topic["ranks"]["detail"] == "2 on {}, 1 on {}, 1 on {}".format(*hosts.names)
+    assert sorted(by_topic["CPU kernels"]["hosts"]) == hosts.names
+    assert not list(tmp_path.iterdir())
+
+    local = doctor("/dev/shm")  # each host has its own
+    (failure,) = (each for each in json.loads(local.stdout) if each["verdict"] == "failed")
+    assert (local.returncode, sorted(failure["hosts"])) == (1, hosts.names[1:])
+    assert "every node mounts" in failure["cure"]
+
+
+class Job:
+    """A submitted run, which crawls until it is let go."""
+
+    def __init__(self, slurm, data, folder, *options):
+        self.slurm, self.run, self._flag = slurm, folder / AWKWARD, folder / "slow"
+        self._flag.touch()
+        (folder / "slow.py").write_text(SLOW_AT_FIRST.format(flag=str(self._flag)))
+        self.command = hpcdl_command(
+            *("submit", data / "small.toml", "--data", data / "train", "--out", self.run),
+            *("--test", data / "test", "--plugin", folder / "slow.py", "--set=train.epochs=30"),
+            *("--nodes=3", "--time=10", "--partition=all", *options),
+        )
+        self.id = succeeded(slurm.run(*self.command)).split()[2].rstrip(".")
+        eventually(lambda: (self.run / "events.jsonl").exists() and events(self.run, "progress"))
+
+    def status(self):
+        return json.loads(succeeded(self.slurm.run(*hpcdl_command("status", "--json", self.run))))
+
+    def finish(self):
+        self._flag.unlink()
+        wait_for_the_queue(self.slurm)
+        assert (summary(self.run)["status"], summary(self.run)["samples"]) == ("finished", 30_030)
+        assert summary(self.run)["test"]["accuracy"] > 0.9
+        return Path(f"{self.run}.slurm.log").read_text()
+
+
+def test_a_submitted_job_is_signalled_requeues_and_finishes(slurm, data, tmp_path):
+    job = Job(slurm, data, tmp_path, "--workers-per-node=2", "--setup", "echo set up $((6 * 7))")
+    assert (job.status()["state"], job.status()["slurm_job"]) == ("training", job.id)
+    assert "in use by another job" in refusal(slurm.run(*job.command, "--resume"))
+
+    succeeded(slurm.run("scancel", "--batch", "--signal=USR1", job.id))  # as --signal=B:USR1 does
+    eventually(lambda: job.status()["state"] == "queued")
+    assert summary(job.run)["status"] == "interrupted"
+    log = job.finish()
+    first, second = events(job.run, "start")
+    assert ranks_per_host(first) == ranks_per_host(second) == [2, 2, 2]
+    assert 0 < second["from_epoch"] < 30
+    assert log.count("set up 42") == 2
+
+
+def test_a_job_restarts_killed_ranks_and_is_not_requeued_once_cancelled(slurm, data, tmp_path):
+    job = Job(slurm, data, tmp_path)
+    succeeded(slurm.run("scancel", "--signal=KILL", f"{job.id}.0"))
+    eventually(lambda: len(events(job.run, "start")) == 2)
+    succeeded(slurm.run("scancel", job.id))
+    wait_for_the_queue(slurm)
+    assert job.status()["state"] == "interrupted"
+    assert "Restart 1 of 3" in Path(f"{job.run}.slurm.log").read_text()
+
+
+def test_a_job_can_start_its_ranks_with_mpiexec(slurm, data, tmp_path):
+    job = Job(slurm, data, tmp_path, "--launcher=mpiexec")
+    job.finish()
+    assert ranks_per_host(*events(job.run, "start")) == [1, 1, 1]
+
+
+def test_the_job_script_for_cpu_nodes(slurm, data, tmp_path):
+    sizes = "--nodes=3", "--ntasks-per-node=1", f"--export=ALL,HPCDL_SRUN_MPI={srun_plugin()}"
+    arguments = tmp_path / AWKWARD, data / "small.toml", "--data", data / "train"
+    succeeded(slurm.run("sbatch", *sizes, ROOT / "jobs/cpu.sbatch", *arguments, cwd=tmp_path))
+    wait_for_the_queue(slurm)
+    assert summary(tmp_path / AWKWARD)["status"] == "finished"
+    assert ranks_per_host(*events(tmp_path / AWKWARD, "start")) == [1, 1, 1]
