@@ -2,6 +2,8 @@
 
 It has no padding and no masks. Each layer maps a list of lanes to a list of lanes, and a lane
 holds just its real steps. Separate samples are the steps of one lane.
+
+Its weights have hpcdl's layout, or with `exported` PyTorch's own, as in an npz export.
 """
 
 import math
@@ -25,12 +27,16 @@ ACTIVATIONS = {
 class TwinLayer(nn.Module):
     def __init__(self, layer):
         super().__init__()
+        self.channels_first = False  # how PyTorch would hold its input
         self.layer, self.options = layer, layer.options
         if "norm.weight" in layer.tensors:
             self.norm = nn.BatchNorm1d(layer.output_shape[-1])
         for name, tensor in layer.tensors.items():
             if "." not in name:
                 self.register_parameter(name, nn.Parameter(torch.empty(tensor.shape)))
+
+    def flat(self, x):
+        return (x.movedim(-1, 1) if self.channels_first else x).flatten(1)
 
     def forward(self, lanes, batch):
         lanes = [self.lane(x, index, batch) for index, x in enumerate(lanes)]
@@ -49,12 +55,12 @@ class BatchNorm(TwinLayer):
 
 class Flatten(TwinLayer):
     def lane(self, x, index, batch):
-        return x.flatten(1)
+        return self.flat(x)
 
 
 class Connected(TwinLayer):
     def lane(self, x, index, batch):
-        return functional.linear(x.flatten(1), self.weight)
+        return functional.linear(self.flat(x), self.weight)
 
 
 class Dropout(TwinLayer):
@@ -82,11 +88,13 @@ class Sliding(TwinLayer):
 
 
 class Conv2d(Sliding):
+    filter_axis = -1  # where a filter has its channels
+
     def slide(self, x, axes):
         size, padding = self.options.size, self.options.padding
         sides = ((size - 1) // 2, size // 2) if padding == "same" else (padding, padding)
         convolve = getattr(functional, f"conv{axes}d")
-        weight = self.weight.movedim(-1, 1)
+        weight = self.weight.movedim(self.filter_axis, 1)
         return convolve(functional.pad(x, sides * axes), weight, stride=self.options.stride)
 
 
@@ -123,7 +131,7 @@ class Lstm(TwinLayer):
             self.states[index] = None
         if not len(x):
             return x.new_zeros((0, *self.layer.output_shape))
-        arguments = x.flatten(1), self.states[index]
+        arguments = self.flat(x), self.states[index]
         y, state = torch.func.functional_call(
             self.template[0], dict(self.named_parameters()), arguments
         )
@@ -143,6 +151,18 @@ class Twin(nn.ModuleList):
         missing, unexpected = self.load_state_dict(tensors, strict=False)
         assert not unexpected
         assert all(name.endswith("num_batches_tracked") for name in missing)
+
+    @classmethod
+    def exported(cls, architecture, arrays):
+        twin, channels_first = cls(architecture, architecture.initial_state(seed=0)), False
+        for module in twin:
+            module.channels_first = channels_first
+            if isinstance(module, Conv2d):
+                module.weight, module.filter_axis = nn.Parameter(module.weight.movedim(-1, 1)), 1
+            if not isinstance(module, Dropout | BatchNorm):
+                channels_first = isinstance(module, Sliding)
+        twin.load_state_dict({name: torch.tensor(values) for name, values in arrays.items()})
+        return twin
 
     def forward(self, batch):
         """Each lane's outputs."""

@@ -36,7 +36,7 @@ def generate(out: Path | None, **settings: Any) -> None:
 @plugin
 @as_json
 def inspect(path: Path, verify: bool, as_json: bool) -> None:
-    """Describe a dataset or a run."""
+    """Describe a dataset, or a run or model with the mean and variance of each tensor."""
     from hpcdl.study import inspection
 
     facts, lines = inspection.inspect(path, verify)

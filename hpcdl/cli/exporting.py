@@ -1,3 +1,74 @@
+"""`hpcdl export` and `hpcdl import darknet`."""
+
+from pathlib import Path
+from typing import Any
+
 import click
 
-COMMANDS: tuple[click.Command, ...] = ()
+from hpcdl.cli.importing import import_group
+from hpcdl.cli.models import which
+from hpcdl.cli.options import PATH, plugin
+
+FORMAT_OF = {
+    "padded": "onnx",
+    "keep_batchnorm": "npz",
+    "divisor": "darknet",
+    "old_header": "darknet",
+}
+
+
+def _finite(context: object, option: object, value: float | None) -> float | None:
+    if value is not None and not 1 <= value <= 1e9:  # click's own range lets NaN pass
+        raise click.BadParameter("it must be from 1 to 1e9.")
+    return value
+
+
+divisor = click.option(
+    "--divisor",
+    type=float,
+    callback=_finite,
+    help="Darknet takes the imported inputs divided by this: by default 255 for images, else 1.",
+)
+
+
+@click.command()
+@click.argument("run", type=PATH)
+@click.option("--format", type=click.Choice(["onnx", "darknet", "npz"]), required=True)
+@click.option("-o", "--out", type=PATH, required=True, help="The file; for Darknet, their stem.")
+@which
+@click.option("--force", is_flag=True, help="Replace files that exist.")
+@click.option("--padded", is_flag=True, help="ONNX: sequences of unequal lengths share a batch.")
+@click.option("--keep-batchnorm", is_flag=True, help="npz: do not fold, so as to train on.")
+@click.option("--old-header", is_flag=True, help="Darknet: version 0.1, with a 32-bit count.")
+@divisor
+@plugin
+def export(**options: Any) -> None:
+    """Write a run's model for ONNX Runtime, Darknet or PyTorch."""
+    from hpcdl.export import formats
+
+    for name, format in FORMAT_OF.items():
+        if options[name] and options["format"] != format:
+            raise click.UsageError(f"--{name.replace('_', '-')} is for --format {format} only.")
+    click.echo(f"Wrote {', '.join(map(str, formats.export(**options)))}.")
+
+
+@import_group.command()
+@click.argument("cfg", type=PATH)
+@click.argument("weights", type=PATH, required=False)
+@click.option("-o", "--out", type=PATH, required=True, help="A new folder.")
+@click.option("--names", type=PATH, help="A class on each line. By default, the cfg's .names file.")
+@click.option("--like", type=PATH, metavar="DATASET", help="Take its shape, classes and columns.")
+@click.option("--partial", is_flag=True, help="The weights hold only the first layers.")
+@divisor
+def darknet(out: Path, weights: Path | None, **options: Any) -> None:
+    """A Darknet network, as a config and a model.
+
+    The folder serves as RUN for evaluate, predict, inspect, export and --init-from.
+    """
+    from hpcdl.export.darknet.reading import import_darknet
+
+    click.echo("\n".join(import_darknet(out=out, weights=weights, **options)))
+    click.echo(f"Wrote {out / 'config.toml'}{f' and the model in {out}' if weights else ''}.")
+
+
+COMMANDS: tuple[click.Command, ...] = (export,)

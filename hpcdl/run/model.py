@@ -16,6 +16,7 @@ from hpcdl.data.scaling import Scaling
 from hpcdl.errors import UserError
 from hpcdl.files import check_version, written_whole
 from hpcdl.nn.architecture import Architecture
+from hpcdl.nn.layers.base import Layer
 from hpcdl.tasks import Classify, Regress, Task, Transcribe
 
 FORMAT = "hpcdl-model"
@@ -52,6 +53,13 @@ class Model:
     state: HostArray
     epochs: float  # of training behind it
     samples: int
+
+    def layers(self) -> list[Layer]:
+        """With each tensor's value a view of the state."""
+        architecture = self.design.architecture()
+        for name, tensor in architecture.tensors.items():
+            tensor.value = architecture.view(self.state, name)
+        return architecture.layers
 
 
 def save_model(model: Model, path: Path) -> None:

@@ -5,16 +5,32 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from hpcdl.data.dataset import Dataset
 from hpcdl.errors import some
 from hpcdl.run.display import metrics_line, printable
-from hpcdl.run.folder import is_run, read_summary
+from hpcdl.run.folder import is_run, model_path, read_summary
 from hpcdl.run.model import load_model
+
+ROLES = {
+    "weight": "weights",
+    "bias": "biases",
+    "norm.weight": "scales",
+    "norm.bias": "biases",
+    "norm.running_mean": "running means",
+    "norm.running_var": "running variances",
+}
 
 
 def inspect(path: Path, checksums: bool = False) -> tuple[dict[str, Any], list[str]]:
-    return _inspect_run(path) if is_run(path) else inspect_dataset(path, checksums)
+    if is_run(path):
+        return _inspect_run(path)
+    if path.is_file() and path.suffix == ".h5":
+        return _inspect_model(path)
+    if model_path(path, "best").is_file():  # as `hpcdl import darknet` leaves it
+        return _inspect_model(model_path(path, "best"))
+    return inspect_dataset(path, checksums)
 
 
 def inspect_dataset(path: Path, checksums: bool = False) -> tuple[dict[str, Any], list[str]]:
@@ -68,7 +84,29 @@ def _inspect_run(path: Path) -> tuple[dict[str, Any], list[str]]:
         f"{split}  {metrics_line(facts[split])}" for split in ("valid", "test") if split in facts
     ]
     if models:
-        design = load_model(models[0]).design
-        facts["layers"] = design.layers
-        lines += [f"models: {some(facts['models'])}", "", *design.architecture().describe()]
+        model_facts, model_lines = _inspect_model(models[0])
+        facts |= model_facts
+        lines += [f"models: {some(facts['models'])}", "", *model_lines]
     return facts, lines
+
+
+def _inspect_model(path: Path) -> tuple[dict[str, Any], list[str]]:
+    model = load_model(path)
+    tensors: list[dict[str, Any]] = [
+        {
+            "layer": index,
+            "name": name,
+            "mean": float(values.mean(dtype=np.float64)),
+            "variance": float(values.var(dtype=np.float64)),
+        }
+        for index, layer in enumerate(model.layers())
+        for name, values in layer.values().items()
+    ]
+    rows = [(f"layer in {path.name}", "tensor", "mean", "variance")]
+    for index, name, mean, variance in map(dict.values, tensors):
+        title = f"{index} {model.design.layers[index]['type']}"
+        rows.append((title, ROLES.get(name, name), f"{mean:.4g}", f"{variance:.4g}"))
+    left, middle = (max(len(row[column]) for row in rows) for column in range(2))
+    table = [f"{a:<{left}}  {b:<{middle}}  {c:>10}  {d:>10}" for a, b, c, d in rows]
+    facts = {"model": path.name, "layers": model.design.layers, "tensors": tensors}
+    return facts, [*model.design.architecture().describe(), "", *table]

@@ -90,6 +90,9 @@ class Layer(ABC):
         self.tensors[name] = Tensor(shape, start, trainable)
         return self.tensors[name]
 
+    def values(self) -> dict[str, Array]:
+        return {name: tensor.value for name, tensor in self.tensors.items()}
+
     def allocate(self, capacity: Capacity) -> None:  # noqa: B027
         """Takes from `self.ops` any working memory that it needs."""
 
@@ -107,3 +110,11 @@ class Layer(ABC):
     @abstractmethod
     def backward(self, x: Array, y: Array, dy: Array, dx: Array | None, batch: Pass) -> None:
         """Fills the tensors' gradients, and `dx` unless it is None. May overwrite `dy`."""
+
+    def to_onnx(self, graph: Any, x: str) -> str:
+        """For a layer of your own: adds its forward pass to a graph, as docs/export.md shows."""
+        raise SettingError(
+            self.slot.key,
+            f"is a {type(self).__name__}, which has no to_onnx method. Give it one, as "
+            "docs/export.md shows, or use --format npz.",
+        )

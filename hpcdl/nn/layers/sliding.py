@@ -30,16 +30,17 @@ class Sliding(Layer):
         super().__init__(options, slot)
         by_default = "time" if slot.kind == "utterances" and dimensions == 1 else "input"
         self.along_time = (along or by_default) == "time"
-        self._sides, self.channels = self._sides_and_channels(dimensions, kernel)
-        self.kernel = (kernel,) * dimensions if kernel else self._sides
-        self._stride = stride or kernel or 1
+        self.sides, self.channels = self._sides_and_channels(dimensions, kernel)
+        self.kernel = (kernel,) * dimensions if kernel else self.sides
+        self.stride = stride or kernel or 1
         # "same" puts the same zeros in front whatever the length, so a batch's padding has no say.
-        self._front = (self.kernel[0] - 1) // 2 if padding == "same" else padding
+        self.front = (self.kernel[0] - 1) // 2 if padding == "same" else padding
+        self.back = self.kernel[0] // 2 if padding == "same" else padding
         # An output's side is (the input's + added) // stride.
-        lost = [1 if padding == "same" else side - 2 * self._front for side in self.kernel]
-        self._added = [self._stride - each for each in lost]
-        sides = zip(self._sides, self._added, strict=False)
-        self.output_sides = tuple((side + added) // self._stride for side, added in sides)
+        lost = [1 if padding == "same" else side - 2 * self.front for side in self.kernel]
+        self.added = [self.stride - each for each in lost]
+        sides = zip(self.sides, self.added, strict=False)
+        self.output_sides = tuple((side + added) // self.stride for side, added in sides)
         if any(side < 1 for side in self.output_sides):
             raise slot.refusal("has a window larger than its input. Remove it, or use larger ones.")
 
@@ -62,7 +63,7 @@ class Sliding(Layer):
     def output_steps(self, steps: Steps) -> Steps:
         if not self.along_time:
             return steps
-        shortened: HostArray = shortened_lengths(steps, self._added[0], self._stride)
+        shortened: HostArray = shortened_lengths(steps, self.added[0], self.stride)
         return int(shortened) if isinstance(steps, int) else shortened
 
     def output_pass(self, batch: Pass) -> Pass:
@@ -76,10 +77,10 @@ class Sliding(Layer):
     def shorten_lanes(self, batch: Pass) -> None:
         """Each forward pass must call this, for `output_pass` to hold."""
         if self.along_time and batch.padding:
-            self.ops.shorten(batch.padding.lengths, self._lengths, self._added[0], self._stride)
+            self.ops.shorten(batch.padding.lengths, self._lengths, self.added[0], self.stride)
 
     def window(self, batch: Pass) -> Window:
-        kernel, stride, front = self.kernel, self._stride, self._front
+        kernel, stride, front = self.kernel, self.stride, self.front
         if self.along_time and batch.padding:
             steps, lanes = batch.padding.steps, len(self._lengths)
             moves = kernel[0], 1, stride, 1, front, 0
@@ -87,7 +88,7 @@ class Sliding(Layer):
         if len(kernel) == 1:
             moves = 1, kernel[0], 1, stride, 0, front
             return Window(
-                batch.rows, 1, self._sides[0], self.channels, *moves, 1, *self.output_sides
+                batch.rows, 1, self.sides[0], self.channels, *moves, 1, *self.output_sides
             )
-        (height, width), moves = self._sides, (kernel[0], kernel[1], stride, stride, front, front)
+        (height, width), moves = self.sides, (kernel[0], kernel[1], stride, stride, front, front)
         return Window(batch.rows, height, width, self.channels, *moves, *self.output_sides)

@@ -1,0 +1,125 @@
+"""`hpcdl import darknet`: a folder with a config to train, and a model that commands can take."""
+
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+from msgspec.structs import replace as changed
+
+from hpcdl.config import Config, SettingError, to_toml
+from hpcdl.data.manifest import Schema, read_manifest
+from hpcdl.data.preprocessing import ImageSettings
+from hpcdl.data.scaling import Scaling
+from hpcdl.errors import UserError
+from hpcdl.export.darknet.cfg import DIVISOR, Section, read_lines, read_sections
+from hpcdl.export.darknet.sections import image_of, input_shape, layer_tables
+from hpcdl.export.darknet.weights import read_weights
+from hpcdl.files import refuse_occupied, written_whole
+from hpcdl.run.folder import CONFIG, model_path
+from hpcdl.run.model import Design, save_model
+
+MOST_OUTPUTS = 1 << 20
+
+
+def import_darknet(
+    cfg: Path,
+    weights: Path | None,
+    out: Path,
+    names: Path | None = None,
+    like: Path | None = None,
+    divisor: float | None = None,
+    partial: bool = False,
+) -> list[str]:
+    """Returns lines that say what it read, and what it assumed."""
+    refuse_occupied(out)
+    if not names and cfg.name and (beside := cfg.with_suffix(".names")).is_file():
+        names = beside
+    design = read_design(cfg, names, like, divisor)
+    lines, model = design.architecture().describe(), None
+    if weights:
+        model, held = read_weights(weights, design, partial)
+        lines.append(f"Inputs are divided by {design.input_scaling.deviation[0]:g}.")
+        if design.schema.task == "classify":
+            lines.append(f"Classes are {f'from {names or like}' if names or like else 'numbers'}.")
+        if held < len(design.layers):
+            lines.append(f"The layers after {held - 1} start afresh.")
+    with written_whole(out) as draft:
+        draft.mkdir()
+        (draft / CONFIG).write_text(to_toml(_config(design)), encoding="utf-8")
+        if model:
+            save_model(model, model_path(draft, "best"))
+    return lines
+
+
+def read_design(
+    cfg: Path, names: Path | None = None, like: Path | None = None, divisor: float | None = None
+) -> Design:
+    net, *sections = read_sections(cfg)
+    if all(section.name in ("softmax", "cost") for section in sections):
+        raise net.refusal("has no layers after it.")
+    shape = input_shape(net)
+    is_picture = len(shape) == 2 or shape[2:] == (3,)
+    divisor = divisor or net.number(DIVISOR, 255.0 if is_picture else 1.0)
+    pictures = ImageSettings(shape[0], shape[1], len(shape) == 2) if is_picture else None
+    schema = Schema(shape, None, preprocessing=pictures if divisor == 255 else None)
+    if like:
+        schema = _schema_of(like, net, schema)
+    tables, outputs = layer_tables(sections, schema.shape)
+    if outputs > MOST_OUTPUTS:
+        raise sections[-1].refusal(f"has {outputs:,} outputs, over the limit of {MOST_OUTPUTS:,}.")
+    has_softmax = any(section.name == "softmax" for section in sections)
+    schema = _labelled(schema, outputs, names, has_softmax)
+    if (count := len(schema.classes or schema.targets)) != outputs:
+        raise UserError(f"{names or like} names {count:,} outputs, but {cfg} has {outputs:,}.")
+    design = Design(
+        tuple(tables),
+        schema,
+        Scaling(np.zeros(1, np.float32), np.full(1, divisor, np.float32)),
+        Scaling(np.zeros(outputs, np.float32), np.ones(outputs, np.float32)),
+    )
+    try:
+        design.architecture()
+    except SettingError as error:
+        raise error.located(cfg, {}) from error
+    return design
+
+
+def _schema_of(dataset: Path, net: Section, ours: Schema) -> Schema:
+    schema = read_manifest(dataset).schema
+    if (
+        schema.kind != "samples"
+        or schema.shape[3:]
+        or image_of(schema.shape) != image_of(ours.shape)
+    ):
+        raise net.refusal(
+            f"takes samples of shape {list(ours.shape)}, but {dataset} holds {schema.kind} of "
+            f"shape {list(schema.shape)}."
+        )
+    return schema
+
+
+def _labelled(schema: Schema, outputs: int, names: Path | None, has_softmax: bool) -> Schema:
+    if names:
+        return changed(schema, task="classify", classes=_class_names(names), targets=())
+    if schema.task:
+        return schema
+    numbers = tuple(map(str, range(outputs)))
+    if has_softmax:
+        return changed(schema, task="classify", classes=numbers)
+    return changed(schema, task="regress", targets=numbers)
+
+
+def _class_names(path: Path) -> tuple[str, ...]:
+    """A name that comes again, as ImageNet's "crane" does, gets a number."""
+    counts: Counter[str] = Counter()
+    names = []
+    for name in filter(None, map(str.strip, read_lines(path))):
+        counts[name] += 1
+        names.append(name if counts[name] == 1 else f"{name} ({counts[name]})")
+    return tuple(names)
+
+
+def _config(design: Design) -> Config:
+    """A last connected layer loses its size, so that the config fits data with other classes."""
+    *body, last = design.layers
+    return Config(layers=(*body, last | {"size": None} if last["type"] == "connected" else last))

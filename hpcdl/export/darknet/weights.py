@@ -1,0 +1,113 @@
+"""A .weights file: a header, and then every layer's tensors as float32, with nothing between."""
+
+import math
+import struct
+from collections.abc import Iterable
+from itertools import accumulate, product
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from hpcdl.backends.base import HostArray
+from hpcdl.errors import UserError
+from hpcdl.export.darknet.sections import image_of
+from hpcdl.export.layout import channels_last
+from hpcdl.files import explained
+from hpcdl.nn.layers.base import Layer
+from hpcdl.nn.layers.connected import Connected
+from hpcdl.nn.layers.conv import Conv2d
+from hpcdl.run.model import Design, Model
+
+STATISTICS = ["norm.weight", "norm.running_mean", "norm.running_var"]
+
+
+def weights_file(arrays: Iterable[HostArray], seen: int, old_header: bool) -> bytes:
+    if old_header:
+        header = struct.pack("<4i", 0, 1, 0, min(seen, 2**31 - 1))
+    else:
+        header = struct.pack("<3iQ", 0, 2, 0, seen)
+    return b"".join([header, *(array.astype("<f4").tobytes() for array in arrays)])
+
+
+def read_weights(path: Path, design: Design, partial: bool) -> tuple[Model, int]:
+    """With `partial`, the file may end after any layer. Also returns how many layers it holds."""
+    architecture = design.architecture()
+    with explained("read", path):
+        if path.exists() and not path.is_file():
+            raise UserError(f"{path} is not a file. Give the .weights file.")
+        with path.open("rb") as file:
+            seen, transposed = _read_header(path, file)
+            # Forks differ on the width of the count where weights are transposed.
+            starts = [file.tell(), file.tell() + 4] if transposed else [file.tell()]
+            start, stored = _contents(path, architecture.layers, starts, partial)
+            file.seek(start)
+            zeros = np.zeros(architecture.state_size, np.float32)
+            model = Model(design, architecture.initial_state(0) if partial else zeros, 0.0, seen)
+            for layer, names in zip(model.layers(), stored, strict=False):
+                for name in names:
+                    _read_tensor(path, file, layer, name, transposed)
+    return model, len(stored)
+
+
+def _read_header(path: Path, file: BinaryIO) -> tuple[int, bool]:
+    """The count of images seen, and whether connected weights are [in][out]."""
+    try:
+        major, minor, _ = struct.unpack("<3i", file.read(12))
+        transposed = max(major, minor) > 1000
+        count = struct.Struct("<q" if major * 10 + minor >= 2 and not transposed else "<i")
+        return max(count.unpack(file.read(count.size))[0], 0), transposed
+    except struct.error as error:
+        raise UserError(f"{path} is too short for a Darknet .weights file.") from error
+
+
+def _stored_names(layer: Layer, with_shift: bool) -> list[str]:
+    if isinstance(layer, Connected):
+        names = ["bias", "norm.bias", "weight", *STATISTICS]
+    elif isinstance(layer, Conv2d):
+        names = ["bias", "norm.bias", *STATISTICS, "weight"]
+    else:
+        names = ["norm.bias"] * with_shift + STATISTICS
+    return [name for name in names if name in layer.tensors]
+
+
+def _contents(
+    path: Path, layers: list[Layer], starts: list[int], partial: bool
+) -> tuple[int, list[list[str]]]:
+    """Where the tensors start, and those of each layer that is there, judged by the file's size."""
+    size, held = path.stat().st_size, None
+    for start, with_shift in product(starts, (True, False)):  # forks differ on a [batchnorm]'s bias
+        names = [_stored_names(layer, with_shift) for layer in layers]
+        floats = (
+            sum(math.prod(layer.tensors[name].shape) for name in each)
+            for layer, each in zip(layers, names, strict=True)
+        )
+        ends = [start + 4 * total for total in accumulate(floats)]
+        if size == ends[-1]:
+            return start, names
+        if size in ends and size > start:
+            held = start, names[: ends.index(size) + 1]
+    if held and partial:
+        return held
+    cure = "It is cut short, or belongs to another cfg."
+    if held:
+        cure = f"It ends after layer {len(held[1]) - 1}: with --partial, the others start afresh."
+    elif size > ends[-1]:
+        cure = "It belongs to another cfg."
+    raise UserError(f"{path} has {size:,} bytes, but the cfg needs {ends[-1]:,}. {cure}")
+
+
+def _read_tensor(path: Path, file: BinaryIO, layer: Layer, name: str, transposed: bool) -> None:
+    target = layer.tensors[name].value
+    values = np.fromfile(file, "<f4", target.size)
+    if not np.isfinite(values).all() or (name == "norm.running_var" and values.min() < 0):
+        raise UserError(
+            f"{path} has impossible values, such as NaN, in {layer.slot.key}.{name}. "
+            "It is damaged, or its training diverged."
+        )
+    if name == "weight" and isinstance(layer, Conv2d):
+        values = channels_last(values, target.shape[1:])
+    elif name == "weight":
+        values = values.reshape(target.shape, order="F" if transposed else "C")
+        values = channels_last(values, image_of(layer.input_shape))
+    target[...] = values.reshape(target.shape)

@@ -1,0 +1,67 @@
+"""`hpcdl export`: a run's model in a format that other tools read."""
+
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Literal
+
+from hpcdl.config import SettingError
+from hpcdl.errors import UserError
+from hpcdl.export.darknet.writing import darknet_files
+from hpcdl.export.folding import folded
+from hpcdl.export.npz import npz_files
+from hpcdl.export.onnx import onnx_file
+from hpcdl.files import explained, written_whole
+from hpcdl.run.folder import find_model
+from hpcdl.run.model import load_model
+
+
+def export(
+    run: Path,
+    format: Literal["onnx", "darknet", "npz"],
+    out: Path,
+    which: str = "best",
+    force: bool = False,
+    padded: bool = False,
+    keep_batchnorm: bool = False,
+    divisor: float | None = None,
+    old_header: bool = False,
+) -> list[Path]:
+    """Returns the files that it wrote. docs/export.md describes them, and the options."""
+    if out.name in ("", ".."):
+        raise UserError(f"{out} is a folder. Give a file's name, as in {out / 'model'}.")
+    source = find_model(run, which)
+    model = load_model(source)
+    model = model if keep_batchnorm else folded(model)
+    if padded and model.design.schema.kind == "samples":
+        raise UserError(f"--padded is for sequences, but {source} takes separate samples.")
+    try:
+        if format == "onnx":
+            files = {out: onnx_file(model, padded)}
+        elif format == "npz":
+            paths = out, _sibling(out, ".json", instead_of=(".npz",))
+            files = dict(zip(paths, npz_files(model), strict=True))
+        else:
+            parts = darknet_files(model, divisor, old_header).items()
+            files = {_sibling(out, suffix, (".cfg", ".weights")): data for suffix, data in parts}
+    except SettingError as error:
+        raise error.located(source, {}) from error
+    _write(files, force)
+    return list(files)
+
+
+def _sibling(path: Path, suffix: str, instead_of: tuple[str, ...]) -> Path:
+    """Other endings are part of the name, as in model-1.5."""
+    return path.with_name((path.stem if path.suffix.lower() in instead_of else path.name) + suffix)
+
+
+def _write(files: dict[Path, bytes], force: bool) -> None:
+    """No file appears until all are written."""
+    for path in files:
+        with explained("write", path):
+            if path.is_dir():
+                raise UserError(f"{path} is a folder. Give a file's name.")
+            if path.exists() and not force:
+                raise UserError(f"{path} already exists. Choose another name, or give --force.")
+    with ExitStack() as drafts:
+        for path, data in files.items():
+            drafts.enter_context(written_whole(path)).write_bytes(data)

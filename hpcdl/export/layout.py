@@ -1,0 +1,15 @@
+"""hpcdl keeps channels last. ONNX, PyTorch and Darknet keep them first."""
+
+import numpy as np
+
+from hpcdl.backends.base import HostArray, Shape
+
+
+def channels_first(array: HostArray, shape: Shape) -> HostArray:
+    """Reorders an array that holds one or more rows of `shape`, flat or not. Its shape stays."""
+    return np.moveaxis(array.reshape(-1, *shape), -1, 1).reshape(array.shape)
+
+
+def channels_last(array: HostArray, shape: Shape) -> HostArray:
+    """Undoes `channels_first`."""
+    return np.moveaxis(array.reshape(-1, shape[-1], *shape[:-1]), 1, -1).reshape(array.shape)

@@ -1,0 +1,65 @@
+"""A PyTorch state dict as an npz file, and a JSON file with the rest of the model."""
+
+import io
+
+import msgspec
+import numpy as np
+
+from hpcdl.backends.base import Shape
+from hpcdl.export.folding import Tensors
+from hpcdl.export.layout import channels_first
+from hpcdl.nn.layers.base import Layer
+from hpcdl.nn.layers.batchnorm import BatchNorm
+from hpcdl.nn.layers.chain import Chain
+from hpcdl.nn.layers.connected import Connected
+from hpcdl.nn.layers.conv import Conv2d
+from hpcdl.nn.layers.lstm import Lstm
+from hpcdl.nn.layers.simple import Flatten
+from hpcdl.nn.layers.sliding import Sliding
+from hpcdl.run.model import Model
+
+
+def npz_files(model: Model) -> tuple[bytes, bytes]:
+    archive = io.BytesIO()
+    np.savez(archive, **_state_dict(model.layers())[0])  # type: ignore[arg-type]
+    design = msgspec.json.encode(model.design, enc_hook=np.ndarray.tolist)
+    return archive.getvalue(), msgspec.json.format(design) + b"\n"
+
+
+def _state_dict(layers: list[Layer], image: Shape = ()) -> tuple[Tensors, Shape]:
+    """`image` is the shape of data that PyTorch has channels first, though it be flattened since.
+
+    Returns that of the last layer's output too.
+    """
+    state: Tensors = {}
+    for index, layer in enumerate(layers):
+        tensors = layer.values()
+        if isinstance(layer, Chain):
+            inner, image = _state_dict(layer.layers, image)
+            tensors |= inner
+        else:
+            if image:
+                tensors |= {name: channels_first(tensors[name], image) for name in _readers(layer)}
+            if isinstance(layer, Conv2d):
+                tensors["weight"] = np.moveaxis(tensors["weight"], -1, 1)
+            if "norm.weight" in tensors:
+                tensors["norm.num_batches_tracked"] = np.array(0)
+            image = _image_after(layer, image)
+        state |= {f"{index}.{name}": values.copy() for name, values in tensors.items()}
+    return state, image
+
+
+def _readers(layer: Layer) -> list[str]:
+    """The tensors whose last axis is the layer's flattened input."""
+    if isinstance(layer, Connected | Lstm):
+        return list({"weight", "weight_ih_l0", "weight_ih_l0_reverse"} & set(layer.tensors))
+    return list(layer.tensors) if isinstance(layer, BatchNorm) and not layer.input_shape[1:] else []
+
+
+def _image_after(layer: Layer, image: Shape) -> Shape:
+    if isinstance(layer, Sliding):
+        if image[1:] and not layer.input_shape[1:]:
+            raise layer.slot.refusal("slides over flattened channels, which PyTorch would reorder.")
+        return layer.output_shape
+    keeps_order = isinstance(layer, Flatten) or layer.output_shape == layer.input_shape
+    return image if keeps_order and not isinstance(layer, Connected | Lstm) else ()
