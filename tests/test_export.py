@@ -3,6 +3,7 @@
 import json
 import re
 
+import h5py
 import numpy as np
 import onnx
 import onnxruntime
@@ -134,7 +135,7 @@ def test_only_batchnorms_with_no_linear_product_before_them_stay():
 
 
 @pytest.mark.parametrize("keep_batchnorm", [False, True])
-@pytest.mark.parametrize("name", ["mlp", "cnn", "sleep", "speech", "lone batchnorms"])
+@pytest.mark.parametrize("name", ["mlp", "cnn", "sleep", "speech", "lone batchnorms", "windows"])
 def test_npz_loads_into_the_twin(name, keep_batchnorm, tmp_path):
     model = case(name)
     export(saved(model, tmp_path), "npz", tmp_path / "m.npz", keep_batchnorm=keep_batchnorm)
@@ -146,7 +147,7 @@ def test_npz_loads_into_the_twin(name, keep_batchnorm, tmp_path):
     assert any("running_var" in key for key in arrays) == (keep_batchnorm or "lone" in name)
     normalised = model.design.input_scaling.for_utterance(x).apply(x)
     (outputs,) = Twin.exported(architecture, arrays).eval()(Batch(normalised))
-    assert_agree(outputs.detach().numpy(), expected(model, x))
+    assert_agree(outputs.detach().numpy(), TrainedModel(model).outputs(x))
 
 
 def test_the_manuals_examples_run(tmp_path, monkeypatch):
@@ -213,6 +214,14 @@ def test_the_command_exports_and_refuses_another_formats_option(tmp_path):
     x = inputs_for(model, 4)
     (targets,) = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(["targets"], {"x": x})
     assert_agree(targets, load(tmp_path).predict(x))
+
+
+def test_a_model_that_claims_more_than_it_holds_is_refused(tmp_path):
+    with h5py.File(saved(case("teacher"), tmp_path), "r+") as file:
+        del file["class_weights"]
+        file.create_dataset("class_weights", (2**40,), "f4", chunks=(8,))
+    with pytest.raises(UserError, match="class_weights claims 4,398,046,511,104 bytes"):
+        inspect(tmp_path)
 
 
 def test_inspect_gives_each_tensors_mean_and_variance(tmp_path):

@@ -10,15 +10,15 @@ from hpcdl.export.darknet.writing import darknet_files
 from hpcdl.export.folding import folded
 from hpcdl.export.npz import npz_files
 from hpcdl.export.onnx import onnx_file
-from hpcdl.files import explained, written_whole
+from hpcdl.files import PathLike, explained, written_whole
 from hpcdl.run.folder import find_model
 from hpcdl.run.model import load_model
 
 
 def export(
-    run: Path,
+    run: PathLike,
     format: Literal["onnx", "darknet", "npz"],
-    out: Path,
+    out: PathLike,
     which: str = "best",
     force: bool = False,
     padded: bool = False,
@@ -27,9 +27,10 @@ def export(
     old_header: bool = False,
 ) -> list[Path]:
     """Returns the files that it wrote. docs/export.md describes them, and the options."""
+    out = Path(out)
     if out.name in ("", ".."):
         raise UserError(f"{out} is a folder. Give a file's name, as in {out / 'model'}.")
-    source = find_model(run, which)
+    source = find_model(Path(run), which)
     model = load_model(source)
     model = model if keep_batchnorm else folded(model)
     if padded and model.design.schema.kind == "samples":
@@ -40,9 +41,11 @@ def export(
         elif format == "npz":
             paths = out, _sibling(out, ".json", instead_of=(".npz",))
             files = dict(zip(paths, npz_files(model), strict=True))
-        else:
+        elif format == "darknet":
             parts = darknet_files(model, divisor, old_header).items()
             files = {_sibling(out, suffix, (".cfg", ".weights")): data for suffix, data in parts}
+        else:
+            raise UserError(f"{format!r} is no format. Choose onnx, darknet or npz.")
     except SettingError as error:
         raise error.located(source, {}) from error
     _write(files, force)

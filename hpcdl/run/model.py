@@ -2,6 +2,7 @@
 
 import io
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from hpcdl.tasks import Classify, Regress, Task, Transcribe
 
 FORMAT = "hpcdl-model"
 VERSION = 1
+MOST_COMPRESSION = 1032  # deflate's best, in case a tool has repacked the file
 
 
 @dataclass(frozen=True)
@@ -93,11 +95,17 @@ def load_model(path: Path) -> Model:
             if file.attrs.get("format") != FORMAT:
                 raise UserError(f"{path} is not an hpcdl model. Give a run's folder.")
             check_version(path, int(file.attrs["version"]), VERSION)
+            file.visititems(partial(_check_claim, path.stat().st_size))
             return read_model(file)
     except SettingError as error:
         raise error.located(path, {}) from error
     except (OSError, KeyError, ValueError, msgspec.DecodeError) as error:
         raise UserError(f"{path} is not a whole hpcdl model ({error}).") from error
+
+
+def _check_claim(file_bytes: int, name: str, entry: h5py.HLObject) -> None:
+    if isinstance(entry, h5py.Dataset) and entry.nbytes > MOST_COMPRESSION * file_bytes:
+        raise ValueError(f"{name} claims {entry.nbytes:,} bytes")
 
 
 def read_model(file: h5py.Group) -> Model:
