@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import click
-from common import FASHION_MNIST, hpcdl, processor, spread
+from common import FASHION_MNIST, hpcdl, import_fashion_mnist, processor, spread
 
 
 def speed(result: dict[str, Any]) -> float:
@@ -21,10 +21,7 @@ def speed(result: dict[str, Any]) -> float:
 def main(data: Path, seeds: int) -> None:
     ours, theirs = [], []
     with tempfile.TemporaryDirectory() as scratch:
-        train, test = Path(scratch, "train"), Path(scratch, "t10k")
-        for dataset in train, test:
-            files = (f"{dataset.name}-{part}-ubyte.gz" for part in ("images-idx3", "labels-idx1"))
-            hpcdl("import", "idx", *(data / name for name in files), "-o", dataset)
+        train, test = import_fashion_mnist(data, Path(scratch))
         for seed in range(seeds):
             run = Path(scratch, f"run{seed}")
             settings = [

@@ -18,6 +18,15 @@ def hpcdl(*arguments: object, timeout: float = 3600) -> str:
     ).stdout
 
 
+def import_fashion_mnist(source: Path, folder: Path) -> tuple[Path, Path]:
+    """The training and the test dataset."""
+    datasets = folder / "train", folder / "t10k"
+    for dataset in datasets:
+        files = (f"{dataset.name}-{part}-ubyte.gz" for part in ("images-idx3", "labels-idx1"))
+        hpcdl("import", "idx", *(source / name for name in files), "-o", dataset)
+    return datasets
+
+
 def processor() -> str:
     for line in Path("/proc/cpuinfo").read_text().splitlines():
         if line.startswith("model name"):

@@ -13,6 +13,7 @@ import numpy as np
 
 from hpcdl import ShardWriter
 from hpcdl.mpi.launcher import mpiexec_command
+from hpcdl.run.records import read_events
 
 ROOT = Path(__file__).resolve().parents[1]
 FULL_DISK = """
@@ -137,5 +138,4 @@ def summary(run_folder):
 
 
 def events(run_folder, kind):
-    lines = (run_folder / "events.jsonl").read_text().splitlines()
-    return [event for event in map(json.loads, lines) if event["event"] == kind]
+    return [event for event in read_events(run_folder) if event["event"] == kind]

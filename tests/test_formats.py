@@ -1,6 +1,7 @@
-"""Datasets and models that earlier releases stored must keep opening. Never change these files."""
+"""What earlier releases stored must keep opening. Never change these files."""
 
 import json
+import shutil
 
 import pytest
 
@@ -8,13 +9,25 @@ import hpcdl
 from hpcdl.data.dataset import Dataset
 from tests.support import ROOT
 
-
-@pytest.mark.parametrize("name", ["images", "table", "recordings", "utterances"])
-@pytest.mark.parametrize(
+each_version = pytest.mark.parametrize(
     "folder", sorted((ROOT / "tests/fixtures").iterdir()), ids=lambda p: p.name
 )
+
+
+@pytest.mark.parametrize("name", ["images", "table", "recordings", "utterances"])
+@each_version
 def test_a_stored_model_gives_its_stored_score_on_a_stored_dataset(folder, name):
     Dataset(folder / name).store.check(checksums=True)
     expected = json.loads((folder / "metrics.json").read_text())[name]
     metrics = hpcdl.load(folder / f"{name}.h5").evaluate(folder / name)
     assert {key: metrics[key] for key in expected} == pytest.approx(expected, rel=1e-4)
+
+
+@each_version
+def test_a_stored_run_resumes_from_its_checkpoint_to_its_stored_score(folder, tmp_path):
+    run, images = shutil.copytree(folder / "stopped-run", tmp_path / "run"), folder / "images"
+    config = shutil.copy(run / "config.toml", tmp_path)
+    summary = hpcdl.train(config, images, run, valid=images, resume=True, quiet=True)
+    expected = json.loads((folder / "resumed.json").read_text())
+    assert summary["samples"] == expected["samples"] > summary["worker_samples"]["1"]
+    assert summary["valid"]["loss"] == pytest.approx(expected["loss"], rel=1e-3)

@@ -1,7 +1,5 @@
 """TensorBoard's own reader reads what a run's events become."""
 
-import json
-
 import pytest
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
@@ -36,9 +34,8 @@ def progress(epochs, loss):
 
 def test_a_runs_curves_are_read_back(data, tmp_path):
     run = tmp_path / "run"
-    train(data / "small.toml", data / "train", run, valid=data / "test", quiet=True)
-    lines = map(json.loads, (run / "events.jsonl").read_text().splitlines())
-    logged(run, *((each.pop("event"), each) for each in lines)).close()
+    options = {"valid": data / "test", "overrides": {"train.tensorboard": True}, "quiet": True}
+    train(data / "small.toml", data / "train", run, **options)
     losses = [(each["samples"], pytest.approx(each["loss"])) for each in events(run, "progress")]
     assert [step for step, _ in read(run, "valid/accuracy")] == [1001, 2002, 3003]
     assert read(run, "train/loss")[-1] == losses[-1]

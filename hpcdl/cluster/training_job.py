@@ -1,5 +1,6 @@
 """Turns `hpcdl submit`'s options into a submission, checked before it waits in the queue."""
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -60,7 +61,13 @@ def _with_flags(settings: SlurmSettings, flags: dict[str, Any]) -> SlurmSettings
     for key in "setup", "sbatch":
         flags[key] = (*getattr(settings, key), *flags[key])
     settings = replace(settings, **{k: v for k, v in flags.items() if v is not None})
-    return replace(settings, gpus_per_node=0) if settings.gpus_per_node == "0" else settings
+    gpus = str(settings.gpus_per_node)
+    if not re.fullmatch(r"([\w.-]+:)?\d+", gpus):
+        raise UserError(f"--gpus-per-node {gpus!r} is not a count, or a type and count as a100:4.")
+    for option in settings.sbatch:
+        if not option.startswith("-"):
+            raise UserError(f"--sbatch {option!r} must start with a dash, as --qos=long does.")
+    return replace(settings, gpus_per_node=0) if gpus == "0" else settings
 
 
 def _assignment(key: str, value: Any) -> str:

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from hpcdl.backends.base import HostArray
-from hpcdl.easgd.messages import Failed, Order, Reply
+from hpcdl.easgd.messages import Failed, Gathered, Order, Reply
 from hpcdl.easgd.worker import Worker
 from hpcdl.run.cores import allowed_cores
 from hpcdl.run.folder import RunFolder
@@ -22,7 +22,7 @@ class _LoneWorker:
         self._worker, self._learner = worker, learner
 
     def send(self, rank: int, order: Order, payload: HostArray | None) -> None:
-        self._order = order
+        self._order, self._was_broadcast = order, False
         if payload is not None:
             self._worker.inbox[...] = payload
             self._answer = self._worker.handle(order)
@@ -34,6 +34,7 @@ class _LoneWorker:
 
     def broadcast(self, order: Order, payload: HostArray) -> None:
         self.send(1, order, payload)
+        self._was_broadcast = True
 
     def tick(self) -> None:
         pass
@@ -42,12 +43,12 @@ class _LoneWorker:
         self._answer = self._answer or self._worker.handle(self._order)
         return True
 
-    def receive(self, inbox: HostArray) -> Reply:
+    def receive(self, inbox: HostArray) -> Reply | Gathered:
         answer = self._answer
         assert answer
         if answer.payload is not None:
             inbox[...] = answer.payload
-        return answer.reply
+        return Gathered([answer.reply]) if self._was_broadcast else answer.reply
 
 
 def run_alone(request: Request, quiet: bool) -> dict[str, Any] | Failed:

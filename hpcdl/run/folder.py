@@ -1,8 +1,10 @@
 """A run's folder. Only rank 0 writes to it. docs/formats.md describes its files."""
 
 import fcntl
+import os
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -22,6 +24,7 @@ from hpcdl.run.records import (
     is_run,
     read_summary,
 )
+from hpcdl.run.tensorboard import TensorBoardLog
 
 CLAIM_SECONDS = 1.0  # `hpcdl status`, or a job that is just dying, may hold the lock a moment
 
@@ -70,24 +73,37 @@ def _keeps_logging(path: Path) -> bool:
 class RunFolder:
     def __init__(self, path: Path, config: Config, resume: bool) -> None:
         self.path = path
+        self._board = TensorBoardLog(path) if config.train.tensorboard else None
         check_folder(path, resume)
         self._lock = _claim(path, resume)
         with explained("write", path):
             for leftover in path / SUMMARY, model_path(path, "last"), *path.rglob(".*.partial"):
                 leftover.unlink(missing_ok=True)
+        self._end_torn_line()
         with written_whole(path / CONFIG) as draft:
             draft.write_text(to_toml(config), encoding="utf-8")
         self._saver = ThreadPoolExecutor(1, thread_name_prefix="hpcdl-save")
         self._saves: dict[str, Future[None]] = {}
 
+    def _end_torn_line(self) -> None:
+        """Or it would spoil this start's first event."""
+        with suppress(OSError), (self.path / EVENTS).open("r+b") as file:
+            file.seek(-1, os.SEEK_END)
+            if file.read() != b"\n":
+                file.write(b"\n")
+
     def close(self) -> None:
-        self._lock.close()
+        with self._lock:
+            if self._board:
+                self._board.close()
 
     def log(self, line: str) -> None:
         self._append(LOG, f"{time.strftime('%Y-%m-%d %H:%M:%S')}  {line}".encode(errors="replace"))
 
     def event(self, kind: str, **fields: Any) -> None:
         self._append(EVENTS, msgspec.json.encode({"event": kind, "time": time.time(), **fields}))
+        if self._board:
+            self._board.event(kind, fields)
 
     def _append(self, name: str, line: bytes) -> None:
         with explained("write", self.path / name), (self.path / name).open("ab") as file:

@@ -10,9 +10,10 @@ from hpcdl.easgd.server import Progress
 from hpcdl.errors import UserError, some
 from hpcdl.run.checkpoint import Checkpoint, is_whole, load_checkpoint
 from hpcdl.run.checkpointer import checkpoint_paths, identity
-from hpcdl.run.folder import find_model, is_run
+from hpcdl.run.folder import find_model
 from hpcdl.run.job import Job, Request
 from hpcdl.run.model import load_model
+from hpcdl.run.records import is_run
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,9 @@ import numpy as np
 from hpcdl.data.dataset import Dataset
 from hpcdl.errors import some
 from hpcdl.run.display import metrics_line, printable
-from hpcdl.run.folder import is_run, model_path, read_summary
+from hpcdl.run.folder import model_path
 from hpcdl.run.model import load_model
+from hpcdl.run.records import is_run, read_summary
 
 ROLES = {
     "weight": "weights",

@@ -15,8 +15,9 @@ from hpcdl.export.darknet.cfg import DIVISOR, Section, read_lines, read_sections
 from hpcdl.export.darknet.sections import image_of, input_shape, layer_tables
 from hpcdl.export.darknet.weights import read_weights
 from hpcdl.files import refuse_occupied, written_whole
-from hpcdl.run.folder import CONFIG, model_path
+from hpcdl.run.folder import model_path
 from hpcdl.run.model import Design, save_model
+from hpcdl.run.records import CONFIG
 
 MOST_OUTPUTS = 1 << 20
 

@@ -1,0 +1,184 @@
+"""`submit --dry-run`, `status` and `doctor`, with no Slurm."""
+
+import json
+import re
+import shutil
+import sys
+
+import pytest
+
+from hpcdl.cli.training import _overrides
+from hpcdl.cluster.slurm import parse_time
+from hpcdl.mpi.launcher import srun_plugin
+from tests.support import ROOT, hpcdl, refusal, run, succeeded, train
+from tests.test_cli import NO_MPI
+from tests.test_ranks import on_batch
+from tests.test_resume import at_commit
+
+
+def dry_run(*arguments, config="mlp", **options):
+    usual = "--data=train", "--out=run", "--time=2h", "--dry-run"
+    return hpcdl("submit", config, *usual, *arguments, **options)
+
+
+def words_run_by(script, folder):
+    """What bash makes of the script's command."""
+    (folder / "job").write_text(script.replace("\nexec ", "\nprintf '%s\\0' "))
+    return succeeded(run(["bash", folder / "job"])).split("\0")[:-1]
+
+
+@pytest.mark.mpi
+def test_the_script_has_a_task_for_the_server_and_the_launcher_that_fits(tmp_path):
+    (tmp_path / "c.toml").write_text(
+        '[slurm]\naccount = "a"\npartition = "old"\ngpus_per_node = 4\nsetup = [": one"]'
+    )
+    options = "--nodes=3", "--workers-per-node=4", "--partition=new", "--sbatch=--qos=long"
+    script = succeeded(dry_run(*options, "--setup", ": two", config="c.toml", cwd=tmp_path))
+    directives = set(re.findall(r"#SBATCH (.*)", script))
+    assert directives >= {"--account=a", "--partition=new", "--gres=gpu:4", "--qos=long"}
+    assert directives >= {"--nodes=3", "--ntasks-per-node=4", "--time=2:00:00"}
+    assert directives >= {"--signal=B:USR1@120", "--requeue", "--open-mode=append"}
+    assert "\n: one\n: two\n" in script
+    words = set(words_run_by(script, tmp_path))
+    assert words >= {"--ntasks=13", f"--mpi={srun_plugin()}", "--resume", 'train.device="cuda"'}
+    assert {each.name for each in tmp_path.iterdir()} == {"c.toml", "job"}
+
+
+def test_users_text_stays_text(tmp_path):
+    nasty = "a b'c\"d$(touch hit)`touch hit`\ntouch hit\n@e\\"
+    key, weights = "loss.class_weights", '{"a b\'$x" = 2.5, "c\\n" = 1}'
+    options = f"--data={nasty}", f"--set={key}={weights}", "--set=schedule.steps=[0.1, 0.2]"
+    words = words_run_by(succeeded(dry_run(*options, cwd=tmp_path)), tmp_path)
+    assert words[words.index("--data") + 1] == str(tmp_path / nasty)
+    settings = [words[index + 1] for index, word in enumerate(words) if word == "--set"]
+    assert _overrides(None, None, settings) == {
+        key: {"a b'$x": 2.5, "c\n": 1},
+        "schedule.steps": [0.1, 0.2],
+    }
+    assert not (tmp_path / "hit").exists()
+
+
+@pytest.mark.parametrize(
+    ("option", "words"),
+    [
+        ("--out=a\n#SBATCH --nodes=99", "cannot carry a line break"),
+        ("--account=a\\b", "or backslash"),
+        ("--time=soon", "is not a time"),
+        ("--time=0:30", "under a minute"),
+        ("--gpus=four", "--gpus-per-node"),
+        ("--sbatch=qos", "must start with a dash"),
+        ("--set=slurm.acount=x", "Did you mean slurm.account?"),
+    ],
+)
+def test_what_submit_refuses(option, words):
+    assert words in refusal(dry_run(option))
+
+
+def test_submit_checks_the_data_before_the_job_waits_in_the_queue(tmp_path):
+    result = hpcdl("submit", "mlp", "--data=nowhere", "--out=run", "--time=5", cwd=tmp_path)
+    assert "nowhere does not exist" in refusal(result)
+
+
+def test_slurms_forms_of_time():
+    forms = "90", "90:00", "1:30:00", "0-1:30", "0-1:30:0", "1h30m", "5400s"
+    assert {parse_time(each) for each in forms} == {5400}
+    assert parse_time("2-3") == parse_time("2d3h") == 51 * 3600
+
+
+def test_the_gpu_script_differs_from_the_tested_one_only_in_its_sizes_and_device():
+    cpu, gpu = (
+        re.sub(r"(?m)^#.*\n", "", (ROOT / f"jobs/{name}.sbatch").read_text())
+        for name in ("cpu", "gpu")
+    )
+    assert gpu == cpu.replace("device=cpu", "device=cuda")
+
+
+def test_status_of_a_run_that_trains_is_killed_and_finishes(data, tmp_path):
+    def status(*options):
+        return succeeded(hpcdl("status", folder, *options))
+
+    folder = tmp_path / "run"
+    assert "not a run's folder" in refusal(hpcdl("status", folder))
+    look = f"os.system('{sys.executable} -m hpcdl status --json {folder} > {tmp_path}/seen')"
+    before = on_batch(f"if count == 40: {look}") + at_commit(12, "SIGKILL")
+    train(data, folder, "checkpoint.every_seconds=1e-9", splits=["valid"], before=before)
+    seen = json.loads((tmp_path / "seen").read_text())
+    assert (seen["state"], seen["epochs"], seen["of_epochs"]) == ("training", 1, 3)
+
+    with (folder / "events.jsonl").open("a") as file:
+        file.write('{"event": "prog')  # as a kill can leave it
+    assert re.search(r"state +killed\nnote .*--resume", status())
+
+    slow = on_batch("time.sleep(0.02 * (rank == 2))")
+    succeeded(train(data, folder, splits=["valid"], resume=True, ranks=3, before=slow))
+    ended = json.loads(status("--json"))
+    assert (ended["state"], ended["starts"], ended["samples"]) == ("finished", 2, 3003)
+    fast, held_back = ended["workers"]
+    assert fast["samples_per_second"] > held_back["samples_per_second"] > 0
+    assert 0 < ended["server_busy"] < 1
+    assert re.search(r"server +\d+% busy\n\nrank +host +device +samples/s", status())
+
+
+@pytest.mark.parametrize("alive", [True, False])
+def test_case_21_without_locks_a_run_is_alive_while_it_logs(data, tmp_path, alive):
+    train(data, tmp_path, before=at_commit(2, "SIGKILL"))
+    before = f"""
+        import fcntl, time
+        from hpcdl.run import records
+        def no_locks(*_): raise OSError(38, "Function not implemented")
+        def meanwhile(seconds):
+            if {alive}: open("{tmp_path}/events.jsonl", "a").write("\\n")
+            else: records.SILENT_SECONDS = 0
+        fcntl.flock, time.sleep = no_locks, meanwhile
+    """
+    result = train(data, tmp_path, resume=True, before=before)
+    assert "in use" in refusal(result) if alive else succeeded(result)
+
+
+def doctor(folder, **options):
+    result = hpcdl("doctor", "--json", "--folder", folder, **options)
+    findings = {each["topic"]: each for each in json.loads(result.stdout)}
+    failed = {topic for topic, each in findings.items() if each["verdict"] == "failed"}
+    assert result.returncode == bool(failed)
+    assert all(each["cure"] for each in findings.values() if each["verdict"] != "ok")
+    return findings, failed
+
+
+@pytest.mark.mpi
+def test_the_doctor_alone_starts_two_ranks(tmp_path):
+    findings, failed = doctor(tmp_path)
+    assert not failed
+    assert {*findings} >= {"MPI", "launcher", "ranks", "link", "CPU kernels", "GPU", "file system"}
+    assert re.search(r"\d us, [\d,]+ MB/s", findings["link"]["detail"])
+
+
+def test_the_doctor_finds_no_mpi_a_wrong_kernel_and_a_bad_folder(tmp_path):
+    wrong_kernel = """
+from hpcdl.backends.cpu import CpuBackend
+plain = CpuBackend.matmul
+CpuBackend.matmul = lambda self, a, b, *rest, **options: plain(self, a * 1.01, b, *rest, **options)
+"""
+    _, failed = doctor(tmp_path / "nowhere", before=NO_MPI + wrong_kernel)
+    assert failed == {"MPI", "CPU kernels", "file system"}
+
+
+def test_the_doctor_finds_a_launcher_that_does_not_match(tmp_path):
+    findings, failed = doctor(tmp_path, env={"SLURM_STEP_NUM_TASKS": "3", "SLURM_PROCID": "0"})
+    assert failed == {"launcher"}
+    assert "srun --mpi=" in findings["launcher"]["cure"]
+
+
+@pytest.mark.cuda
+def test_the_doctor_checks_the_gpu(cuda_environment, tmp_path):
+    findings, _ = doctor(tmp_path, env=cuda_environment, ranks=2)
+    assert "matches the reference" in findings["GPU"]["detail"]
+
+
+def test_kernels_built_ahead_serve_a_node_with_no_nvcc(nvcc, tmp_path):
+    (built,) = succeeded(hpcdl("kernels", "build", "--arch=9.0")).splitlines()
+    (tmp_path / "kernels").mkdir()
+    shutil.copy(built, tmp_path / "kernels")
+    node = {"PATH": "", "CUDA_HOME": str(tmp_path), "HPCDL_CACHE": str(tmp_path)}
+    succeeded(hpcdl("kernels", "build", "--arch=sm_90", env=node))
+    assert "nvcc is needed" in refusal(hpcdl("kernels", "build", "--arch=sm_80", env=node))
+    assert "not an architecture" in refusal(hpcdl("kernels", "build", "--arch=H100"))
