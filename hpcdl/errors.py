@@ -2,7 +2,8 @@
 
 import difflib
 import importlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -26,6 +27,15 @@ class Interrupted(HpcdlError):
 
 class WriteError(UserError):
     """The output cannot be written, which leaving out an input would not cure."""
+
+
+@contextmanager
+def prefixed(place: str) -> Iterator[None]:
+    """Begins the message of a UserError with where it arose."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{place}{error}") from error
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

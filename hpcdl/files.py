@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -12,6 +13,11 @@ from typing import TextIO
 from hpcdl.errors import UserError, WriteError
 
 PathLike = str | os.PathLike[str]
+
+_NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # NUL, and what a byte that does not decode becomes
+_ONLY_BY_UTF_8 = re.compile(
+    "[\xa0-\xff\u2010-\u203a\ufeff]"
+)  # Windows-1252 text never spells these
 
 
 def cache_folder(purpose: str) -> Path:
@@ -79,9 +85,8 @@ def open_text(path: Path) -> Iterator[TextIO]:
     with explained("read", path):
         if path.exists() and not path.is_file() and not path.is_dir():
             raise UserError(f"{path} is a pipe or device. Save its text to a file first.")
-        encoding = _encoding(path)
         try:
-            with path.open(encoding=encoding) as file:
+            with path.open(encoding=_encoding(path)) as file:
                 yield file
         except UnicodeError as error:
             raise UserError(f"{path} is not text in a known encoding. Save it as UTF-8.") from error
@@ -89,17 +94,28 @@ def open_text(path: Path) -> Iterator[TextIO]:
 
 def _encoding(path: Path) -> str:
     with path.open("rb") as file:
-        block = file.read(1 << 20)
-        if block.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            return "utf-16"
-        if b"\0" in block:
-            raise UserError(f"{path} is not a text file. Save it as UTF-8 text.")
-        decoder = codecs.getincrementaldecoder("utf-8")()
-        try:
-            while block:
-                decoder.decode(block)
-                block = file.read(1 << 20)
-            decoder.decode(b"", final=True)
-        except UnicodeDecodeError:
-            return "cp1252"
-    return "utf-8-sig"
+        is_utf_16 = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    if not is_utf_16 and not (odd := _line_with(_NOT_TEXT, path, "utf-8")):
+        return "utf-8-sig"
+    encoding = "utf-16" if is_utf_16 else "cp1252"
+    if line := _line_with(_NOT_TEXT, path, encoding):
+        raise UserError(
+            f"{path} is not a text file: line {line} is not UTF-8, Windows-1252, or UTF-16 with a "
+            "byte-order mark. Save it as UTF-8 text."
+        )
+    if not is_utf_16 and (line := _line_with(_ONLY_BY_UTF_8, path, "utf-8")):
+        raise UserError(
+            f"{path} mixes encodings: line {line} has UTF-8, and line {odd} has another. "
+            "Mend the accents, and save it as UTF-8."
+        )
+    return encoding
+
+
+def _line_with(character: re.Pattern[str], path: Path, encoding: str) -> int | None:
+    line = 1
+    with path.open(encoding=encoding, errors="surrogateescape") as file:
+        while block := file.read(1 << 20):
+            if found := character.search(block):
+                return line + block.count("\n", 0, found.start())
+            line += block.count("\n")
+    return None

@@ -207,7 +207,7 @@ def _label_changes(context: object, option: object, pairs: tuple[str, ...]) -> d
     "hypnograms",
     type=PATH,
     multiple=True,
-    help="One per file, where names do not pair them.",
+    help="EDF+ or a table. One per file, where names do not pair them.",
 )
 @click.option(
     "--map",

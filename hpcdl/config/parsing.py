@@ -4,8 +4,8 @@ import copy
 import difflib
 import json
 import math
-import tomllib
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,11 +13,11 @@ import msgspec
 import tomli_w
 from msgspec import inspect
 
+from hpcdl.config.document import MOST_NESTING, line_of, read_toml
 from hpcdl.config.settings import Config, Settings
 from hpcdl.errors import UserError, suggest
-from hpcdl.files import open_text
 
-MOST_CHARACTERS = 1 << 20
+LARGEST_WHOLE = 2**31 - 1  # the kernels count in 32 bits
 
 ConfigSource = Path | Mapping[str, Any]  # a TOML file, or the tables that one would hold
 S = TypeVar("S", bound=Settings)
@@ -33,29 +33,25 @@ class SettingError(UserError):
     def located(self, source: ConfigSource, overrides: Mapping[str, Any]) -> UserError:
         if any(f"{key}.".startswith(f"{self.key}.") for key in overrides):
             return UserError(f"--set: {self}")
-        return UserError(f"{source if isinstance(source, Path) else 'the config'}: {self}")
+        if not isinstance(source, Path):
+            return UserError(f"the config: {self}")
+        # A layer, or a key that it lacks, is shown by its type.
+        for key in self.key, f"{self.key}.type", f"{self.key.rpartition('.')[0]}.type":
+            with suppress(UserError):  # the file may be gone by now
+                if line := line_of(source, key):
+                    return UserError(f"{source}: {self} See line {line}.")
+        return UserError(f"{source}: {self}")
 
 
 def load_config(source: ConfigSource, overrides: Mapping[str, Any]) -> Config:
     """`overrides` maps dotted keys, such as "train.epochs" or "layers.0.size", to values."""
-    table = _read_toml(source) if isinstance(source, Path) else copy.deepcopy(dict(source))
+    table = read_toml(source) if isinstance(source, Path) else copy.deepcopy(dict(source))
     try:
         for key, value in overrides.items():
             _override(table, key, value)
         return parse_table(Config, table)
     except SettingError as error:
         raise error.located(source, overrides) from error
-
-
-def _read_toml(path: Path) -> dict[str, Any]:
-    with open_text(path) as file:
-        text = file.read(MOST_CHARACTERS + 1)
-    if len(text) > MOST_CHARACTERS:
-        raise UserError(f"{path} is too long for a config. `hpcdl init mlp` prints one.")
-    try:
-        return tomllib.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{path} is not valid TOML: {error}") from error
 
 
 def to_toml(config: Config) -> str:
@@ -76,9 +72,11 @@ def _set_keys(table: dict[str, Any]) -> dict[str, Any]:
 
 def _override(table: Any, dotted_key: str, value: Any) -> None:
     *parents, last = dotted_key.split(".")
+    if len(parents) > MOST_NESTING:
+        raise SettingError(parents[0], f"nests over the limit of {MOST_NESTING} levels.")
     for part in parents:
         if isinstance(table, list):
-            if not part.isdecimal() or int(part) >= len(table):
+            if not part.isdecimal() or float(part) >= len(table):
                 raise SettingError(dotted_key, f"needs a position from 0 to {len(table) - 1}.")
             table = table[int(part)]
         elif isinstance(table, dict):
@@ -111,10 +109,13 @@ def _parse_value(kind: Any, value: Any, key: str) -> Any:
     try:
         if isinstance(value, float) and not math.isfinite(value):
             raise msgspec.ValidationError
-        return msgspec.convert(value, kind)
+        parsed = msgspec.convert(value, kind)
     except msgspec.ValidationError as error:
         wanted = _described(inspect.type_info(kind))
         raise SettingError(key, f"must be {wanted}, not {_shown(value)}.") from error
+    if isinstance(parsed, int) and parsed > LARGEST_WHOLE:
+        raise SettingError(key, f"is over the limit of {LARGEST_WHOLE:,}.")
+    return parsed
 
 
 def _nearest(prefix: str, name: str, siblings: Mapping[str, object]) -> str:
@@ -132,7 +133,10 @@ def _nearest(prefix: str, name: str, siblings: Mapping[str, object]) -> str:
 
 
 def _shown(value: Any) -> str:
-    return json.dumps(value, default=str, ensure_ascii=False)[:80]
+    try:
+        return json.dumps(value, default=str, ensure_ascii=False)[:80]
+    except (ValueError, RecursionError):
+        return "something too large to show"
 
 
 def _described(kind: inspect.Type) -> str:

@@ -16,8 +16,8 @@ MOST_CLASSES = 100_000
 def label_name(label: object) -> str:
     """3, 3.0 and "3" are one class."""
     if isinstance(label, bytes):
-        return label.decode(errors="replace")
-    if isinstance(label, float) and label.is_integer():
+        return label.decode(errors="backslashreplace")
+    if isinstance(label, float | np.floating) and label.is_integer():
         return str(int(label))
     return storable(str(label))
 
@@ -119,10 +119,13 @@ def finite_floats(values: HostArray, noun: str, first: int) -> HostArray:
         floats = values.astype(np.float32, copy=False)
     if not (finite := np.isfinite(floats)).all():
         row, *place = (int(i) for i in np.unravel_index(finite.argmin(), finite.shape))
+        value = values[row, *place]
+        fault = (
+            "missing: NaN, or the file's fill value" if np.isnan(value) else "not a finite float32"
+        )
         raise UserError(
-            f"sample {first + row} has the {noun} {values[row, *place]}"
-            f"{f' at {place}' if place else ''}, which is not a finite float32. "
-            "Fill it in or remove the sample."
+            f"sample {first + row} has the {noun} {value}{f' at {place}' if place else ''}, "
+            f"which is {fault}. Fill it in or remove the sample."
         )
     return floats
 

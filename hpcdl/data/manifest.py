@@ -1,19 +1,23 @@
 """A dataset's manifest.json. docs/formats.md describes it."""
 
 import hashlib
+import math
+import re
 from pathlib import Path
 from typing import Literal
 
 import msgspec
+import numpy as np
 from msgspec import Struct
 
 from hpcdl.data.preprocessing import Preprocessing
 from hpcdl.errors import UserError
-from hpcdl.files import check_version, explained
+from hpcdl.files import check_version, explained, open_text
 
 FORMAT = "hpcdl-dataset"
 VERSION = 1
 MANIFEST = "manifest.json"
+MOST_AXES = 32  # of an array, with its rows: the limit in HDF5
 
 Kind = Literal["samples", "recordings", "utterances"]
 TaskName = Literal["classify", "regress", "transcribe"]
@@ -81,16 +85,50 @@ def read_manifest(folder: Path) -> Manifest:
         if not path.exists():
             state = f"has no {MANIFEST}" if folder.exists() else "does not exist"
             raise UserError(f"the dataset {folder} {state}. `hpcdl import` makes datasets.")
-        text = path.read_bytes()
+    with open_text(path) as file:
+        text = file.read()
     try:
         header = msgspec.json.decode(text, type=_Header)
         if header.format != FORMAT:
             raise UserError(f"{path} describes a {header.format!r}, not a dataset.")
         check_version(path, header.version, VERSION)
         manifest = msgspec.json.decode(text, type=Manifest)
-        totals = {sum(each.rows for each in part) for part in (manifest.shards, manifest.sources)}
-        if not manifest.rows or totals != {manifest.rows}:
-            raise ValueError("its shards and sources do not add up to its rows")
-    except (msgspec.DecodeError, ValueError) as error:
+        _check_claims(manifest)
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise UserError(f"{path} is damaged ({error}). Import the dataset again.") from error
     return manifest
+
+
+def _check_claims(manifest: Manifest) -> None:
+    """No size exceeds what the shards' bytes can hold, and ShardStore checks those on disk."""
+    schema, sources, shards = manifest.schema, manifest.sources, manifest.shards
+    if not 0 < len(schema.shape) < MOST_AXES or min(schema.shape) < 1:
+        raise ValueError("its shape holds nothing, or has too many axes")
+    row_bytes = math.prod(schema.shape) * np.dtype(manifest.dtype).itemsize
+    is_sequences = schema.kind != "samples"
+    groups = range(len(manifest.groups)) if is_sequences and manifest.groups else [None]
+    moments = schema.shape[-1] if schema.kind == "recordings" else 0
+    claims = {
+        "its shards and sources do not add up to its rows": manifest.rows > 0
+        and all(sum(each.rows for each in part) == manifest.rows for part in (shards, sources))
+        and all(each.rows >= is_sequences for each in sources),
+        "a shard's rows do not fit in its bytes": all(
+            0 < each.rows * row_bytes <= each.bytes < 2**63 // len(shards) for each in shards
+        ),
+        "a shard is not a file in its folder": all(
+            re.fullmatch(r"[^/\0]+", each.file) for each in shards
+        ),
+        "its classes and their counts do not match": schema.task != "classify"
+        or len(set(schema.classes)) == len(schema.classes) == len(manifest.class_counts),
+        "its features do not match its shape": not schema.features
+        or schema.shape == (len(schema.features),),
+        "its task does not match its kind": schema.task is None
+        or (schema.task == "transcribe") == (schema.kind == "utterances"),
+        "a source's group or statistics are wrong": all(
+            each.group in groups and len(each.mean) == len(each.deviation) == moments
+            for each in sources
+        ),
+    }
+    for fault, holds in claims.items():
+        if not holds:
+            raise ValueError(fault)

@@ -11,7 +11,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from hpcdl.backends.base import HostArray
+from hpcdl.backends.base import HostArray, Shape
 from hpcdl.data.manifest import Shard, checksum, read_manifest
 from hpcdl.errors import UserError, some
 
@@ -19,6 +19,7 @@ MOST_OPEN_FILES = 256
 PIECE_BYTES = 4 << 20  # the most that one read takes
 GAP_BYTES = 16 << 10  # reading through a smaller gap is cheaper than skipping it
 CURE = "Copy or import the dataset again."
+DAMAGE = OSError, KeyError, RuntimeError, TypeError, ValueError  # how h5py reports it
 
 
 class _OpenShard:
@@ -69,13 +70,28 @@ class ShardStore:
             if checksums and checksum(path) != shard.sha256:
                 return f"{shard.file} does not match its checksum"
             with h5py.File(path, "r", locking=False) as file:
-                if file["x"].shape != (shard.rows, *self.manifest.schema.shape):
-                    return f"{shard.file} does not have the shape that the manifest gives"
+                for name, (shape, dtype) in self._columns().items():
+                    if (file[name].shape, file[name].dtype) != ((shard.rows, *shape), dtype):
+                        return (
+                            f"{shard.file} does not have the shape and type that the manifest gives"
+                        )
         except FileNotFoundError:
             return f"{shard.file} is missing"
-        except (OSError, KeyError) as error:
+        except DAMAGE as error:
             return f"{shard.file} cannot be read ({error})"
         return None
+
+    def _columns(self) -> dict[str, tuple[Shape, str]]:
+        """The shape and type of a row, in each array that a shard must have."""
+        schema = self.manifest.schema
+        columns: dict[str, tuple[Shape, str]] = {"x": (schema.shape, self.manifest.dtype)}
+        if schema.task == "classify":
+            columns["y"] = (), "int32"
+        elif schema.task == "regress":
+            columns["y"] = (len(schema.targets),), "float32"
+        if self.manifest.groups and schema.kind == "samples":
+            columns["group"] = (), "int32"
+        return columns
 
     def read(self, column: str, rows: HostArray, out: HostArray | None = None) -> HostArray:
         """The given rows of "x", "y" or "group". They must ascend, and are read in large pieces.
@@ -100,7 +116,17 @@ class ShardStore:
                     piece = shard.read(column, first, shard.empty(column, count))
                     out[start:stop] = piece[local - first]
         assert out is not None
+        self._check_indices(column, out[: len(rows)])
         return out[: len(rows)]
+
+    def _check_indices(self, column: str, values: HostArray) -> None:
+        """The kernels index with class numbers, and do not check them."""
+        names = self.manifest.schema.classes if column == "y" else self.manifest.groups
+        if values.dtype.kind == "i" and not -1 <= values.min() <= values.max() < len(names):
+            raise UserError(
+                f"the dataset {self.path} is damaged: its array {column} points beyond the "
+                f"{len(names)} names in its manifest. {CURE}"
+            )
 
     def close(self) -> None:
         with self._lock:
@@ -117,7 +143,7 @@ class ShardStore:
                 if len(self._open_shards) > MOST_OPEN_FILES:
                     self._open_shards.popitem(last=False)[1].file.close()
                 yield self._open_shards[index]
-            except (OSError, KeyError) as error:
+            except DAMAGE as error:
                 raise UserError(
                     f"the shard {self._path_of(index)} cannot be read ({error}). {CURE}"
                 ) from error

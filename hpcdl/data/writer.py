@@ -15,7 +15,7 @@ from hpcdl.data.manifest import Kind, Manifest, Schema, Source, TaskName, write_
 from hpcdl.data.preprocessing import Preprocessing
 from hpcdl.data.scaling import Moments
 from hpcdl.data.sink import Columns, ShardSink
-from hpcdl.errors import UserError
+from hpcdl.errors import UserError, prefixed
 from hpcdl.files import PathLike, explained, flush_to_disk, refuse_occupied, written_whole
 
 SHARD_BYTES = 64 << 20
@@ -176,11 +176,8 @@ class ShardWriter:
         if self._kind not in (None, kind):
             raise UserError(f"{self.path} holds {self._kind}, so it cannot take {kind} too.")
         self._kind = kind
-        with explained("write", self.path):
-            try:
-                yield
-            except UserError as error:
-                raise UserError(f"{source.name}: {error}") from error
+        with explained("write", self.path), prefixed(f"{source.name}: "):
+            yield
 
     def _columns(self, inputs: ArrayLike, y: ArrayLike | None, source: Source) -> Columns:
         x: HostArray = np.asarray(inputs)

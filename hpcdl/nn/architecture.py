@@ -1,8 +1,8 @@
 """A network's shapes, and where each tensor lies in the flat state buffer. It holds no arrays."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
-from itertools import count
 from typing import Any
 
 import msgspec
@@ -15,6 +15,9 @@ from hpcdl.nn.layers.chain import Chain
 
 ALIGNMENT = 16  # floats: a cache line, and more than cuBLAS's fast paths need
 MOST_STATE = 1 << 32  # floats
+MOST_OUTPUTS = 1 << 28  # floats from one layer, for one sample or step
+MOST_LAYERS = 1000
+MOST_STEPS = 1 << 20  # that strides and windows along time may need for one output
 _UNREMARKABLE = [("activation", "linear"), ("padding", "same"), ("stride", 1), ("levels", 1)]
 
 
@@ -25,8 +28,10 @@ class Architecture:
         self, tables: Sequence[Mapping[str, Any]], shape: Shape, outputs: int, kind: str = "samples"
     ) -> None:
         self._tables, self.input_shape, self.outputs, self.kind = tables, shape, outputs, kind
+        _check_depth(tables)
         self.chain = self.new_chain()
         self.layers, self.tensors = self.chain.layers, self.chain.tensors
+        self._check_sizes()
         self._check_outputs()
         self._offsets: dict[str, int] = {}
         self.parameter_size = self._place(0, trainable=True)
@@ -44,6 +49,21 @@ class Architecture:
                 self._offsets[name] = offset
                 offset += math.ceil(math.prod(tensor.shape) / ALIGNMENT) * ALIGNMENT
         return offset
+
+    def _check_sizes(self) -> None:
+        for layer in self.chain.walk():
+            if math.prod(layer.output_shape) > MOST_OUTPUTS:
+                raise SettingError(
+                    layer.slot.key,
+                    f"gives {list(layer.output_shape)} outputs, over the limit of "
+                    f"{MOST_OUTPUTS:,} numbers. Lower its size.",
+                )
+        if not self.chain.output_steps(MOST_STEPS):
+            raise SettingError(
+                "layers",
+                f"need an input over the limit of {MOST_STEPS:,} steps to give any output. "
+                "Lower their sizes and strides along time.",
+            )
 
     def _check_outputs(self) -> None:
         if not self.layers:
@@ -65,7 +85,7 @@ class Architecture:
 
     def least_steps(self) -> int:
         """The shortest input that gives any output."""
-        return next(steps for steps in count(1) if self.chain.output_steps(steps))
+        return bisect_left(range(MOST_STEPS), 1, key=self.chain.output_steps)
 
     @property
     def needs_numpy(self) -> bool:
@@ -101,6 +121,15 @@ class Architecture:
         rows.append(("total", "", f"{total:,}"))
         left, middle, right = (max(map(len, column)) for column in zip(*rows, strict=True))
         return [f"{a:<{left}}  {b:>{middle}}  {c:>{right}}".rstrip() for a, b, c in rows]
+
+
+def _check_depth(tables: Sequence[Mapping[str, Any]]) -> None:
+    """Before the layers are made, since an LSTM makes each of its levels."""
+    levels = (table.get("levels") for table in tables)
+    if sum(max(each, 1) if isinstance(each, int) else 1 for each in levels) > MOST_LAYERS:
+        raise SettingError(
+            "layers", f"are over the limit of {MOST_LAYERS:,}, counting each level of an LSTM."
+        )
 
 
 def _sides(shape: Shape) -> str:

@@ -11,11 +11,11 @@ import numpy as np
 from hpcdl.backends.base import HostArray
 from hpcdl.data.importers.common import Watcher, groups_of, import_each, round_sleep
 from hpcdl.data.importers.streams import ArrayStream
-from hpcdl.data.labels import class_column, guess_task, label_name
+from hpcdl.data.labels import class_column, finite_floats, guess_task, label_name
 from hpcdl.data.manifest import TaskName
 from hpcdl.data.preprocessing import ArraySettings
 from hpcdl.data.writer import ShardWriter
-from hpcdl.errors import UserError, some
+from hpcdl.errors import UserError, prefixed, some
 
 NOT_SLEEP = {"0", "w", "wake", "-1"}
 
@@ -78,7 +78,9 @@ def _append(
         raise UserError(f"{path} has fs = {rate}, but the files before it have {first.rate}.")
     kept = slice(0, x.shape[0])
     if y and options.trim_wake is not None:
-        labels = class_column(y.take(y.shape[0]))
+        labels = y.whole()
+        with prefixed(f"{path}: "):
+            labels = class_column(labels)
         is_asleep = np.array(
             [label_name(each).lower() not in NOT_SLEEP for each in labels.tolist()]
         )
@@ -88,12 +90,15 @@ def _append(
         )
 
     done = 0
-    for piece in x.pieces():
+    for piece in x.pieces(y):
         part = slice(max(kept.start - done, 0), max(kept.stop - done, 0))
         targets = y.take(len(piece))[part] if y else None
         if not options.sequence:
             writer.append(piece, targets, group=group, source=str(path))
         elif len(piece[part]):
+            if piece.dtype.kind == "f":  # the writer's count knows neither trimming nor turned axes
+                with prefixed(f"{path}: "):
+                    finite_floats(piece[part], "input", done + part.start)
             steps = _as_signal(piece[part]) if rate else piece[part]
             later = done > kept.start
             writer.append_recording(steps, targets, group=group, source=str(path), continues=later)
@@ -106,7 +111,9 @@ def _rate(file: ArrayFile) -> float | None:
     """The usual per-night files hold raw signals, and give their sampling rate as `fs`."""
     key = next((key for key in file.names() if key.lower() == "fs"), None)
     if key and (rates := file.stream(key, False)).dtype.kind in "iuf":
-        return float(rates.take(1).flat[0])
+        if not 0 < (rate := float(rates.take(1).flat[0])) < np.inf:
+            raise UserError(f"{rates.name} is {rate}, which is no sampling rate.")
+        return rate
     return None
 
 

@@ -1,5 +1,6 @@
 """Tables with one sample per row: numeric features, and label columns chosen by name."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
@@ -10,7 +11,13 @@ import numpy as np
 
 from hpcdl.backends.base import HostArray
 from hpcdl.data.importers.common import Watcher
-from hpcdl.data.importers.numbers import FLOAT32_MAX, decimal_mark, is_number, parse_number
+from hpcdl.data.importers.numbers import (
+    FLOAT32_MAX,
+    decimal_mark,
+    has_thousands_points,
+    is_number,
+    parse_number,
+)
 from hpcdl.data.importers.table import Table, tidy
 from hpcdl.data.labels import guess_task, label_name
 from hpcdl.data.manifest import TaskName
@@ -19,6 +26,7 @@ from hpcdl.errors import UserError
 
 PIECE_CELLS = 1 << 18
 MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "?"}
+MISSING |= {"#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!"}  # a formula that failed
 
 Rows: TypeAlias = list[tuple[int, list[str]]]
 
@@ -42,8 +50,10 @@ def import_csv(
     rest = [index for index, name in enumerate(table.names) if name and index not in taken]
     inputs = [table.column(name) for name in features] or rest
     _check_features(table, inputs)
+    if not (labels or others or features):
+        _check_has_header(table)
 
-    reader = _CellReader(table, inputs + label_columns, decimal)
+    reader = _CellReader(table, inputs, label_columns, decimal)
     if label_columns and task is None:
         task = reader.guess_task(label_columns)
     if task == "classify" and len(label_columns) > 1:
@@ -71,9 +81,23 @@ def _check_features(table: Table, features: list[int]) -> None:
         table.column(table.names[index])  # refuses a name that is there twice
 
 
+def _check_has_header(table: Table) -> None:
+    """Numbers can be names too, as pandas' 0, 1, 2 or wavelengths are, but those are in order."""
+    names = [parse_number(name.replace(",", "."), ".") for name in table.names if name]
+    numbers = [each for each in names if each is not None]
+    in_order = len(numbers) > 2 and sorted(set(numbers)) in (numbers, numbers[::-1])
+    if numbers == names and not in_order and numbers != list(range(len(numbers))):
+        raise UserError(
+            f"{table.path}, line {table.header_line} has numbers where the header should be. "
+            "Add a row that names the columns."
+        )
+
+
 class _CellReader:
-    def __init__(self, table: Table, numeric: list[int], mark: str | None) -> None:
-        self._table = table
+    def __init__(
+        self, table: Table, inputs: list[int], labels: list[int], mark: str | None
+    ) -> None:
+        self._table, self._labels, numeric = table, labels, inputs + labels
         self.row_count = 0
         unnamed = [index for index, name in enumerate(table.names) if not name]
         for line, cells in table.rows():
@@ -89,6 +113,10 @@ class _CellReader:
         if not self.row_count:
             raise UserError(f"{table.path} has a header but no rows.")
         self._mark = mark
+        if mark is None and table.delimiter == ";":  # semicolons usually go with decimal commas
+            for line, cells in table.rows():
+                if unclear := [index for index in numeric if has_thousands_points(cells[index])]:
+                    raise self._error(line, unclear[0], tidy(cells[unclear[0]]))
 
     def pieces(self) -> Iterator[Rows]:
         rows = self._table.rows()
@@ -98,10 +126,13 @@ class _CellReader:
     def guess_task(self, columns: list[int]) -> TaskName:
         if len(columns) > 1:
             return "regress"
-        cells = (cell for rows in self.pieces() for cell in self.texts(rows, columns[0]))
-        if any(cell.lower() in ("true", "false") or not is_number(cell) for cell in cells):
+        pieces = (Counter(self.texts(rows, columns[0])) for rows in self.pieces())
+        words = sum(count for cells in pieces for cell, count in cells.items() if _is_word(cell))
+        if words >= self.row_count / 2:
             return "classify"
-        return guess_task(self.numbers(rows, columns) for rows in self.pieces())
+        # A few words among measurements are faults, which reading them as numbers then locates.
+        numeric = ([r for r in rows if not _is_word(r[1][columns[0]])] for rows in self.pieces())
+        return guess_task(self.numbers(rows, columns) for rows in numeric if rows)
 
     def texts(self, rows: Rows, column: int) -> list[str]:
         texts = [tidy(cells[column]) for _, cells in rows]
@@ -144,8 +175,13 @@ class _CellReader:
                 "one way, or say which with --decimal."
             )
         else:
-            problem = (
-                f"{cell[:40]!r} is not a finite number. Mend it, or leave the column out with "
-                f"--drop {name!r}."
+            is_label = column in self._labels
+            cure = (
+                "give --task classify" if is_label else f"leave the column out with --drop {name!r}"
             )
+            problem = f"{cell[:40]!r} is not a finite number. Mend it, or {cure}."
         return UserError(f"{self._table.path}, line {line}, column {name!r}: {problem}")
+
+
+def _is_word(cell: str) -> bool:
+    return cell.strip().lower() in ("true", "false") or not is_number(cell)

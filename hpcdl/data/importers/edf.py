@@ -13,7 +13,8 @@ import numpy as np
 
 from hpcdl.backends.base import HostArray
 from hpcdl.data.importers.common import Watcher, groups_of, import_each, round_sleep
-from hpcdl.data.importers.hypnogram import LabelMap, hypnogram_for, is_hypnogram
+from hpcdl.data.importers.hypnogram import LabelMap, hypnogram_for, is_hypnogram, read_stage_table
+from hpcdl.data.importers.table import TABLES
 from hpcdl.data.preprocessing import EdfSettings
 from hpcdl.data.writer import ShardWriter
 from hpcdl.errors import UserError, import_extra, suggest
@@ -21,6 +22,8 @@ from hpcdl.files import explained
 
 MICROVOLTS = {"v": 1e6, "mv": 1e3, "nv": 1e-3}
 DAY = 24 * 3600
+MOST_VALUES = 1 << 30  # of one recording, once it is resampled
+MOST_UPSAMPLING = 1000
 
 
 @dataclass(frozen=True)
@@ -102,9 +105,15 @@ def _opened(path: Path) -> Iterator[Any]:
     try:
         with explained("read", path), warnings.catch_warnings():
             warnings.simplefilter("error", UserWarning)
+            # A recorder that was not stopped cleanly leaves the count at -1, as EDF allows.
+            warnings.filterwarnings("ignore", "EDF header indicates -1 ")
+            with path.open("rb") as file:
+                if file.read(8) == b"\xffBIOSEMI":
+                    raise UserError(f"{path} is BDF, with 24-bit samples. Convert it to EDF.")
             yield edfio.read_edf(path, header_encoding="latin-1")
     except (ValueError, LookupError, ArithmeticError, UnboundLocalError, UserWarning) as error:
-        raise UserError(f"{path} is not a whole EDF file ({error!s:.200}).") from error
+        cause = str(error).partition(". ")[0]  # the rest tells of a repair that is not made
+        raise UserError(f"{path} is not a whole EDF file ({cause:.200}).") from error
 
 
 def _first_eeg(path: Path, edf: Any) -> list[str]:
@@ -128,16 +137,34 @@ def _windows(path: Path, edf: Any, settings: EdfSettings) -> HostArray:
         round(settings.rate * settings.window_seconds),
         int(edf.duration / settings.window_seconds + 1e-9),
     )
-    if not count:
+    if count < 1:
         raise UserError(f"{path} lasts {edf.duration:g} s, which is less than one window.")
-    x = np.zeros((count * size, len(settings.channels)), np.float32)
-    for index, name in enumerate(settings.channels):
-        signal = _channel(path, edf, name)
+    signals = [_channel(path, edf, name) for name in settings.channels]
+    if count * size * len(signals) > MOST_VALUES:
+        raise UserError(
+            f"{path} claims to last {edf.duration:g} s, which at {settings.rate:g} Hz is over the "
+            f"limit of {MOST_VALUES:,} values. Lower --rate, or choose fewer channels."
+        )
+    for signal in signals:
+        _check_signal(path, signal, settings.rate)
+    x = np.zeros((count * size, len(signals)), np.float32)
+    for index, signal in enumerate(signals):
         values = signal.data * MICROVOLTS.get(signal.physical_dimension.strip().lower(), 1)
         if signal.sampling_frequency != settings.rate:
             values = soxr.resample(values, signal.sampling_frequency, settings.rate)
         x[: len(values), index] = values[: len(x)]
     return x.reshape(count, size, -1)
+
+
+def _check_signal(path: Path, signal: Any, rate: float) -> None:
+    if signal.sampling_frequency * MOST_UPSAMPLING < rate:
+        raise UserError(
+            f"{path} claims {signal.sampling_frequency:g} Hz for {signal.label!r}. Raising that to "
+            f"{rate:g} Hz is over the limit of {MOST_UPSAMPLING:,} times."
+        )
+    # Where a range is no number, edfio would give the raw counts without a word.
+    if not all(abs(end) < 1e30 for end in (*signal.physical_range, *signal.digital_range)):
+        raise UserError(f"{path} has no finite range for {signal.label!r}. Is it damaged?")
 
 
 def _channel(path: Path, edf: Any, name: str) -> Any:
@@ -156,8 +183,11 @@ def _stages(
     settings: EdfSettings,
     label_map: LabelMap,
 ) -> HostArray:
-    with _opened(path) as edf:
-        annotations, start = edf.annotations, edf.starttime
+    if path.suffix.lower() in TABLES:
+        annotations, start = read_stage_table(path, label_map), signal_start
+    else:
+        with _opened(path) as edf:
+            annotations, start = edf.annotations, edf.starttime
     # By the time of day alone, since anonymised files often have false dates.
     lead = (_seconds(signal_start) - _seconds(start) + DAY / 2) % DAY - DAY / 2
     centres = lead + (np.arange(windows) + 0.5) * settings.window_seconds

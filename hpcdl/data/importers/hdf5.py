@@ -1,5 +1,7 @@
 """Arrays in HDF5 files that other tools wrote: h5py, MATLAB 7.3, netCDF-4, PyTables, pandas."""
 
+import math
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -9,7 +11,7 @@ import h5py
 import numpy as np
 
 from hpcdl.backends.base import HostArray
-from hpcdl.data.importers.streams import ArrayStream
+from hpcdl.data.importers.streams import MOST_SAMPLE_BYTES, ArrayStream
 from hpcdl.errors import UserError, import_extra
 from hpcdl.files import explained
 
@@ -18,6 +20,9 @@ OTHER_FORMATS = {
     b"MATLAB 5": "a MAT-file from before version 7.3. Save it with -v7.3",
     b"PK": "a zip archive. For an npz file use `hpcdl import npz`",
 }
+NETCDF_FILLS = (-32767, -2147483647, 9.969209968386869e36)  # where no _FillValue is given
+NETCDF_DIMENSION = "This is a netCDF dimension but not a netCDF variable"
+MATLAB_NUMBERS = re.compile(r"double|single|logical|u?int\d+")
 
 
 class _Rows:
@@ -32,13 +37,39 @@ class _Rows:
         except (TypeError, ValueError) as error:
             raise UserError(f"{name} has a number type that NumPy lacks ({error}).") from error
         self._is_text = h5py.check_string_dtype(stored.base) is not None
+        matlab_class = _text(array, "MATLAB_class")
+        if matlab_class and not MATLAB_NUMBERS.fullmatch(matlab_class):
+            raise UserError(f"{name} is a MATLAB {matlab_class} array. Save a matrix of numbers.")
         if stored.base.kind not in "biuf" and not self._is_text:
-            raise UserError(f"{name} holds {stored}, not numbers or text. Save a plain array.")
+            kind = "references" if h5py.check_ref_dtype(stored.base) else stored
+            raise UserError(f"{name} holds {kind}, not numbers or text. Save a plain array.")
         if array.is_virtual or array.external:
             raise UserError(f"{name} keeps its values in other files. Import those instead.")
         self.dtype = stored.base
-        shape = (array.shape or (1,)) if array.shape is not None else (0,)
+        is_empty = array.shape is None or "MATLAB_empty" in array.attrs
+        shape = (0,) if is_empty else array.shape or (1,)
         self.shape = (shape[::-1] if self._transpose else shape) + stored.shape
+        if all(shape):
+            self._check_storage()
+
+    def _check_storage(self) -> None:
+        """HDF5 makes up what was never written, so a tiny file can claim any shape."""
+        array = self._array
+        stored = array.id.get_storage_size()
+        if array.chunks:
+            chunk = math.prod(array.chunks) * array.dtype.itemsize
+            if chunk > MOST_SAMPLE_BYTES:
+                raise UserError(
+                    f"{self._name} has chunks of {chunk:,} bytes, over the limit of "
+                    f"{MOST_SAMPLE_BYTES >> 30} GiB. Make them smaller with `h5repack`."
+                )
+            stored = array.id.get_num_chunks() * chunk
+        claimed = math.prod(array.shape) * array.dtype.itemsize
+        if not stored or claimed - stored > MOST_SAMPLE_BYTES:
+            raise UserError(
+                f"{self._name} has the shape {array.shape}, but {claimed - stored:,} of its "
+                f"{claimed:,} bytes were never written."
+            )
 
     def __getitem__(self, rows: slice) -> HostArray:
         source = self._array.fields(self._field) if self._field else self._array
@@ -49,12 +80,17 @@ class _Rows:
                 values = source[..., rows].T if self._transpose else source[rows]
         except OSError as error:
             raise UserError(f"{self._name} cannot be read: {self._cause(error)}") from error
-        return np.asarray(values.astype("S") if self._is_text else self._unpacked(values))
+        if self._is_text:
+            return np.asarray(values.astype("S"))
+        with _parsing(self._name, "has a scale, offset or fill value that does not fit it"):
+            return np.asarray(self._unpacked(values))
 
     def _unpacked(self, values: HostArray) -> HostArray:
         """netCDF's conventions. A missing value becomes NaN, which the writer then locates."""
         attributes = self._array.attrs
         marks = [attributes[name] for name in ("_FillValue", "missing_value") if name in attributes]
+        if not self._field and self._array.fillvalue.item() in NETCDF_FILLS:
+            marks.append(self._array.fillvalue)
         missing = np.isin(values, [mark for each in marks for mark in np.ravel(each)])
         if attributes.get("_Unsigned") in ("true", b"true"):
             values = values.view(values.dtype.str.replace("i", "u"))
@@ -84,6 +120,8 @@ class Hdf5File:
 
     def _note(self, key: str, node: Any) -> None:
         if isinstance(node, h5py.Dataset) and not {"#refs#", "_i_table"} & set(key.split("/")):
+            if _text(node, "NAME").startswith(NETCDF_DIMENSION):
+                return
             fields: tuple[str, ...] = ()
             with suppress(TypeError, ValueError):  # reading it says why
                 fields = node.dtype.names or ()
@@ -94,7 +132,22 @@ class Hdf5File:
 
     def stream(self, key: str, transpose: bool) -> ArrayStream:
         name = f"{self._path}[{key}]"
-        return ArrayStream.from_array(name, _Rows(name, *self._arrays[key], transpose))
+        with _parsing(name, "is damaged"):
+            return ArrayStream.from_array(name, _Rows(name, *self._arrays[key], transpose))
+
+
+def _text(array: h5py.Dataset, attribute: str) -> str:
+    value = array.attrs.get(attribute, "")
+    return value.decode("latin-1") if isinstance(value, bytes) else str(value)
+
+
+@contextmanager
+def _parsing(name: object, fault: str) -> Iterator[None]:
+    """h5py reads each part of a file when it is asked for, and fails in any of these ways."""
+    try:
+        yield
+    except (OSError, RuntimeError, KeyError, TypeError, ValueError) as error:
+        raise UserError(f"{name} {fault} ({error}).") from error
 
 
 @contextmanager
@@ -109,8 +162,6 @@ def open_hdf5(path: Path) -> Iterator[Hdf5File]:
         known = (what for magic, what in OTHER_FORMATS.items() if start.startswith(magic))
         raise UserError(f"{path} is {next(known, f'not a whole HDF5 file ({error})')}.") from error
     with file:
-        try:
+        with _parsing(path, "is damaged"):
             arrays = Hdf5File(path, file)
-        except (OSError, RuntimeError, KeyError) as error:
-            raise UserError(f"{path} is damaged ({error}).") from error
         yield arrays

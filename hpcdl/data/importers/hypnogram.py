@@ -1,13 +1,15 @@
-"""Sleep stages from EDF+ annotations."""
+"""Sleep stages from EDF+ annotations, or from a table."""
 
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 
 from hpcdl.backends.base import HostArray
+from hpcdl.data.importers.numbers import decimal_mark, parse_number
+from hpcdl.data.importers.table import Table, tidy
 from hpcdl.errors import UserError, some
 
 UNSCORED = ""
@@ -16,6 +18,8 @@ STAGES = {"w": "W", "wake": "W", "1": "N1", "n1": "N1", "2": "N2", "n2": "N2"}
 STAGES |= {"3": "N3", "4": "N3", "n3": "N3", "n4": "N3", "r": "REM", "rem": "REM"}
 STAGES |= {"?": UNSCORED, "movement time": UNSCORED}
 _PREFIX = re.compile(r"^(sleep[ _-])?stage[ _-]*")
+
+Annotation: TypeAlias = tuple[float, float | None, str]  # onset and duration in seconds, and text
 
 
 def _key(annotation: str) -> str:
@@ -29,8 +33,11 @@ class LabelMap:
         self._names = STAGES | {_key(text): name for text, name in changes.items()}
         self.classes = tuple(name for name in dict.fromkeys(self._names.values()) if name)
 
+    def knows(self, annotation: str) -> bool:
+        return _key(annotation) in self._names
+
     def labels(
-        self, path: Path, annotations: Sequence[Any], centres: HostArray, window: float
+        self, path: Path, annotations: Sequence[Annotation], centres: HostArray, window: float
     ) -> HostArray:
         """The class at each window's centre, in seconds on the annotations' clock, or else -1."""
         labels = np.full(len(centres), -1)
@@ -44,12 +51,34 @@ class LabelMap:
                 first, stop = np.searchsorted(centres, [onset, onset + (duration or window)])
                 labels[first:stop] = self.classes.index(name) if name else -1
         if labels.max() < 0:
-            texts = some(sorted({each.text for each in annotations})) or "none"
+            texts = some(sorted({text for _, _, text in annotations})) or "none"
             raise UserError(
                 f"{path} gives no stage for any window of the signal. Its annotations: {texts}. "
                 "Give --hypnogram, --map or --no-labels."
             )
         return labels
+
+
+def read_stage_table(path: Path, label_map: LabelMap) -> list[Annotation]:
+    """Its onsets count from the start of the signal."""
+    table = Table(path, names := ("onset", "duration", "stage"))
+    columns = [table.column(name) for name in names]
+    rows = {line: [tidy(cells[index]) for index in columns] for line, cells in table.rows()}
+    mark = decimal_mark(cell for cells in rows.values() for cell in cells[:2])
+    annotations: list[Annotation] = []
+    for line, (*times, stage) in rows.items():
+        onset, duration = (parse_number(cell, mark) for cell in times)
+        if onset is None or duration is None or duration < 0:
+            raise UserError(
+                f"{path}, line {line}: the onset and duration must be plain numbers of seconds, "
+                f"not {times[0]!r:.40} and {times[1]!r:.40}."
+            )
+        if not label_map.knows(stage):
+            raise UserError(
+                f"{path}, line {line}: the stage {stage!r} is unknown. Give --map '{stage}=CLASS'."
+            )
+        annotations.append((onset, duration, stage))
+    return annotations
 
 
 def is_hypnogram(path: Path) -> bool:

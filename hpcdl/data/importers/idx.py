@@ -1,6 +1,7 @@
 """MNIST's IDX format, plain or gzipped."""
 
 import gzip
+import math
 import struct
 import zlib
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ import numpy as np
 
 from hpcdl.backends.base import HostArray
 from hpcdl.data.importers.common import Watcher
-from hpcdl.data.importers.streams import ArrayStream
+from hpcdl.data.importers.streams import DEFLATE_RATIO, ArrayStream
 from hpcdl.data.labels import guess_task
 from hpcdl.data.manifest import TaskName
 from hpcdl.data.writer import ShardWriter
@@ -39,7 +40,7 @@ def import_idx(
         x.check_paired(y)
         with ShardWriter(out, task=task) as writer:
             done = 0
-            for piece in x.pieces():
+            for piece in x.pieces(y):
                 writer.append(piece, y.take(len(piece)), source=str(images))
                 done += len(piece)
                 watcher.progress(done / x.shape[0])
@@ -66,7 +67,9 @@ def _opened(path: Path) -> Iterator[ArrayStream]:
             if len(magic) < 4 or magic[:2] != b"\0\0" or magic[2] not in TYPES:
                 raise UserError(f"{path} is not an IDX file: it starts with {magic!r}.")
             shape = struct.unpack(f">{magic[3]}I", stream.read(4 * magic[3]))
-        array = ArrayStream.from_bytes(str(path), shape, np.dtype(TYPES[magic[2]]), stream)
+            size = path.stat().st_size if path.is_file() else math.inf  # a pipe has none
+        room = size * DEFLATE_RATIO if is_gzip else size
+        array = ArrayStream.from_bytes(str(path), shape, np.dtype(TYPES[magic[2]]), stream, room)
         left = shape[0]
 
         def take(rows: int) -> HostArray:

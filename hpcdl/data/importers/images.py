@@ -1,5 +1,6 @@
 """Images: one folder per class, or CIFAR-10's binary files."""
 
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,8 @@ from hpcdl.errors import UserError, import_extra
 from hpcdl.files import explained
 
 FORMATS = ("PNG", "JPEG", "BMP", "TIFF", "WEBP", "GIF")
-CLUTTER = {"thumbs.db", "desktop.ini", "__macosx"}
+CLUTTER = {"thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "icon\r", "@eadir"}
+MOST_PIXELS = 1 << 27
 CIFAR_CLASSES = (
     "airplane",
     "automobile",
@@ -100,12 +102,41 @@ def _read_image(path: Path) -> Any:
     with explained("read", path):
         file = path.open("rb")
     try:
-        with file, Image.open(file, formats=FORMATS) as image:
-            return ImageOps.exif_transpose(image)  # also decodes it
+        # Pillow warns of large images and of odd metadata, neither of which is a fault.
+        with (
+            file,
+            warnings.catch_warnings(action="ignore"),
+            Image.open(file, formats=FORMATS) as image,
+        ):
+            if image.width * image.height > MOST_PIXELS:
+                raise Image.DecompressionBombError
+            return _in_8_bits(path, ImageOps.exif_transpose(image))  # also decodes it
+    except Image.DecompressionBombError as error:
+        raise UserError(
+            f"{path} claims a size over the limit of {MOST_PIXELS:,} pixels."
+        ) from error
     except UnidentifiedImageError as error:
         raise UserError(f"{path} is not an image in any of {', '.join(FORMATS)}.") from error
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+    except (OSError, ValueError, SyntaxError) as error:
         raise UserError(f"{path} cannot be decoded: {error}.") from error
+
+
+def _in_8_bits(path: Path, image: Any) -> Any:
+    """Pillow would clip deeper greys instead of scaling them."""
+    from PIL import Image
+
+    if image.mode[0] not in "IF":
+        return image
+    values = np.asarray(image)
+    if image.mode.startswith("I;16"):
+        values = values // 257
+    elif not (fits := np.isin(values, range(256))).all():
+        row, column = np.argwhere(~fits)[0]
+        raise UserError(
+            f"{path} has the pixel {values[row, column]:g} in row {row}, column {column}, and "
+            "does not say what is white. Save it with 8 or 16 bits, or as npz."
+        )
+    return Image.fromarray(values.astype(np.uint8))
 
 
 def _read_cifar(path: Path) -> tuple[list[Any], list[str]]:
@@ -128,8 +159,6 @@ def _pixels(image: Any, size: tuple[int, int] | None, grey: bool) -> HostArray:
     """Transparency is laid over white. Resizing keeps the proportions, and crops the centre."""
     from PIL import Image, ImageOps
 
-    if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip instead of scaling
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) // 257).astype(np.uint8))
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))

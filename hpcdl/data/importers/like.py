@@ -10,11 +10,11 @@ from hpcdl.data.importers.edf import EdfOptions, import_edf
 from hpcdl.data.importers.hdf5 import open_hdf5
 from hpcdl.data.importers.images import import_images
 from hpcdl.data.importers.npz import open_npz
+from hpcdl.data.importers.table import TABLES
 from hpcdl.data.manifest import Schema
 from hpcdl.data.preprocessing import ArraySettings, AudioSettings, EdfSettings
 from hpcdl.errors import UserError
 
-TABLES = {".csv", ".tsv", ".txt"}
 HDF5 = {".h5", ".hdf5", ".mat", ".nc"}
 
 

@@ -13,14 +13,16 @@ from pathlib import Path
 import numpy as np
 from numpy.lib import format as npy
 
-from hpcdl.data.importers.streams import ArrayStream
+from hpcdl.data.importers.streams import DEFLATE_RATIO, ArrayStream
 from hpcdl.errors import UserError
 from hpcdl.files import explained
 
+SHRINKAGE = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: DEFLATE_RATIO}  # at most
+
 
 class NpzFile:
-    def __init__(self, archive: zipfile.ZipFile, held: ExitStack) -> None:
-        self._archive, self._held = archive, held
+    def __init__(self, archive: zipfile.ZipFile, size: int, held: ExitStack) -> None:
+        self._archive, self._size, self._held = archive, size, held
 
     def names(self) -> list[str]:
         members = self._archive.namelist()
@@ -36,14 +38,17 @@ class NpzFile:
         except (ValueError, SyntaxError, tokenize.TokenError) as error:
             raise UserError(f"{name} has a damaged header ({error}).") from error
         if dtype.kind not in "biufSU":
+            why = (
+                " Python objects would have to be unpickled, which can run code." * dtype.hasobject
+            )
             raise UserError(
-                f"{name} has the type {dtype}. Save a plain array of numbers or text: "
-                "Python objects would have to be unpickled, which can run code."
+                f"{name} has the type {dtype}. Save a plain array of real numbers or text.{why}"
             )
         if math.prod(shape) * dtype.itemsize != member.file_size - stream.tell():
             raise UserError(f"{name} does not have the size that its header gives. Is it damaged?")
         shape = (shape[::-1] if transpose else shape) or (1,)
-        array = ArrayStream.from_bytes(name, shape, dtype, stream)
+        room = self._size * SHRINKAGE.get(member.compress_type, math.inf)
+        array = ArrayStream.from_bytes(name, shape, dtype, stream, room)
         if fortran_order == transpose:
             return array
         # Its rows are scattered through the file, so they cannot be streamed from a zip.
@@ -57,7 +62,7 @@ class NpzFile:
 def open_npz(path: Path) -> Iterator[NpzFile]:
     try:
         with explained("read", path), zipfile.ZipFile(path) as archive, ExitStack() as held:
-            yield NpzFile(archive, held)
+            yield NpzFile(archive, path.stat().st_size, held)
     except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
         raise UserError(
             f"{path} is not a whole npz file ({error}). Save it with numpy.savez."

@@ -21,10 +21,14 @@ def decimal_mark(cells: Iterable[str]) -> str | None:
         cell = cell.strip().translate(_PLAIN_SIGNS)
         if _COMMA.fullmatch(cell) and not _EITHER_WAY.fullmatch(cell):
             return ","
-        could_be_thousands = _GROUPED[","].fullmatch(cell)
-        if "." in cell and not could_be_thousands and parse_number(cell, ".") is not None:
+        if "." in cell and not has_thousands_points(cell) and parse_number(cell, ".") is not None:
             return "."
     return None
+
+
+def has_thousands_points(cell: str) -> bool:
+    """Whether the cell, like 1.234, would be a number in a file with decimal commas too."""
+    return "." in cell and bool(_GROUPED[","].fullmatch(cell.strip().translate(_PLAIN_SIGNS)))
 
 
 def parse_number(cell: str, mark: str | None) -> float | None:

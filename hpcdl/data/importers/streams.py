@@ -8,10 +8,12 @@ from typing import IO, Any
 import numpy as np
 
 from hpcdl.backends.base import HostArray, Shape
+from hpcdl.data.manifest import MOST_AXES
 from hpcdl.errors import UserError
 
 PIECE_BYTES = 8 << 20
 MOST_SAMPLE_BYTES = 1 << 30
+DEFLATE_RATIO = 1032  # the most that gzip and zip can shrink anything
 
 
 @dataclass(frozen=True)
@@ -25,18 +27,25 @@ class ArrayStream:
 
     @classmethod
     def from_bytes(
-        cls, name: str, shape: Shape, dtype: np.dtype[np.generic], stream: IO[bytes]
+        cls, name: str, shape: Shape, dtype: np.dtype[np.generic], stream: IO[bytes], room: float
     ) -> "ArrayStream":
+        """`room` is the most bytes that a file of its size could hold."""
+
+        def cut_short() -> UserError:
+            return UserError(
+                f"{name} is cut short: its header promises {shape[0]:,} samples. "
+                "Copy or download it again."
+            )
+
         def take(rows: int) -> HostArray:
             data = stream.read(rows * array.row_bytes)
             if len(data) < rows * array.row_bytes:
-                raise UserError(
-                    f"{name} is cut short: its header promises {shape[0]:,} samples. "
-                    "Copy or download it again."
-                )
+                raise cut_short()
             return np.frombuffer(data, dtype).reshape(rows, *shape[1:])
 
         array = cls(name, shape, dtype, take)
+        if shape[0] * array.row_bytes > room:
+            raise cut_short()
         return array
 
     @classmethod
@@ -54,6 +63,10 @@ class ArrayStream:
     def __post_init__(self) -> None:
         if not self.shape or min(self.shape) <= 0 or not self.dtype.itemsize:
             raise UserError(f"{self.name} holds no samples: its shape is {self.shape}.")
+        if len(self.shape) > MOST_AXES:
+            raise UserError(
+                f"{self.name} has {len(self.shape)} axes, over the limit of {MOST_AXES}."
+            )
         if self.row_bytes > MOST_SAMPLE_BYTES:
             raise UserError(
                 f"{self.name} claims samples of shape {self.shape[1:]}, which is over the limit "
@@ -64,8 +77,17 @@ class ArrayStream:
     def row_bytes(self) -> int:
         return math.prod(self.shape[1:]) * self.dtype.itemsize
 
-    def pieces(self) -> Iterator[HostArray]:
-        step = max(1, PIECE_BYTES // self.row_bytes)
+    def whole(self) -> HostArray:
+        if self.shape[0] * self.row_bytes > MOST_SAMPLE_BYTES:
+            raise UserError(
+                f"{self.name} claims the shape {self.shape}, which is over the limit of "
+                f"{MOST_SAMPLE_BYTES >> 30} GiB for a recording's labels."
+            )
+        return self.take(self.shape[0])
+
+    def pieces(self, labels: "ArrayStream | None" = None) -> Iterator[HostArray]:
+        """Small enough that as many rows of `labels` make a small piece too."""
+        step = max(1, PIECE_BYTES // max(self.row_bytes, labels.row_bytes if labels else 0))
         for start in range(0, self.shape[0], step):
             yield self.take(min(step, self.shape[0] - start))
 

@@ -4,19 +4,26 @@ import csv
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import partial
 from itertools import islice
 from pathlib import Path
+from typing import TextIO
 
 from hpcdl.errors import UserError, suggest
 from hpcdl.files import open_text
 
+TABLES = {".csv", ".tsv", ".txt"}
 DELIMITERS = ",;\t|"
 HEADER_WITHIN = 50  # rows; a title and notes may come first
+LONGEST_LINE = 1 << 22  # characters
 
 
 def tidy(cell: str) -> str:
-    cell = cell.strip()
-    return cell if cell.isascii() else unicodedata.normalize("NFC", cell.strip("\ufeff\u200b"))
+    """Runs of any kind of space become one, and an accent has one spelling."""
+    if not cell.isascii():
+        cell = unicodedata.normalize("NFC", cell.replace("\ufeff", "").replace("\u200b", ""))
+    return " ".join(cell.split())
 
 
 def _key(name: str) -> str:
@@ -28,12 +35,13 @@ class Table:
 
     def __init__(self, path: Path, required: Sequence[str]) -> None:
         self.path = path
-        starts = {each: list(islice(self._lines(each), HEADER_WITHIN)) for each in DELIMITERS}
-        if not starts[","]:
-            raise UserError(f"{path} is empty.")
+        with open_text(path) as file:
+            starts = {each: self._start(file, each) for each in DELIMITERS}
+        if not any(starts.values()):
+            raise UserError(f"{path} is empty, or starts with a cell that is too long to read.")
         headers = {each: _header(rows, required) for each, rows in starts.items()}
         self.delimiter = max(DELIMITERS, key=lambda each: headers[each][0])
-        _, self._header_line, cells = headers[self.delimiter]
+        _, self.header_line, cells = headers[self.delimiter]
         self.names = [tidy(cell) for cell in cells]
         for name in required:
             self.column(name)
@@ -44,11 +52,14 @@ class Table:
         found = exact or [i for i, each in enumerate(self.names) if _key(each) == _key(name)]
         if not found:
             raise UserError(
-                f"{self.path}, line {self._header_line}: the header has no column {name!r}. "
+                f"{self.path}, line {self.header_line}: the header has no column {name!r}. "
                 + suggest(name, filter(None, self.names))
             )
         if len(found) > 1:
-            raise UserError(f"{self.path} has {len(found)} columns named {name!r}. Rename some.")
+            raise UserError(
+                f"{self.path}, line {self.header_line}: the header has {len(found)} columns "
+                f"named {name!r}. Rename some."
+            )
         return found[0]
 
     def has(self, name: str) -> bool:
@@ -57,8 +68,8 @@ class Table:
     def rows(self) -> Iterator[tuple[int, list[str]]]:
         """Each row below the header that is not empty, with its line number."""
         width, header = len(self.names), list(map(_key, self.names))
-        for line, cells in self._lines(self.delimiter):
-            if line <= self._header_line:
+        for line, cells in self._records():
+            if line <= self.header_line:
                 continue
             if any(map(tidy, cells[width:])) or any(self.names[len(cells) :]):
                 raise UserError(
@@ -69,17 +80,48 @@ class Table:
                 continue  # files that were joined repeat their header
             yield line, cells[:width] + [""] * (width - len(cells))
 
-    def _lines(self, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    def _start(self, file: TextIO, delimiter: str) -> list[tuple[int, list[str]]]:
+        """The first rows, for as long as they can be read with this delimiter."""
+        file.seek(0)
+        reader = csv.reader(self._lines(file, []), delimiter=delimiter, skipinitialspace=True)
+        rows: list[tuple[int, list[str]]] = []
+        with suppress(csv.Error):
+            for cells in islice(filter(_is_filled, reader), HEADER_WITHIN):
+                rows.append((reader.line_num, cells))
+        return rows
+
+    def _records(self) -> Iterator[tuple[int, list[str]]]:
+        read = partial(csv.reader, delimiter=self.delimiter, skipinitialspace=True)
+        line = 1
+        taken: list[str] = []
         with open_text(self.path) as file:
-            reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True)
             try:
-                for cells in reader:
-                    if any(cell.strip("\x1a \t\xa0") for cell in cells):
-                        yield reader.line_num, cells
+                for cells in read(self._lines(file, taken)):
+                    if len(taken) > 1:  # a stray quote would swallow the rows below it
+                        next(read(taken, strict=True))
+                    if _is_filled(cells):
+                        yield line, cells
+                    line += len(taken)
+                    taken.clear()
             except csv.Error as error:
                 raise UserError(
-                    f"{self.path}, line {reader.line_num}: {error}. Is a quote left open?"
+                    f"{self.path}, line {line}: {error}. Is a quote left open?"
                 ) from error
+
+    def _lines(self, file: TextIO, taken: list[str]) -> Iterator[str]:
+        """Each line is also added to `taken`."""
+        for number, text in enumerate(iter(partial(file.readline, LONGEST_LINE + 1), ""), 1):
+            if len(text) > LONGEST_LINE:
+                raise UserError(
+                    f"{self.path}, line {number} is over the limit of {LONGEST_LINE:,} characters. "
+                    "Save so wide a table as npz."
+                )
+            taken.append(text)
+            yield text
+
+
+def _is_filled(cells: list[str]) -> bool:
+    return any(cell.strip("\x1a \t\xa0") for cell in cells)
 
 
 def _header(
@@ -93,8 +135,9 @@ def _header(
     wanted = set(map(_key, required))
 
     def merit(index: int) -> tuple[int, int]:
-        # One short of the usual width allows for the unnamed index column that pandas writes.
-        is_wide = filled[index] >= max(usual - 1, min(usual, 2))
+        # pandas writes an index column with no name.
+        has_index = filled[index] > 1 and not tidy(rows[index][1][0])
+        is_wide = filled[index] + has_index >= usual
         return len(wanted & set(map(_key, rows[index][1]))), is_wide
 
     best = max(range(len(rows)), key=merit)
