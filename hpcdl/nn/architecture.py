@@ -1,6 +1,8 @@
 """A network's shapes, and where each tensor lies in the flat state buffer. It holds no arrays."""
 
 import math
+import os
+import resource
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,6 +12,7 @@ import numpy as np
 
 from hpcdl.backends.base import Array, HostArray, Shape
 from hpcdl.config import SettingError
+from hpcdl.errors import UserError
 from hpcdl.nn.layers.base import Slot
 from hpcdl.nn.layers.chain import Chain
 
@@ -18,6 +21,7 @@ MOST_STATE = 1 << 32  # floats
 MOST_OUTPUTS = 1 << 28  # floats from one layer, for one sample or step
 MOST_LAYERS = 1000
 MOST_STEPS = 1 << 20  # that strides and windows along time may need for one output
+SERVER_COPIES = 3  # of the state: the first one, the centre, and a worker's push
 _UNREMARKABLE = [("activation", "linear"), ("padding", "same"), ("stride", 1), ("levels", 1)]
 
 
@@ -104,6 +108,11 @@ class Architecture:
         return flat[start : start + math.prod(shape)].reshape(*shape)
 
     def initial_state(self, seed: int) -> HostArray:
+        if (needed := SERVER_COPIES * 4 * self.state_size) > (memory := _host_memory()):
+            raise UserError(
+                f"the model's {self.state_size:,} numbers need at least {needed / 2**30:,.1f} GiB "
+                f"to train, and there are {memory / 2**30:,.1f}. Lower the layers' sizes."
+            )
         state = np.zeros(self.state_size, np.float32)
         random = np.random.default_rng(seed)
         for name, tensor in self.tensors.items():
@@ -130,6 +139,13 @@ def _check_depth(tables: Sequence[Mapping[str, Any]]) -> None:
         raise SettingError(
             "layers", f"are over the limit of {MOST_LAYERS:,}, counting each level of an LSTM."
         )
+
+
+def _host_memory() -> int:
+    """In bytes: what the machine has, or less under `ulimit -v`."""
+    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    allowed, _ = resource.getrlimit(resource.RLIMIT_AS)
+    return installed if allowed == resource.RLIM_INFINITY else min(installed, allowed)
 
 
 def _sides(shape: Shape) -> str:

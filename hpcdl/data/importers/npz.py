@@ -4,6 +4,7 @@ import math
 import shutil
 import tempfile
 import tokenize
+import warnings
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -34,8 +35,9 @@ class NpzFile:
         try:
             is_first = npy.read_magic(stream) == (1, 0)
             read_header = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
-            shape, fortran_order, dtype = read_header(stream)
-        except (ValueError, SyntaxError, tokenize.TokenError) as error:
+            with warnings.catch_warnings(action="ignore"):  # that Python 2 wrote it
+                shape, fortran_order, dtype = read_header(stream)
+        except (ValueError, TypeError, IndexError, SyntaxError, tokenize.TokenError) as error:
             raise UserError(f"{name} has a damaged header ({error}).") from error
         if dtype.kind not in "biufSU":
             why = (
@@ -46,7 +48,7 @@ class NpzFile:
             )
         if math.prod(shape) * dtype.itemsize != member.file_size - stream.tell():
             raise UserError(f"{name} does not have the size that its header gives. Is it damaged?")
-        shape = (shape[::-1] if transpose else shape) or (1,)
+        shape = tuple(map(int, shape[::-1] if transpose else shape)) or (1,)
         room = self._size * SHRINKAGE.get(member.compress_type, math.inf)
         array = ArrayStream.from_bytes(name, shape, dtype, stream, room)
         if fortran_order == transpose:
@@ -63,7 +65,7 @@ def open_npz(path: Path) -> Iterator[NpzFile]:
     try:
         with explained("read", path), zipfile.ZipFile(path) as archive, ExitStack() as held:
             yield NpzFile(archive, path.stat().st_size, held)
-    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, UnicodeError) as error:
         raise UserError(
             f"{path} is not a whole npz file ({error}). Save it with numpy.savez."
         ) from error

@@ -1,6 +1,7 @@
 """An array that is read from a file in pieces."""
 
 import math
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import IO, Any
@@ -41,6 +42,11 @@ class ArrayStream:
             data = stream.read(rows * array.row_bytes)
             if len(data) < rows * array.row_bytes:
                 raise cut_short()
+            if (
+                dtype.kind == "U"
+                and np.frombuffer(data, f"{dtype.str[0]}u4").max() > sys.maxunicode
+            ):
+                raise UserError(f"{name} has text that is not Unicode. Is it damaged?")
             return np.frombuffer(data, dtype).reshape(rows, *shape[1:])
 
         array = cls(name, shape, dtype, take)

@@ -126,10 +126,10 @@ def _is_filled(cells: list[str]) -> bool:
 
 def _header(
     rows: list[tuple[int, list[str]]], required: Sequence[str]
-) -> tuple[tuple[int, int], int, list[str]]:
+) -> tuple[tuple[int, ...], int, list[str]]:
     """How good the likeliest header is, its line and its cells."""
     if not rows:
-        return (0, 0), 0, []
+        return (), 0, []
     filled = [sum(map(bool, map(tidy, cells))) for _, cells in rows]
     usual = max(Counter(filled).items(), key=lambda item: (item[1], item[0]))[0]
     wanted = set(map(_key, required))
@@ -141,4 +141,6 @@ def _header(
         return len(wanted & set(map(_key, rows[index][1]))), is_wide
 
     best = max(range(len(rows)), key=merit)
-    return (merit(best)[0], filled[best]), *rows[best]
+    # Decimal commas split the rows too, but not the header.
+    alike = sum(len(cells) == len(rows[best][1]) > 1 for _, cells in rows[best:])
+    return (merit(best)[0], alike, filled[best]), *rows[best]
