@@ -10,6 +10,8 @@ from hpcdl.run.job import Request
 from hpcdl.run.preparation import prepare
 from tests.support import blobs
 
+LAYER = '[[layers]]\ntype = "connected"\n'
+
 
 def job(data, config=None, ranks=3, **overrides):
     request = Request(
@@ -72,14 +74,20 @@ def test_a_bad_setting_is_named(data, key, value, words):
     [
         ("[train]\nepochs = \n", "a.toml is not valid TOML: .*line 2"),
         ("[train]\nepocs = 1\n", "a.toml: train.epocs is not a setting"),
+        ("[train]\nseed = 1\n[Batch]\nsize = 1\n", "Did you mean batch. See line 3"),
+        ("[optimizer]\nlr = 0,05\n", "line 2.* Write numbers with a decimal point"),
+        ("[train]\ndevice = \u201ccpu\u201d\n", "line 2.* Write straight quotes"),
+        (f"{LAYER}size = 1\n# size = 2\n{LAYER}size = 0\n{LAYER}size = 1", "See line 7"),
+        (f"{LAYER}size = 1\n{LAYER}size = 2", "layers.1 gives .* See line 5"),
+        ('layers = [\n{ type = "flatten" },\n{ type = "conv1d" },\n]', "missing. See line 3"),
         ("", "a.toml: layers is missing"),
         ("[[layers]]\nsize = 1\n", "a.toml: layers.0.type is missing"),
         ("x = " + "[" * 5000, "not valid TOML"),
     ],
-    ids=range(5),
+    ids=range(11),
 )
 def test_a_bad_file_is_named(data, tmp_path, text, words):
-    (tmp_path / "a.toml").write_text(text)
+    (tmp_path / "a.toml").write_text(text, "utf-8")
     with pytest.raises(UserError, match=words):
         job(data, tmp_path / "a.toml")
 
