@@ -131,6 +131,8 @@ def test_a_hypnogram_table_gives_each_window_its_stage(tmp_path):
     for old, new, words in (",R", ",5", "the stage '5' is unknown"), ("90.5", "1:30", "seconds"):
         with pytest.raises(UserError, match=f"a.csv, line 4: .*{words}"):
             imported(tmp_path, *arguments, saved(tmp_path / "a.csv", text.replace(old, new)))
+    with pytest.raises(UserError, match=r"line 2: .* no thousands mark, not '0' and '1\.800'"):
+        imported(tmp_path, *arguments, saved(tmp_path / "a.csv", "onset;duration;stage\n0;1.800;W"))
 
 
 @pytest.mark.parametrize(
@@ -141,6 +143,7 @@ def test_a_hypnogram_table_gives_each_window_its_stage(tmp_path):
         ("a,y\n1,b\n".encode("utf-16-le"), "line 1 is not .* with a byte-order mark"),
         ('a,y\n1,b\n2,"c\n3,d\n', "line 3: .* Is a quote left open"),
         ('a,y\n1,"b\n2,c\n3,"d\n', "line 2: .* Is a quote left open"),
+        pytest.param('"a,y\n' + "1,b\n" * 40_000, "line 1: .* Is a quote left open", id="header"),
         ('a,y\n1,"b\nc"\nx,d\n', "line 4, column 'a'"),
         ("a;y\n5;b\n1.234;c\n", "line 3, column 'a': '1.234' .* --decimal"),
         ("a,y\n1,1.5\n2,inf\n3,2.5\n", "line 3, column 'y': 'inf' .* --task classify"),

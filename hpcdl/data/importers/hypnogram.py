@@ -8,7 +8,7 @@ from typing import TypeAlias
 import numpy as np
 
 from hpcdl.backends.base import HostArray
-from hpcdl.data.importers.numbers import decimal_mark, parse_number
+from hpcdl.data.importers.numbers import decimal_mark, has_thousands_points, parse_number
 from hpcdl.data.importers.table import Table, tidy
 from hpcdl.errors import UserError, some
 
@@ -68,10 +68,11 @@ def read_stage_table(path: Path, label_map: LabelMap) -> list[Annotation]:
     annotations: list[Annotation] = []
     for line, (*times, stage) in rows.items():
         onset, duration = (parse_number(cell, mark) for cell in times)
-        if onset is None or duration is None or duration < 0:
+        is_unclear = not mark and table.delimiter == ";" and any(map(has_thousands_points, times))
+        if onset is None or duration is None or duration < 0 or is_unclear:
             raise UserError(
-                f"{path}, line {line}: the onset and duration must be plain numbers of seconds, "
-                f"not {times[0]!r:.40} and {times[1]!r:.40}."
+                f"{path}, line {line}: the onset and duration must be numbers of seconds with no "
+                f"thousands mark, not {times[0]!r:.40} and {times[1]!r:.40}."
             )
         if not label_map.knows(stage):
             raise UserError(

@@ -38,7 +38,9 @@ class Table:
         with open_text(path) as file:
             starts = {each: self._start(file, each) for each in DELIMITERS}
         if not any(starts.values()):
-            raise UserError(f"{path} is empty, or starts with a cell that is too long to read.")
+            self.delimiter = DELIMITERS[0]
+            next(self._records(), None)  # says why, if there is a row that cannot be read
+            raise UserError(f"{path} is empty.")
         headers = {each: _header(rows, required) for each, rows in starts.items()}
         self.delimiter = max(DELIMITERS, key=lambda each: headers[each][0])
         _, self.header_line, cells = headers[self.delimiter]
