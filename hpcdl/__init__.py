@@ -11,7 +11,9 @@ if TYPE_CHECKING:
     from hpcdl.nn.layers.chain import Chain
     from hpcdl.nn.layers.registry import register_layer
     from hpcdl.run.training import train
-    from hpcdl.study.trained import load
+    from hpcdl.study.crossval import crossval
+    from hpcdl.study.report import report
+    from hpcdl.study.trained import TrainedModel, load
 
 __version__ = "0.1.0"
 __all__ = [
@@ -21,9 +23,12 @@ __all__ = [
     "Layer",
     "Settings",
     "ShardWriter",
+    "TrainedModel",
     "UserError",
+    "crossval",
     "load",
     "register_layer",
+    "report",
     "train",
 ]
 
@@ -35,9 +40,12 @@ _HOMES = {
     "Layer": "hpcdl.nn.layers.base",
     "Settings": "hpcdl.config",
     "ShardWriter": "hpcdl.data.writer",
+    "TrainedModel": "hpcdl.study.trained",
     "UserError": "hpcdl.errors",
+    "crossval": "hpcdl.study.crossval",
     "load": "hpcdl.study.trained",
     "register_layer": "hpcdl.nn.layers.registry",
+    "report": "hpcdl.study.report",
     "train": "hpcdl.run.training",
 }
 

@@ -60,6 +60,7 @@ def predict(
 ) -> None:
     """Write a run's prediction for each sample of a dataset, or of raw files.
 
+    Each row has the sample's source, group, position and truth, where known, and probabilities.
     WAV, FLAC, image, EDF, npz, HDF5 and CSV files are prepared as the training data was.
     """
     from hpcdl.study.predictions import write_predictions

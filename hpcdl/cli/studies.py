@@ -1,3 +1,113 @@
+"""`hpcdl crossval` and `hpcdl report`."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
 import click
 
-COMMANDS: tuple[click.Command, ...] = ()
+from hpcdl.cli.options import PATH, as_json, plugin
+from hpcdl.cli.training import _overrides
+from hpcdl.errors import HpcdlError, Interrupted, UserError
+from hpcdl.files import written_whole
+from hpcdl.mpi.launcher import current_launch, relaunch
+from hpcdl.run.signals import listen
+
+SUFFIXES = {
+    ".txt": "table",
+    ".json": "json",
+    ".csv": "csv",
+    ".md": "markdown",
+    ".tex": "latex",
+    ".html": "html",
+}
+
+
+class _Refusal(click.ClickException):
+    exit_code = UserError.exit_status
+
+
+@click.command()
+@click.argument("config", type=PATH)
+@click.option("--data", type=PATH, required=True, help="The dataset to split.")
+@click.option("--out", type=PATH, required=True, help="The study's folder, new or unfinished.")
+@click.option("--folds", type=click.IntRange(min=1), metavar="K", help="[default: 5]")
+@click.option("--seeds", type=click.IntRange(1, 1000), default=1, help="Runs of each fold.")
+@click.option("--splits", type=PATH, help="Another study's splits.json, or one of your own.")
+@click.option("--split-seed", type=click.IntRange(min=0), default=0, help="Deals other folds.")
+@click.option("--only", type=int, metavar="I", help="Just this one of the runs, counted from 0.")
+@click.option(
+    "--set",
+    "overrides",
+    multiple=True,
+    metavar="KEY=VALUE",
+    callback=_overrides,
+    help="Change a config key, as in --set validation.fraction=0.1.",
+)
+@click.option("-n", "ranks", type=click.IntRange(min=1), metavar="RANKS", help="As for train.")
+@click.option("--resume", is_flag=True, hidden=True, expose_value=False)  # it always does
+@plugin
+def crossval(ranks: int | None, **options: Any) -> None:
+    """Cross-validate: alone, with -n, or under mpirun or srun.
+
+    CONFIG is a TOML file, or a recipe's name. Folds are stratified, and by group where the dataset
+    has groups. The same command, run again, does only what is unfinished.
+    """
+    launched = current_launch().size
+    if ranks and launched == 1 and ranks > 1:
+        relaunch(ranks, sys.argv[1:])
+    listen()  # before the slow imports, and until the process ends
+    from hpcdl.study.crossval import crossval
+
+    try:
+        if ranks and launched not in (ranks, None):
+            raise UserError(f"-n asks for {ranks} ranks, but the launcher started {launched}.")
+        crossval(**options)
+    except Interrupted:
+        raise
+    except HpcdlError as error:  # every rank has it, and of click's errors only rank 0 speaks
+        kind = _Refusal if isinstance(error, UserError) else click.ClickException
+        raise kind(str(error)) from error
+
+
+@click.command()
+@click.argument("folders", type=PATH, nargs=-1, required=True, metavar="STUDY|RUN...")
+@click.option(
+    "--format",
+    "form",
+    type=click.Choice(list(SUFFIXES.values())),
+    help="[default: by the suffix of -o, or table]",
+)
+@click.option("-o", "--out", type=PATH, help=f"A file to write: {', '.join(SUFFIXES)}.")
+@click.option("--name", "names", multiple=True, help="For each row, in place of its folder.")
+@as_json
+@plugin
+def report(
+    folders: tuple[Path, ...],
+    form: str | None,
+    out: Path | None,
+    names: tuple[str, ...],
+    as_json: bool,
+) -> None:
+    """Put the test scores of studies and runs side by side, with intervals.
+
+    A study's scores are pooled over its folds. The HTML page also has learning curves, the
+    confusion matrix, examples, and what each worker did.
+    """
+    from hpcdl.study.report import report
+
+    if as_json and form not in (None, "json"):
+        raise UserError(f"--json and --format {form} disagree. Give one of them.")
+    form = "json" if as_json else form or SUFFIXES.get(out.suffix.lower() if out else ".txt")
+    if form is None:
+        raise UserError(f"{out} does not end in one of {', '.join(SUFFIXES)}. Give --format.")
+    text = report(*folders, format=form, names=names)
+    if out is None:
+        click.echo(text, nl=False)
+        return
+    with written_whole(out) as draft:
+        draft.write_text(text, encoding="utf-8")
+    click.echo(f"Wrote {out}.")
+
+
+COMMANDS: tuple[click.Command, ...] = (crossval, report)

@@ -81,6 +81,28 @@ class Dataset:
         y = self.store.read("y", self._stored(rows))
         return y if self._class_numbers is None else self._class_numbers[y]
 
+    def all_labels(self) -> HostArray | list[str]:
+        """Every sample's label, as a task's tally takes them."""
+        if self.schema.kind == "utterances":
+            return [each.text or "" for each in self.sequences]
+        return self.labels(np.arange(self.rows))
+
+    def truths(self) -> HostArray | None:
+        """Every sample's class name, targets or text. None if they are not of `schema`'s task."""
+        own, targets = self.manifest.schema, self.schema.targets
+        if (own.task, len(own.targets)) != (self.schema.task, len(targets)):
+            return None
+        if own.task == "transcribe":
+            return np.array(self.all_labels(), object)
+        y = self.store.read("y", self._stored(np.arange(self.rows)))
+        if own.task == "classify":
+            return np.asarray(np.array([*own.classes, ""])[y])  # -1 has no name
+        return y[:, [*map(own.targets.index, targets)]] if {*own.targets} == {*targets} else y
+
+    def per_sample(self, values: HostArray) -> HostArray:
+        """Each item's value, repeated for each of its samples."""
+        return values.repeat(self.lengths) if self.schema.kind == "recordings" else values
+
     def groups(self) -> HostArray:
         """Each item's index into the manifest's groups."""
         if self.is_sequences:
@@ -95,10 +117,12 @@ class Dataset:
         return hashlib.sha256(msgspec.json.encode(facts)).hexdigest()
 
     def origins(self) -> Iterator[tuple[str, int]]:
-        """Each stored sample's file, and its position in that."""
-        for source in self.manifest.sources:
-            count = 1 if self.schema.kind == "utterances" else source.rows
-            yield from ((source.name, position) for position in range(count))
+        """Each sample's file, and its position in that."""
+        is_whole = self.schema.kind == "utterances"
+        rows = self._stored(self.starts[:-1] if is_whole else np.arange(self.rows))
+        sources = np.searchsorted(self._source_starts, rows, side="right") - 1
+        names = (self.manifest.sources[index].name for index in sources.tolist())
+        return zip(names, (rows - self._source_starts[sources]).tolist(), strict=True)
 
     def conformed(self, schema: Schema, labelled: bool = True) -> Self:
         """This dataset with the class numbers and column order of a model's `schema`."""

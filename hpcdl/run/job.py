@@ -18,6 +18,14 @@ from hpcdl.run.model import Design
 
 
 @dataclass(frozen=True)
+class Fold:
+    """Which of one dataset's items to train on, and which to score."""
+
+    train: HostArray
+    scored: dict[Split, HostArray]
+
+
+@dataclass(frozen=True)
 class Request:
     config: ConfigSource
     data: Path
@@ -27,6 +35,7 @@ class Request:
     overrides: Mapping[str, Any]
     resume: bool = False
     init_from: Path | None = None
+    fold: Fold | None = None  # in place of `valid` and `test`
 
 
 @dataclass(frozen=True)

@@ -48,7 +48,10 @@ def _prepare(request: Request, config: Config, ranks: int, datasets: ExitStack) 
         raise UserError(f"{train.path} has only the class {some(schema.classes)}. It needs two.")
     given: dict[Split, Path | None] = {"valid": request.valid, "test": request.test}
     scored = {split: checked(path).conformed(schema) for split, path in given.items() if path}
-    if config.validation.fraction and "valid" not in scored:
+    if request.fold:
+        scored = {split: train.select(items) for split, items in request.fold.scored.items()}
+        train = train.select(request.fold.train)
+    elif config.validation.fraction and "valid" not in scored:
         train, scored["valid"] = hold_out(train, config.validation.fraction, config.train.seed)
 
     if config.validation.patience and "valid" not in scored:

@@ -40,14 +40,12 @@ class Scorer(ABC):
     def outputs(self, dataset: Dataset, start: int, stop: int) -> Any:
         """The last layer's outputs for a piece of the items, in their order."""
 
-    def labels(self, dataset: Dataset, start: int, stop: int) -> Any:
-        return dataset.labels(dataset.rows_of(start, stop))
-
     def score(
         self, dataset: Dataset, start: int, stop: int
     ) -> tuple[HostArray, list[tuple[str, str]]]:
         """A piece's tally and, for the first piece, some examples."""
-        results = self.outputs(dataset, start, stop), self.labels(dataset, start, stop)
+        labels = dataset.select(np.arange(start, stop)).all_labels()
+        results = self.outputs(dataset, start, stop), labels
         return self.task.tally(*results), [] if start else self.task.examples(*results)
 
     def _run(self, batch: Batch) -> HostArray:
@@ -123,9 +121,6 @@ class UtteranceScorer(Scorer):
         for first in range(0, len(order), lanes):
             outputs += self._run_lanes([inputs[index] for index in order[first : first + lanes]])
         return [outputs[place] for place in np.argsort(order)]
-
-    def labels(self, dataset: Dataset, start: int, stop: int) -> list[str]:
-        return [each.text or "" for each in dataset.sequences[start:stop]]
 
 
 SCORERS: dict[str, type[Scorer]] = {

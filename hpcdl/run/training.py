@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from hpcdl.config import ConfigSource
 from hpcdl.easgd.messages import Failed
 from hpcdl.files import PathLike
 from hpcdl.mpi.launcher import current_launch, load_mpi
@@ -32,11 +33,8 @@ def train(
     call this: rank 0 gets the summary and the others None, and a refusal is raised on all.
     A run that a signal or deadline stops raises `Interrupted`, and goes on with `resume`.
     """
-    if not isinstance(config, Mapping):
-        path = Path(config)
-        config = path if path.is_file() else recipes().get(str(config), path)
     request = Request(
-        config=config,
+        config=config_source(config),
         data=Path(data),
         out=Path(out),
         valid=None if valid is None else Path(valid),
@@ -46,17 +44,28 @@ def train(
         init_from=None if init_from is None else Path(init_from),
     )
     with listening():
-        outcome = _run(request, quiet)
+        return run(request, quiet)
+
+
+def config_source(config: PathLike | Mapping[str, Any]) -> ConfigSource:
+    """A recipe's name stands for its file, unless there is a file of that name."""
+    if isinstance(config, Mapping):
+        return config
+    path = Path(config)
+    return path if path.is_file() else recipes().get(str(config), path)
+
+
+def run(request: Request, quiet: bool) -> dict[str, Any] | None:
+    """Alone or as one of the launcher's ranks."""
+    launch = current_launch()
+    outcome: dict[str, Any] | Failed | None
+    if launch.size == 1:
+        outcome = run_alone(request, quiet)
+    else:
+        load_mpi()
+        from hpcdl.run.ranks import run_rank
+
+        outcome = run_rank(request, launch, quiet)
     if isinstance(outcome, Failed):
         raise outcome.error()
     return outcome
-
-
-def _run(request: Request, quiet: bool) -> dict[str, Any] | Failed | None:
-    launch = current_launch()
-    if launch.size == 1:
-        return run_alone(request, quiet)
-    load_mpi()
-    from hpcdl.run.ranks import run_rank
-
-    return run_rank(request, launch, quiet)

@@ -1,1 +1,1 @@
-"""Using what was trained: evaluation, prediction and descriptions."""
+"""Cross-validation, and using what was trained: evaluation, prediction and reports."""

@@ -30,7 +30,7 @@ class TrainedModel:
 
     def __init__(self, model: Model, device: Device = "cpu") -> None:
         self.schema = model.design.schema
-        self._model, self._task = model, model.design.task()
+        self._model, self.design, self.task = model, model.design, model.design.task()
         if device == "cuda" and model.design.architecture().needs_numpy:
             raise UserError('the device is "cuda", but a layer of yours needs NumPy arrays.')
         self._ops = open_backend("cpu" if model.design.architecture().needs_numpy else device)
@@ -44,42 +44,50 @@ class TrainedModel:
 
     def outputs(self, x: ArrayLike) -> HostArray:
         """The last layer's outputs, one row for each sample, step or output frame."""
-        with self._opened(x) as dataset:
+        with self.opened(x) as dataset:
             pieces = list(self._outputs(dataset))
         return pieces[0][0] if self.schema.kind == "utterances" else np.concatenate(pieces)
 
     def predict(self, x: ArrayLike | PathLike, channels: Sequence[str] = ()) -> HostArray:
         """Class names, targets in their own units, or texts. `x` may be a dataset or a raw file."""
-        with self._opened(x, channels) as dataset:
-            return np.concatenate([self._task.decode(each) for each in self._outputs(dataset)])
+        with self.opened(x, channels) as dataset:
+            return np.concatenate([self.task.decode(each) for each in self._outputs(dataset)])
+
+    def probabilities(self, x: ArrayLike | PathLike, channels: Sequence[str] = ()) -> HostArray:
+        """A row for each prediction: of each of `classes`, or for speech of the decoded text."""
+        with self.opened(x, channels) as dataset:
+            return np.concatenate([*map(self.task.probabilities, self._outputs(dataset))])
 
     def predictions(
         self, path: PathLike, channels: Sequence[str] = ()
     ) -> Iterator[tuple[str, int, Any]]:
         """Each sample's file, its position in that, and its prediction, in bounded memory."""
-        with self._opened(path, channels) as dataset:
-            guesses = (
-                guess for each in self._outputs(dataset) for guess in self._task.decode(each)
-            )
-            for origin, guess in zip(dataset.origins(), guesses, strict=True):
-                yield *origin, guess
+        with self.opened(path, channels) as dataset:
+            for piece, outputs in self.pieces(dataset):
+                for origin, guess in zip(piece.origins(), self.task.decode(outputs), strict=True):
+                    yield *origin, guess
 
     def evaluate(self, path: PathLike) -> Metrics:
         """In the same pieces as during training, so that the figures are the same."""
         with self._checked(Path(path), labelled=True) as dataset:
             scorer = self._scorer_for(dataset)
             tallies = (scorer.score(dataset, *piece)[0] for piece in _pieces(scorer, dataset))
-            return self._task.metrics(np.asarray(sum(tallies)))
+            return self.task.metrics(np.asarray(sum(tallies)))
+
+    def pieces(self, dataset: Dataset) -> Iterator[tuple[Dataset, Any]]:
+        """A few items at a time, with their outputs. The dataset must be conformed to `schema`."""
+        scorer = self._scorer_for(dataset)
+        for start, stop in _pieces(scorer, dataset):
+            yield dataset.select(np.arange(start, stop)), scorer.outputs(dataset, start, stop)
 
     def _outputs(self, dataset: Dataset) -> Iterator[Any]:
-        scorer = self._scorer_for(dataset)
-        return (scorer.outputs(dataset, *piece) for piece in _pieces(scorer, dataset))
+        return (outputs for _, outputs in self.pieces(dataset))
 
     def _scorer_for(self, dataset: Dataset) -> Scorer:
         longest = int(dataset.lengths.max()) if self.schema.kind == "utterances" else 1
         if self._scorer is None or longest > self._longest:
             self._longest = max(longest, 2 * self._longest)  # so that it is seldom made again
-            self._scorer = SCORERS[self.schema.kind](self._model.design, self._ops, self._longest)
+            self._scorer = SCORERS[self.schema.kind](self.design, self._ops, self._longest)
             self._ops.mirror(self._scorer.network.state).write(self._model.state)
         return self._scorer
 
@@ -90,7 +98,7 @@ class TrainedModel:
         return dataset.conformed(self.schema, labelled)
 
     @contextmanager
-    def _opened(self, x: Any, channels: Sequence[str] = ()) -> Iterator[Dataset]:
+    def opened(self, x: Any, channels: Sequence[str] = ()) -> Iterator[Dataset]:
         """Arrays and raw files go through a scratch dataset, as the training data did."""
         is_path = isinstance(x, str | Path)
         with tempfile.TemporaryDirectory() as folder:

@@ -54,6 +54,14 @@ class Task(ABC):
     def decode(self, outputs: Any) -> HostArray:
         """Predictions in the user's own labels or units."""
 
+    def probabilities(self, outputs: Any) -> HostArray:
+        """One row for each prediction: of each class, or of the decoded text, or else empty."""
+        return np.empty((len(outputs), 0))
+
+    def brief(self, tally: HostArray) -> HostArray:
+        """As much of a tally as the rates need."""
+        return tally
+
     def examples(self, outputs: Any, labels: Any) -> list[tuple[str, str]]:
         """A few truths beside their predictions, where those are worth reading."""
         return []

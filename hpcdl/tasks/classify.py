@@ -74,5 +74,11 @@ class Classify(Task):
             "confusion": confusion.astype(int).tolist(),
         }
 
+    def brief(self, tally: HostArray) -> HostArray:
+        return tally[: 1 + 3 * self.outputs]
+
+    def probabilities(self, outputs: HostArray) -> HostArray:
+        return np.asarray(np.exp(log_softmax(outputs.astype(np.float64))))
+
     def decode(self, outputs: HostArray) -> HostArray:
         return np.asarray(np.array(self.classes)[outputs.argmax(axis=1)])

@@ -77,6 +77,12 @@ class Transcribe(Task):
         texts = ("".join(self._alphabet[number] for number in path) for path in paths)
         return np.array([" ".join(text.split()) for text in texts], object)
 
+    def probabilities(self, outputs: Sequence[HostArray]) -> HostArray:
+        """Summed over all the paths that spell the decoded text."""
+        pairs = zip(outputs, self.decode(outputs), strict=True)
+        losses = [self._loss_of(scores, text) * max(len(text), 1) for scores, text in pairs]
+        return np.asarray(np.exp(-np.array(losses))[:, None])
+
     def examples(
         self, outputs: Sequence[HostArray], labels: Sequence[str]
     ) -> list[tuple[str, str]]:

@@ -1,0 +1,173 @@
+"""`hpcdl.crossval`: one run for each fold and seed."""
+
+import hashlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from hpcdl.config import Config, load_config
+from hpcdl.data.dataset import Dataset
+from hpcdl.errors import Interrupted, UserError, some
+from hpcdl.files import PathLike
+from hpcdl.mpi.launcher import current_launch
+from hpcdl.run.display import Display, printable
+from hpcdl.run.folder import read_summary
+from hpcdl.run.job import Request
+from hpcdl.run.preparation import prepare
+from hpcdl.run.series import in_step
+from hpcdl.run.signals import listening
+from hpcdl.run.training import config_source, run
+from hpcdl.study import folder
+from hpcdl.study.folder import PREDICTIONS, SCORES, Study, is_scored, is_study, run_folder
+from hpcdl.study.predictions import predictions_file
+from hpcdl.study.records import write_record
+from hpcdl.study.results import result_of
+from hpcdl.study.scores import score
+from hpcdl.study.splits import Side, Splits, Units, deal
+from hpcdl.study.splits_file import read_splits, write_splits
+from hpcdl.study.tables import terminal
+from hpcdl.study.trained import load
+
+USUAL_FOLDS = 5
+# They decide where and whether a run trains, not what it learns, so they may differ between jobs.
+FREE_KEYS = (
+    "checkpoint.",
+    "data.skip_short",
+    "easgd.base",
+    "train.device",
+    "train.threads",
+    "validation.tester",
+)
+
+
+def crossval(
+    config: PathLike | Mapping[str, Any],
+    data: PathLike,
+    out: PathLike,
+    *,
+    folds: int | None = None,
+    seeds: int = 1,
+    splits: PathLike | None = None,
+    split_seed: int = 0,
+    only: int | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    quiet: bool = False,
+) -> dict[str, Any] | None:
+    """Trains and scores whichever of the `folds` x `seeds` runs in `out` are unfinished.
+
+    Folds are by group where the dataset has groups, and stratified, or as in the file `splits`.
+    `only` is the number of the one run to train. The rest is as for `train`. Once every run is
+    finished, rank 0 returns what `report` gives as JSON. Otherwise the result is None.
+    """
+    like = Request(config_source(config), Path(data), Path(out), None, None, overrides or {})
+    schedule = _Schedule(like, folds, seeds, splits, split_seed, only, Display(quiet))
+    with listening():
+        for request in in_step(schedule.requests(), like):
+            try:
+                run(request, quiet)
+            except Interrupted as error:
+                raise Interrupted(str(error).replace(" with --resume", " to go on")) from error
+    return schedule.result
+
+
+@dataclass
+class _Schedule:
+    """Rank 0's part: all that happens before, between and after the runs."""
+
+    like: Request
+    folds: int | None
+    seeds: int
+    splits_file: PathLike | None
+    split_seed: int
+    only: int | None
+    display: Display
+    result: dict[str, Any] | None = None
+
+    def requests(self) -> Iterator[Request]:
+        """The runs that need training. Each must be finished before the next is asked for."""
+        config, out = load_config(self.like.config, self.like.overrides), self.like.out
+        with Dataset(self.like.data) as dataset:
+            dataset.store.check()
+            splits = self._splits(Units(dataset.conformed(dataset.schema)), config)
+            indices = self._indices(len(splits) * self.seeds)
+            wanted = Study(folds=len(splits), seeds=self.seeds, identity=_identity(config, splits))
+            if not is_study(out):
+                self._check(self._request(splits, config, indices[0]))
+                folder.create(out, wanted, partial(write_splits, splits))
+            runs = folder.join(out, wanted).runs(out)
+            for index in (each for each in indices if not is_scored(runs[each])):
+                request = self._request(splits, config, index)
+                self.display.line(f"{runs[index].name}: run {index + 1} of {len(runs)}")
+                if (read_summary(request.out) or {}).get("status") != "finished":
+                    yield request
+                _score(request.out, splits, index)
+                self.display.line("")
+        self._finish(runs)
+
+    def _splits(self, units: Units, config: Config) -> Splits:
+        if self.splits_file is None:
+            splits = deal(units, USUAL_FOLDS if self.folds is None else self.folds, self.split_seed)
+        else:
+            splits = read_splits(Path(self.splits_file), units)
+        if self.folds not in (None, len(splits)):
+            raise UserError(f"{self.splits_file} has {len(splits)} folds, not {self.folds}.")
+        if len(untested := np.flatnonzero((splits.sides != Side.TEST).all(axis=0))):
+            names = some(str(units.names[each]) for each in untested.tolist())
+            self.display.line(printable(f"Note: no fold tests these {units.noun}: {names}."))
+        return splits.with_validation(config.validation.fraction, self.split_seed)
+
+    def _indices(self, count: int) -> range:
+        if count < 1:
+            raise UserError("a study needs one seed or more.")
+        if self.only is None:
+            return range(count)
+        if not 0 <= self.only < count:
+            raise UserError(f"--only is {self.only}, but the runs are numbered 0 to {count - 1}.")
+        return range(self.only, self.only + 1)
+
+    def _request(self, splits: Splits, config: Config, index: int) -> Request:
+        seed, fold = divmod(index, len(splits))
+        out = run_folder(self.like.out, len(splits), index)
+        overrides = {**self.like.overrides, "train.seed": config.train.seed + seed}
+        return replace(
+            self.like, out=out, overrides=overrides, resume=out.exists(), fold=splits.fold(fold)
+        )
+
+    def _check(self, request: Request) -> None:
+        """A config that no run would take must not become the study's."""
+        # Where only MPI knows the number of ranks, assume enough for a tester.
+        prepare(request, current_launch().size or 3)
+
+    def _finish(self, runs: list[Path]) -> None:
+        out = self.like.out
+        if missing := sum(not is_scored(each) for each in runs):
+            self.display.line(f"{len(runs) - missing} of the {len(runs)} runs in {out} are done.")
+            return
+        folder.pool_predictions(out, runs)
+        result = result_of(out)
+        self.result = result.facts()
+        self.display.line(f"{terminal([result])}The predictions are in {out / PREDICTIONS}")
+
+
+def _score(run: Path, splits: Splits, index: int) -> None:
+    """The scores are written last, and mark the run as done."""
+    model, (seed, fold) = load(run), divmod(index, len(splits))
+    with predictions_file(model, run / PREDICTIONS, fold=fold, seed=seed) as write:
+        scores = score(model, splits.units, splits.fold(fold).scored["test"], write)
+    write_record(scores, run / SCORES, indent=0)
+
+
+def _identity(config: Config, splits: Splits) -> dict[str, Any]:
+    tables = msgspec.json.decode(msgspec.json.encode(config, order="sorted"))
+    layers = tables.pop("layers")
+    keys = {f"{name}.{k}": v for name, table in tables.items() for k, v in table.items()}
+    return {key: value for key, value in keys.items() if not key.startswith(FREE_KEYS)} | {
+        "layers": layers,
+        "data": splits.units.dataset.fingerprint(),
+        "folds or splits": hashlib.sha256(splits.sides.tobytes()).hexdigest(),
+    }

@@ -1,0 +1,87 @@
+"""A study's folder, which many jobs may share. docs/studies.md describes its files."""
+
+import csv
+import json
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+from msgspec import Meta
+
+from hpcdl.errors import UserError
+from hpcdl.files import explained, refuse_occupied, written_whole
+from hpcdl.study.records import Record, read_record, write_record
+
+STUDY, SPLITS, SCORES, PREDICTIONS = "study.json", "splits.json", "scores.json", "predictions.csv"
+
+
+class Study(Record, frozen=True, kw_only=True, tag="hpcdl-study"):
+    folds: Annotated[int, Meta(ge=1)]
+    seeds: Annotated[int, Meta(ge=1)]
+    identity: dict[str, Any]  # what all of its runs must share, by the key or option that sets it
+
+    def runs(self, folder: Path) -> list[Path]:
+        return [run_folder(folder, self.folds, index) for index in range(self.folds * self.seeds)]
+
+
+def run_folder(study: Path, folds: int, index: int) -> Path:
+    """Runs are numbered through the folds first, so that more seeds only add to the end."""
+    seed, fold = divmod(index, folds)
+    return study / f"fold-{fold}-seed-{seed}"
+
+
+def is_study(folder: Path) -> bool:
+    return (folder / STUDY).is_file()
+
+
+def is_scored(run: Path) -> bool:
+    return (run / SCORES).is_file()
+
+
+def read_study(folder: Path) -> Study:
+    return read_record(Study, folder / STUDY, "Restore it, or start a new study.")
+
+
+def create(folder: Path, study: Study, write_splits: Callable[[Path], None]) -> None:
+    """The folder appears whole, by one rename. Of jobs that race to make it, one does."""
+    try:
+        refuse_occupied(folder)
+        with written_whole(folder.resolve()) as draft:
+            write_splits(draft / SPLITS)
+            write_record(study, draft / STUDY)
+    except UserError:
+        if not is_study(folder):
+            raise
+
+
+def join(folder: Path, wanted: Study) -> Study:
+    """Refuses to mix runs of different settings, data or splits. Seeds may be added."""
+    study = read_study(folder)
+    for key in filter(study.identity.__contains__, wanted.identity):  # an upgrade may add keys
+        now, then = (json.dumps(each.identity.get(key)) for each in (wanted, study))
+        if now != then:
+            change = f"{key} = {then}, not {now}" if "." in key else f"other {key}"
+            raise UserError(
+                f"{folder} holds a study with {change}. Put that back, or choose another --out."
+            )
+    if wanted.seeds <= study.seeds:
+        return study
+    (folder / PREDICTIONS).unlink(missing_ok=True)
+    write_record(wanted, folder / STUDY)
+    return wanted
+
+
+def pool_predictions(folder: Path, runs: list[Path]) -> None:
+    with (
+        written_whole(folder / PREDICTIONS) as draft,
+        draft.open("w", newline="", encoding="utf-8") as pooled,
+    ):
+        for run in runs:
+            with (
+                explained("read", run / PREDICTIONS),
+                (run / PREDICTIONS).open(newline="", encoding="utf-8") as part,
+            ):
+                if run != runs[0]:
+                    next(csv.reader(part))  # the header, where a class's name may span lines
+                shutil.copyfileobj(part, pooled)

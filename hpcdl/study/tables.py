@@ -1,0 +1,138 @@
+"""Results side by side, as text. In every format, users' names stay text."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable, Sequence
+
+import msgspec
+from rich.cells import cell_len
+
+from hpcdl.run.display import printable
+from hpcdl.study.predictions import as_text
+from hpcdl.study.results import RATES, Result
+
+TITLES = {"macro_f1": "macro-F1", "mse": "MSE", "r2": "R2", "cer": "CER", "wer": "WER"}
+LATEX = {each: f"\\{each}" for each in "#$%&_{}"} | {
+    "\\": r"\textbackslash{}",
+    "^": r"\textasciicircum{}",
+    "~": r"\textasciitilde{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "`": r"\textasciigrave{}",
+}
+
+
+def title(rate: str) -> str:
+    return TITLES.get(rate, rate)
+
+
+def number(rate: str, value: float) -> str:
+    """Three places, except for an error in the user's units, which may be of any size."""
+    if rate != "mse":
+        return f"{value:.3f}"
+    return f"{value:,.0f}" if 1000 <= value < 1e9 else f"{value:#.4g}"
+
+
+def grid(results: Sequence[Result], plus_or_minus: str = "+/-") -> list[list[str]]:
+    """The header and a row for each result. Names are printable, but not yet escaped."""
+    rates = _rates(results)
+    rows = [["name", "samples", "folds", "seeds", *map(title, rates)]]
+    for each in results:
+        name = printable(each.name) + " (validation)" * bool(each.split == "valid" and each.metrics)
+        sizes = f"{each.metrics.get('samples', 0):,}", str(each.folds), str(each.seeds)
+        rows.append([name, *sizes, *(_cell(each, rate, plus_or_minus) for rate in rates)])
+    return rows
+
+
+def legend(results: Sequence[Result], plus_or_minus: str = "+/-") -> list[str]:
+    """The sentences that a table needs under it."""
+    lines = []
+    if units := {unit: 0 for each in results if each.intervals for unit in each.resampled}:
+        lines.append(f"In brackets: the 95% bootstrap interval over {' or '.join(units)}.")
+    if any(each.seed_deviation for each in results):
+        lines.append(f"After {plus_or_minus}: the standard deviation over seeds.")
+    return lines + [printable(f"{each.name}: {each.note}") for each in results if each.note]
+
+
+def terminal(results: Sequence[Result]) -> str:
+    return _lines(*map("  ".join, _aligned(grid(results))), "", *legend(results))
+
+
+def markdown(results: Sequence[Result]) -> str:
+    def text(name: str) -> str:
+        return re.sub(r"[\\`*_\[\]<>|~&$#@]", r"\\\g<0>", name)
+
+    header, *rows = _aligned([[text(name), *rest] for name, *rest in grid(results, "±")])
+    rule = ["-" * len(header[0]), *("-" * (len(each) - 1) + ":" for each in header[1:])]
+    table = (f"| {' | '.join(row)} |" for row in (header, rule, *rows))
+    return _lines(*table, "", text(" ".join(legend(results, "±"))))
+
+
+def latex(results: Sequence[Result]) -> str:
+    def text(name: str) -> str:
+        """The braces keep a leading [ or * from the line before, and -- from becoming a dash."""
+        return "{" + re.sub("-(?=-)", "-{}", name.translate(str.maketrans(LATEX))) + "}"
+
+    cells = [
+        [text(name), *(re.sub(r"(?<!\w)-(?=\d)", "$-$", each) for each in rest)]
+        for name, *rest in grid(results, r"$\pm$")
+    ]
+    header, *rows = (" & ".join(row) + r" \\" for row in _aligned(cells))
+    return _lines(
+        r"% Needs \usepackage{booktabs}.",
+        *(f"% {line}" for line in legend(results)),
+        r"\begin{tabular}{l" + "r" * (len(cells[0]) - 1) + "}",
+        *(r"\toprule", header, r"\midrule", *rows, r"\bottomrule"),
+        r"\end{tabular}",
+    )
+
+
+def as_csv(results: Sequence[Result]) -> str:
+    """Every number in full, in a column of its own."""
+    text, rates = io.StringIO(), _rates(results)
+    writer = csv.writer(text, lineterminator="\n")
+    columns = (rate + end for rate in rates for end in ("", "_low", "_high", "_sd"))
+    writer.writerow(["name", "split", "samples", "folds", "seeds", "loss", *columns])
+    for each in results:
+        get = each.metrics.get
+        row = [as_text(printable(each.name)), each.split, get("samples"), each.folds, each.seeds]
+        row.append(get("loss"))
+        for rate in rates:
+            row += get(rate), *each.intervals.get(rate, ("", "")), each.seed_deviation.get(rate)
+        writer.writerow(row)
+    return text.getvalue()
+
+
+def as_json(results: Sequence[Result]) -> str:
+    facts = [each.facts() for each in results]
+    return _lines(
+        msgspec.json.format(msgspec.json.encode(facts if facts[1:] else facts[0])).decode()
+    )
+
+
+def _rates(results: Sequence[Result]) -> list[str]:
+    return [rate for rate in RATES if any(rate in each.metrics for each in results)]
+
+
+def _cell(result: Result, rate: str, plus_or_minus: str) -> str:
+    if rate not in result.metrics:
+        return ""
+    cell = number(rate, result.metrics[rate])
+    if rate in result.seed_deviation:
+        cell += f" {plus_or_minus} {number(rate, result.seed_deviation[rate])}"
+    if rate in result.intervals:
+        cell += " ({}, {})".format(*(number(rate, each) for each in result.intervals[rate]))
+    return cell
+
+
+def _aligned(rows: list[list[str]]) -> Iterable[list[str]]:
+    """Names to the left, numbers to the right."""
+    first, *widths = (max(map(cell_len, column)) for column in zip(*rows, strict=True))
+    for name, *rest in rows:
+        yield [name + " " * (first - cell_len(name)), *map(str.rjust, rest, widths)]
+
+
+def _lines(*lines: str) -> str:
+    return "\n".join(lines).rstrip() + "\n"
