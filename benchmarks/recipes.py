@@ -1,10 +1,10 @@
 """Trains a recipe on public data with `mpiexec -n 3` on the CPU, and prints its score.
 
 \b
-an4     SOURCE is the an4 folder of github.com/cmusphinx/an4
-digits  SOURCE is the recordings folder of the Free Spoken Digit Dataset
-cifar   SOURCE holds train/CLASS/*.png and test/CLASS/*.png
-sleep   SOURCE holds the Sleep-EDF feature files, SC4*.npz
+an4             SOURCE is the an4 folder of github.com/cmusphinx/an4
+digits          SOURCE is the recordings folder of the Free Spoken Digit Dataset
+cifar           SOURCE holds train/CLASS/*.png and test/CLASS/*.png
+sleep-features  SOURCE holds the Sleep-EDF feature files, SC4*.npz; `sleep` is the same
 """
 
 import csv
@@ -13,15 +13,23 @@ import re
 import tempfile
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
 import numpy as np
 from common import hpcdl, processor
+from sklearn.metrics import accuracy_score, cohen_kappa_score, f1_score
 
 WORDS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 FOLDS = 5
+HOLD_OUT = "--set=validation.fraction=0.12"
+SCIKIT_LEARN = {
+    "accuracy": accuracy_score,
+    "macro_f1": partial(f1_score, average="macro"),
+    "kappa": cohen_kappa_score,
+}
 
 
 @dataclass
@@ -30,10 +38,9 @@ class Bench:
     options: list[str]
     validate: bool  # score held-out training data, and leave the test data alone
 
-    def train(self, recipe: str, name: str = "", *options: str) -> dict[str, Any]:
-        data, run = self.scratch / f"train{name}", self.scratch / f"run{name}"
-        scoring = f"--test={self.scratch / f'test{name}'}"
-        scoring = "--set=validation.fraction=0.12" if self.validate else scoring
+    def train(self, recipe: str, *options: str) -> dict[str, Any]:
+        data, run = self.scratch / "train", self.scratch / "run"
+        scoring = HOLD_OUT if self.validate else f"--test={self.scratch / 'test'}"
         arguments = "--data", data, "--out", run, scoring, "-n3", "--set=train.device=cpu"
         hpcdl("train", recipe, *arguments, *options, *self.options)
         summary = json.loads((run / "summary.json").read_text())
@@ -63,7 +70,7 @@ def digits(source: Path, bench: Bench) -> dict[str, Any]:
         rows["test" if int(take) < 5 else "train"].append((path, WORDS[int(digit)], take))
     for split, each in rows.items():
         bench.import_audio(split, each)
-    return bench.train("speech", "", "--set=train.epochs=15")
+    return bench.train("speech", "--set=train.epochs=15")
 
 
 def cifar(source: Path, bench: Bench) -> dict[str, Any]:
@@ -72,27 +79,31 @@ def cifar(source: Path, bench: Bench) -> dict[str, Any]:
     return bench.train("cnn")
 
 
-def sleep(source: Path, bench: Bench) -> dict[str, Any]:
-    nights, folds = sorted(source.glob("SC4*.npz")), []
-    for fold in range(FOLDS):
-        held = [night for night in nights if int(night.name[3:5]) % FOLDS == fold]
-        for split, files in ("train", sorted({*nights} - {*held})), ("test", held):
-            options = "--sequence", r"--group=SC4(\d\d)", "--trim-wake=60"
-            hpcdl("import", "npz", *files, *options, "-o", bench.scratch / f"{split}{fold}")
-        folds.append(bench.train("sleep-features", str(fold), f"--set=train.seed={fold}"))
-    confusion = np.sum([each["confusion"] for each in folds], axis=0)
-    total, true, predicted = confusion.sum(), confusion.sum(axis=1), confusion.sum(axis=0)
-    accuracy, by_chance = confusion.trace() / total, true @ predicted / total**2
-    return {
-        "samples": int(total),
-        "accuracy": accuracy,
-        "macro_f1": np.mean(2 * confusion.diagonal() / (true + predicted)),
-        "kappa": (accuracy - by_chance) / (1 - by_chance),
-        "seconds": sum(each["seconds"] for each in folds),
-    }
+def sleep_features(source: Path, bench: Bench) -> dict[str, Any]:
+    nights, study = bench.scratch / "nights", bench.scratch / "study"
+    options = "--sequence", r"--group=SC4(\d\d)", "--trim-wake=60"
+    hpcdl("import", "npz", *sorted(source.glob("SC4*.npz")), *options, "-o", nights)
+    arguments = "--data", nights, "--folds", FOLDS, "--out", study, "-n3", "--set=train.device=cpu"
+    hpcdl("crossval", "sleep-features", *arguments, *[HOLD_OUT] * bench.validate, *bench.options)
+    summaries = [json.loads(path.read_text()) for path in study.glob("*/summary.json")]
+    seconds = {"seconds": sum(each["train_seconds"] for each in summaries)}
+    if bench.validate:  # folds may share a validation subject, so their scores are not pooled
+        means = {k: np.mean([each["valid"][k] for each in summaries]) for k in SCIKIT_LEARN}
+        return {"samples": sum(each["valid"]["samples"] for each in summaries)} | means | seconds
+
+    print(hpcdl("report", study, "--name=sleep-features"))
+    pooled = json.loads(hpcdl("report", study, "--json"))["test"]
+    with (study / "predictions.csv").open(newline="") as file:
+        pairs = [(row["truth"], row["prediction"]) for row in csv.DictReader(file)]
+    gap = max(abs(score(*np.transpose(pairs)) - pooled[k]) for k, score in SCIKIT_LEARN.items())
+    print(f"scikit-learn's scores of the predictions file differ by at most {gap:.1e}.")
+    if not gap < 1e-12:
+        raise click.ClickException("the report disagrees with scikit-learn.")
+    return pooled | seconds
 
 
-STUDIES = {study.__name__: study for study in (an4, digits, cifar, sleep)}
+STUDIES = {study.__name__: study for study in (an4, digits, cifar)}
+STUDIES |= {"sleep-features": sleep_features, "sleep": sleep_features}
 
 
 @click.command(help=__doc__)
