@@ -127,13 +127,13 @@ def test_under_mpi_it_stops_goes_on_and_agrees_with_scikit_learn(tmp_path, data,
     study = tmp_path / "study"
     signal_in_the_second_run = """
         import os, signal
-        from hpcdl.run.reporter import Reporter
-        committed = Reporter.committed
-        def signalling(self, commit):
-            committed(self, commit)
-            if self._folder.path.name == "fold-1-seed-0" and commit.epochs > 1:
+        from hpcdl.run.folder import RunFolder
+        event = RunFolder.event
+        def signalling(self, kind, **fields):
+            event(self, kind, **fields)
+            if (self.path.name, kind) == ("fold-1-seed-0", "progress") and fields["epochs"] >= 1:
                 os.kill(os.getpid(), signal.SIGUSR1)
-        Reporter.committed = signalling
+        RunFolder.event = signalling
     """
     settings = "--set=train.epochs=20", "--set=batch.size=4"
     stopped = crossval(data, nights, study, *settings, ranks=3, before=signal_in_the_second_run)

@@ -55,6 +55,8 @@ def study(tmp_path_factory):
             writer.append_recording(x, y, group=f"{NASTY}{index}", source=f"@{index}<b>\r=1")
     overrides = {"validation.fraction": 0.2, "train.epochs": 2}
     api.crossval(TINY, folder / "nights", folder / "study", folds=2, seeds=2, overrides=overrides)
+    for path in folder.glob("study/*/events.jsonl"):  # as runs of earlier versions are
+        path.write_text(re.sub('.*"event":"load".*\n', "", path.read_text()))
     return folder / "study"
 
 
@@ -156,9 +158,8 @@ def test_the_page_shows_the_workers_load_of_a_resumed_run(tmp_path, study):
         return json.dumps({"event": "load", "time": 0, **fields}) + "\n"
 
     run = shutil.copytree(study / "fold-0-seed-0", tmp_path / "run")
-    earlier = [line for line in (run / "events.jsonl").open() if '"load"' not in line]
     lines = load(5, 500), load(10, 999), '{"event": "lo\n', load(9, 800, 4), load(9, 0, 0)
-    (run / "events.jsonl").write_text("".join([*earlier, *lines]))
+    (run / "events.jsonl").write_text((run / "events.jsonl").read_text() + "".join(lines))
 
     def drawn(draw):
         axes = Figure().add_subplot()

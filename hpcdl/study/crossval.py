@@ -39,7 +39,11 @@ FREE_KEYS = (
     "checkpoint.",
     "data.skip_short",
     "easgd.base",
+    "faults.",
+    "slurm.",
     "train.device",
+    "train.repeatable",
+    "train.tensorboard",
     "train.threads",
     "validation.tester",
 )

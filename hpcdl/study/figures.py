@@ -4,6 +4,7 @@ import io
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any
 
 import matplotlib
@@ -129,11 +130,11 @@ def _by_worker(
     for loads in filter(None, (each.course("load", "seconds") for each in histories)):
         if start:
             axes.axvline(start, color=GREY, linewidth=0.8, linestyle=":")
-        for load in loads:
-            span = start + max(load["seconds"] - load["interval"], 0), start + load["seconds"]
+        times = [start, *(start + load["seconds"] for load in loads)]
+        for load, span in zip(loads, pairwise(times), strict=True):
             for worker in load["workers"]:
                 points[worker["rank"]] += [(time, value(load, worker)) for time in span]
-        start += loads[-1]["seconds"]
+        start = times[-1]
         for line in points.values():
             line.append((start, None))
     for index, rank in enumerate(sorted(points)):
