@@ -27,7 +27,7 @@ th { color: #5b6472; font-weight: 600; border-bottom: 1px solid #8a919c }
 td { border-bottom: 1px solid #eceef1; print-color-adjust: exact }
 tr > :first-child, .texts td, .texts th { text-align: left }
 .texts td { white-space: normal; width: 50% }
-del, ins { background: #fde3d0; text-decoration: none; border-radius: 2px }
+del, ins { background: #fbc9a4; text-decoration: none; border-radius: 2px }
 summary { cursor: pointer; color: #0072b2 }
 @media (max-width: 760px) { .panels { grid-template-columns: 1fr } }
 """

@@ -37,7 +37,7 @@ def page(results: Sequence[Result]) -> str:
 
 def _section(result: Result) -> Element:
     histories = [History(run) for run in result.runs]
-    summaries = [read_summary(run) or {} for run in result.runs]
+    summaries = [*filter(None, map(read_summary, result.runs))]
     teams = sorted({f"{each['workers']} worker(s), {each['device']}" for each in summaries})
     samples, seconds = (sum(s[k] for s in summaries) for k in ("samples", "train_seconds"))
     facts = f"{samples:,} samples trained in {duration(seconds)}, on {' or '.join(teams)}."
@@ -99,15 +99,13 @@ def _examples(result: Result) -> Iterator[Element]:
         return
     if "cer" in result.metrics:
         rows = map(_compared, examples.truths, examples.predictions)
-        yield _panel(
-            "The first test transcripts", table([["true", "decoded"], *rows]), "wide texts"
-        )
+        yield _panel("Some test transcripts", table([["true", "decoded"], *rows]), "wide texts")
     elif "mse" in result.metrics:
-        caption = f"True and predicted target of the first {len(examples.truths)} test samples"
+        caption = f"True and predicted target of {len(examples.truths)} test samples"
         yield _chart(caption, partial(figures.targets, examples))
     else:
         draw = partial(figures.night, examples, result.metrics["classes"])
-        yield _chart(f"The first test recording: {PurePath(examples.source).name}", draw, WHOLE, 3)
+        yield _chart(f"A test recording: {PurePath(examples.source).name}", draw, WHOLE, 3)
 
 
 def _compared(truth: str, guess: str) -> list[Element]:

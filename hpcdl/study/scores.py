@@ -26,7 +26,7 @@ MOST_EXAMPLES = {"classify": 5000, "regress": 500, "transcribe": 8}
 
 
 class Examples(Struct, frozen=True):
-    """The first recording's class numbers, or the first texts or targets."""
+    """The longest recording's class numbers, or some texts or first targets."""
 
     source: str
     truths: list[Any]
@@ -71,11 +71,10 @@ def score(
 
     total: Any = 0
     tallies: dict[int, Any] = defaultdict(int)
-    examples = None
-    for piece, outputs in model.pieces(whole.select(items)):
+    tested = whole.select(items)
+    for piece, outputs in model.pieces(tested):
         also(piece, outputs)
         labels = piece.all_labels()
-        examples = examples or _examples(model, piece, labels, outputs)
         if is_regression:
             outputs = common.apply(model.design.target_scaling.undo(outputs))
         owners = piece.per_sample(bundles[units.of_items[piece.selection]])
@@ -92,7 +91,7 @@ def score(
         bundled=bundled,
         total=total.tolist(),
         tallies={str(k if bundled else units.names[k]): v.tolist() for k, v in tallies.items()},
-        examples=examples,
+        examples=_examples(model, tested),
     )
 
 
@@ -100,13 +99,16 @@ def _taken(values: HostArray | list[Any], places: HostArray) -> Any:
     return [values[place] for place in places] if isinstance(values, list) else values[places]
 
 
-def _examples(model: TrainedModel, piece: Dataset, labels: Any, outputs: Any) -> Examples | None:
-    source, count = next(piece.origins())[0], MOST_EXAMPLES[str(model.schema.task)]
-    if model.schema.task != "classify":
-        pair = labels[:count], model.task.decode(outputs[:count])
-    elif piece.is_sequences:
-        count = min(count, piece.lengths[0])
-        pair = labels[:count], outputs[:count].argmax(axis=1)
+def _examples(model: TrainedModel, tested: Dataset) -> Examples | None:
+    count = MOST_EXAMPLES[str(model.schema.task)]
+    if model.schema.kind == "recordings":
+        items = np.array([tested.lengths.argmax()])
+    elif model.schema.task != "classify":  # from all over, as the items may be sorted
+        items = np.unique(np.linspace(0, len(tested) - 1, count).astype(int))
     else:
         return None
-    return Examples(source, *(np.reshape(each, (len(each), -1))[:, 0].tolist() for each in pair))
+    ((piece, outputs),) = model.pieces(tested.select(items))
+    is_classes = model.schema.task == "classify"
+    pair = piece.all_labels(), outputs.argmax(axis=1) if is_classes else model.task.decode(outputs)
+    columns = (np.reshape(each, (len(each), -1))[:count, 0].tolist() for each in pair)
+    return Examples(next(piece.origins())[0], *columns)
