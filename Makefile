@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest -q --numprocesses=2 --dist=loadfile
 BUILD_INPUTS := pyproject.toml setup.py kernels/shared.h $(wildcard kernels/cpu/*)
 
 .PHONY: demo test test-openmpi lint cuda-standin gpu-check benchmark clean
@@ -9,12 +10,12 @@ demo: $(VENV)/.installed
 	$(BIN)/hpcdl demo
 
 test: $(VENV)/.test-tools
-	$(BIN)/python -m pytest -q
+	$(PYTEST)
 
 # The wheel goes into a folder of its own, as two MPIs cannot share an environment.
 OPENMPI := $(abspath build/openmpi)
 test-openmpi: $(VENV)/.test-tools $(OPENMPI)
-	MPI4PY_LIBMPI=$(OPENMPI)/lib/libmpi.so.40 $(BIN)/python -m pytest -q -m mpi
+	MPI4PY_LIBMPI=$(OPENMPI)/lib/libmpi.so.40 $(PYTEST) -m mpi
 
 lint: $(VENV)/.test-tools
 	$(BIN)/ruff check .

@@ -13,7 +13,7 @@ import pytest
 
 from hpcdl.mpi.launcher import hpcdl_command, srun_plugin
 from tests.conftest import lacking
-from tests.support import ROOT, events, eventually, refusal, succeeded, summary
+from tests.support import ROOT, events, eventually, hpcdl, refusal, succeeded, summary
 from tests.testbed import three_hosts
 
 pytestmark = pytest.mark.mpi
@@ -157,3 +157,18 @@ def test_the_job_script_for_cpu_nodes(slurm, data, tmp_path):
     wait_for_the_queue(slurm)
     assert summary(tmp_path / AWKWARD)["status"] == "finished"
     assert ranks_per_host(*events(tmp_path / AWKWARD, "start")) == [1, 1, 1]
+
+
+def test_a_study_as_a_job_array_does_only_what_is_unfinished(slurm, data, tmp_path):
+    study = tmp_path / AWKWARD
+    arguments = data / "small.toml", "--data", data / "train", "--out", study, "--folds=3"
+    submit = hpcdl_command("submit", *arguments, "--time=5", "--workers-per-node=2")
+    succeeded(hpcdl("crossval", *arguments, "--only=1"))
+    succeeded(slurm.run(*submit))
+    wait_for_the_queue(slurm)
+    logs = sorted(each.name.removeprefix(AWKWARD) for each in tmp_path.glob("*.log"))
+    assert logs == [".slurm-0.log", ".slurm-2.log"]
+    assert summary(study / "fold-2-seed-0")["workers"] == 2
+    assert json.loads(succeeded(hpcdl("report", study, "--json")))["test"]["samples"] == 1001
+    assert json.loads(succeeded(hpcdl("status", study, "--json")))["state"] == "finished"
+    assert "is done" in refusal(slurm.run(*submit))

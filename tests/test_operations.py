@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from hpcdl.cli.training import _overrides
+from hpcdl.cli.options import parse_overrides
 from hpcdl.cluster.slurm import parse_time
 from hpcdl.mpi.launcher import srun_plugin
 from tests.support import ROOT, hpcdl, refusal, run, succeeded, train
@@ -49,9 +49,9 @@ def test_users_text_stays_text(tmp_path):
     key, weights = "loss.class_weights", '{"a b\'$x" = 2.5, "c\\n" = 1}'
     options = f"--data={nasty}", f"--set={key}={weights}", "--set=schedule.steps=[0.1, 0.2]"
     words = words_run_by(succeeded(dry_run(*options, cwd=tmp_path)), tmp_path)
-    assert words[words.index("--data") + 1] == str(tmp_path / nasty)
+    assert words[words.index("--data") + 1] == nasty
     settings = [words[index + 1] for index, word in enumerate(words) if word == "--set"]
-    assert _overrides(None, None, settings) == {
+    assert parse_overrides(settings) == {
         key: {"a b'$x": 2.5, "c\n": 1},
         "schedule.steps": [0.1, 0.2],
     }

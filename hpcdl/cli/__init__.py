@@ -42,8 +42,9 @@ for command in (
     data.inspect,
     models.evaluate,
     models.predict,
-    *studies.COMMANDS,
-    *exporting.COMMANDS,
+    studies.crossval,
+    studies.report,
+    exporting.export,
 ):
     hpcdl.add_command(command)
 
@@ -62,7 +63,7 @@ def main() -> None:
             click.echo(f"The run was {error}", err=True)
         sys.exit(error.exit_status)
     except HpcdlError as error:
-        together = sys.argv[1:2] in (["train"], ["demo"])
+        together = sys.argv[1:2] in (["train"], ["crossval"], ["demo"])
         _fail(click.ClickException(str(error)), error.exit_status, on_every_rank=together)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from hpcdl.cli.options import PATH, _load_plugins, as_json, echo_json
+from hpcdl.cli.options import PATH, as_json, echo_json, load_plugins
 from hpcdl.cli.training import restarts_option, run_options
 from hpcdl.errors import Interrupted, UserError
 from hpcdl.run.signals import listen
@@ -19,6 +19,10 @@ COUNT = click.IntRange(min=1)
 @click.command()
 @run_options
 @click.option("--plugin", "plugins", multiple=True, metavar="FILE.py|MODULE", help="As for train.")
+@click.option("--folds", type=COUNT, metavar="K", help="Cross-validate, as a job array.")
+@click.option("--seeds", type=click.IntRange(1, 1000), default=1, help="As for crossval.")
+@click.option("--splits", type=PATH, help="As for crossval.")
+@click.option("--split-seed", type=click.IntRange(min=0), default=0, help="As for crossval.")
 @click.option("--nodes", type=COUNT, default=1, show_default=True)
 @click.option("--workers-per-node", type=COUNT, default=1, show_default=True)
 @click.option("--time", required=True, help="For each job, as 4h, 4:00:00 or in minutes.")
@@ -31,16 +35,30 @@ COUNT = click.IntRange(min=1)
 @click.option("--launcher", help="mpiexec, or srun's MPI plugin.  [default: the one that fits]")
 @restarts_option
 @click.option("--dry-run", is_flag=True, help="Print the script, and submit nothing.")
-def submit(dry_run: bool, **options: Any) -> None:
+def submit(plugins: tuple[str, ...], dry_run: bool, **options: Any) -> None:
     """Train under Slurm, requeueing until the run is finished.
 
     Account, partition, GPUs, cores and set-up lines can also stand in the config's [slurm] table.
     """
     from hpcdl.cluster.submission import submit
     from hpcdl.cluster.training_job import training_job
+    from hpcdl.config import SlurmSettings
+    from hpcdl.run.job import Request
 
-    _load_plugins(None, None, options["plugins"])
-    submission = training_job(check=not dry_run, **options)
+    def take(*names: str) -> dict[str, Any]:
+        return {name: options.pop(name) for name in names}
+
+    load_plugins(plugins)
+    request = Request(
+        **take("config", "data", "out", "valid", "test", "overrides", "resume", "init_from")
+    )
+    study = take("folds", "seeds", "splits", "split_seed")
+    if not study["folds"] and (study["seeds"] > 1 or study["splits"] or study["split_seed"]):
+        raise UserError("--seeds, --splits and --split-seed need --folds.")
+    flags = take(*SlurmSettings.__struct_fields__)
+    submission = training_job(
+        request, study if study["folds"] else {}, plugins, flags, not dry_run, **options
+    )
     if dry_run:
         click.echo(os.fsencode(submission.script()), nl=False)
     else:
@@ -50,9 +68,12 @@ def submit(dry_run: bool, **options: Any) -> None:
 @click.command(context_settings={"allow_interspersed_args": False})
 @restarts_option
 @click.option("--requeue", is_flag=True, help="Requeue this Slurm job if the run was stopped.")
+@click.option("--until", metavar="FILE", help="The command is done only once RUN has this file.")
 @click.argument("run", type=PATH)
 @click.argument("command", nargs=-1, required=True)
-def supervise(run: Path, command: tuple[str, ...], restarts: int, requeue: bool) -> None:
+def supervise(
+    run: Path, command: tuple[str, ...], restarts: int, requeue: bool, until: str | None
+) -> None:
     """Run a launcher, and restart it if ranks are killed. Job scripts use this.
 
     COMMAND must train into RUN, with --resume.
@@ -63,7 +84,7 @@ def supervise(run: Path, command: tuple[str, ...], restarts: int, requeue: bool)
     if requeue and "SLURM_JOB_ID" not in os.environ:
         raise UserError("--requeue works only inside a Slurm job.")
     try:
-        exit_status = supervisor.supervise(command, run, restarts)
+        exit_status = supervisor.supervise(command, run, restarts, until=until)
     except Interrupted:
         if not requeue:
             raise

@@ -69,6 +69,3 @@ def darknet(out: Path, weights: Path | None, **options: Any) -> None:
 
     click.echo("\n".join(import_darknet(out=out, weights=weights, **options)))
     click.echo(f"Wrote {out / 'config.toml'}{f' and the model in {out}' if weights else ''}.")
-
-
-COMMANDS: tuple[click.Command, ...] = (export,)

@@ -2,7 +2,9 @@
 
 import importlib.util
 import runpy
+import tomllib
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -18,7 +20,7 @@ def echo_json(value: object) -> None:
     click.echo(msgspec.json.format(msgspec.json.encode(value)).decode())
 
 
-def _load_plugins(context: object, option: object, names: tuple[str, ...]) -> None:
+def load_plugins(names: tuple[str, ...]) -> None:
     for name in names:
         if name.endswith(".py"):
             if not Path(name).is_file():
@@ -34,7 +36,38 @@ plugin = click.option(
     "--plugin",
     multiple=True,
     metavar="FILE.py|MODULE",
-    callback=_load_plugins,
+    callback=lambda context, option, names: load_plugins(names),
     expose_value=False,
     help="Python code to run first, which registers layers of your own.",
+)
+
+
+def parse_overrides(assignments: tuple[str, ...]) -> dict[str, Any]:
+    overrides = {}
+    for assignment in assignments:
+        key, equals, text = (part.strip() for part in assignment.partition("="))
+        if not key or not equals:
+            raise click.BadParameter(f"{assignment!r} is not KEY=VALUE, as in train.epochs=10.")
+        overrides[key] = _value(text)
+    return overrides
+
+
+def _value(text: str) -> Any:
+    """TOML, but forgiving: words need no quotes, and .5 is a number."""
+    try:
+        return tomllib.loads(f"value = {text}")["value"]
+    except (ValueError, RecursionError):
+        try:
+            return float(text)
+        except ValueError:
+            return {"true": True, "false": False}.get(text.lower(), text)
+
+
+set_option = click.option(
+    "--set",
+    "overrides",
+    multiple=True,
+    metavar="KEY=VALUE",
+    callback=lambda context, option, assignments: parse_overrides(assignments),
+    help="Change a config key, as in --set train.epochs=10.",
 )

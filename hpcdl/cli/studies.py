@@ -6,11 +6,11 @@ from typing import Any
 
 import click
 
-from hpcdl.cli.options import PATH, as_json, plugin
-from hpcdl.cli.training import _overrides
-from hpcdl.errors import HpcdlError, Interrupted, UserError
+from hpcdl.cli.options import PATH, as_json, plugin, set_option
+from hpcdl.cli.training import must_launch
+from hpcdl.errors import UserError
 from hpcdl.files import written_whole
-from hpcdl.mpi.launcher import current_launch, relaunch
+from hpcdl.mpi.launcher import relaunch
 from hpcdl.run.signals import listen
 
 SUFFIXES = {
@@ -23,10 +23,6 @@ SUFFIXES = {
 }
 
 
-class _Refusal(click.ClickException):
-    exit_code = UserError.exit_status
-
-
 @click.command()
 @click.argument("config", type=PATH)
 @click.option("--data", type=PATH, required=True, help="The dataset to split.")
@@ -36,14 +32,7 @@ class _Refusal(click.ClickException):
 @click.option("--splits", type=PATH, help="Another study's splits.json, or one of your own.")
 @click.option("--split-seed", type=click.IntRange(min=0), default=0, help="Deals other folds.")
 @click.option("--only", type=int, metavar="I", help="Just this one of the runs, counted from 0.")
-@click.option(
-    "--set",
-    "overrides",
-    multiple=True,
-    metavar="KEY=VALUE",
-    callback=_overrides,
-    help="Change a config key, as in --set validation.fraction=0.1.",
-)
+@set_option
 @click.option("-n", "ranks", type=click.IntRange(min=1), metavar="RANKS", help="As for train.")
 @click.option("--resume", is_flag=True, hidden=True, expose_value=False)  # it always does
 @plugin
@@ -53,21 +42,12 @@ def crossval(ranks: int | None, **options: Any) -> None:
     CONFIG is a TOML file, or a recipe's name. Folds are stratified, and by group where the dataset
     has groups. The same command, run again, does only what is unfinished.
     """
-    launched = current_launch().size
-    if ranks and launched == 1 and ranks > 1:
+    if ranks and must_launch(ranks):
         relaunch(ranks, sys.argv[1:])
     listen()  # before the slow imports, and until the process ends
     from hpcdl.study.crossval import crossval
 
-    try:
-        if ranks and launched not in (ranks, None):
-            raise UserError(f"-n asks for {ranks} ranks, but the launcher started {launched}.")
-        crossval(**options)
-    except Interrupted:
-        raise
-    except HpcdlError as error:  # every rank has it, and of click's errors only rank 0 speaks
-        kind = _Refusal if isinstance(error, UserError) else click.ClickException
-        raise kind(str(error)) from error
+    crossval(**options)
 
 
 @click.command()
@@ -108,6 +88,3 @@ def report(
     with written_whole(out) as draft:
         draft.write_text(text, encoding="utf-8")
     click.echo(f"Wrote {out}.")
-
-
-COMMANDS: tuple[click.Command, ...] = (crossval, report)

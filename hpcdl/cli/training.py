@@ -1,7 +1,6 @@
 """`hpcdl init`, `hpcdl train`, `hpcdl checkpoint` and `hpcdl demo`."""
 
 import sys
-import tomllib
 from collections.abc import Callable
 from itertools import count
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any
 
 import click
 
-from hpcdl.cli.options import PATH, plugin
+from hpcdl.cli.options import PATH, plugin, set_option
 from hpcdl.errors import UserError
 from hpcdl.mpi.launcher import current_launch, hpcdl_command, mpiexec_command, relaunch
 from hpcdl.recipes import recipe_path, recipes
@@ -25,41 +24,13 @@ def init(recipe: str) -> None:
     click.echo(recipe_path(recipe).read_text(encoding="utf-8"), nl=False)
 
 
-def _overrides(context: object, option: object, assignments: tuple[str, ...]) -> dict[str, Any]:
-    overrides = {}
-    for assignment in assignments:
-        key, equals, text = (part.strip() for part in assignment.partition("="))
-        if not key or not equals:
-            raise click.BadParameter(f"{assignment!r} is not KEY=VALUE, as in train.epochs=10.")
-        overrides[key] = _value(text)
-    return overrides
-
-
-def _value(text: str) -> Any:
-    """TOML, but forgiving: words need no quotes, and .5 is a number."""
-    try:
-        return tomllib.loads(f"value = {text}")["value"]
-    except (ValueError, RecursionError):
-        try:
-            return float(text)
-        except ValueError:
-            return {"true": True, "false": False}.get(text.lower(), text)
-
-
 _RUN_OPTIONS = (
     click.argument("config", type=PATH),
     click.option("--data", type=PATH, required=True, help="The dataset to train on."),
     click.option("--valid", type=PATH, help="Scored during training, to choose the best model."),
     click.option("--test", type=PATH, help="Scored at the end, on the best model."),
     click.option("--out", type=PATH, required=True, help="A new folder for the run."),
-    click.option(
-        "--set",
-        "overrides",
-        multiple=True,
-        metavar="KEY=VALUE",
-        callback=_overrides,
-        help="Change a config key, as in --set train.epochs=10.",
-    ),
+    set_option,
     click.option(
         "--resume", is_flag=True, help="Go on from the run's checkpoint, if it has begun."
     ),
@@ -83,6 +54,14 @@ def run_options(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
+def must_launch(ranks: int) -> bool:
+    """False in the ranks themselves, which get the same -n."""
+    launched = current_launch().size
+    if launched not in (ranks, 1, None):
+        raise UserError(f"-n asks for {ranks} ranks, but the launcher started {launched}.")
+    return launched == 1 and ranks > 1
+
+
 @click.command()
 @run_options
 @click.option(
@@ -100,10 +79,7 @@ def train(ranks: int | None, restarts: int, **options: Any) -> None:
     CONFIG is a TOML file, or a recipe's name.
     """
     listen()  # before the slow imports, and until the process ends
-    launched = current_launch().size
-    if ranks and launched not in (ranks, None):
-        if launched != 1:
-            raise UserError(f"-n asks for {ranks} ranks, but the launcher started {launched}.")
+    if ranks and must_launch(ranks):
         from hpcdl.cluster.supervisor import supervise
 
         command = [*mpiexec_command(ranks, survive_deaths=True), *hpcdl_command(*sys.argv[1:])]

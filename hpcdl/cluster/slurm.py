@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hpcdl.errors import HpcdlError, UserError
-from hpcdl.run.records import read_events
+from hpcdl.run.records import is_run, read_events
 
 TIMEOUT_SECONDS = 120
 IDLE_STARTS = 4  # in a row, after which a job is taken to be too short to get anywhere
@@ -90,8 +90,9 @@ def requeue(run: Path) -> None:
         job = "{SLURM_ARRAY_JOB_ID}_{SLURM_ARRAY_TASK_ID}".format_map(os.environ)
     if call("squeue", "--noheader", "--format=%T", f"--jobs={job}").strip() != "RUNNING":
         return
-    starts = [each["from_epoch"] for each in read_events(run) if each["event"] == "start"]
-    if starts[-IDLE_STARTS:] == starts[-1:] * IDLE_STARTS:
+    events = read_events(run) if is_run(run) else []
+    starts = [each["from_epoch"] for each in events if each["event"] == "start"]
+    if starts and starts[-IDLE_STARTS:] == starts[-1:] * IDLE_STARTS:
         raise HpcdlError(
             f"{IDLE_STARTS} starts in a row began at epoch {starts[-1]:.2f}, so the job is not "
             "requeued. Submit it again with --resume and more --time."

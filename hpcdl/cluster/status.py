@@ -9,12 +9,15 @@ from hpcdl.errors import UserError
 from hpcdl.run.checkpointer import checkpoint_paths
 from hpcdl.run.display import aligned, duration, metrics_line, printable
 from hpcdl.run.records import is_alive, is_run, read_events, read_summary
+from hpcdl.study.folder import is_scored, is_study, read_study
 
 SHARES = ("compute", "data", "score")
 ADVICE = {"killed": "It goes on from its last checkpoint with --resume."}
 
 
 def status_of(run: Path) -> dict[str, Any]:
+    if is_study(run):
+        return _status_of_study(run)
     alive = is_alive(run)  # first: a run that ends meanwhile then has its summary
     summary = read_summary(run) or {}
     finished = summary.get("status") == "finished"
@@ -31,6 +34,20 @@ def status_of(run: Path) -> dict[str, Any]:
     if error := summary.get("error"):
         status["error"] = error
     return status | _progress(run) if is_run(run) else status
+
+
+def _status_of_study(study: Path) -> dict[str, Any]:
+    jobs, runs = queued_jobs(study), {}
+    for run in read_study(study).runs(study):
+        state = status_of(run)["state"] if is_run(run) else "not begun"
+        runs[run.name] = "not scored" if state == "finished" and not is_scored(run) else state
+    states = set(runs.values())
+    state = "training" if "training" in states else "queued" if jobs else "unfinished"
+    return {
+        "state": "finished" if states == {"finished"} else state,
+        "slurm_job": jobs[0].id.partition("_")[0] if jobs else None,
+        "runs": runs,
+    }
 
 
 def _progress(run: Path) -> dict[str, Any]:
@@ -104,6 +121,7 @@ def describe(status: dict[str, Any]) -> list[str]:
     if "server_busy" in status:
         facts["server"] = f"{status['server_busy']:.0%} busy"
     lines = [printable(f"{name:<12}{text}") for name, text in facts.items()]
+    lines += [f"  {name}  {state}" for name, state in status.get("runs", {}).items()]
     return lines + (["", *_worker_table(status["workers"])] if "workers" in status else [])
 
 

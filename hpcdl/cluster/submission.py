@@ -3,8 +3,8 @@
 import math
 import shlex
 import string
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from importlib.resources import files
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from hpcdl.config import SlurmSettings
 from hpcdl.errors import UserError
 from hpcdl.files import explained
 from hpcdl.mpi.launcher import hpcdl_command, mpi_vendor, mpiexec_command, srun_plugin
+from hpcdl.study.folder import SCORES
 
 WARNING_SECONDS = 120  # before the job's end, or a quarter of a short job
 
@@ -31,6 +32,7 @@ class Submission:
     settings: SlurmSettings
     launcher: str | None
     restarts: int
+    array: Mapping[int, Path] = field(default_factory=dict)  # a study's runs, by task
 
     @property
     def ranks(self) -> int:
@@ -38,7 +40,11 @@ class Submission:
 
     @property
     def log(self) -> Path:
-        return self.out.with_name(f"{self.out.name}.slurm.log")
+        return self.out.with_name(self.out.name + self._log_suffix)
+
+    @property
+    def _log_suffix(self) -> str:
+        return ".slurm-%a.log" if self.array else ".slurm.log"  # %a is the task
 
     def script(self) -> str:
         template = files("hpcdl.jobs").joinpath("submit.template").read_text()
@@ -46,6 +52,7 @@ class Submission:
             directives="\n".join(self._directives()),
             setup="".join(f"{line}\n" for line in self.settings.setup),
             folder=shlex.quote(str(Path.cwd())),
+            runs=self._runs(),
             cores=self.settings.cores_per_worker,
             layout=f"{self.ranks - 1} workers, and one task more for the server, which mostly "
             "sleeps and takes no GPU.",
@@ -63,23 +70,35 @@ class Submission:
             "--comment": slurm.tag(self.out),
             "--account": settings.account,
             "--partition": settings.partition,
+            "--array": ",".join(map(str, self.array)) or None,
             "--nodes": self.nodes,
             "--ntasks-per-node": self.workers_per_node,
             "--cpus-per-task": settings.cores_per_worker,
             "--gres": f"gpu:{gpus}" if gpus else None,
             "--time": f"{hours}:{minutes:02}:00",
             "--signal": f"B:USR1@{min(WARNING_SECONDS, seconds // 4)}",
-            "--output": str(self.log).replace("%", "%%"),
+            "--output": str(self.out).replace("%", "%%") + self._log_suffix,
             "--open-mode": "append",
         }
         lines = [slurm.directive(*option) for option in options.items() if option[1] is not None]
         return lines + [slurm.directive(option) for option in ("--requeue", *settings.sbatch)]
 
+    def _runs(self) -> str:
+        """Sets $run."""
+        if not self.array:
+            return f"run={shlex.quote(str(self.out))}"
+        lines = [f"    [{task}]={shlex.quote(str(run))}" for task, run in self.array.items()]
+        return "\n".join(["runs=(", *lines, ")", "run=${runs[$SLURM_ARRAY_TASK_ID]}"])
+
     def _command(self) -> list[str]:
-        supervise = ["supervise", "--requeue", f"--restarts={self.restarts}", str(self.out)]
+        supervise = hpcdl_command("supervise", "--requeue", f"--restarts={self.restarts}")
+        supervise += [f"--until={SCORES}"] if self.array else []
         first, *rest = self.arguments
-        lines = [hpcdl_command(*supervise), *self._launcher(), hpcdl_command(*first), *rest]
-        return [shlex.join(words) for words in lines]
+        return [
+            f'{shlex.join(supervise)} "$run"',
+            *map(shlex.join, [*self._launcher(), hpcdl_command(*first), *rest]),
+            *(['--only "$SLURM_ARRAY_TASK_ID"'] if self.array else []),
+        ]
 
     def _launcher(self) -> list[list[str]]:
         """Ranks go round the nodes, so the first node gets the server and its share of workers."""

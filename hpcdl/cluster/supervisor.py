@@ -20,17 +20,24 @@ from hpcdl.run.records import EVENTS, SUMMARY, read_summary
 from hpcdl.run.signals import heard, listening
 
 POLL_SECONDS = 0.05
-LEAVING_SECONDS = 30.0  # that ranks get to end, once the summary is written
+LEAVING_SECONDS = 30.0  # that ranks get to end, once the outcome is written
 PR_SET_PDEATHSIG = 1
 
 
 def supervise(
-    command: Sequence[str], run: Path, restarts: int, to_resume: Sequence[str] = ()
+    command: Sequence[str],
+    run: Path,
+    restarts: int,
+    to_resume: Sequence[str] = (),
+    until: str | None = None,
 ) -> int:
-    """`command` trains into `run`, and goes on from its checkpoint once `to_resume` is added."""
+    """`command` trains into `run`, and goes on from its checkpoint once `to_resume` is added.
+
+    If it has work left after training, `until` names the file in `run` that it writes last.
+    """
     with listening():
         for attempt in range(1, restarts + 2):
-            outcome = _Attempt(run).make([*command, *(to_resume if attempt > 1 else ())])
+            outcome = _Attempt(run, until).make([*command, *(to_resume if attempt > 1 else ())])
             if isinstance(outcome, int):
                 return outcome
             if heard.names:
@@ -64,8 +71,8 @@ class _Watched:
 
 
 class _Attempt:
-    def __init__(self, run: Path) -> None:
-        self._run = run
+    def __init__(self, run: Path, until: str | None) -> None:
+        self._run, self._last_file = run, run / until if until else None
         self._events, self._summary = _Watched(run / EVENTS), _Watched(run / SUMMARY)
 
     def make(self, command: list[str]) -> int | str:
@@ -79,18 +86,26 @@ class _Attempt:
             self._watch(launcher)
         finally:
             _end(launcher)
-        summary = read_summary(self._run) if self._summary.is_fresh else None
-        if summary:
-            return str(summary["fault"]) if summary.get("fault") else int(summary["exit_status"])
+        if (outcome := self._outcome()) is not None:
+            return outcome
         if launcher.returncode == UserError.exit_status:
             return launcher.returncode
         return "a rank or the launcher was killed"
+
+    def _outcome(self) -> int | str | None:
+        """None until the run has ended in good order."""
+        if self._last_file and self._last_file.exists():
+            return 0
+        summary = read_summary(self._run) if self._summary.is_fresh else None
+        if not summary or (self._last_file and summary["status"] == "finished"):
+            return None
+        return str(summary["fault"]) if summary.get("fault") else int(summary["exit_status"])
 
     def _watch(self, launcher: subprocess.Popen[bytes]) -> None:
         warned, leaving = False, 0.0
         while launcher.poll() is None and leaving < LEAVING_SECONDS:
             time.sleep(POLL_SECONDS)
-            leaving += POLL_SECONDS if self._summary.is_fresh else 0
+            leaving += POLL_SECONDS if leaving or self._outcome() is not None else 0
             # Not before the run has begun: a rank that is still starting would die of the signal.
             if heard.names and not warned and self._events.is_fresh:
                 launcher.send_signal(signal.SIGUSR1)

@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import tomli_w
-from msgspec.structs import replace
+from msgspec.structs import replace as changed
 
 from hpcdl.cluster.submission import Submission
 from hpcdl.config import SlurmSettings, load_config
@@ -16,39 +17,36 @@ from hpcdl.run.job import Request
 from hpcdl.run.origin import with_origin
 from hpcdl.run.preparation import prepare
 from hpcdl.run.records import is_alive
+from hpcdl.study.crossval import unfinished_runs
+from hpcdl.study.folder import run_folder
 
 
 def training_job(
-    config: Path,
-    overrides: Mapping[str, Any],
-    resume: bool,
+    request: Request,
+    study: Mapping[str, Any],
     plugins: Sequence[str],
-    nodes: int,
-    workers_per_node: int,
-    time: str,
-    launcher: str | None,
-    restarts: int,
+    flags: dict[str, Any],
     check: bool,
-    **options: Any,
+    **sizes: Any,
 ) -> Submission:
-    flags = {key: options.pop(key) for key in SlurmSettings.__struct_fields__}
-    paths: dict[str, Any] = {
-        name: path.absolute() if path else None for name, path in options.items()
-    }
-    loaded = load_config(config_path(config), overrides)
-    settings = _with_flags(loaded.slurm, flags)
-    if settings.gpus_per_node and loaded.train.device == "auto":
-        overrides = {**overrides, "train.device": "cuda"}  # GPUs that were paid for must be used
-    request = Request(config_path(config), overrides=overrides, resume=resume, **paths)
+    """`study` has `crossval`'s options, and is empty for one run. `flags` are of [slurm]."""
+    assert isinstance(request.config, Path)
+    given, request = request.config, replace(request, config=config_path(request.config))
+    config = load_config(request.config, request.overrides)
+    settings = _with_flags(config.slurm, flags)
+    if settings.gpus_per_node and config.train.device == "auto":  # GPUs paid for must be used
+        request = replace(request, overrides={**request.overrides, "train.device": "cuda"})
+    paths = {name: getattr(request, name) for name in ("data", "valid", "test", "init_from", "out")}
     arguments = [
-        ["train", str(config.absolute() if config.is_file() else config), "--resume"],
-        *([f"--{name.replace('_', '-')}", str(path)] for name, path in paths.items() if path),
-        *(["--set", _assignment(key, value)] for key, value in overrides.items()),
+        ["crossval", str(given)] if study else ["train", str(given), "--resume"],
+        *([f"--{k.replace('_', '-')}", str(v)] for k, v in {**paths, **study}.items() if v),
+        *(["--set", f"{key}={_inline_toml(value)}"] for key, value in request.overrides.items()),
         *(["--plugin", name] for name in plugins),
     ]
-    submission = Submission(
-        arguments, request.out, nodes, workers_per_node, time, settings, launcher, restarts
-    )
+    submission = Submission(arguments, request.out.absolute(), settings=settings, **sizes)
+    submission.script()  # what it refuses must leave no study behind
+    if study:
+        return _as_array(submission, request, study, check)
     if check:
         if is_alive(request.out):
             raise UserError(f"{request.out} is in use by another job. Choose another --out.")
@@ -56,22 +54,30 @@ def training_job(
     return submission
 
 
+def _as_array(
+    submission: Submission, request: Request, study: Mapping[str, Any], check: bool
+) -> Submission:
+    if request.valid or request.test or request.init_from:
+        raise UserError("--folds splits --data, and so takes no --valid, --test or --init-from.")
+    tasks: Sequence[int] = range(study["folds"] * study["seeds"])
+    if check and not (tasks := unfinished_runs(request, submission.ranks, **study)):
+        raise UserError(f"every run of {request.out} is done. `hpcdl report` gives its scores.")
+    runs = {task: run_folder(submission.out, study["folds"], task) for task in tasks}
+    return replace(submission, array=runs)
+
+
 def _with_flags(settings: SlurmSettings, flags: dict[str, Any]) -> SlurmSettings:
     """A flag replaces the config's value, but adds to its lists."""
     for key in "setup", "sbatch":
         flags[key] = (*getattr(settings, key), *flags[key])
-    settings = replace(settings, **{k: v for k, v in flags.items() if v is not None})
+    settings = changed(settings, **{k: v for k, v in flags.items() if v is not None})
     gpus = str(settings.gpus_per_node)
     if not re.fullmatch(r"([\w.-]+:)?\d+", gpus):
         raise UserError(f"--gpus-per-node {gpus!r} is not a count, or a type and count as a100:4.")
     for option in settings.sbatch:
         if not option.startswith("-"):
             raise UserError(f"--sbatch {option!r} must start with a dash, as --qos=long does.")
-    return replace(settings, gpus_per_node=0) if gpus == "0" else settings
-
-
-def _assignment(key: str, value: Any) -> str:
-    return f"{key}={_inline_toml(value)}"
+    return changed(settings, gpus_per_node=0) if gpus == "0" else settings
 
 
 def _inline_toml(value: Any) -> str:

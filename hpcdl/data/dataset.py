@@ -10,6 +10,7 @@ import msgspec
 import numpy as np
 
 from hpcdl.backends.base import HostArray
+from hpcdl.data.importers.table import column_key
 from hpcdl.data.manifest import Schema, Source
 from hpcdl.data.preprocessing import check_alike
 from hpcdl.data.shards import ShardStore
@@ -136,10 +137,13 @@ class Dataset:
         if schema.features and mine.features and mine.features != schema.features:
             if self.is_sequences:
                 raise UserError(f"{self.path} must have the features {some(schema.features)}.")
-            place = {name.casefold(): index for index, name in enumerate(mine.features)}
-            if missing := [name for name in schema.features if name.casefold() not in place]:
+            place = {column_key(name): index for index, name in enumerate(mine.features)}
+            if missing := [name for name in schema.features if column_key(name) not in place]:
                 raise UserError(f"{self.path} lacks columns that the model takes: {some(missing)}.")
-            part._feature_order = [place[name.casefold()] for name in schema.features]
+            part._feature_order = [
+                mine.features.index(name) if name in mine.features else place[column_key(name)]
+                for name in schema.features
+            ]
         elif mine.shape != schema.shape:
             raise UserError(
                 f"{self.path} has inputs of shape {list(mine.shape)}, but the model takes "

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from hpcdl.errors import HpcdlError
 
-SHORTEST_NAP, LONGEST_NAP = 20e-6, 2e-3  # seconds
+SHORTEST_NAP, LONGEST_NAP = 20e-6, 4e-3  # seconds
 NAP_SHARE = 1 / 32  # of the time waited so far, which bounds how much a nap can add to it
 LONGEST_LAP = 1.0
 

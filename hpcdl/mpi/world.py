@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 import numpy as np
 from mpi4py import MPI
 
-from hpcdl.errors import HpcdlError, UserError
+from hpcdl.errors import HpcdlError, Interrupted, UserError
 from hpcdl.mpi.launcher import Launch, srun_plugin
 from hpcdl.mpi.link import Link
 from hpcdl.mpi.tree import Tree, split_levels
@@ -71,8 +71,8 @@ class World:
 
     def __init__(self, launch: Launch) -> None:
         if World.has_lost_ranks:
-            self.abandon(HpcdlError.exit_status)
-            raise HpcdlError("this job has lost ranks, and cannot begin another run.")
+            self.abandon(Interrupted.exit_status)
+            raise Interrupted("stopped, as this job has lost ranks. Run it again to go on.")
         _initialise(launch)
         self.rank, self.size = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
         self.name = f"rank {self.rank} on {socket.gethostname()}"

@@ -10,7 +10,7 @@ from hpcdl.easgd.roll import TREE
 from hpcdl.errors import HpcdlError
 from hpcdl.mpi.link import TransportError, next_caller
 from hpcdl.mpi.tree import Tree
-from hpcdl.mpi.waiting import Stopwatch, Unreachable, wait_until
+from hpcdl.mpi.waiting import Stopwatch, Unreachable, nap
 from hpcdl.mpi.world import World
 from hpcdl.run.wire import pack, unpack, unpack_all
 
@@ -24,18 +24,20 @@ class Ranks:
         assert tree
         self._world, self._tree = world, tree
         self._gathering: Stopwatch | None = None
-        self._caller = TREE
+        self._caller, self._last_order = TREE, time.monotonic()
         self._unreported: list[int] = []
         self.dead: set[int] = set()
 
     def send(self, rank: int, order: Order, payload: HostArray | None) -> None:
         with self._noting_deaths():
             self._world.link(rank).send(pack(order), payload)
+        self._last_order = time.monotonic()
 
     def broadcast(self, order: Order, payload: HostArray) -> None:
         self._gathering = Stopwatch()
         with self._noting_deaths():
             self._tree.broadcast(pack(order), payload)
+        self._last_order = time.monotonic()
 
     def private_state(self) -> dict[str, HostArray]:
         return {}
@@ -44,8 +46,10 @@ class Ranks:
         deadline = time.monotonic() + seconds
         with self._noting_deaths():
             if not self._unreported:
-                wait_until(lambda: self._has_caller(turn) or time.monotonic() > deadline)
-                return self._has_caller(turn)
+                while not self._has_caller(turn):
+                    if (now := time.monotonic()) > deadline:
+                        return False
+                    nap(now - self._last_order)
         return True
 
     def receive(self, inbox: HostArray) -> Reply | Gathered | Died:

@@ -8,7 +8,7 @@ from hpcdl.config import ConfigSource
 from hpcdl.easgd.messages import Failed
 from hpcdl.files import PathLike
 from hpcdl.mpi.launcher import current_launch, load_mpi
-from hpcdl.recipes import recipes
+from hpcdl.recipes import config_path
 from hpcdl.run.alone import run_alone
 from hpcdl.run.job import Request
 from hpcdl.run.signals import listening
@@ -48,11 +48,7 @@ def train(
 
 
 def config_source(config: PathLike | Mapping[str, Any]) -> ConfigSource:
-    """A recipe's name stands for its file, unless there is a file of that name."""
-    if isinstance(config, Mapping):
-        return config
-    path = Path(config)
-    return path if path.is_file() else recipes().get(str(config), path)
+    return config if isinstance(config, Mapping) else config_path(Path(config))
 
 
 def run(request: Request, quiet: bool) -> dict[str, Any] | None:

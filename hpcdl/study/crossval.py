@@ -16,14 +16,15 @@ from hpcdl.errors import Interrupted, UserError, some
 from hpcdl.files import PathLike
 from hpcdl.mpi.launcher import current_launch
 from hpcdl.run.display import Display, printable
-from hpcdl.run.folder import read_summary
 from hpcdl.run.job import Request
 from hpcdl.run.preparation import prepare
+from hpcdl.run.records import read_summary
 from hpcdl.run.series import in_step
 from hpcdl.run.signals import listening
 from hpcdl.run.training import config_source, run
 from hpcdl.study import folder
 from hpcdl.study.folder import PREDICTIONS, SCORES, Study, is_scored, is_study, run_folder
+from hpcdl.study.inspection import spelt_alike
 from hpcdl.study.predictions import predictions_file
 from hpcdl.study.records import write_record
 from hpcdl.study.results import result_of
@@ -79,6 +80,15 @@ def crossval(
     return schedule.result
 
 
+def unfinished_runs(
+    like: Request, ranks: int, folds: int, seeds: int, splits: Path | None, split_seed: int
+) -> list[int]:
+    """Makes the study, or checks it against these settings, and trains nothing."""
+    schedule = _Schedule(like, folds, seeds, splits, split_seed, None, Display())
+    with Dataset(like.data) as dataset:
+        return list(schedule.open(dataset, load_config(like.config, like.overrides), ranks)[2])
+
+
 @dataclass
 class _Schedule:
     """Rank 0's part: all that happens before, between and after the runs."""
@@ -94,17 +104,11 @@ class _Schedule:
 
     def requests(self) -> Iterator[Request]:
         """The runs that need training. Each must be finished before the next is asked for."""
-        config, out = load_config(self.like.config, self.like.overrides), self.like.out
+        config = load_config(self.like.config, self.like.overrides)
         with Dataset(self.like.data) as dataset:
-            dataset.store.check()
-            splits = self._splits(Units(dataset.conformed(dataset.schema)), config)
-            indices = self._indices(len(splits) * self.seeds)
-            wanted = Study(folds=len(splits), seeds=self.seeds, identity=_identity(config, splits))
-            if not is_study(out):
-                self._check(self._request(splits, config, indices[0]))
-                folder.create(out, wanted, partial(write_splits, splits))
-            runs = folder.join(out, wanted).runs(out)
-            for index in (each for each in indices if not is_scored(runs[each])):
+            # Where only MPI knows the number of ranks, assume enough for a tester.
+            splits, runs, unfinished = self.open(dataset, config, current_launch().size or 3)
+            for index in unfinished:
                 request = self._request(splits, config, index)
                 self.display.line(f"{runs[index].name}: run {index + 1} of {len(runs)}")
                 if (read_summary(request.out) or {}).get("status") != "finished":
@@ -113,11 +117,28 @@ class _Schedule:
                 self.display.line("")
         self._finish(runs)
 
+    def open(
+        self, dataset: Dataset, config: Config, ranks: int
+    ) -> tuple[Splits, list[Path], Iterator[int]]:
+        """Makes the study or joins it. Gives its splits, its runs, and which are left to do."""
+        dataset.store.check()
+        out, splits = self.like.out, self._splits(Units(dataset.conformed(dataset.schema)), config)
+        indices = self._indices(len(splits) * self.seeds)
+        wanted = Study(folds=len(splits), seeds=self.seeds, identity=_identity(config, splits))
+        if not is_study(out):
+            # A config that no run would take must not become the study's.
+            prepare(self._request(splits, config, indices[0]), ranks)
+            folder.create(out, wanted, partial(write_splits, splits))
+        runs = folder.join(out, wanted).runs(out)
+        return splits, runs, (index for index in indices if not is_scored(runs[index]))
+
     def _splits(self, units: Units, config: Config) -> Splits:
         if self.splits_file is None:
             splits = deal(units, USUAL_FOLDS if self.folds is None else self.folds, self.split_seed)
         else:
             splits = read_splits(Path(self.splits_file), units)
+        for note in spelt_alike("groups", units.dataset.manifest.groups):
+            self.display.line(printable(note))
         if self.folds not in (None, len(splits)):
             raise UserError(f"{self.splits_file} has {len(splits)} folds, not {self.folds}.")
         if len(untested := np.flatnonzero((splits.sides != Side.TEST).all(axis=0))):
@@ -141,11 +162,6 @@ class _Schedule:
         return replace(
             self.like, out=out, overrides=overrides, resume=out.exists(), fold=splits.fold(fold)
         )
-
-    def _check(self, request: Request) -> None:
-        """A config that no run would take must not become the study's."""
-        # Where only MPI knows the number of ranks, assume enough for a tester.
-        prepare(request, current_launch().size or 3)
 
     def _finish(self, runs: list[Path]) -> None:
         out = self.like.out

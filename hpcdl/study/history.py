@@ -1,24 +1,16 @@
 """What a run's events.jsonl tells of its course."""
 
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeAlias
 
-import msgspec
-
-from hpcdl.files import explained
-from hpcdl.run.folder import EVENTS
+from hpcdl.run.records import read_events
 
 Event: TypeAlias = dict[str, Any]
 
 
 class History:
     def __init__(self, run: Path) -> None:
-        self.name, self._events = run.name, list[Event]()
-        with explained("read", run / EVENTS), (run / EVENTS).open("rb") as file:
-            for line in file:
-                with suppress(msgspec.DecodeError):  # a killed job may leave half a line
-                    self._events.append(msgspec.json.decode(line, type=Event))
+        self.name, self._events = run.name, read_events(run)
 
     def events(self, kind: str, **wanted: str) -> list[Event]:
         fields = {"event": kind, **wanted}.items()

@@ -1,6 +1,7 @@
 """What `hpcdl inspect` tells about a dataset or a run: facts for JSON, and lines for people."""
 
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -52,9 +53,7 @@ def inspect_dataset(path: Path, checksums: bool = False) -> tuple[dict[str, Any]
         counts = zip(schema.classes, manifest.class_counts, strict=True)
         classes = some(f"{name} ({count:,})" for name, count in counts)
         lines.append(f"task: classify into {len(schema.classes)} classes: {classes}")
-        spellings = Counter(name.casefold().rstrip(".") for name in schema.classes)
-        if alike := [name for name in schema.classes if spellings[name.casefold().rstrip(".")] > 1]:
-            lines.append(f"Note: these are separate classes, though spelt alike: {some(alike)}")
+        lines += spelt_alike("classes", schema.classes)
     elif schema.task == "transcribe":
         lines.append(f"task: transcribe, with the alphabet {''.join(schema.classes)!r}")
     else:
@@ -66,8 +65,16 @@ def inspect_dataset(path: Path, checksums: bool = False) -> tuple[dict[str, Any]
         )
     for title, names in (("features", schema.features), ("groups", manifest.groups)):
         lines += [f"{len(names)} {title}: {some(names)}"] if names else []
+    lines += spelt_alike("groups", manifest.groups)
     lines += ["every checksum matches"] if checksums else []
     return facts, list(map(printable, lines))
+
+
+def spelt_alike(kind: str, names: Sequence[str]) -> list[str]:
+    keys = [name.casefold().rstrip(".") for name in names]
+    counts = Counter(keys)
+    alike = [name for name, key in zip(names, keys, strict=True) if counts[key] > 1]
+    return [f"Note: these are separate {kind}, though spelt alike: {some(alike)}"] if alike else []
 
 
 def _inspect_run(path: Path) -> tuple[dict[str, Any], list[str]]:

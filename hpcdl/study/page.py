@@ -12,7 +12,7 @@ from rapidfuzz.distance import Levenshtein
 
 from hpcdl import __version__
 from hpcdl.run.display import duration, printable
-from hpcdl.run.folder import read_summary
+from hpcdl.run.records import read_summary
 from hpcdl.study import figures
 from hpcdl.study.history import History
 from hpcdl.study.markup import document, table, tag

@@ -26,7 +26,7 @@ def tidy(cell: str) -> str:
     return " ".join(cell.split())
 
 
-def _key(name: str) -> str:
+def column_key(name: str) -> str:
     return " ".join(tidy(name).casefold().replace("_", " ").replace("-", " ").split())
 
 
@@ -51,7 +51,9 @@ class Table:
     def column(self, name: str) -> int:
         """A column's place, whatever its letter case and spacing."""
         exact = [index for index, each in enumerate(self.names) if each == name]
-        found = exact or [i for i, each in enumerate(self.names) if _key(each) == _key(name)]
+        found = exact or [
+            i for i, each in enumerate(self.names) if column_key(each) == column_key(name)
+        ]
         if not found:
             raise UserError(
                 f"{self.path}, line {self.header_line}: the header has no column {name!r}. "
@@ -65,11 +67,11 @@ class Table:
         return found[0]
 
     def has(self, name: str) -> bool:
-        return _key(name) in map(_key, self.names)
+        return column_key(name) in map(column_key, self.names)
 
     def rows(self) -> Iterator[tuple[int, list[str]]]:
         """Each row below the header that is not empty, with its line number."""
-        width, header = len(self.names), list(map(_key, self.names))
+        width, header = len(self.names), list(map(column_key, self.names))
         for line, cells in self._records():
             if line <= self.header_line:
                 continue
@@ -78,7 +80,7 @@ class Table:
                     f"{self.path}, line {line}: the row has {len(cells)} cells, but the header "
                     f"has {width}. Mend or remove the row."
                 )
-            if _key(cells[0]) == header[0] and list(map(_key, cells)) == header:
+            if column_key(cells[0]) == header[0] and list(map(column_key, cells)) == header:
                 continue  # files that were joined repeat their header
             yield line, cells[:width] + [""] * (width - len(cells))
 
@@ -134,13 +136,13 @@ def _header(
         return (), 0, []
     filled = [sum(map(bool, map(tidy, cells))) for _, cells in rows]
     usual = max(Counter(filled).items(), key=lambda item: (item[1], item[0]))[0]
-    wanted = set(map(_key, required))
+    wanted = set(map(column_key, required))
 
     def merit(index: int) -> tuple[int, int]:
         # pandas writes an index column with no name.
         has_index = filled[index] > 1 and not tidy(rows[index][1][0])
         is_wide = filled[index] + has_index >= usual
-        return len(wanted & set(map(_key, rows[index][1]))), is_wide
+        return len(wanted & set(map(column_key, rows[index][1]))), is_wide
 
     best = max(range(len(rows)), key=merit)
     # Decimal commas split the rows too, but not the header.
