@@ -118,6 +118,14 @@ def test_a_crash_or_a_refusal_is_not_restarted(data, tmp_path, fault, setting, s
     assert (result.returncode, "Restart" in result.stderr) == (status, False)
 
 
+def test_ranks_that_cannot_start_are_not_restarted(data, tmp_path):
+    command = scripted(data, tmp_path, "pass")
+    with (tmp_path / "fault.py").open("a") as file:
+        file.write("assert current_launch().size == 1, 'no such module here'")
+    result = run([*command, "-n2"])
+    assert (result.returncode, "Restart" in result.stderr) == (1, False)
+
+
 def test_workers_do_not_outlive_a_frozen_server(data, tmp_path):
     fault = f"if count == 9: os.kill(pid(0), {signal.SIGSTOP.value})"
     result = run([*mpiexec_command(3), *scripted(data, tmp_path, fault, "faults.silent_seconds=1")])

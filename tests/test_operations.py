@@ -80,7 +80,7 @@ def test_submit_checks_the_data_before_the_job_waits_in_the_queue(tmp_path):
 
 
 def test_slurms_forms_of_time():
-    forms = "90", "90:00", "1:30:00", "0-1:30", "0-1:30:0", "1h30m", "5400s"
+    forms = "90", "90:00", "1:30:00", "0-1:30", "0-1:30:0", "1h30m", "1H 30 m", "5400s"
     assert {parse_time(each) for each in forms} == {5400}
     assert parse_time("2-3") == parse_time("2d3h") == 51 * 3600
 

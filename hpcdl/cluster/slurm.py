@@ -42,8 +42,9 @@ def call(*command: str, text: str = "") -> str:
 
 def parse_time(text: str) -> int:
     """Seconds, from Slurm's forms or from those like 1h30m."""
-    if re.fullmatch(r"(\d+[dhms])+", text):
-        return sum(int(count) * UNITS[unit] for count, unit in re.findall(r"(\d+)(.)", text))
+    if re.fullmatch(r"( ?\d+ ?[dhms])+", text.lower()):
+        parts = re.findall(r"(\d+) ?(.)", text.lower())
+        return sum(int(count) * UNITS[unit] for count, unit in parts)
     if not re.fullmatch(r"(\d+-)?\d+(:\d+){0,2}", text):
         raise UserError(f"--time {text!r} is not a time such as 90 (minutes), 1:30:00, 2-0 or 4h.")
     counts = re.split("[-:]", text)

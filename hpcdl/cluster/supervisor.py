@@ -16,7 +16,7 @@ from pathlib import Path
 
 from hpcdl.errors import HpcdlError, Interrupted, UserError
 from hpcdl.files import explained
-from hpcdl.run.records import EVENTS, SUMMARY, read_summary
+from hpcdl.run.records import EVENTS, SUMMARY, is_run, read_summary
 from hpcdl.run.signals import heard, listening
 
 POLL_SECONDS = 0.05
@@ -90,7 +90,9 @@ class _Attempt:
             return outcome
         if launcher.returncode == UserError.exit_status:
             return launcher.returncode
-        return "a rank or the launcher was killed"
+        if launcher.returncode == HpcdlError.exit_status and not is_run(self._run):
+            return launcher.returncode  # it said why it could not start, and would say so again
+        return f"the ranks were killed (the launcher's status was {launcher.returncode})"
 
     def _outcome(self) -> int | str | None:
         """None until the run has ended in good order."""
