@@ -8,6 +8,7 @@ import math
 import time
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import click
 import numpy as np
@@ -28,7 +29,9 @@ from hpcdl.run.model import Design
 from hpcdl.run.trainer import Trainer
 
 CLASSES, TEXT, FRAMES = tuple("abcdefghij"), "abcdefghij" * 2, 272
+SMALL = {"layers.0.size": 256, "layers.1.size": 256, "batch.size": 32}  # of mlp
 SCHEMAS = {
+    "small": Schema((32,), "classify", CLASSES),
     "mlp": Schema((784,), "classify", CLASSES),
     "cnn": Schema((32, 32, 3), "classify", CLASSES),
     "cifar": Schema((32, 32, 3), "classify", CLASSES),
@@ -106,6 +109,18 @@ def peer_step(
     return step
 
 
+def products_alone(ops: Any, step: Callable[[], None]) -> Callable[[], None]:
+    """The floor: a step's matrix products, and nothing else."""
+    with mock.patch.object(ops, "matmul", wraps=ops.matmul) as spy:
+        step()
+
+    def products() -> None:
+        for arguments, options in spy.call_args_list:
+            ops.matmul(*arguments, **options)
+
+    return products
+
+
 def milliseconds(step: Callable[[], None], finish: Callable[[], object], count: int) -> float:
     start = time.perf_counter()
     for _ in range(count):
@@ -115,11 +130,8 @@ def milliseconds(step: Callable[[], None], finish: Callable[[], object], count: 
 
 
 def compare(recipe: str, ops: Any) -> str:
-    config, schema, random = (
-        load_config(recipe_path(recipe), {}),
-        SCHEMAS[recipe],
-        np.random.default_rng(0),
-    )
+    is_small, schema, random = recipe == "small", SCHEMAS[recipe], np.random.default_rng(0)
+    config = load_config(recipe_path("mlp" if is_small else recipe), SMALL if is_small else {})
     steps = {"samples": 1, "recordings": config.batch.length, "utterances": FRAMES}[schema.kind]
     lanes, scaling = config.batch.size, Scaling.identity()
     design = Design(config.layers, schema, scaling, scaling, longest_text=len(TEXT))
@@ -129,22 +141,24 @@ def compare(recipe: str, ops: Any) -> str:
         None if schema.kind == "samples" else np.full(lanes, steps),
         texts=[TEXT] * lanes * (schema.kind == "utterances"),
     )
-    trainer = Trainer(design, config.optimizer, ops, Capacity(lanes, steps), most_steps=1000)
+    trainer = Trainer(design, config.optimizer, ops, Capacity(lanes, steps), most_steps=1001)
     ops.mirror(trainer.network.state).write(design.architecture().initial_state(0))
     finish = torch.cuda.synchronize if ops.device == "cuda" else lambda: None
     sides = [
         (lambda: trainer.step(batch, 1e-5), trainer.take_losses),
         (peer_step(design, config.optimizer, batch, lanes, ops.device), finish),
     ]
-    slowest = max([milliseconds(*side, 2) for side in sides * 2][2:])
+    if recipe in ("small", "mlp") and ops.device == "cpu":
+        sides.append((products_alone(ops, sides[0][0]), finish))
+    slowest = max([milliseconds(*side, 2) for side in sides * 2][len(sides) :])
     count = min(math.ceil(1000 * SECONDS_PER_ROUND / slowest), 1000)
-    ours, theirs = np.transpose(
+    ours, theirs, *floor = np.transpose(
         [[milliseconds(*side, count) for side in sides] for _ in range(ROUNDS)]
     )
     return (
         f"{recipe:15} hpcdl {np.median(ours):7.2f} ms  PyTorch {np.median(theirs):7.2f} ms  "
         f"ratio {spread(theirs / ours, '.2f')}"
-    )
+    ) + "".join(f"  products alone {np.median(each):.2f} ms" for each in floor)
 
 
 @click.command(help=__doc__)
