@@ -72,8 +72,9 @@ def must_launch(ranks: int) -> bool:
     help="Start mpiexec with this many ranks: one server, the rest workers.",
 )
 @restarts_option
+@click.option("--trace", is_flag=True, help="Write RUN/trace.json, a timeline for Perfetto.")
 @plugin
-def train(ranks: int | None, restarts: int, **options: Any) -> None:
+def train(ranks: int | None, restarts: int, trace: bool, **options: Any) -> None:
     """Train a model: alone, with -n, or under mpirun or srun.
 
     CONFIG is a TOML file, or a recipe's name.
@@ -87,6 +88,8 @@ def train(ranks: int | None, restarts: int, **options: Any) -> None:
 
     from hpcdl.run import training
 
+    if trace:
+        options["overrides"]["train.trace"] = True
     training.train(**options)
 
 

@@ -23,6 +23,7 @@ class TrainSettings(Settings, frozen=True):
     threads: CountOrZero = 0  # per worker; 0 follows the cores that the rank has
     repeatable: bool = False  # ranks take turns, so that a seed gives the same bits
     tensorboard: bool = False
+    trace: bool = False  # write a timeline of all ranks
 
 
 class DataSettings(Settings, frozen=True):

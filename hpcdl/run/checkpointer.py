@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from hpcdl.run.checkpoint import Checkpoint, is_whole, save_checkpoint
 from hpcdl.run.folder import RunFolder
 from hpcdl.run.job import Job
 from hpcdl.run.records import is_run, read_summary
+from hpcdl.run.trace import Trace
 
 FOLDER, REQUEST = "checkpoints", "checkpoint-wanted"
 KEPT = 2
@@ -74,8 +76,9 @@ class Checkpointer:
         progress: Callable[[], Progress],
         private_state: Callable[[], dict[str, HostArray]],
         say: Callable[[str], None],
+        trace: Trace | None = None,
     ) -> None:
-        self._job, self._run, self._say = job, folder.path, say
+        self._job, self._run, self._say, self._trace = job, folder.path, say, trace
         self._progress, self._private_state = progress, private_state
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="hpcdl-checkpoint")
         self._writing: Future[str] | None = None
@@ -96,9 +99,10 @@ class Checkpointer:
 
     def save(self) -> None:
         """Copies the state at once, and writes it in the background."""
-        self.wait()
-        self._saved = time.monotonic()
-        self._writing = self._writer.submit(self._write, self._checkpoint(with_workers=True))
+        with self._traced(in_background=False):
+            self.wait()
+            self._saved = time.monotonic()
+            self._writing = self._writer.submit(self._write, self._checkpoint(with_workers=True))
 
     def save_now(self, with_workers: bool) -> None:
         self.wait()
@@ -112,6 +116,9 @@ class Checkpointer:
             except HpcdlError as error:
                 self._say(f"Warning: {error}. The checkpoint before it still holds.")
 
+    def _traced(self, in_background: bool) -> AbstractContextManager[None]:
+        return self._trace.checkpointing(in_background) if self._trace else nullcontext()
+
     def _checkpoint(self, with_workers: bool) -> Checkpoint:
         private = self._private_state() if with_workers else {}
         return Checkpoint(self._job.design, identity(self._job), self._progress(), private)
@@ -119,7 +126,8 @@ class Checkpointer:
     def _write(self, checkpoint: Checkpoint) -> str:
         earlier = checkpoint_paths(self._run)
         path = self._run / FOLDER / f"{int(earlier[0].stem) + 1 if earlier else 1:06d}.h5"
-        save_checkpoint(checkpoint, path)
+        with self._traced(in_background=True):
+            save_checkpoint(checkpoint, path)
         with explained("write", path.parent):
             whole = [each for each in earlier if is_whole(each)][: KEPT - 1]
             for stale in {*earlier} - {*whole}:

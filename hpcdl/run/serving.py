@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Sequence
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 from typing import Any, Protocol
 
 from hpcdl.backends import host_backend
@@ -25,6 +25,7 @@ from hpcdl.run.origin import Origin
 from hpcdl.run.placement import Placement
 from hpcdl.run.reporter import Reporter
 from hpcdl.run.scorer import SCORERS
+from hpcdl.run.trace import Trace
 
 TICK_SECONDS = 0.1
 DRAIN_SECONDS = 20.0  # well within the warning that a Slurm job gets
@@ -88,10 +89,13 @@ def serve(
     """The run's summary, or why it ended early. The workers are left waiting."""
     with closing(folder), Display(quiet) as display:
         reporter = Reporter(job, placements, folder, display)
-        checkpointer = Checkpointer(job, folder, server.progress, crew.private_state, reporter.say)
+        trace = Trace(folder.path, placements, reporter.say) if job.config.train.trace else None
+        checkpointer = Checkpointer(
+            job, folder, server.progress, crew.private_state, reporter.say, trace
+        )
         try:
             reporter.start(server)
-            _Service(job, server, crew, reporter, checkpointer).run()
+            _Service(job, server, crew, reporter, checkpointer, trace).run()
         except Unreachable as error:
             server.halt(str(error))
         except BaseException as error:
@@ -102,6 +106,9 @@ def serve(
             raise
         finally:
             checkpointer.wait()
+            if trace:
+                with suppress(HpcdlError):  # even its warning may find the disk full
+                    trace.flush()
         ending = server.failure or _stopped(server)
         try:
             if not ending:
@@ -127,9 +134,15 @@ def _stopped(server: Server) -> Failed | None:
 
 class _Service:
     def __init__(
-        self, job: Job, server: Server, crew: Crew, reporter: Reporter, checkpointer: Checkpointer
+        self,
+        job: Job,
+        server: Server,
+        crew: Crew,
+        reporter: Reporter,
+        checkpointer: Checkpointer,
+        trace: Trace | None,
     ) -> None:
-        self._server, self._crew = server, crew
+        self._server, self._crew, self._trace = server, crew, trace
         self._reporter, self._checkpointer = reporter, checkpointer
         self._alarm, self._takes_turns = Alarm(job.config.checkpoint), job.config.train.repeatable
         self._stopwatch, self._next_tick, self._drained_for = Stopwatch(), 0.0, 0.0
@@ -151,10 +164,12 @@ class _Service:
     def _serve_one(self) -> None:
         server, began = self._server, time.monotonic()
         called = self._crew.wait(TICK_SECONDS, server.roll.owing[0] if self._takes_turns else None)
-        self._reporter.load.server_waited += time.monotonic() - began
+        now = time.monotonic()
+        self._reporter.load.server_waited += now - began
         if called:
             message = self._crew.receive(server.centre.inbox)
-            self._perform(server.handle(message, time.monotonic()))
+            with self._trace.handling(message, now) if self._trace else nullcontext():
+                self._perform(server.handle(message, time.monotonic()))
             self._reporter.load.add(message)
 
     def _tick(self) -> None:
@@ -163,12 +178,16 @@ class _Service:
         self._crew.tick()
         self._perform(server.tick(seconds))
         self._reporter.tick(server)
+        if self._trace:
+            self._trace.flush()
         self._drained_for += seconds if server.interruption else 0
         if self._drained_for > DRAIN_SECONDS:
             server.halt("the leases that were out did not come in")
 
     def _perform(self, actions: list[Action]) -> None:
         for action in actions:
+            if self._trace:
+                self._trace.note(action)
             match action:
                 case Send():
                     self._crew.send(action.rank, action.order, action.payload)

@@ -46,6 +46,7 @@ FREE_KEYS = (
     "train.repeatable",
     "train.tensorboard",
     "train.threads",
+    "train.trace",
     "validation.tester",
 )
 

@@ -1,0 +1,116 @@
+"""A timeline of all ranks, in the Chrome trace format that Perfetto opens.
+
+The server draws all of it by its own clock, so hosts need not agree on the time: it knows when it
+gave each order, and the reply says how long the work took.
+"""
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from hpcdl.easgd.actions import Action, Broadcast, Lost, Send
+from hpcdl.easgd.messages import Died, Gathered, Lease, Push, Reply, Round, Score, Scored
+from hpcdl.errors import HpcdlError
+from hpcdl.files import explained
+from hpcdl.run.placement import Placement
+
+TRACE, EARLIER_TRACE = "trace.json", "trace-before.json"
+MOST_BYTES = 64 << 20
+SERVER = 0  # a worker's track is its rank
+
+
+class Trace:
+    """After each `flush` the file is whole, so a run that is killed leaves one that opens."""
+
+    def __init__(
+        self, run: Path, placements: Sequence[Placement], say: Callable[[str], None]
+    ) -> None:
+        self._path, self._say = run / TRACE, say
+        self._began = time.monotonic()
+        self._asked: dict[int, float] = {}
+        self._events: deque[dict[str, Any]] = deque()  # the checkpoints' thread appends too
+        self._size, self._has_ended = 0, False
+        names = {SERVER: "server"} | {p.rank: f"rank {p.rank} on {p.host}" for p in placements}
+        self._writer = len(names)
+        for track, name in (names | {self._writer: "checkpoint writer"}).items():
+            self._add("M", track, "thread_name", args={"name": name})
+
+    def note(self, action: Action) -> None:
+        """Just before it is performed."""
+        match action:
+            case Send(rank, Lease() | Score()):
+                self._asked[rank] = time.monotonic()
+            case Broadcast(Round(leases)):
+                self._asked |= dict.fromkeys(leases, time.monotonic())
+            case Lost(rank, how):
+                self._add("i", rank, how, ts=self._microseconds(time.monotonic()))
+
+    @contextmanager
+    def handling(self, message: Reply | Gathered | Died, called: float) -> Iterator[None]:
+        """`called` is when the server turned to the message."""
+        replies = message.replies if isinstance(message, Gathered) else [message]
+        answers = [reply for reply in replies if isinstance(reply, Push | Scored)]
+        for answer in answers:
+            self._draw_work(answer, self._asked.pop(answer.rank), called)
+        yield
+        now = time.monotonic()
+        self._draw(SERVER, type(message).__name__.lower(), called, now)
+        for answer in answers:
+            self._draw(answer.rank, "exchange", called, self._asked.get(answer.rank, now))
+
+    @contextmanager
+    def checkpointing(self, in_background: bool) -> Iterator[None]:
+        began = time.monotonic()
+        yield
+        self._draw(self._writer if in_background else SERVER, "checkpoint", began, time.monotonic())
+
+    def flush(self) -> None:
+        events = [self._events.popleft() for _ in range(len(self._events))]
+        if self._has_ended or not events:
+            return
+        try:
+            self._append(msgspec.json.encode(events))
+        except HpcdlError as error:
+            self._has_ended = True
+            self._say(f"Warning: {error}. The trace ends here.")
+
+    def _append(self, array: bytes) -> None:
+        if self._size + len(array) > MOST_BYTES:
+            raise HpcdlError(f"{self._path} has reached its limit of {MOST_BYTES >> 20} MiB")
+        with explained("write", self._path):
+            if self._size:
+                with self._path.open("r+b") as file:
+                    file.seek(self._size)
+                    file.write(b"," + array[1:])
+            else:
+                if self._path.exists():  # it shows what led to this restart
+                    self._path.replace(self._path.with_name(EARLIER_TRACE))
+                self._path.write_bytes(array)
+        self._size += len(array) - 1  # the next events overwrite the closing bracket
+
+    def _draw_work(self, answer: Push | Scored, asked: float, called: float) -> None:
+        if isinstance(answer, Push):
+            name, seconds = "train", answer.compute_seconds + answer.data_seconds
+            facts = {"samples": answer.samples, "loss": answer.loss}
+            facts["data_seconds"] = answer.data_seconds
+        else:
+            name, seconds, facts = "score", answer.seconds, {}
+        done = min(asked + seconds, called)  # the worker's clock may run a little fast
+        self._draw(answer.rank, name, asked, done, args=facts)
+        self._draw(answer.rank, "wait", done, called)
+
+    def _draw(self, track: int, name: str, start: float, stop: float, **more: Any) -> None:
+        first, last = self._microseconds(start), self._microseconds(stop)
+        self._add("X", track, name, ts=first, dur=last - first, **more)
+
+    def _add(self, phase: str, track: int, name: str, **more: Any) -> None:
+        # Perfetto takes thread 0 for the kernel's idle task.
+        self._events.append({"ph": phase, "pid": 1, "tid": track + 1, "name": name, **more})
+
+    def _microseconds(self, moment: float) -> int:
+        return round((moment - self._began) * 1e6)
