@@ -76,11 +76,12 @@ class ScheduleSettings(Settings, frozen=True):
     warmup: Fraction = 0.05  # of the whole run
     steps: tuple[Fraction, ...] = (0.5, 0.75)  # where in the run "step" applies `factor`
     factor: Positive = 0.1
+    tuned_for: CountOrZero = 0  # workers; with more, the rate and warm-up grow. 0 is never
 
 
 class EasgdSettings(Settings, frozen=True):
     mode: Literal["async", "sync"] = "async"
-    tau: Count = 4  # steps between exchanges
+    tau: Count | None = None  # steps between exchanges: 4, or fewer in a short run of many workers
     alpha: Annotated[float, Meta(gt=0, le=1)] | None = None  # async: 0.5; sync: 0.9 / workers
     base: Annotated[int, Meta(ge=2, le=2**20)] = 4  # the broadcast tree's fan-out
 

@@ -14,6 +14,7 @@ from hpcdl.data.manifest import Schema
 from hpcdl.data.plans import Plan, plan_for
 from hpcdl.easgd.centre import elastic_strength
 from hpcdl.easgd.messages import Split
+from hpcdl.easgd.pace import Pace, pace_for
 from hpcdl.run.model import Design
 
 
@@ -84,6 +85,9 @@ class Job:
     @property
     def alpha(self) -> float:
         return elastic_strength(self.config.easgd, len(self.workers))
+
+    def pace(self) -> Pace:
+        return pace_for(self.config, len(self.workers), self.plan().spans(0)[-1].stop)
 
     def plan(self) -> Plan:
         return plan_for(self.config, self.train.items, self.train.lengths, self.row_bytes)

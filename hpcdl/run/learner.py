@@ -4,6 +4,7 @@ import time
 from contextlib import ExitStack
 
 import numpy as np
+from msgspec.structs import replace as changed
 
 from hpcdl.backends.base import Array, Backend, HostArray
 from hpcdl.data.batchers import BATCHERS
@@ -21,7 +22,8 @@ class JobLearner:
 
     def __init__(self, job: Job, ops: Backend, trains: bool, cleanup: ExitStack) -> None:
         self.ops = ops
-        self._config = config = job.config
+        config, pace = job.config, job.pace()
+        self._lr, self._schedule = pace.lr, changed(config.schedule, warmup=pace.warmup)
         design, schema = job.design, job.design.schema
         self._architecture = design.architecture()
         self.parameter_size = self._architecture.parameter_size
@@ -35,7 +37,7 @@ class JobLearner:
             batcher = BATCHERS[config.batch.batcher]
             self._batcher = batcher(dataset, plan, design.input_scaling, config.augment)
             cleanup.callback(self._batcher.close)
-            steps = min(config.easgd.tau, plan.longest_span)
+            steps = min(pace.tau, plan.longest_span)
             capacity = Capacity(plan.lanes, plan.steps)
             self._trainer = Trainer(design, config.optimizer, ops, capacity, steps)
             self.state = self._trainer.network.state
@@ -45,7 +47,7 @@ class JobLearner:
         for done, index in enumerate(range(lease.start, lease.stop)):
             # Taken in mid-batch, so that neither the first rate nor the last is 0.
             progress = lease.progress + (done + 0.5) * lease.progress_per_batch
-            rates.append(self._config.optimizer.lr * rate_factor(self._config.schedule, progress))
+            rates.append(self._lr * rate_factor(self._schedule, progress))
             asked = time.perf_counter()
             batch = self._batcher.batch(lease.epoch, index)
             waits.append(time.perf_counter() - asked)

@@ -28,6 +28,10 @@ from hpcdl.tasks.transcribe import frames_needed
 def prepare(request: Request, ranks: int) -> Job:
     """Raises a UserError for anything wrong with config or data. It writes nothing."""
     config = load_config(request.config, request.overrides)
+    given = request.overrides.keys()
+    if given & {"optimizer.lr", "schedule.warmup"} and "schedule.tuned_for" not in given:
+        # What is set for one run is meant for that run's workers.
+        config = changed(config, schedule=changed(config.schedule, tuned_for=0))
     check_folder(request.out, request.resume)
     try:
         with ExitStack() as datasets:

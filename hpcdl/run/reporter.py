@@ -10,6 +10,7 @@ import msgspec
 
 from hpcdl.easgd.actions import Committed, Lost, Report, Returned
 from hpcdl.easgd.messages import Failed
+from hpcdl.easgd.pace import shortage
 from hpcdl.easgd.scoring import CentreSnapshot, Evaluated
 from hpcdl.easgd.server import Server
 from hpcdl.errors import Interrupted
@@ -63,14 +64,18 @@ class Reporter:
         self._since_line = _Interval(server.train_seconds)
         if server.scoring.best:  # the file may be from after the checkpoint
             self._save("best", server.scoring.best.snapshot)
-        job, easgd = self._job, self._job.config.easgd
+        job, pace = self._job, self._job.pace()
         sizes = {"train": job.train.samples} | {k: v.samples for k, v in job.scored.items()}
         team = "1 worker, which the centre copies"
         if len(job.workers) > 1:
             team = (
-                f"{len(job.workers)} workers, {easgd.mode} EASGD, tau {easgd.tau}, "
+                f"{len(job.workers)} workers, {job.config.easgd.mode} EASGD, tau {pace.tau}, "
                 f"alpha {job.alpha:.3g}"
             )
+        rate = f"rate {pace.lr:.3g}, warm-up {pace.warmup:.3g} of the run"
+        if pace.lr != job.config.optimizer.lr:
+            rate += f", scaled up since schedule.tuned_for is {job.config.schedule.tuned_for}"
+        notices = filter(None, [*job.notices, shortage(pace, len(job.workers))])
         self._folder.event(
             "start",
             version=VERSION,
@@ -81,6 +86,7 @@ class Reporter:
             slurm_job=os.environ.get("SLURM_JOB_ID"),
             from_epoch=float(server.ledger.epochs_committed),
             alpha=job.alpha,
+            **pace._asdict(),
             tester=job.tester,
             ranks=[msgspec.structs.asdict(each) for each in self._placements],
         )
@@ -89,8 +95,9 @@ class Reporter:
             "",
             "samples: " + ", ".join(f"{name} {count:,}" for name, count in sizes.items()),
             team + (f"; rank {job.tester} tests" if job.tester else ""),
+            rate,
             *describe_placements(self._placements),
-            *(printable(f"Note: {notice}") for notice in job.notices),
+            *(printable(f"Note: {notice}") for notice in notices),
         )
 
     def report(self, report: Report) -> None:

@@ -59,7 +59,7 @@ def new_server(job: Job, origin: Origin) -> Server:
         Ledger(
             job.plan(),
             config.train.epochs,
-            config.easgd.tau,
+            job.pace().tau,
             progress.ledger if progress else None,
         ),
         Scoring(

@@ -1,0 +1,66 @@
+"""The rate, warm-up and tau, as workers are added."""
+
+import pytest
+
+from hpcdl.config import load_config
+from hpcdl.easgd.pace import pace_for, shortage
+from hpcdl.recipes import recipe_path
+from hpcdl.run.job import Request
+from hpcdl.run.preparation import prepare
+from tests.support import events, succeeded, summary, train
+
+MLP = recipe_path("mlp")
+
+
+@pytest.mark.parametrize(
+    ("workers", "batches", "settings", "expected"),
+    [
+        (1, 3, {}, (0.05, 0.05, 4)),
+        (2, 3, {}, (0.05, 0.05, 4)),
+        (8, 469, {}, (0.1, 0.2, 2)),
+        (16, 469, {}, (0.05 * 8**0.5, 0.4, 1)),
+        (1024, 469, {}, (0.05 * 8**0.5, 0.4, 1)),
+        (8, 10**5, {}, (0.1, 0.2, 4)),
+        (8, 469, {"easgd.tau": 10, "schedule.tuned_for": 0}, (0.05, 0.05, 10)),
+        (8, 469, {"schedule.tuned_for": 16}, (0.05, 0.05, 2)),
+        (8, 469, {"schedule.warmup": 0.15}, (0.1, 0.4, 2)),
+        (8, 469, {"schedule.warmup": 0.7}, (0.1, 0.7, 2)),
+    ],
+)
+def test_the_pace_follows_the_workers(workers, batches, settings, expected):
+    assert pace_for(load_config(MLP, settings), workers, batches)[:3] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        ({}, (0.1, 0.2)),
+        ({"optimizer.lr": 0.3}, (0.3, 0.05)),
+        ({"schedule.warmup": 0.1}, (0.05, 0.1)),
+        ({"optimizer.lr": 0.3, "schedule.tuned_for": 2}, (0.6, 0.2)),
+    ],
+)
+def test_what_is_set_for_one_run_is_not_scaled(data, tmp_path, overrides, expected):
+    job = prepare(Request(MLP, data / "train", tmp_path, None, None, overrides), ranks=9)
+    assert job.pace()[:2] == pytest.approx(expected)
+
+
+def test_too_few_exchanges_are_told_with_a_cure_that_is_left():
+    def told(workers, **settings):
+        return shortage(pace_for(load_config(MLP, settings), workers, 469), workers)
+
+    assert told(16) is None
+    assert told(1, **{"easgd.tau": 1000}) is None
+    assert "about 14 exchanges" in told(16, **{"easgd.tau": 10})
+    assert "easgd.tau" in told(16, **{"easgd.tau": 10})
+    assert "easgd.tau" not in told(64)
+
+
+def test_the_run_says_what_is_in_force_and_trains_by_it(data, tmp_path):
+    output = succeeded(train(data, tmp_path, "schedule.tuned_for=1", ranks=4))
+    assert "3 workers, async EASGD, tau 1, alpha 0.5\nrate 0.0866, warm-up 0.15 of" in output
+    assert "Note: Each worker gets only about 32 exchanges" in output
+    assert summary(tmp_path)["exchanges"] == 3 * 32
+    # The first push is of one of the first steps, each taken half-way through its batch.
+    rates = [0.05 * 3**0.5 * (step + 0.5) / 96 / 0.15 for step in range(3)]
+    assert events(tmp_path, "progress")[0]["lr"] in map(pytest.approx, rates)
