@@ -7,7 +7,7 @@ from hpcdl.easgd.pace import pace_for, shortage
 from hpcdl.recipes import recipe_path
 from hpcdl.run.job import Request
 from hpcdl.run.preparation import prepare
-from tests.support import events, succeeded, summary, train
+from tests.support import events, succeeded, summary, train, write_dataset
 
 MLP = recipe_path("mlp")
 
@@ -43,6 +43,13 @@ def test_the_pace_follows_the_workers(workers, batches, settings, expected):
 def test_what_is_set_for_one_run_is_not_scaled(data, tmp_path, overrides, expected):
     job = prepare(Request(MLP, data / "train", tmp_path, None, None, overrides), ranks=9)
     assert job.pace()[:2] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("optimizer", "lr"), [("sgd", 0.05), ("adamw", 0.1)])
+def test_sgd_on_a_squared_error_keeps_its_rate(tmp_path, random, optimizer, lr):
+    rows = write_dataset(tmp_path / "rows", *random.normal(size=(2, 9, 3)), task="regress")
+    request = Request(MLP, rows, tmp_path / "run", None, None, {"optimizer.name": optimizer})
+    assert prepare(request, ranks=9).pace()[:2] == pytest.approx((lr, 0.2))
 
 
 def test_too_few_exchanges_are_told_with_a_cure_that_is_left():

@@ -22,14 +22,18 @@ class Pace(NamedTuple):
     exchanges: int  # for each worker, over the whole run
 
 
-def pace_for(config: Config, workers: int, batches_per_epoch: int) -> Pace:
+def pace_for(config: Config, workers: int, batches_per_epoch: int, regresses: bool = False) -> Pace:
     schedule, steps = config.schedule, config.train.epochs * batches_per_epoch // workers
     growth = min(max(workers / (schedule.tuned_for or workers), 1), MOST_GROWTH)
     # So the warm-up keeps its number of steps on each worker.
     warmup = max(schedule.warmup, min(schedule.warmup * growth, LONGEST_WARMUP))
     lowered = min(max(steps // ENOUGH_EXCHANGES, 1), USUAL_TAU)
     tau = config.easgd.tau or (lowered if workers > 2 else USUAL_TAU)
-    return Pace(config.optimizer.lr * math.sqrt(growth), warmup, tau, steps // tau)
+    # On a squared error SGD diverges above a fixed rate, however little noise there is.
+    is_capped = regresses and config.optimizer.name == "sgd"
+    return Pace(
+        config.optimizer.lr * (1 if is_capped else math.sqrt(growth)), warmup, tau, steps // tau
+    )
 
 
 def shortage(pace: Pace, workers: int) -> str | None:

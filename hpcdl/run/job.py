@@ -87,7 +87,8 @@ class Job:
         return elastic_strength(self.config.easgd, len(self.workers))
 
     def pace(self) -> Pace:
-        return pace_for(self.config, len(self.workers), self.plan().spans(0)[-1].stop)
+        batches, task = self.plan().spans(0)[-1].stop, self.design.schema.task
+        return pace_for(self.config, len(self.workers), batches, regresses=task == "regress")
 
     def plan(self) -> Plan:
         return plan_for(self.config, self.train.items, self.train.lengths, self.row_bytes)

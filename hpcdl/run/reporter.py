@@ -73,7 +73,7 @@ class Reporter:
                 f"alpha {job.alpha:.3g}"
             )
         rate = f"rate {pace.lr:.3g}, warm-up {pace.warmup:.3g} of the run"
-        if pace.lr != job.config.optimizer.lr:
+        if (pace.lr, pace.warmup) != (job.config.optimizer.lr, job.config.schedule.warmup):
             rate += f", scaled up since schedule.tuned_for is {job.config.schedule.tuned_for}"
         notices = filter(None, [*job.notices, shortage(pace, len(job.workers))])
         self._folder.event(
