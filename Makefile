@@ -38,9 +38,9 @@ gpu-check: $(if $(filter $(BIN)/python,$(GPU_PYTHON)),$(VENV)/.cuda)
 	$(GPU_PYTHON) benchmarks/step.py --device cuda
 
 benchmark: $(VENV)/.test-tools
-	$(BIN)/python benchmarks/against_ddp.py
-	$(BIN)/python benchmarks/step.py
-	$(BIN)/python benchmarks/reading.py
+	for name in against_ddp slow_link slow_worker step reading large_dataset faults; do \
+	    $(BIN)/python benchmarks/$$name.py || exit 1; \
+	done
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info hpcdl/backends/*.so

@@ -29,7 +29,8 @@ def main(data: Path, seeds: int) -> None:
             ]
             hpcdl("train", "mlp", "--data", train, "--test", test, "--out", run, "-n", 3, *settings)
             ours.append(json.loads((run / "summary.json").read_text()))
-            peer = [sys.executable, Path(__file__).with_name("ddp_peer.py"), train, test, str(seed)]
+            peer = [sys.executable, Path(__file__).with_name("ddp_peer.py"), train, test]
+            peer += [str(seed), str(round(ours[-1]["epochs"]))]
             theirs.append(json.loads(subprocess.check_output(peer, timeout=3600)))
 
     print(f"{processor()}; median (range) over {seeds} seeds")

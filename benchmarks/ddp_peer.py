@@ -1,6 +1,10 @@
 """The `mlp` recipe under PyTorch DistributedDataParallel, at its best settings. Prints JSON.
 
 gloo, one thread a rank, fused SGD, and the data standardised in memory before the clock starts.
+
+    ddp_peer.py TRAIN TEST SEED EPOCHS [RENDEZVOUS RANK]
+
+With the last two it is just that rank, and otherwise it starts both.
 """
 
 import json
@@ -33,7 +37,7 @@ def hidden(inputs: int, outputs: int) -> list[nn.Module]:
     return [nn.Linear(inputs, outputs, bias=False), nn.BatchNorm1d(outputs), nn.ReLU(inplace=True)]
 
 
-def run(rank: int, rendezvous: str, train: Path, test: Path, seed: int) -> None:
+def run(rank: int, rendezvous: str, train: Path, test: Path, seed: int, epochs: int) -> None:
     torch.set_num_threads(1)
     torch.manual_seed(seed)
     distributed.init_process_group("gloo", f"file://{rendezvous}", rank=rank, world_size=RANKS)
@@ -55,11 +59,11 @@ def run(rank: int, rendezvous: str, train: Path, test: Path, seed: int) -> None:
         nesterov=config.optimizer.nesterov,
         fused=True,
     )
-    steps = config.train.epochs * math.ceil(len(x) / RANKS / config.batch.size)
+    steps = epochs * math.ceil(len(x) / RANKS / config.batch.size)
 
     distributed.barrier()
     start, step = time.perf_counter(), 0
-    for _ in range(config.train.epochs):
+    for _ in range(epochs):
         for rows in torch.randperm(len(x))[rank::RANKS].split(config.batch.size):
             optimizer.param_groups[0]["lr"] = peak * rate_factor(
                 config.schedule, (step + 0.5) / steps
@@ -74,13 +78,16 @@ def run(rank: int, rendezvous: str, train: Path, test: Path, seed: int) -> None:
     if rank == 0:
         with torch.no_grad():
             accuracy = (model.eval()(test_x).argmax(1) == test_y).float().mean().item()
-        samples = config.train.epochs * len(x)
+        samples = epochs * len(x)
         result = {"samples": samples, "train_seconds": seconds, "test": {"accuracy": accuracy}}
         print(json.dumps(result))
     distributed.destroy_process_group()
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        arguments = f"{scratch}/rendezvous", Path(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3])
-        torch.multiprocessing.spawn(run, arguments, nprocs=RANKS)
+    arguments = *map(Path, sys.argv[1:3]), *map(int, sys.argv[3:5])
+    if sys.argv[5:]:
+        run(int(sys.argv[6]), sys.argv[5], *arguments)
+    else:
+        with tempfile.TemporaryDirectory() as scratch:
+            torch.multiprocessing.spawn(run, (f"{scratch}/rendezvous", *arguments), nprocs=RANKS)

@@ -24,6 +24,7 @@ from hpcdl.data.batchers import Batch
 from hpcdl.data.manifest import Schema
 from hpcdl.data.scaling import Scaling
 from hpcdl.nn.layers.base import Capacity
+from hpcdl.nn.network import Network
 from hpcdl.recipes import recipe_path
 from hpcdl.run.model import Design
 from hpcdl.run.trainer import Trainer
@@ -109,10 +110,12 @@ def peer_step(
     return step
 
 
-def products_alone(ops: Any, step: Callable[[], None]) -> Callable[[], None]:
+def products_alone(network: Network) -> Callable[[], None]:
     """The floor: a step's matrix products, and nothing else."""
+    ops, batch = network.ops, network.input_pass(network.capacity.rows, training=True)
     with mock.patch.object(ops, "matmul", wraps=ops.matmul) as spy:
-        step()
+        network.forward(batch)
+        network.backward(batch)
 
     def products() -> None:
         for arguments, options in spy.call_args_list:
@@ -141,7 +144,7 @@ def compare(recipe: str, ops: Any) -> str:
         None if schema.kind == "samples" else np.full(lanes, steps),
         texts=[TEXT] * lanes * (schema.kind == "utterances"),
     )
-    trainer = Trainer(design, config.optimizer, ops, Capacity(lanes, steps), most_steps=1001)
+    trainer = Trainer(design, config.optimizer, ops, Capacity(lanes, steps), most_steps=1000)
     ops.mirror(trainer.network.state).write(design.architecture().initial_state(0))
     finish = torch.cuda.synchronize if ops.device == "cuda" else lambda: None
     sides = [
@@ -149,7 +152,7 @@ def compare(recipe: str, ops: Any) -> str:
         (peer_step(design, config.optimizer, batch, lanes, ops.device), finish),
     ]
     if recipe in ("small", "mlp") and ops.device == "cpu":
-        sides.append((products_alone(ops, sides[0][0]), finish))
+        sides.append((products_alone(trainer.network), finish))
     slowest = max([milliseconds(*side, 2) for side in sides * 2][len(sides) :])
     count = min(math.ceil(1000 * SECONDS_PER_ROUND / slowest), 1000)
     ours, theirs, *floor = np.transpose(

@@ -84,9 +84,9 @@ class Hosts:
         line = "exec " + shlex.join(map(str, command))
         return run([self.shell, self.names[on], line], env=self.environment, **options)
 
-    def mpiexec(self, ranks):
+    def mpiexec(self, ranks, hosts=3):
         """Deals the ranks round the hosts."""
-        names = ",".join(self.names)
+        names = ",".join(self.names[:hosts])
         if mpi_vendor() == "MPICH":
             remote = ["-launcher", "ssh", "-launcher-exec", self.shell, "-hosts", names]
         else:

@@ -2,7 +2,8 @@
 
 import ctypes
 import importlib.util
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -80,6 +81,26 @@ def _argument_type(parameter: Parameter) -> object:
     return np.ctypeslib.as_ctypes_type(parameter.dtype)
 
 
+class _Tape:
+    """Stands in for the library, and notes each call with its arguments already converted."""
+
+    def __init__(self, library: Any) -> None:
+        self._library = library
+        self.calls: list[Callable[[], object]] = []
+
+    def __getattr__(self, kernel: str) -> Callable[..., None]:
+        def note(*arguments: object) -> None:
+            pairs = zip(getattr(self._library, kernel).argtypes, arguments, strict=True)
+            unchecked = self._library[kernel]
+            self.calls.append(partial(unchecked, *(kind.from_param(each) for kind, each in pairs)))
+
+        return note
+
+    def __call__(self) -> None:
+        for call in self.calls:
+            call()
+
+
 class CpuBackend(CompiledBackend, ReferenceBackend):
     def __init__(self, instruction_set: str) -> None:
         super().__init__()
@@ -88,6 +109,29 @@ class CpuBackend(CompiledBackend, ReferenceBackend):
 
     def _launch(self, kernel: str, threads: int, *arguments: Array | float) -> None:
         getattr(self._kernels, kernel)(*arguments)
+
+    def _numpy(self, function: Callable[..., object], *arguments: Array) -> None:
+        if isinstance(self._kernels, _Tape):
+            self._kernels.calls.append(partial(function, *arguments))
+        else:
+            function(*arguments)
+
+    def replayable(self, ops: Callable[[], None]) -> Callable[[], None]:
+        """Walking the layers in Python would take a third of a small network's step."""
+        library, self._kernels = self._kernels, (tape := _Tape(self._kernels))
+        try:
+            ops()
+        finally:
+            self._kernels = library
+        return tape
+
+    def copy(self, target: Array, source: Array) -> None:
+        self._numpy(np.copyto, target, source)
+
+    def matmul(
+        self, a: Array, b: Array, out: Array, transpose_a: bool = False, transpose_b: bool = False
+    ) -> None:
+        self._numpy(np.matmul, a.T if transpose_a else a, b.T if transpose_b else b, out)
 
     def bias_backward(
         self, delta: Array, y: Array, bias_gradient: Array, activation: Activation

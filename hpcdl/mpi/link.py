@@ -12,7 +12,7 @@ from typing import TypeAlias, TypeVar
 from mpi4py import MPI
 
 from hpcdl.backends.base import HostArray
-from hpcdl.mpi.waiting import nap, wait_until
+from hpcdl.mpi.waiting import Unreachable, nap, wait_until
 
 HEADER, GRANT, CHUNK, PING = range(4)  # tags
 CHUNK_BYTES = 1 << 20  # far below MPI's limit of 2 GiB, and small enough to pipeline
@@ -20,6 +20,8 @@ CHUNK_BYTES = 1 << 20  # far below MPI's limit of 2 GiB, and small enough to pip
 TransportError: TypeAlias = MPI.Exception  # under ULFM, a peer has died
 Watch: TypeAlias = Callable[[float, "Link"], None]  # may end a long wait for a link by raising
 T = TypeVar("T")
+
+_given_up: list[MPI.Request] = []  # their memory must live on, as MPI may yet use it
 
 
 def chunks(payload: HostArray) -> Iterator[HostArray]:
@@ -70,7 +72,7 @@ class Link:
         return probe(self.comm, self.rank, HEADER)
 
     def send_header(self, header: bytes, has_payload: bool) -> None:
-        self.wait_until(self.comm.Isend(bytes([has_payload]) + header, self.rank, HEADER).Test)
+        self._complete([self.comm.Isend(bytes([has_payload]) + header, self.rank, HEADER)], nap)
 
     def receive_header(self) -> tuple[bytes, bool]:
         status = MPI.Status()
@@ -80,7 +82,7 @@ class Link:
         return bytes(data[1:]), bool(data[0])
 
     def grant(self) -> None:
-        self.comm.Send(b"", self.rank, GRANT)
+        self.finish([self.comm.Isend(b"", self.rank, GRANT)])
 
     def await_grant(self) -> None:
         self.wait_until(lambda: probe(self.comm, self.rank, GRANT))
@@ -94,7 +96,14 @@ class Link:
 
     def finish(self, requests: Sequence[MPI.Request]) -> None:
         """Waits without sleeping, but gives way: the server usually shares a core with its peer."""
-        self.wait_until(lambda: MPI.Request.Testall(requests), lambda waited: os.sched_yield())
+        self._complete(requests, lambda waited: os.sched_yield())
+
+    def _complete(self, requests: Sequence[MPI.Request], pause: Callable[[float], None]) -> None:
+        try:
+            self.wait_until(lambda: MPI.Request.Testall(requests), pause)
+        except Unreachable:
+            _given_up.extend(requests)
+            raise
 
     def wait_until(self, ready: Callable[[], T | None], pause: Callable[[float], None] = nap) -> T:
         def watchfully(waited: float) -> None:

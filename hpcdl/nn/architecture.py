@@ -92,6 +92,10 @@ class Architecture:
         return bisect_left(range(MOST_STEPS), 1, key=self.chain.output_steps)
 
     @property
+    def is_built_in(self) -> bool:
+        return all(type(layer).__module__.startswith("hpcdl.") for layer in self.chain.walk())
+
+    @property
     def needs_numpy(self) -> bool:
         return any(layer.needs_numpy for layer in self.chain.walk())
 

@@ -1,0 +1,66 @@
+"""One epoch of `mlp` with two workers, from disk, on datasets far larger than a rank's memory."""
+
+import json
+import os
+import tempfile
+from pathlib import Path
+
+import click
+import numpy as np
+from common import hpcdl, processor
+
+from hpcdl import ShardWriter
+from hpcdl.run.records import read_events
+
+FEATURES = 784
+RECORD_USE = """
+import atexit, json, pathlib, re
+from hpcdl.mpi.launcher import current_launch
+
+def count(file, name):
+    return int(re.search(name + r":\\s+(\\d+)", pathlib.Path("/proc/self", file).read_text())[1])
+
+@atexit.register
+def record():
+    use = {"resident": 1024 * count("status", "VmHWM"), "read": count("io", "rchar")}
+    pathlib.Path(__file__).with_name(f"use{current_launch().rank}").write_text(json.dumps(use))
+
+if current_launch().size == 1:
+    atexit.unregister(record)
+"""
+
+
+def measure(megabytes: int, folder: Path) -> str:
+    rows = 10**7 // (4 * FEATURES)
+    x = np.random.default_rng(0).normal(size=(rows, FEATURES)).astype(np.float32)
+    with ShardWriter(folder / "set") as writer:
+        for _ in range(megabytes // 10):
+            writer.append(x, np.arange(rows) % 10)
+    for shard in (folder / "set").iterdir():
+        with shard.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    (folder / "record.py").write_text(RECORD_USE)
+    options = f"--data={folder}/set", f"--out={folder}/run", f"--plugin={folder}/record.py"
+    hpcdl("train", "mlp", *options, "-n3", "--set=train.epochs=1", "--set=train.device=cpu")
+
+    uses = [json.loads(path.read_text()) for path in sorted(folder.glob("use*"))]
+    loads = [each for each in read_events(folder / "run") if each["event"] == "load"]
+    waited = sum(worker["data_seconds"] for each in loads for worker in each["workers"])
+    return (
+        f"{megabytes:6,} MB: resident MB by rank {[each['resident'] // 10**6 for each in uses]}, "
+        f"getting batches {waited / 2 / sum(each['interval'] for each in loads):.1%} of the time, "
+        f"read {sum(each['read'] for each in uses) / 1e6 / megabytes:.2f} times its size"
+    )
+
+
+@click.command(help=__doc__)
+@click.argument("megabytes", nargs=-1, type=int)
+def main(megabytes: tuple[int, ...]) -> None:
+    print(processor())
+    for size in megabytes or (1000, 3000):
+        with tempfile.TemporaryDirectory() as scratch:
+            print(measure(size, Path(scratch)), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,86 @@
+"""Accuracy against time for `mlp` on Fashion-MNIST, on two hosts joined by a 1 Gbit link.
+
+The hosts are network namespaces, so this needs root. Each point is a whole run of so many epochs.
+"""
+
+import json
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import click
+from common import FASHION_MNIST, import_fashion_mnist, processor
+from matplotlib.figure import Figure
+
+from hpcdl.mpi.launcher import hpcdl_command
+
+sys.path.append(str(Path(__file__).parents[1]))
+from tests.support import succeeded
+from tests.testbed import Hosts, three_hosts
+
+TARGET = 0.885
+LIMIT = "root tbf rate 1gbit burst 256kb latency 50ms"
+
+
+def ours(hosts: Hosts, train: Path, test: Path, epochs: int, tau: int) -> dict[str, Any]:
+    """The server shares the first host with a worker."""
+    run = Path(tempfile.mkdtemp(dir=hosts.folder))
+    settings = f"train.epochs={epochs}", "train.device=cpu", "train.threads=1", f"easgd.tau={tau}"
+    options = f"--data={train}", f"--test={test}", f"--out={run}"
+    command = hpcdl_command("train", "mlp", *options, *(f"--set={each}" for each in settings))
+    succeeded(hosts.run(*hosts.mpiexec(3, hosts=2), *command, timeout=3600))
+    return json.loads((run / "summary.json").read_text())
+
+
+def ddp(hosts: Hosts, train: Path, test: Path, epochs: int) -> dict[str, Any]:
+    rendezvous = Path(tempfile.mkdtemp(dir=hosts.folder), "rendezvous")
+    peer = "env", "GLOO_SOCKET_IFNAME=eth0", sys.executable, Path(__file__).with_name("ddp_peer.py")
+
+    def rank(number: int) -> str:
+        arguments = train, test, 0, epochs, rendezvous, number
+        return succeeded(hosts.run(*peer, *arguments, on=number, timeout=3600))
+
+    with ThreadPoolExecutor(2) as pool:
+        return json.loads("".join(pool.map(rank, range(2))))
+
+
+def draw(curves: dict[str, list[tuple[float, float]]], path: Path) -> None:
+    axes = Figure(figsize=(6, 3.5), layout="constrained").subplots()
+    axes.axhline(TARGET, color="grey", linestyle=":")
+    for name, points in curves.items():
+        axes.plot(*zip(*points, strict=True), marker="o", label=name)
+    axes.set(xlabel="seconds of training", ylabel="test accuracy", xlim=0)
+    axes.legend(frameon=False)
+    axes.figure.savefig(path, dpi=110)
+
+
+@click.command(help=__doc__)
+@click.option("--data", type=Path, default=FASHION_MNIST, help="The folder of the four IDX files.")
+@click.option("--epochs", default=4, help="Of the longest run.")
+@click.option("--plot", type=Path, help="A picture to write.")
+def main(data: Path, epochs: int, plot: Path | None) -> None:
+    sides = {"DDP": ddp} | {f"hpcdl, tau {tau}": partial(ours, tau=tau) for tau in (4, 32)}
+    curves: dict[str, list[tuple[float, float]]] = {name: [] for name in sides}
+    with tempfile.TemporaryDirectory() as scratch, three_hosts(Path(scratch)) as hosts:
+        for host in hosts.names:
+            subprocess.run(f"tc -n {host} qdisc replace dev eth0 {LIMIT}".split(), check=True)
+        datasets = import_fashion_mnist(data, Path(scratch))
+        for count in range(1, epochs + 1):
+            for name, side in sides.items():
+                result = side(hosts, *datasets, count)
+                curves[name].append((result["train_seconds"], result["test"]["accuracy"]))
+    print(f"{processor()}; seconds and accuracy of runs of 1 to {epochs} epochs")
+    for name, points in curves.items():
+        first = next((f"{time:.1f} s" for time, score in points if score >= TARGET), "none")
+        runs = "  ".join(f"{time:.1f} {score:.4f}" for time, score in points)
+        print(f"{name:15}{runs}  first to reach {TARGET}: {first}")
+    if plot:
+        draw(curves, plot)
+
+
+if __name__ == "__main__":
+    main()
