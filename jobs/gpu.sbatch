@@ -20,9 +20,10 @@ set -euo pipefail
 run=$1
 shift
 export OMP_NUM_THREADS=$SLURM_CPUS_PER_TASK
+workers=$((SLURM_JOB_NUM_NODES * SLURM_NTASKS_PER_NODE))
+unset SLURM_NTASKS_PER_NODE # the first node has one more
 
 # One task more than there are workers, for the server: it mostly sleeps, and takes no GPU.
 exec hpcdl supervise --requeue --restarts=3 "$run" \
     srun --mpi="$mpi" --kill-on-bad-exit --overcommit --whole --distribution=cyclic --cpu-bind=none \
-    --ntasks="$((SLURM_NTASKS + 1))" --ntasks-per-node="$((SLURM_NTASKS_PER_NODE + 1))" \
-    hpcdl train "$@" --out "$run" --resume --set train.device=cuda
+    --ntasks="$((workers + 1))" hpcdl train "$@" --out "$run" --resume --set train.device=cuda

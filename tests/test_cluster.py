@@ -132,6 +132,7 @@ def test_a_submitted_job_is_signalled_requeues_and_finishes(slurm, data, tmp_pat
     assert ranks_per_host(first) == ranks_per_host(second) == [2, 2, 2]
     assert 0 < second["from_epoch"] < 30
     assert log.count("set up 42") == 2
+    assert "Warning" not in log
 
 
 def test_a_job_restarts_killed_ranks_and_is_not_requeued_once_cancelled(slurm, data, tmp_path):

@@ -108,13 +108,7 @@ class Submission:
             return [[*mpiexec_command(self.ranks, survive_deaths=True), *spread]]
         return [
             ["srun", f"--mpi={launcher}", "--kill-on-bad-exit", f"--ntasks={self.ranks}"],
-            [
-                f"--ntasks-per-node={self.workers_per_node + 1}",
-                "--overcommit",
-                "--whole",
-                "--distribution=cyclic",
-                "--cpu-bind=none",
-            ],
+            ["--overcommit", "--whole", "--distribution=cyclic", "--cpu-bind=none"],
         ]
 
 
