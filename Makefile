@@ -36,6 +36,7 @@ gpu-check: $(if $(filter $(BIN)/python,$(GPU_PYTHON)),$(VENV)/.cuda)
 	        $(GPU_PYTHON) -m pytest -q --gpu -m cuda -k "test_ops or test_network" || exit 1; \
 	done
 	$(GPU_PYTHON) benchmarks/step.py --device cuda
+	$(GPU_PYTHON) benchmarks/step.py --device cuda --tf32
 
 benchmark: $(VENV)/.test-tools
 	for name in against_ddp slow_link slow_worker step reading large_dataset faults; do \

@@ -167,11 +167,14 @@ def compare(recipe: str, ops: Any) -> str:
 @click.command(help=__doc__)
 @click.argument("recipes", nargs=-1, type=click.Choice(list(SCHEMAS)))
 @click.option("--device", type=click.Choice(["cpu", "cuda"]), default="cpu")
-def main(recipes: tuple[str, ...], device: Any) -> None:
+@click.option("--tf32", is_flag=True, help="For both sides.")
+def main(recipes: tuple[str, ...], device: Any, tf32: bool) -> None:
     torch.set_num_threads(1)
-    torch.backends.cudnn.allow_tf32 = False  # the same precision on both sides
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = tf32
     torch.backends.cudnn.benchmark = True
     ops = open_backend(device)
+    if tf32:
+        ops.allow_tf32()
     print(f"{processor()}; {ops.description}; median (range) of {ROUNDS}")
     with threadpool_limits(1):
         for recipe in recipes or SCHEMAS:

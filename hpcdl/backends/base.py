@@ -145,6 +145,9 @@ class Backend(ABC):
     def close(self) -> None:  # noqa: B027
         """Lets go of the device."""
 
+    def allow_tf32(self) -> None:  # noqa: B027
+        """Lets later products round their inputs to 10 bits, where that is faster."""
+
     def replayable(self, ops: Callable[[], None]) -> Callable[[], None]:
         """A faster way to call `ops`, which must queue the very same ops at every call."""
         return ops

@@ -10,6 +10,8 @@ from pathlib import Path
 from hpcdl.backends.cuda.memory import DeviceArray
 from hpcdl.errors import UserError
 
+TF32_TENSOR_OP_MATH = 3
+
 
 class Cublas:
     def __init__(self, stream: int, workspace: DeviceArray) -> None:
@@ -20,6 +22,9 @@ class Cublas:
         # With no workspace of ours, cuBLAS would allocate inside every captured graph.
         memory = c_void_p(workspace.address), c_size_t(workspace.nbytes)
         self._call("cublasSetWorkspace_v2", self._handle, *memory)
+
+    def allow_tf32(self) -> None:
+        self._call("cublasSetMathMode", self._handle, TF32_TENSOR_OP_MATH)
 
     def close(self) -> None:
         self._library.cublasDestroy_v2(self._handle)

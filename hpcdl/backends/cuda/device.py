@@ -69,6 +69,9 @@ class CudaDevice(CompiledBackend):
             with suppress(driver.Error):  # after a fault every call fails with that same fault
                 release()
 
+    def allow_tf32(self) -> None:
+        self._cublas.allow_tf32()
+
     def replayable(self, ops: Callable[[], None]) -> Callable[[], None]:
         graph = Graph(ops, self._stream.handle)
         self._release_later(graph.close)
