@@ -10,7 +10,7 @@ from hpcdl.backends.reference import ReferenceBackend
 from hpcdl.easgd.actions import Broadcast, Lost, Send
 from hpcdl.easgd.centre import Centre
 from hpcdl.easgd.ledger import Ledger
-from hpcdl.easgd.messages import Died, Gathered
+from hpcdl.easgd.messages import Gathered, Gone
 from hpcdl.easgd.roll import TREE, Roll
 from hpcdl.easgd.scoring import Scoring
 from hpcdl.easgd.server import Server
@@ -110,7 +110,7 @@ class Simulation:
         if not answers[0]:
             return None
         if dead := [rank for rank in ranks if dies(rank, action.order)]:
-            return 1.0, Died(dead[0]), None
+            return 1.0, Gone(dead[0], "died"), None
         payloads = [answer.payload for answer in answers if answer.payload is not None]
         replies = [answer.reply for answer in answers]
         return (

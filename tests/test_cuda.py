@@ -115,6 +115,13 @@ def test_three_ranks_train_as_the_cpu_does(cuda_environment, data, tmp_path):
     assert f"accuracy {summary(tmp_path / 'cuda')['test']['accuracy']:.4f}" in succeeded(on_gpu)
 
 
+def test_tf32_changes_only_the_rounding(standin, data, tmp_path):
+    for choice in "true", "false":
+        succeeded(train(data, tmp_path / choice, *ON_CUDA, f"train.tf32={choice}", env=standin))
+    rounded, exact = (load_model(tmp_path / name / "final.h5").state for name in ("true", "false"))
+    assert 1e-6 < abs(rounded - exact).max() < 1e-2
+
+
 def test_asynchronous_training_learns(cuda_environment, data, tmp_path):
     options = {"splits": ["test"], "ranks": 3, "env": cuda_environment}
     succeeded(train(data, tmp_path, "train.device=auto", "train.epochs=2", **options))

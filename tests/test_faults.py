@@ -70,6 +70,30 @@ def test_case_17_a_rank_that_stays_silent_is_named_and_the_job_ends(data, tmp_pa
     assert all_ranks_end(tmp_path)
 
 
+@pytest.mark.parametrize("wakes", [False, True])
+@pytest.mark.parametrize("step", ["start_chunk", "grant", "receive_chunk"])
+def test_case_17_a_rank_stops_in_mid_transfer(data, tmp_path, step, wakes):
+    # If it wakes, its half-sent push of NaN arrives while the other's pushes are being taken in.
+    before = f"""
+        from hpcdl.mpi.launcher import load_mpi
+        load_mpi()
+        from hpcdl.mpi.link import Link
+        def is_lost():
+            return '"lost"' in open("{tmp_path}/events.jsonl").read()
+        def stalling(link, *chunk, plain=Link.{step}, calls=itertools.count(1)):
+            if rank == 2 and next(calls) == 3:
+                while not ({wakes} and is_lost()):
+                    time.sleep(0.01)
+                chunk = [np.full_like(each, np.nan) for each in chunk]
+            return plain(link, *chunk)
+        Link.{step} = stalling
+    """
+    result = train(
+        data, tmp_path, IMPATIENT, ranks=3, before=on_batch("time.sleep(0.004)") + before
+    )
+    assert f"rank 2 on {HOST} was silent for 2 s" in finished(result, tmp_path)
+
+
 def test_case_17_a_late_push_is_dropped_and_its_rank_goes_on(data, tmp_path):
     hold = f"""
         def hold(rank, until):

@@ -31,6 +31,7 @@ _RUN_OPTIONS = (
     click.option("--test", type=PATH, help="Scored at the end, on the best model."),
     click.option("--out", type=PATH, required=True, help="A new folder for the run."),
     set_option,
+    click.option("--trace", is_flag=True, help="Write RUN/trace.json, a timeline for Perfetto."),
     click.option(
         "--resume", is_flag=True, help="Go on from the run's checkpoint, if it has begun."
     ),
@@ -72,7 +73,6 @@ def must_launch(ranks: int) -> bool:
     help="Start mpiexec with this many ranks: one server, the rest workers.",
 )
 @restarts_option
-@click.option("--trace", is_flag=True, help="Write RUN/trace.json, a timeline for Perfetto.")
 @plugin
 def train(ranks: int | None, restarts: int, trace: bool, **options: Any) -> None:
     """Train a model: alone, with -n, or under mpirun or srun.

@@ -21,6 +21,7 @@ class TrainSettings(Settings, frozen=True):
     seed: Annotated[int, Meta(ge=0, lt=2**31)] = 0
     device: Device = "auto"
     threads: CountOrZero = 0  # per worker; 0 follows the cores that the rank has
+    tf32: bool = False  # on a GPU, products may round their inputs to 10 bits
     repeatable: bool = False  # ranks take turns, so that a seed gives the same bits
     tensorboard: bool = False
     trace: bool = False  # write a timeline of all ranks

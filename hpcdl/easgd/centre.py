@@ -41,6 +41,9 @@ class Centre:
         self.inbox: HostArray = ops.zeros(state.shape)
         self._pushes = 0
 
+    def renew_inbox(self) -> None:
+        self.inbox = self._ops.zeros(self.state.shape)
+
     def absorb_push(self) -> bool:
         """Takes a worker's state from `inbox`, and leaves there what the worker must subtract."""
         if not self._ops.all_finite(self.inbox):

@@ -62,10 +62,11 @@ class Gathered(Message, frozen=True):
     replies: list[Reply]
 
 
-class Died(Message, frozen=True):
-    """From the transport, where MPI survives that."""
+class Gone(Message, frozen=True):
+    """From the transport: the rank died where MPI survives that, or stopped in mid-transfer."""
 
     rank: int
+    how: str
 
 
 class Start(Message, frozen=True):

@@ -13,9 +13,9 @@ from hpcdl.easgd.actions import Action, Broadcast, Committed, Lost, Report, Retu
 from hpcdl.easgd.centre import Centre
 from hpcdl.easgd.ledger import Ledger, LedgerState
 from hpcdl.easgd.messages import (
-    Died,
     Failed,
     Gathered,
+    Gone,
     Pull,
     Push,
     Reply,
@@ -113,9 +113,10 @@ class Server:
         how = f"was silent for {self.roll.silent_seconds:g} s"
         return self._lose(self.roll.overdue(seconds_passed), how)
 
-    def handle(self, message: Reply | Gathered | Died, now: float) -> list[Action]:
-        if isinstance(message, Died):
-            return self._lose([message.rank], "died")
+    def handle(self, message: Reply | Gathered | Gone, now: float) -> list[Action]:
+        if isinstance(message, Gone):
+            self.centre.renew_inbox()  # half a push may yet arrive in the old one
+            return self._lose([message.rank], message.how)
         sender = TREE if isinstance(message, Gathered) else message.rank
         if sender in self.roll.lost:
             return self._take_back(sender)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from hpcdl.backends.base import HostArray
-from hpcdl.easgd.messages import Died, Failed, Gathered, Message, Order, Reply, Stop
+from hpcdl.easgd.messages import Failed, Gathered, Gone, Message, Order, Reply, Stop
 from hpcdl.easgd.roll import TREE
 from hpcdl.errors import HpcdlError
 from hpcdl.mpi.link import TransportError, next_caller
@@ -25,12 +25,14 @@ class Ranks:
         self._world, self._tree = world, tree
         self._gathering: Stopwatch | None = None
         self._caller, self._last_order = TREE, time.monotonic()
-        self._unreported: list[int] = []
+        self._unreported: list[Gone] = []
+        self._cut_off: set[int] = set()  # for good: half a message is on their link
         self.dead: set[int] = set()
 
     def send(self, rank: int, order: Order, payload: HostArray | None) -> None:
-        with self._noting_deaths():
-            self._world.link(rank).send(pack(order), payload)
+        if rank not in self._cut_off:
+            with self._noting_deaths(), self._noting_stall(rank):
+                self._world.link(rank).send(pack(order), payload)
         self._last_order = time.monotonic()
 
     def broadcast(self, order: Order, payload: HostArray) -> None:
@@ -52,11 +54,14 @@ class Ranks:
                     nap(now - self._last_order)
         return True
 
-    def receive(self, inbox: HostArray) -> Reply | Gathered | Died:
+    def receive(self, inbox: HostArray) -> Reply | Gathered | Gone:
         with self._noting_deaths():
+            if not self._unreported and self._caller == TREE:
+                return self._gather(inbox)
             if not self._unreported:
-                return self._receive(inbox)
-        return Died(self._unreported.pop())
+                with self._noting_stall(self._caller):
+                    return self._reply(inbox)
+        return self._unreported.pop()
 
     def tick(self) -> None:
         with self._noting_deaths():
@@ -64,28 +69,46 @@ class Ranks:
             if self._gathering and (child := self._tree.awaited_child()):
                 self._world.watchdog(self._gathering.total(), child)
 
-    def dismiss(self, ranks: set[int], failure: Failed | None) -> None:
+    def dismiss(self, ranks: set[int], failure: Failed | None) -> bool:
+        """False if one did not answer."""
         for rank in sorted(ranks):
             self.send(rank, Stop(failure), None)
+        for rank in sorted(ranks - self._cut_off):
+            with self._noting_deaths(), self._noting_stall(rank):
+                self._world.link(rank).receive_header()
+        return not self._cut_off
 
     def _has_caller(self, turn: int | None) -> bool:
         if turn is None:
             caller = next_caller(self._world.exchanges)
         else:
             caller = turn if turn != TREE and self._world.link(turn).has_header() else None
+        if caller in self._cut_off:
+            self._world.link(caller).receive_header()
+            return False
         self._caller = caller or TREE
         tree_may_speak = self._gathering is not None and turn in (None, TREE)
         return bool(caller) or (tree_may_speak and not self._tree.awaited_child())
 
-    def _receive(self, inbox: HostArray) -> Reply | Gathered:
-        if self._caller == TREE:
-            self._gathering = None
-            return Gathered(list(unpack_all(self._tree.gather(b"", None, total=inbox), Reply)))
+    def _gather(self, inbox: HostArray) -> Gathered:
+        self._gathering = None
+        return Gathered(list(unpack_all(self._tree.gather(b"", None, total=inbox), Reply)))
+
+    def _reply(self, inbox: HostArray) -> Reply:
         header = self._world.link(self._caller).receive(inbox)
         reply: Reply | Crashed = unpack(header, Reply | Crashed)
         if isinstance(reply, Crashed):
             raise HpcdlError(reply.summary)
         return reply
+
+    @contextmanager
+    def _noting_stall(self, rank: int) -> Iterator[None]:
+        try:
+            yield
+        except Unreachable:
+            self._cut_off.add(rank)
+            how = f"was silent for {self._world.watchdog.silent_seconds:g} s in mid-transfer"
+            self._unreported.append(Gone(rank, how))
 
     @contextmanager
     def _noting_deaths(self) -> Iterator[None]:
@@ -96,5 +119,5 @@ class Ranks:
             dead = self._world.dead_ranks()
             if not dead:
                 raise Unreachable(f"MPI failed ({error})") from error
-            self._unreported += dead - self.dead
+            self._unreported += [Gone(rank, "died") for rank in dead - self.dead]
             self.dead = dead

@@ -36,6 +36,8 @@ def place_worker(
     cleanup.enter_context(threadpool_limits(threads))
     ops = open_backend(job.config.train.device, sorted(cores_on_node).index(rank))
     cleanup.callback(ops.close)
+    if job.config.train.tf32:
+        ops.allow_tf32()
     try:
         learner = JobLearner(job, ops, rank != job.tester, cleanup)
         worker = Worker(rank, learner, job.alpha)

@@ -13,7 +13,7 @@ from typing import Any
 from threadpoolctl import threadpool_limits
 
 from hpcdl.easgd.messages import Failed, Order, Stop
-from hpcdl.easgd.roll import Roll
+from hpcdl.easgd.server import Server
 from hpcdl.easgd.worker import Worker
 from hpcdl.errors import HpcdlError
 from hpcdl.mpi.launcher import Launch
@@ -78,16 +78,15 @@ def _lead(world: World, request: Request, quiet: bool) -> dict[str, Any] | Faile
     world.watchdog.silent_seconds = job.config.faults.silent_seconds
     server = new_server(job, origin)
     outcome = serve(server, job, crew, reports, folder, quiet)
-    _end(world, crew, server.roll, outcome if isinstance(outcome, Failed) else None)
+    _end(world, crew, server, outcome if isinstance(outcome, Failed) else None)
     return outcome
 
 
-def _end(world: World, crew: Ranks, roll: Roll, failure: Failed | None) -> None:
+def _end(world: World, crew: Ranks, server: Server, failure: Failed | None) -> None:
     """Only now that all is saved: a worker that left sooner would spin in MPI_Finalize."""
-    if roll.owing or roll.lost - crew.dead:
+    is_stuck = server.fault or server.roll.lost - crew.dead
+    if is_stuck or not crew.dismiss(server.roll.idle, failure):
         world.abandon(failure.exit_status if failure else 0)
-    else:
-        crew.dismiss(roll.idle, failure)
 
 
 def _follow(world: World, cleanup: ExitStack) -> Failed | None:
@@ -154,6 +153,7 @@ def _obey(worker: Worker, server: Link, tree: Tree | None) -> Failed | None:
             continue
         order: Order = unpack(server.receive(worker.inbox), Order)
         if isinstance(order, Stop):
+            server.send(b"")
             return order.failure
         if answer := worker.handle(order):
             server.send(pack(answer.reply), answer.payload)

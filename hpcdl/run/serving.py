@@ -10,7 +10,7 @@ from hpcdl.backends.base import HostArray
 from hpcdl.easgd.actions import Action, Broadcast, Send
 from hpcdl.easgd.centre import Centre
 from hpcdl.easgd.ledger import Ledger
-from hpcdl.easgd.messages import Died, Failed, Gathered, Order, Reply
+from hpcdl.easgd.messages import Failed, Gathered, Gone, Order, Reply
 from hpcdl.easgd.roll import Roll
 from hpcdl.easgd.scoring import Scoring
 from hpcdl.easgd.server import Server
@@ -41,7 +41,7 @@ class Crew(Protocol):
     def wait(self, seconds: float, turn: int | None) -> bool:
         """True if a message came in time: from anyone, or only from the rank whose turn it is."""
 
-    def receive(self, inbox: HostArray) -> Reply | Gathered | Died: ...
+    def receive(self, inbox: HostArray) -> Reply | Gathered | Gone: ...
 
     def tick(self) -> None:
         """Shows the workers that the server lives. Raises `Unreachable` if a broadcast is stuck."""

@@ -14,7 +14,7 @@ from typing import Any
 import msgspec
 
 from hpcdl.easgd.actions import Action, Broadcast, Lost, Send
-from hpcdl.easgd.messages import Died, Gathered, Lease, Push, Reply, Round, Score, Scored
+from hpcdl.easgd.messages import Gathered, Gone, Lease, Push, Reply, Round, Score, Scored
 from hpcdl.errors import HpcdlError
 from hpcdl.files import explained
 from hpcdl.run.placement import Placement
@@ -51,7 +51,7 @@ class Trace:
                 self._add("i", rank, how, ts=self._microseconds(time.monotonic()))
 
     @contextmanager
-    def handling(self, message: Reply | Gathered | Died, called: float) -> Iterator[None]:
+    def handling(self, message: Reply | Gathered | Gone, called: float) -> Iterator[None]:
         """`called` is when the server turned to the message."""
         replies = message.replies if isinstance(message, Gathered) else [message]
         answers = [reply for reply in replies if isinstance(reply, Push | Scored)]

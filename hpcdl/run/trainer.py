@@ -44,6 +44,13 @@ class Trainer:
         self._loss_counts: list[int] = []
         self._stagings = cycle([self._new_staging() for _ in range(STEPS_IN_FLIGHT)])
         self._replays: dict[int, Callable[[], None]] = {}
+        # On a CPU only the full batch is worth a replay. And a user's layer may compute on the
+        # arrays itself, which a replay would leave out.
+        if ops.device == "cpu" and design.architecture().is_built_in:
+            self._add_replay(network.capacity.rows)
+
+    def _add_replay(self, rows: int) -> None:
+        self._replays[rows] = self._ops.replayable(partial(self._step_ops, rows))
 
     def _new_staging(self) -> _Staging:
         targets = [self._ops.mirror(each) for each in self._targets]
@@ -57,9 +64,9 @@ class Trainer:
         staging.scalars.host[:] = self.optimizer.next_scalars(rate)
         for mirror in *staging.targets, staging.scalars:
             mirror.upload()
-        if rows not in self._replays:
-            self._replays[rows] = self._ops.replayable(partial(self._step_ops, rows))
-        self._replays[rows]()
+        if rows not in self._replays and self._ops.device == "cuda":
+            self._add_replay(rows)
+        self._replays.get(rows, partial(self._step_ops, rows))()
         done = len(self._loss_counts)
         self._ops.copy(self._history[done : done + 1], self._losses)
         self._loss_counts.append(min(rows, len(self._losses)))
