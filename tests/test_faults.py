@@ -195,6 +195,25 @@ def test_ulfm_carries_on_through_a_killed_worker(data, tmp_path, ulfm, victim):
     assert summary(tmp_path / "run")["test"]["accuracy"] > 0.9
 
 
+@pytest.mark.parametrize("step", ["await_grant", "grant"])
+def test_ulfm_carries_on_through_a_death_in_mid_transfer(data, tmp_path, ulfm, step):
+    command = scripted(data, tmp_path, "pass", "train.epochs=9")
+    dying = f"""
+        from hpcdl.mpi.launcher import load_mpi
+        load_mpi()
+        from hpcdl.mpi.link import Link
+        def dying(*arguments, plain=Link.{step}, calls=itertools.count(1)):
+            if rank == 2 and next(calls) == 3:
+                {DIE}
+            return plain(*arguments)
+        Link.{step} = dying
+    """
+    with (tmp_path / "fault.py").open("a") as file:
+        file.write(textwrap.dedent(dying))
+    finished(run([*ulfm, *command]), tmp_path / "run", 9009)
+    assert summary(tmp_path / "run")["lost_ranks"] == [2]
+
+
 def test_ulfm_workers_do_not_outlive_a_killed_server(data, tmp_path, ulfm):
     result = run([*ulfm, *scripted(data, tmp_path, "if rank == 1: os.kill(pid(0), 9)")])
     assert "leaves, as the server died" in result.stderr

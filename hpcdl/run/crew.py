@@ -47,12 +47,12 @@ class Ranks:
     def wait(self, seconds: float, turn: int | None) -> bool:
         deadline = time.monotonic() + seconds
         with self._noting_deaths():
-            if not self._unreported:
-                while not self._has_caller(turn):
-                    if (now := time.monotonic()) > deadline:
-                        return False
-                    nap(now - self._last_order)
-        return True
+            while not self._unreported and not self._has_caller(turn):
+                if (now := time.monotonic()) > deadline:
+                    return False
+                nap(now - self._last_order)
+            return True
+        return bool(self._unreported)
 
     def receive(self, inbox: HostArray) -> Reply | Gathered | Gone:
         with self._noting_deaths():
@@ -83,7 +83,7 @@ class Ranks:
             caller = next_caller(self._world.exchanges)
         else:
             caller = turn if turn != TREE and self._world.link(turn).has_header() else None
-        if caller in self._cut_off:
+        if caller and (caller in self._cut_off or caller in self.dead):  # too late to count
             self._world.link(caller).receive_header()
             return False
         self._caller = caller or TREE
