@@ -1,5 +1,6 @@
 """Builds the stand-in. Run as a script, it builds PyCUDA against it and installs that."""
 
+import fcntl
 import hashlib
 import os
 import re
@@ -31,10 +32,13 @@ def toolkit():
 
 def cached(name, texts, make):
     path = BUILD / f"{name}-{hashlib.sha256(''.join(texts).encode()).hexdigest()[:16]}"
-    if not path.exists():
-        with written_whole(path) as draft:
-            draft.mkdir()
-            make(draft)
+    BUILD.mkdir(parents=True, exist_ok=True)
+    with path.with_suffix(".lock").open("a") as lock:  # tests run in two processes
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not path.exists():
+            with written_whole(path) as draft:
+                draft.mkdir()
+                make(draft)
     return path
 
 
