@@ -18,6 +18,7 @@ from tests.test_resume import ALWAYS, finished
 pytestmark = pytest.mark.mpi
 IMPATIENT = "faults.silent_seconds=2"
 FREEZE, DIE = (f"os.kill(os.getpid(), {each.value})" for each in (signal.SIGSTOP, signal.SIGKILL))
+DAWDLE = "time.sleep(0.01)"  # so that no worker gets all the leases
 HOST = os.uname().nodename
 
 
@@ -88,9 +89,7 @@ def test_case_17_a_rank_stops_in_mid_transfer(data, tmp_path, step, wakes):
             return plain(link, *chunk)
         Link.{step} = stalling
     """
-    result = train(
-        data, tmp_path, IMPATIENT, ranks=3, before=on_batch("time.sleep(0.004)") + before
-    )
+    result = train(data, tmp_path, IMPATIENT, ranks=3, before=on_batch(DAWDLE) + before)
     assert f"rank 2 on {HOST} was silent for 2 s" in finished(result, tmp_path)
 
 
@@ -188,7 +187,7 @@ def test_a_signal_to_the_whole_of_train_n(data, tmp_path, name):
 
 @pytest.mark.parametrize("victim", [1, 3], ids=["a parent in the tree", "a leaf"])
 def test_ulfm_carries_on_through_a_killed_worker(data, tmp_path, ulfm, victim):
-    fault = f"if rank == {victim} and count == 6: {DIE}"
+    fault = f"{DIE} if rank == {victim} and count == 6 else {DAWDLE}"
     result = run([*ulfm, *scripted(data, tmp_path, fault, "easgd.base=2", "train.epochs=9")])
     assert f"rank {victim} on {HOST} died" in finished(result, tmp_path / "run", 9009)
     assert summary(tmp_path / "run")["lost_ranks"] == [victim]
@@ -197,7 +196,7 @@ def test_ulfm_carries_on_through_a_killed_worker(data, tmp_path, ulfm, victim):
 
 @pytest.mark.parametrize("step", ["await_grant", "grant"])
 def test_ulfm_carries_on_through_a_death_in_mid_transfer(data, tmp_path, ulfm, step):
-    command = scripted(data, tmp_path, "pass", "train.epochs=9")
+    command = scripted(data, tmp_path, DAWDLE, "train.epochs=9")
     dying = f"""
         from hpcdl.mpi.launcher import load_mpi
         load_mpi()
