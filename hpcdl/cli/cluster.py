@@ -35,7 +35,7 @@ COUNT = click.IntRange(min=1)
 @click.option("--launcher", help="mpiexec, or srun's MPI plugin.  [default: the one that fits]")
 @restarts_option
 @click.option("--dry-run", is_flag=True, help="Print the script, and submit nothing.")
-def submit(plugins: tuple[str, ...], trace: bool, dry_run: bool, **options: Any) -> None:
+def submit(plugins: tuple[str, ...], dry_run: bool, **options: Any) -> None:
     """Train under Slurm, requeueing until the run is finished.
 
     Account, partition, GPUs, cores and set-up lines can also stand in the config's [slurm] table.
@@ -49,8 +49,6 @@ def submit(plugins: tuple[str, ...], trace: bool, dry_run: bool, **options: Any)
         return {name: options.pop(name) for name in names}
 
     load_plugins(plugins)
-    if trace:
-        options["overrides"]["train.trace"] = True
     request = Request(
         **take("config", "data", "out", "valid", "test", "overrides", "resume", "init_from")
     )

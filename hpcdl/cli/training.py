@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from functools import wraps
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -50,9 +51,16 @@ restarts_option = click.option(
 
 
 def run_options(command: Callable[..., None]) -> Callable[..., None]:
+    @wraps(command)
+    def with_trace_as_a_setting(trace: bool, **options: Any) -> None:
+        if trace:
+            options["overrides"]["train.trace"] = True
+        command(**options)
+
+    decorated: Callable[..., None] = with_trace_as_a_setting
     for option in reversed(_RUN_OPTIONS):
-        command = option(command)
-    return command
+        decorated = option(decorated)
+    return decorated
 
 
 def must_launch(ranks: int) -> bool:
@@ -74,7 +82,7 @@ def must_launch(ranks: int) -> bool:
 )
 @restarts_option
 @plugin
-def train(ranks: int | None, restarts: int, trace: bool, **options: Any) -> None:
+def train(ranks: int | None, restarts: int, **options: Any) -> None:
     """Train a model: alone, with -n, or under mpirun or srun.
 
     CONFIG is a TOML file, or a recipe's name.
@@ -88,8 +96,6 @@ def train(ranks: int | None, restarts: int, trace: bool, **options: Any) -> None
 
     from hpcdl.run import training
 
-    if trace:
-        options["overrides"]["train.trace"] = True
     training.train(**options)
 
 

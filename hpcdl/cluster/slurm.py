@@ -73,7 +73,8 @@ def tag(out: Path) -> str:
 def queued_jobs(out: Path) -> list[Queued]:
     with suppress(HpcdlError):
         lines = call("squeue", "--me", "--noheader", "--format=%i %T %k").splitlines()
-        return [Queued(*line.split()[:2]) for line in lines if line.endswith(tag(out))]
+        comment = tag(out)
+        return [Queued(*line.split()[:2]) for line in lines if line.endswith(comment)]
     return []
 
 

@@ -8,6 +8,7 @@ from hpcdl.cluster.slurm import queued_jobs
 from hpcdl.errors import UserError
 from hpcdl.run.checkpointer import checkpoint_paths
 from hpcdl.run.display import aligned, duration, metrics_line, printable
+from hpcdl.run.load import server_busy
 from hpcdl.run.records import is_alive, is_run, read_events, read_summary
 from hpcdl.study.folder import is_scored, is_study, read_study
 
@@ -25,7 +26,7 @@ def status_of(run: Path) -> dict[str, Any]:
     if jobs:
         state = "starting" if jobs[0].state == "RUNNING" else "queued"
     elif is_run(run):
-        state = summary.get("status") or ("training" if alive else "killed")
+        state = _state(alive, summary)
     elif alive:
         state = "starting"
     else:
@@ -36,10 +37,14 @@ def status_of(run: Path) -> dict[str, Any]:
     return status | _progress(run) if is_run(run) else status
 
 
+def _state(alive: bool, summary: dict[str, Any]) -> str:
+    return summary.get("status") or ("training" if alive else "killed")
+
+
 def _status_of_study(study: Path) -> dict[str, Any]:
     jobs, runs = queued_jobs(study), {}
     for run in read_study(study).runs(study):
-        state = status_of(run)["state"] if is_run(run) else "not begun"
+        state = _state(is_alive(run), read_summary(run) or {}) if is_run(run) else "not begun"
         runs[run.name] = "not scored" if state == "finished" and not is_scored(run) else state
     states = set(runs.values())
     state = "training" if "training" in states else "queued" if jobs else "unfinished"
@@ -97,8 +102,7 @@ def _rates(
                 "distance": mine[-1]["distance"],
             }
         )
-    busy = sum(each["server_busy"] * each["interval"] for each in loads) / seconds
-    return {"server_busy": busy, "workers": workers}
+    return {"server_busy": server_busy(loads), "workers": workers}
 
 
 def describe(status: dict[str, Any]) -> list[str]:

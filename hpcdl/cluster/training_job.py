@@ -44,8 +44,8 @@ def training_job(
         *(["--plugin", name] for name in plugins),
     ]
     submission = Submission(arguments, request.out.absolute(), settings=settings, **sizes)
-    submission.script()  # what it refuses must leave no study behind
     if study:
+        submission.script()  # what it refuses must leave no study behind
         return _as_array(submission, request, study, check)
     if check:
         if is_alive(request.out):

@@ -48,3 +48,9 @@ class Load:
             "server_busy": max(0.0, 1 - self.server_waited / seconds),
             "workers": [asdict(each) for each in self._workers.values()],
         }
+
+
+def server_busy(loads: list[dict[str, Any]]) -> float:
+    """Its share of all the time that these load events cover."""
+    busy = sum(each["server_busy"] * each["interval"] for each in loads)
+    return float(busy / (sum(each["interval"] for each in loads) or 1))

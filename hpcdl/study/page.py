@@ -12,6 +12,7 @@ from rapidfuzz.distance import Levenshtein
 
 from hpcdl import __version__
 from hpcdl.run.display import duration, printable
+from hpcdl.run.load import server_busy
 from hpcdl.run.records import read_summary
 from hpcdl.study import figures
 from hpcdl.study.history import History
@@ -132,9 +133,7 @@ def _load(histories: list[History]) -> Iterator[Element]:
     bars = min(len({worker["rank"] for worker in workers}), figures.MOST_BARS)
     shares = partial(figures.time_shares, histories)
     panel = _chart("Where the time went", shares, WHOLE, 0.8 + 0.2 * bars)
-    busy = sum(each["server_busy"] * each["interval"] for each in loads)
-    share = busy / (sum(each["interval"] for each in loads) or 1)
-    panel.append(tag("p", f"The server was busy for {share:.0%} of the time."))
+    panel.append(tag("p", f"The server was busy for {server_busy(loads):.0%} of the time."))
     yield panel
 
 
