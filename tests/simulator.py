@@ -1,32 +1,169 @@
-"""Drives the real server and workers with seeded delays, and no processes."""
+"""Drives the real server, leaders and workers on a simulated clock, with no processes."""
 
 import heapq
 import itertools
 import math
+from collections import defaultdict, deque
 
 import numpy as np
+from msgspec.structs import replace as changed
 
 from hpcdl.backends.reference import ReferenceBackend
-from hpcdl.easgd.actions import Broadcast, Lost, Send
+from hpcdl.easgd.actions import Answer, Broadcast, Lost, Send
 from hpcdl.easgd.centre import Centre
+from hpcdl.easgd.dealer import Dealer
+from hpcdl.easgd.leader import Leader
 from hpcdl.easgd.ledger import Ledger
-from hpcdl.easgd.messages import Gathered, Gone
+from hpcdl.easgd.messages import Gathered, Gone, Lease, Pull, Push, Snapshot, Start, replies_in
+from hpcdl.easgd.precision import Full
 from hpcdl.easgd.roll import TREE, Roll
 from hpcdl.easgd.scoring import Scoring
 from hpcdl.easgd.server import Server
 from hpcdl.easgd.worker import Step, Worker
 
-OPS = ReferenceBackend(np.float64)
+SERVER = 0
+
+
+class Free:
+    """What messages cost, in seconds: here, nothing."""
+
+    def serving(self, hub, message):
+        """The server or a leader is busy so long with a message."""
+        return 0.0
+
+    def pulling(self, rank):
+        """A worker is busy so long with each exchange."""
+        return 0.0
+
+    def broadcasting(self, order):
+        """Down the tree and back."""
+        return 0.0
+
+
+class Cluster:
+    """Each rank takes its messages one at a time, in the order of their arrival."""
+
+    def __init__(self, server, workers, leaders=None):
+        self.server, self.workers, self.leaders = server, workers, leaders or {}
+        self.reports, self.orders, self.now = [], [], 0.0
+        self.busy = defaultdict(float)  # seconds, of the server and each leader
+        self._free_at, self._trained_until = defaultdict(float), defaultdict(float)
+        self._timings = defaultdict(deque)  # of the leases whose pushes are yet to leave
+        self._arrivals, self._tie_break, self._dead = [], itertools.count(), set()
+
+    def run(self, delay=lambda rank, order: 1.0, messages=None, dies=lambda rank, order: False,
+            costs=None):  # fmt: skip
+        """`delay` is how long a worker takes over an order: for ever, if it is infinite.
+
+        With `messages`, the job dies after so many. A rank that `dies` on an order is reported to
+        the server, as ULFM does.
+        """
+        self._delay, self._dies, self._costs = delay, dies, costs or Free()
+        server, roll = self.server, self.server.roll
+        self._perform(SERVER, server.start())
+        for handled in itertools.count():
+            if server.done and not server.fault:
+                unheard = (each[3] for each in self._arrivals if each[2] == SERVER)
+                assert {r.rank for message in unheard for r in replies_in(message)} <= roll.lost
+            if server.done or handled == messages:
+                return self
+            assert roll.owing, "deadlock: the server waits for no one"
+            until_next = self._arrivals[0][0] - self.now if self._arrivals else math.inf
+            if until_next > roll.silent_seconds and TREE in roll.owing:
+                server.halt("the tree was silent")  # as its transport would
+                return self
+            passed = min(until_next, roll.silent_seconds)
+            assert passed < math.inf, "deadlock: no message is on its way"
+            self.now += passed
+            if roll.silent_seconds < math.inf and (actions := server.tick(passed)):
+                self._free_at[SERVER] = max(self._free_at[SERVER], self.now)
+                self._perform(SERVER, actions)
+            elif passed == until_next:
+                self._serve(*heapq.heappop(self._arrivals)[2:])
+
+    @property
+    def losses(self):
+        return [each for each in self.reports if isinstance(each, Lost)]
+
+    def _post(self, time, hub, message, payload=None):
+        if time < math.inf:
+            heapq.heappush(self._arrivals, (time, next(self._tie_break), hub, message, payload))
+
+    def _serve(self, hub, message, payload):
+        is_from_the_dead = getattr(message, "rank", None) in self._dead
+        if hub in self._dead or (hub == SERVER and is_from_the_dead and type(message) is not Gone):
+            return
+        began, cost = max(self.now, self._free_at[hub]), self._costs.serving(hub, message)
+        self._free_at[hub] = began + cost
+        self.busy[hub] += cost
+        if hub == SERVER:
+            self._perform(hub, self.server.handle(message, payload, began))
+        elif not self._has_died(hub, message):
+            self._perform(hub, self.leaders[hub].handle(message, payload))
+
+    def _perform(self, hub, actions):
+        now = self._free_at[hub]
+        for action in actions:
+            match action:
+                case Answer():
+                    self._post(now, SERVER, *action)
+                case Send(rank, order, payload) if rank in self.leaders:
+                    self._post(now, rank, order, payload)
+                case Send(rank, order, payload):
+                    if answer := self._obey(rank, order, payload, now):
+                        self._post(self._free_at[rank], hub, *answer)
+                case Broadcast(order, payload):
+                    self._broadcast(order, payload, now)
+                case _:
+                    self.reports.append(action)
+
+    def _broadcast(self, order, payload, now):
+        for leader in self.leaders.values():
+            leader.handle(order, payload)
+        crew = sorted(self.server.roll.workers)
+        if all(answers := [self._obey(rank, order, payload, now) for rank in crew]):
+            payloads = [answer.payload for answer in answers if answer.payload is not None]
+            done = max(self._free_at[rank] for rank in crew) + self._costs.broadcasting(order)
+            gathered = Gathered([answer.reply for answer in answers])
+            self._post(done, SERVER, gathered, sum(payloads) if payloads else None)
+
+    def _obey(self, rank, order, payload, now):
+        if rank in self._dead:
+            return None
+        self.orders.append((rank, order))
+        answer = self.workers[rank].handle(order, payload)
+        began = self._free_at[rank] = max(now, self._free_at[rank])
+        if isinstance(order, Pull):
+            self._free_at[rank] += self._costs.pulling(rank)
+        elif order != Snapshot(broadcast=False):
+            if self._has_died(rank, order):
+                return None
+            self._note_work(rank, order, began, self._delay(rank, order))
+        if answer and isinstance(answer.reply, Push) and self._timings[rank]:
+            return answer._replace(reply=changed(answer.reply, **self._timings[rank].popleft()))
+        return answer
+
+    def _note_work(self, rank, order, began, seconds):
+        if isinstance(order, Start):
+            self._timings[rank].clear()
+        elif isinstance(order, Lease):
+            idle = began - self._trained_until[rank]
+            self._timings[rank].append({"compute_seconds": seconds, "idle_seconds": idle})
+        self._free_at[rank] = self._trained_until[rank] = began + seconds
+
+    def _has_died(self, rank, order):
+        if dies := self._dies(rank, order):
+            self._dead.add(rank)
+            self._post(self.now + 1.0, SERVER, Gone(rank, "died"))
+        return dies
 
 
 class ToyLearner:
     """`step(learner, epoch, batch)` changes `state`. A score is the snapshot's first number."""
 
-    ops = OPS
-
-    def __init__(self, rank, size, statistics, step):
-        self.rank, self.parameter_size, self._step = rank, size, step
-        self.state = np.zeros(size + statistics)
+    def __init__(self, ops, rank, size, statistics, step):
+        self.ops, self.rank, self.parameter_size, self._step = ops, rank, size, step
+        self.state = ops.zeros((size + statistics,))
         self.batches = []
 
     def train(self, lease):
@@ -39,17 +176,33 @@ class ToyLearner:
         self._snapshot = state.copy()
 
     def score(self, split, start, stop):
-        return np.array([1, self._snapshot[0]]) * (stop - start), []
+        return np.array([1, self._snapshot[0]], float) * (stop - start), []
 
 
-class Simulation:
+class Simulation(Cluster):
+    """A cluster of toy learners. With a `team` size, they are grouped under leaders."""
+
     def __init__(self, plan, workers, step, *, start=(0.0,), statistics=0, epochs=1, tau=1,
                  alpha=0.5, tester=False, sizes=None, patience=0, progress=None,
-                 silent_seconds=math.inf, **options):  # fmt: skip
+                 silent_seconds=math.inf, overlap=False, team=0, local_exchanges=1,
+                 longest_tau=0, wire=Full, **options):  # fmt: skip
+        ops = ReferenceBackend(np.float64 if wire is Full else np.float32)
         ranks, size = range(1, workers + 1 + tester), len(start) - statistics
-        self.learners = {rank: ToyLearner(rank, size, statistics, step) for rank in ranks}
-        self._workers = {rank: Worker(rank, each, alpha) for rank, each in self.learners.items()}
-        self._crew = ranks[:workers]
+        firsts = range(0, workers, team) if team else ()
+        teams = {len(ranks) + 1 + n: ranks[:workers][at:][:team] for n, at in enumerate(firsts)}
+
+        def ends(form):
+            return form(ops, len(start), size), ops.zeros((len(start),))
+
+        self.learners = {rank: ToyLearner(ops, rank, size, statistics, step) for rank in ranks}
+        crew = {
+            rank: Worker(rank, learner, alpha, *ends(Full if team else wire))
+            for rank, learner in self.learners.items()
+        }
+        leaders = {
+            rank: Leader(rank, members, *ends(wire), alpha, local_exchanges)
+            for rank, members in teams.items()
+        }
         scoring = Scoring(
             sizes or {},
             1024,
@@ -57,64 +210,10 @@ class Simulation:
             lambda m: m["score"],
             patience,
         )
-        centre = Centre(OPS, np.array(start, float), size, workers, alpha)
+        roll = Roll(ranks[:workers], ranks[-1] if tester else None, silent_seconds, teams)
+        centre = Centre(np.array(start), ends(wire)[0], roll.live_members, alpha)
         ledger = Ledger(plan, epochs, tau, progress.ledger if progress else None)
-        roll = Roll(self._crew, ranks[-1] if tester else None, silent_seconds)
-        self.server = Server(centre, ledger, scoring, roll, **options)
+        dealer = Dealer(ledger, roll, overlap, local_exchanges, longest_tau)
+        super().__init__(Server(centre, dealer, scoring, **options), crew, leaders)
         if progress:
             self.server.restore(progress)
-        self.reports, self.orders = [], []
-
-    def run(self, delay=lambda rank, order: 1.0, messages=None, dies=lambda rank, order: False):
-        """`delay` is how long a rank takes over an order: for ever, if it is infinite.
-
-        With `messages`, the job dies after the server has handled so many. A rank that `dies`
-        on an order is reported to the server, as ULFM does.
-        """
-        server, replies, tie_break, now = self.server, [], itertools.count(), 0.0
-        actions = server.start()
-        for handled in itertools.count():
-            for action in actions:
-                if not isinstance(action, Send | Broadcast):
-                    self.reports.append(action)
-                elif answer := self._deliver(action, delay, dies):
-                    heapq.heappush(replies, (now + answer[0], next(tie_break), *answer[1:]))
-            if server.done or handled == messages:
-                if server.done and not server.fault:
-                    assert {reply.rank for _, _, reply, _ in replies} <= server.roll.lost
-                return self
-            assert server.roll.owing, "deadlock: the server waits for no one"
-            limit = server.roll.silent_seconds
-            if replies[0][0] - now > limit and TREE in server.roll.owing:
-                server.halt("the tree was silent")  # as its transport would
-                return self
-            passed = min(replies[0][0] - now, limit)
-            now += passed
-            if not (actions := server.tick(passed)) and replies[0][0] <= now + 1e-9:
-                _, _, reply, payload = heapq.heappop(replies)
-                server.centre.inbox[...] = np.nan if payload is None else payload
-                actions = server.handle(reply, now)
-
-    @property
-    def losses(self):
-        return [each for each in self.reports if isinstance(each, Lost)]
-
-    def _deliver(self, action, delay, dies):
-        ranks = [action.rank] if isinstance(action, Send) else self._crew
-        answers = []
-        for rank in ranks:
-            self.orders.append((rank, action.order))
-            if action.payload is not None:
-                self._workers[rank].inbox[...] = action.payload
-            answers.append(self._workers[rank].handle(action.order))
-        if not answers[0]:
-            return None
-        if dead := [rank for rank in ranks if dies(rank, action.order)]:
-            return 1.0, Gone(dead[0], "died"), None
-        payloads = [answer.payload for answer in answers if answer.payload is not None]
-        replies = [answer.reply for answer in answers]
-        return (
-            max(delay(rank, action.order) for rank in ranks),
-            replies[0] if isinstance(action, Send) else Gathered(replies),
-            sum(payloads) if payloads else None,
-        )

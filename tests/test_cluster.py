@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import textwrap
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ import pytest
 from hpcdl.mpi.launcher import hpcdl_command, srun_plugin
 from tests.conftest import lacking
 from tests.support import ROOT, events, eventually, hpcdl, refusal, succeeded, summary
+from tests.test_resume import at_commit
 from tests.testbed import three_hosts
 
 pytestmark = pytest.mark.mpi
@@ -74,6 +76,34 @@ def test_a_broadcast_crosses_each_link_between_hosts_once(hosts, base):
     before = np.array(hosts.bytes_received())
     succeeded(hosts.run(*hosts.mpiexec(9), sys.executable, "-c", program))
     assert (hosts.bytes_received() - before) / (4 << 23) == pytest.approx([0, 1, 1], abs=0.1)
+
+
+def test_a_hierarchy_across_hosts_spares_the_links_and_resumes(hosts, data, tmp_path):
+    def train(ranks, plugin):
+        (tmp_path / "plugin.py").write_text(textwrap.dedent(plugin))
+        command = hpcdl_command(
+            *("train", data / "small.toml", "--data", data / "train", "--test", data / "test"),
+            *("--out", run, "--resume", "--plugin", tmp_path / "plugin.py"),
+            *("--set=layers.0.size=10000", "--set=optimizer.lr=1e-3", "--set=train.epochs=5"),
+            *(f"--set=easgd.{each}" for each in easgd),
+        )
+        return hosts.run(*hosts.mpiexec(ranks), *command)
+
+    easgd = "mode=hierarchical", "wire=bfloat16", "tau=1", "local_exchanges=2", "overlap=true"
+    push_bytes = 4 * (120_003 / 2 + 20_000)  # parameters, then statistics
+    run, before = tmp_path / "run", hosts.bytes_received()[0]
+    assert train(10, "\n        rank = 0" + at_commit(60)).returncode == 75
+    (start,), stopped = events(run, "start"), summary(run)
+    assert start["teams"] == {"3": [6, 9], "1": [4, 7], "2": [5, 8]}
+    assert all(stopped["worker_samples"].values())
+    assert stopped["exchanges"] < 0.7 * stopped["epochs"] * 32  # which is the number of leases
+    assert hosts.bytes_received()[0] - before < push_bytes * stopped["exchanges"]
+
+    succeeded(train(5, ""))  # one leader is left, and two hosts have a worker that needs none
+    second = events(run, "start")[1]
+    assert (second["from_epoch"], second["teams"]) == (stopped["epochs"], {"1": [4]})
+    assert (summary(run)["workers"], summary(run)["samples"]) == (3, 5 * 1001)
+    assert summary(run)["test"]["accuracy"] > 0.9
 
 
 def test_the_doctor_across_hosts(hosts, tmp_path):
@@ -149,6 +179,13 @@ def test_a_job_can_start_its_ranks_with_mpiexec(slurm, data, tmp_path):
     job = Job(slurm, data, tmp_path, "--launcher=mpiexec")
     job.finish()
     assert ranks_per_host(*events(job.run, "start")) == [1, 1, 1]
+
+
+def test_a_hierarchical_job_gets_a_leader_on_each_node(slurm, data, tmp_path):
+    job = Job(slurm, data, tmp_path, "--set=easgd.mode=hierarchical")
+    job.finish()
+    (start,) = events(job.run, "start")
+    assert (ranks_per_host(start), len(start["teams"])) == ([1, 1, 1], 3)
 
 
 def test_the_job_script_for_cpu_nodes(slurm, data, tmp_path):

@@ -70,6 +70,15 @@ def test_a_bad_setting_is_named(data, key, value, words):
 
 
 @pytest.mark.parametrize(
+    ("mode", "key", "value"),
+    [("sync", "easgd.wire", "bfloat16"), ("hierarchical", "train.repeatable", True)],
+)
+def test_a_setting_that_the_mode_cannot_honour_is_named(data, mode, key, value):
+    with pytest.raises(UserError, match=f"^--set: {key}"):
+        job(data, **{key: value, "easgd.mode": mode})
+
+
+@pytest.mark.parametrize(
     ("text", "words"),
     [
         ("[train]\nepochs = \n", "a.toml is not valid TOML: .*line 2"),

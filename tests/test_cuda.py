@@ -124,10 +124,15 @@ def test_tf32_changes_only_the_rounding(standin, data, tmp_path):
 
 def test_asynchronous_training_learns(cuda_environment, data, tmp_path):
     options = {"splits": ["test"], "ranks": 3, "env": cuda_environment}
-    succeeded(train(data, tmp_path, "train.device=auto", "train.epochs=2", **options))
-    result = summary(tmp_path)
+    settings = "train.epochs=2", "train.repeatable=true", "easgd.overlap=true"
+    for device in "auto", "cpu":
+        succeeded(train(data, tmp_path / device, f"train.device={device}", *settings, **options))
+    result = summary(tmp_path / "auto")
     assert (result["device"], result["samples"]) == ("cuda", 2002)
     assert result["test"]["accuracy"] > 0.9
+    assert_close(
+        *(load_model(tmp_path / name / "final.h5").state for name in ("auto", "cpu")), 1e-3
+    )
 
 
 def test_a_run_resumes_on_the_other_device(cuda_environment, data, tmp_path):

@@ -36,11 +36,16 @@ def evaluations(simulation, split):
     tau=st.integers(1, 7),
     synchronous=st.booleans(),
     tester=st.booleans(),
+    overlap=st.none() | st.booleans(),
+    team=st.integers(0, 4),
+    local_exchanges=st.integers(1, 3),
+    longest_tau=st.integers(1, 9),
     score_every=st.integers(0, 3),
     seed=st.integers(0, 1000),
 )
 def test_every_batch_counts_once_whatever_the_delays(batches, pool, workers, seed, **options):
     sizes, random = {"valid": 2500, "test": 7}, np.random.default_rng(seed)
+    options["team"] *= not options["synchronous"]
     simulation = Simulation(plan(batches, pool), workers, climb, alpha=0.1, sizes=sizes, **options)
     simulation.run(lambda rank, order: random.lognormal(sigma=2))
 
@@ -202,7 +207,7 @@ def run_fault_schedule(seed, seen):
     progress, committed, sizes = None, [], {"valid": 1500, "test": 2100}
 
     def delay(rank, order):
-        return random.choice([random.lognormal(), 25, 60, np.inf], p=[0.94, 0.02, 0.02, 0.02])
+        return float(random.choice([random.lognormal(), 25, 60, np.inf], p=[0.94, *[0.02] * 3]))
 
     for messages in [*random.integers(25, size=3).tolist(), *[None] * 200]:
         simulation = Simulation(
@@ -213,7 +218,8 @@ def run_fault_schedule(seed, seen):
             tau=int(random.integers(1, 5)),
             alpha=0.1,
             tester=random.random() < 0.3,
-            synchronous=random.random() < 0.3,
+            **random.choice([{"synchronous": True}, {}, {"team": int(random.integers(1, 4))}]),
+            overlap=random.random() < 0.5,
             sizes=sizes,
             progress=progress,
             silent_seconds=20,
@@ -222,7 +228,9 @@ def run_fault_schedule(seed, seen):
         recording_commits(server.ledger, committed)
         simulation.run(delay, messages, dies=lambda rank, order: random.random() < 0.01)
         progress = server.progress()
-        seen.update(getattr(each, "how", type(each).__name__) for each in simulation.reports)
+        seen.update(
+            getattr(each, "how", type(each).__name__).split(",")[0] for each in simulation.reports
+        )
         seen.update(["halted" if server.fault else "finished" if server.done else "crashed"])
         if server.done and not server.fault:
             break
@@ -231,13 +239,13 @@ def run_fault_schedule(seed, seen):
     assert {k: v.metrics["samples"] for k, v in server.scoring.latest.items()} == sizes, seed
 
 
-@pytest.mark.parametrize("first_seed", range(0, 1000, 250))
+@pytest.mark.parametrize("first_seed", range(0, 1600, 400))
 def test_crashes_deaths_stalls_late_pushes_and_restarts_lose_nothing(first_seed):
     seen = Counter()
-    for seed in range(first_seed, first_seed + 250):
+    for seed in range(first_seed, first_seed + 400):
         run_fault_schedule(seed, seen)
-    assert seen["finished"] == 250
-    faults = "crashed", "halted", "died", "was silent for 20 s", "Returned"
+    assert seen["finished"] == 400
+    faults = "crashed", "halted", "died", "was silent for 20 s", "Returned", "lost its leader"
     assert min(seen[each] for each in faults) > 30, seen
 
 

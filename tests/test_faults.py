@@ -12,7 +12,7 @@ import pytest
 from hpcdl.mpi.launcher import hpcdl_command, mpi_vendor, mpiexec_command
 from hpcdl.run.model import load_model
 from tests.support import events, eventually, refusal, run, succeeded, summary, train
-from tests.test_ranks import on_batch
+from tests.test_ranks import HIERARCHICAL, NO_MAILBOXES, on_batch
 from tests.test_resume import ALWAYS, finished
 
 pytestmark = pytest.mark.mpi
@@ -20,6 +20,12 @@ IMPATIENT = "faults.silent_seconds=2"
 FREEZE, DIE = (f"os.kill(os.getpid(), {each.value})" for each in (signal.SIGSTOP, signal.SIGKILL))
 DAWDLE = "time.sleep(0.01)"  # so that no worker gets all the leases
 HOST = os.uname().nodename
+TWO_TEAMS = """
+    from hpcdl.run import preparation
+    def two_teams(config, nodes, has_scoring, plain=preparation.assign_roles):
+        return plain(config, [[0, 1, 2, 3], [4, 5]], has_scoring)
+    preparation.assign_roles = two_teams
+"""
 
 
 def scripted(data, folder, fault, *settings):
@@ -89,19 +95,24 @@ def test_case_17_a_rank_stops_in_mid_transfer(data, tmp_path, step, wakes):
             return plain(link, *chunk)
         Link.{step} = stalling
     """
-    result = train(data, tmp_path, IMPATIENT, ranks=3, before=on_batch(DAWDLE) + before)
+    before = on_batch(DAWDLE) + NO_MAILBOXES + before
+    result = train(data, tmp_path, IMPATIENT, ranks=3, before=before)
     assert f"rank 2 on {HOST} was silent for 2 s" in finished(result, tmp_path)
 
 
-def test_case_17_a_late_push_is_dropped_and_its_rank_goes_on(data, tmp_path):
+@pytest.mark.parametrize(
+    ("overlap", "route"), [("false", ""), ("true", NO_MAILBOXES)], ids=["plain", "overlapped"]
+)
+def test_case_17_a_late_push_is_dropped_and_its_rank_goes_on(data, tmp_path, overlap, route):
     hold = f"""
         def hold(rank, until):
             while until not in open("{tmp_path}/events.jsonl").read():
                 time.sleep(0.05)
                 if rank == 1: break  # only slowed, so that it is neither silent nor done
     """
-    before = on_batch("""hold(rank, '"lost"' if rank == 2 else '"returned"')""") + hold
-    printed = finished(train(data, tmp_path, IMPATIENT, ranks=3, before=before), tmp_path)
+    before = on_batch("""hold(rank, '"lost"' if rank == 2 else '"returned"')""") + hold + route
+    settings = IMPATIENT, f"easgd.overlap={overlap}"
+    printed = finished(train(data, tmp_path, *settings, ranks=3, before=before), tmp_path)
     assert f"rank 2 on {HOST} is back" in printed
     assert summary(tmp_path)["lost_ranks"] == []
     assert summary(tmp_path)["worker_samples"]["2"] > 0
@@ -117,6 +128,23 @@ def test_a_run_that_cannot_do_without_a_rank_restarts(data, tmp_path, ranks, mod
     finished(result, tmp_path / "run")
     assert f"Restart 1 of 3, as {words}" in result.stderr
     assert events(tmp_path / "run", "start")[1]["from_epoch"] == (ranks - 1) / 2
+
+
+@pytest.mark.parametrize(("victim", "lost"), [(3, [3]), (1, [2, 3])], ids=["worker", "leader"])
+@pytest.mark.parametrize("fault", ["SIGSTOP", "SIGKILL"])
+def test_a_hierarchy_carries_on_without_a_rank(data, tmp_path, request, victim, lost, fault):
+    launcher = mpiexec_command(6, survive_deaths=fault == "SIGKILL")
+    if fault == "SIGKILL":
+        request.getfixturevalue("ulfm")
+    strike = f"os.kill(pid({victim}), {getattr(signal, fault).value})"
+    hit = f"{strike} if rank == 3 and count == 6 else {DAWDLE}"
+    command = scripted(data, tmp_path, hit, HIERARCHICAL, IMPATIENT, "train.epochs=9")
+    with (tmp_path / "fault.py").open("a") as file:
+        file.write(textwrap.dedent(TWO_TEAMS))
+    finished(run([*launcher, *command]), tmp_path / "run", 9009)
+    assert summary(tmp_path / "run")["lost_ranks"] == lost
+    assert summary(tmp_path / "run")["test"]["accuracy"] > 0.9
+    assert all_ranks_end(tmp_path)
 
 
 def test_a_killed_server_is_restarted_from_its_checkpoint(data, tmp_path):
@@ -194,7 +222,7 @@ def test_ulfm_carries_on_through_a_killed_worker(data, tmp_path, ulfm, victim):
     assert summary(tmp_path / "run")["test"]["accuracy"] > 0.9
 
 
-@pytest.mark.parametrize("step", ["await_grant", "grant"])
+@pytest.mark.parametrize("step", ["take_grant", "grant"])
 def test_ulfm_carries_on_through_a_death_in_mid_transfer(data, tmp_path, ulfm, step):
     command = scripted(data, tmp_path, DAWDLE, "train.epochs=9")
     dying = f"""
@@ -208,7 +236,7 @@ def test_ulfm_carries_on_through_a_death_in_mid_transfer(data, tmp_path, ulfm, s
         Link.{step} = dying
     """
     with (tmp_path / "fault.py").open("a") as file:
-        file.write(textwrap.dedent(dying))
+        file.write(textwrap.dedent(NO_MAILBOXES + dying))
     finished(run([*ulfm, *command]), tmp_path / "run", 9009)
     assert summary(tmp_path / "run")["lost_ranks"] == [2]
 

@@ -205,6 +205,16 @@ def test_elastic_move_and_add(ops, random, size):
     assert_close(get(ops, x), torch.lerp(torch.tensor(worker), torch.tensor(centre), 0.3))
 
 
+@pytest.mark.parametrize("ops", ["numpy", "generic", "avx2", "avx512"], indirect=True)
+def test_narrow_and_widen_round_as_bfloat16_does(ops, random):
+    ties_and_nans = [0x3F808000, 0x3F818000, 0x7F7FFFFF, 0xFF800000, 0x7FFFFFFF, 0xFF800001, 1]
+    x = np.array([*ties_and_nans, *random.integers(2**32, size=4090)], np.uint32).view(np.float32)
+    halves, back = np.zeros(len(x), np.int16), unset(ops, len(x))
+    ops.narrow(x, halves)
+    ops.widen(halves, back)
+    np.testing.assert_array_equal(back, torch.tensor(x).bfloat16().float())
+
+
 def test_clamp(ops):
     values = np.resize([-np.inf, -2, -0.25, 0, 0.5, 3, np.nan], 257)
     x = put(ops, values)

@@ -52,6 +52,25 @@ def test_sgd_on_a_squared_error_keeps_its_rate(tmp_path, random, optimizer, lr):
     assert prepare(request, ranks=9).pace()[:2] == pytest.approx((lr, 0.2))
 
 
+@pytest.mark.parametrize(
+    ("workers", "settings", "longest_tau", "overlap"),
+    [
+        (2, {}, 11, None),
+        (2, {"train.epochs": 99}, 32, None),
+        (1, {"easgd.overlap": True}, 4, False),
+        (8, {}, 2, False),
+        (8, {"easgd.overlap": True}, 2, True),
+        (2, {"easgd.tau": 5}, 5, None),
+        (2, {"easgd.alpha": 0.9}, 11, False),
+        (2, {"train.repeatable": True}, 4, False),
+        (2, {"easgd.mode": "sync", "easgd.overlap": True}, 4, False),
+    ],
+)
+def test_what_may_follow_the_network(workers, settings, longest_tau, overlap):
+    pace = pace_for(load_config(MLP, settings), workers, 469)
+    assert (pace.longest_tau, pace.overlap) == (longest_tau, overlap)
+
+
 def test_too_few_exchanges_are_told_with_a_cure_that_is_left():
     def told(workers, **settings):
         return shortage(pace_for(load_config(MLP, settings), workers, 469), workers)

@@ -27,7 +27,12 @@ from tests.support import (
 )
 
 pytestmark = pytest.mark.mpi
-SYNC = "easgd.mode=sync"
+SYNC, HIERARCHICAL = "easgd.mode=sync", "easgd.mode=hierarchical"
+# Makes MPI carry the pushes, as it does between hosts.
+NO_MAILBOXES = """
+        import os
+        del os.memfd_create
+"""
 
 
 def on_batch(body):
@@ -53,6 +58,7 @@ def on_batch(body):
         (6, [SYNC, "easgd.base=2", "easgd.tau=1"], 5),
         (4, ["validation.tester=true", "validation.every=5"], 2),
         (4, ["validation.tester=true", SYNC], 2),
+        (5, ["validation.tester=true", HIERARCHICAL], 2),
     ],
 )
 def test_training(data, tmp_path, ranks, settings, workers):
@@ -76,6 +82,68 @@ def test_synchronous_rounds_do_not_depend_on_the_trees_shape(data, tmp_path):
         succeeded(train(data, tmp_path / f"{base}", SYNC, f"easgd.base={base}", ranks=5, env=env))
     deep, flat = (load_model(tmp_path / f"{base}/final.h5").state for base in (2, 8))
     np.testing.assert_allclose(deep, flat, atol=1e-4)
+
+
+@pytest.mark.parametrize("route", ["", NO_MAILBOXES], ids=["mailbox", "MPI"])
+def test_an_exchange_happens_while_its_worker_trains(data, tmp_path, route):
+    # Rank 1 stays inside its second lease until the server has committed its first.
+    watch = f"""
+        from pathlib import Path
+        from hpcdl.easgd.ledger import Ledger
+        def commit(ledger, worker, plain=Ledger.commit):
+            Path("{tmp_path}", f"committed{{worker}}").touch()
+            plain(ledger, worker)
+        Ledger.commit = commit
+        def hold(count):
+            Path("{tmp_path}", f"reached{{rank}}-{{count}}").touch()
+            while count == 5 and not Path("{tmp_path}", f"committed{{rank}}").exists():
+                time.sleep(0.01)
+        from hpcdl.run.crew import Ranks
+        def receive(crew, plain=Ranks.receive, calls=itertools.count()):
+            if next(calls) == 1:  # and the server hears no push until that lease has begun
+                while not Path("{tmp_path}", "reached1-5").exists():
+                    time.sleep(0.01)
+            return plain(crew)
+        Ranks.receive = receive
+    """
+    settings = "easgd.overlap=true", "layers.0.size=50000", "optimizer.lr=1e-4", "train.epochs=1"
+    succeeded(
+        train(
+            data,
+            tmp_path / "run",
+            *settings,
+            ranks=3,
+            before=on_batch("hold(count)") + watch + route,
+        )
+    )
+    assert summary(tmp_path / "run")["samples"] == 1001
+
+
+def test_every_route_of_a_push_gives_the_same_bits(data, tmp_path):
+    no_threads = """
+        from hpcdl.mpi.launcher import load_mpi
+        load_mpi()
+        from mpi4py import MPI
+        MPI.Init_thread(MPI.THREAD_FUNNELED)
+    """
+    routes = {"mailbox": "", "thread": NO_MAILBOXES, "inline": NO_MAILBOXES + no_threads}
+    settings = "train.repeatable=true", "easgd.overlap=true", "easgd.wire=bfloat16"
+    for name, before in routes.items():
+        printed = train(data, tmp_path / name, *settings, ranks=3, before=before, splits=["valid"])
+        assert "overlapped, in bfloat16" in succeeded(printed)
+    assert summary(tmp_path / "mailbox")["valid"]["accuracy"] > 0.9
+    assert len({load_model(tmp_path / name / "final.h5").state.tobytes() for name in routes}) == 1
+
+
+def test_a_push_within_a_node_is_not_sent(data, tmp_path):
+    before = """
+        from hpcdl.mpi.launcher import load_mpi
+        load_mpi()
+        from hpcdl.mpi.link import Link
+        Link.deliver = None
+    """
+    succeeded(train(data, tmp_path, HIERARCHICAL, ranks=4, before=before))
+    assert summary(tmp_path)["samples"] == 3003
 
 
 def test_n_starts_mpiexec(data, tmp_path):
@@ -210,7 +278,9 @@ def test_case_4_large_payloads_go_in_chunks(data, tmp_path):
             return plain(self, chunk)
         link.Link.start_chunk = limited
     """
-    succeeded(train(data, tmp_path / "async", ranks=3, before=before, splits=["test"]))
+    succeeded(
+        train(data, tmp_path / "async", ranks=3, before=before + NO_MAILBOXES, splits=["test"])
+    )
     assert summary(tmp_path / "async")["test"]["accuracy"] > 0.9
     succeeded(train(data, tmp_path / "chunked", SYNC, ranks=3, before=before))
     succeeded(train(data, tmp_path / "whole", SYNC, ranks=3))

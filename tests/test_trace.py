@@ -33,18 +33,21 @@ def trained(track):
     return sum(each["args"]["samples"] for each in track if each["name"] == "train")
 
 
-@pytest.mark.parametrize("mode", ["async", "sync"])
-def test_the_trace_shows_all_that_each_rank_did(data, tmp_path, mode):
+@pytest.mark.parametrize(
+    ("mode", "ranks", "exchange"),
+    [("async", 3, "push"), ("sync", 3, "gathered"), ("hierarchical", 4, "relayed")],
+)
+def test_the_trace_shows_all_that_each_rank_did(data, tmp_path, mode, ranks, exchange):
     options = "--data", data / "train", "--valid", data / "valid", "--out", tmp_path, "--trace"
     settings = f"--set=easgd.mode={mode}", f"--set={ALWAYS}"
-    succeeded(support.hpcdl("train", data / "small.toml", *options, *settings, ranks=3))
+    succeeded(support.hpcdl("train", data / "small.toml", *options, *settings, ranks=ranks))
     slices, facts = tracks(tmp_path / "trace.json"), summary(tmp_path)
     for rank, samples in facts["worker_samples"].items():
         track = slices[f"rank {rank}"]
         assert trained(track) == samples
-        assert {each["name"] for each in track} == {"train", "score", "wait", "exchange"}
+        assert {each["name"] for each in track} == {"train", "score", "wait"}
     handled = [each["name"] for each in slices["server"]]
-    assert handled.count("push" if mode == "async" else "gathered") >= facts["exchanges"]
+    assert handled.count(exchange) >= facts["exchanges"]
     assert handled.count("checkpoint") == len(slices["checkpoint writer"]) > 0
 
 

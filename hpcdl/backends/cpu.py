@@ -227,3 +227,9 @@ class CpuBackend(CompiledBackend, ReferenceBackend):
 
     def all_finite(self, x: Array) -> bool:
         return bool(self._kernels.all_finite(x, x.size))
+
+    def narrow(self, x: Array, halves: Array) -> None:
+        self._kernels.narrow(x, halves, x.size)
+
+    def widen(self, halves: Array, x: Array) -> None:
+        self._kernels.widen(halves, x, x.size)

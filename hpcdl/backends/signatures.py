@@ -13,8 +13,14 @@ from hpcdl.backends.base import Window
 WINDOW_LAYOUT = struct.Struct(f"{len(Window._fields)}i")
 
 _DEFINITION = re.compile(r"^KERNEL (void|int) (\w+)\(([^)]*)\)", re.MULTILINE)
-_PARAMETER = re.compile(r"(?:const )?(float|int|long|Window) (\*?)\w+")
-_TYPES = {"float": "float32", "int": "int32", "long": "int64", "Window": f"V{WINDOW_LAYOUT.size}"}
+_PARAMETER = re.compile(r"(?:const )?(float|short|int|long|Window) (\*?)\w+")
+_TYPES = {
+    "float": "f4",
+    "short": "i2",
+    "int": "i4",
+    "long": "i8",
+    "Window": f"V{WINDOW_LAYOUT.size}",
+}
 
 
 class Parameter(NamedTuple):

@@ -76,7 +76,7 @@ def _payloads() -> list[np.ndarray | None]:
 def _echo(server: Link) -> None:
     inbox = np.empty(PAYLOAD_FLOATS, np.float32)
     for payload in _payloads():
-        server.send(server.receive(inbox), payload)
+        server.send(server.receive(inbox)[0], payload)
 
 
 def _measure(link: Link, hosts: dict[int, str]) -> Finding:

@@ -102,7 +102,8 @@ def _rates(
                 "distance": mine[-1]["distance"],
             }
         )
-    return {"server_busy": server_busy(loads), "workers": workers}
+    in_force = {key: loads[-1][key] for key in ("tau", "overlap") if key in loads[-1]}
+    return {"server_busy": server_busy(loads), **in_force, "workers": workers}
 
 
 def describe(status: dict[str, Any]) -> list[str]:
@@ -124,6 +125,8 @@ def describe(status: dict[str, Any]) -> list[str]:
         facts["checkpoint"] = status["checkpoint"] or "none"
     if "server_busy" in status:
         facts["server"] = f"{status['server_busy']:.0%} busy"
+    if "tau" in status:
+        facts["exchanges"] = f"tau {status['tau']}" + ", overlapped" * status["overlap"]
     lines = [printable(f"{name:<12}{text}") for name, text in facts.items()]
     lines += [f"  {name}  {state}" for name, state in status.get("runs", {}).items()]
     return lines + (["", *_worker_table(status["workers"])] if "workers" in status else [])

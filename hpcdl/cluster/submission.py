@@ -32,11 +32,12 @@ class Submission:
     settings: SlurmSettings
     launcher: str | None
     restarts: int
+    has_leaders: bool = False
     array: Mapping[int, Path] = field(default_factory=dict)  # a study's runs, by task
 
     @property
     def ranks(self) -> int:
-        return self.nodes * self.workers_per_node + 1
+        return self.nodes * (self.workers_per_node + self.has_leaders) + 1
 
     @property
     def log(self) -> Path:
@@ -54,8 +55,9 @@ class Submission:
             folder=shlex.quote(str(Path.cwd())),
             runs=self._runs(),
             cores=self.settings.cores_per_worker,
-            layout=f"{self.ranks - 1} workers, and one task more for the server, which mostly "
-            "sleeps and takes no GPU.",
+            layout=f"{self.nodes * self.workers_per_node} workers, and one task more for the "
+            f"server{' and for each leader' * self.has_leaders}, which mostly sleeps and takes no "
+            "GPU.",
             command=" \\\n    ".join(self._command()),
         )
 

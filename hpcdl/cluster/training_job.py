@@ -43,6 +43,7 @@ def training_job(
         *(["--set", f"{key}={_inline_toml(value)}"] for key, value in request.overrides.items()),
         *(["--plugin", name] for name in plugins),
     ]
+    sizes["has_leaders"] = config.easgd.mode == "hierarchical"
     submission = Submission(arguments, request.out.absolute(), settings=settings, **sizes)
     if study:
         submission.script()  # what it refuses must leave no study behind

@@ -81,10 +81,15 @@ class ScheduleSettings(Settings, frozen=True):
 
 
 class EasgdSettings(Settings, frozen=True):
-    mode: Literal["async", "sync"] = "async"
-    tau: Count | None = None  # steps between exchanges: 4, or fewer in a short run of many workers
+    mode: Literal["async", "sync", "hierarchical"] = "async"
+    tau: Count | None = None  # steps between exchanges; unset, it follows the run and the network
     alpha: Annotated[float, Meta(gt=0, le=1)] | None = None  # async: 0.5; sync: 0.9 / workers
     base: Annotated[int, Meta(ge=2, le=2**20)] = 4  # the broadcast tree's fan-out
+    overlap: bool | None = None  # of exchanges with training; unset, once workers are seen to wait
+    wire: Literal["float32", "bfloat16"] = "float32"  # of exchanges with the server
+    local_exchanges: Annotated[int, Meta(ge=1, le=1000)] = (
+        1  # by each worker, for one of its leader
+    )
 
 
 class ValidationSettings(Settings, frozen=True):

@@ -1,11 +1,18 @@
-"""What the server tells its caller to do, and to report."""
+"""What server, leaders and workers tell their callers to do, and to report."""
 
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from hpcdl.backends.base import HostArray
-from hpcdl.easgd.messages import Order, Push
+from hpcdl.easgd.messages import Order, Push, Relayed, Reply
 from hpcdl.easgd.scoring import Evaluated
+
+
+class Answer(NamedTuple):
+    """To the rank that gave the order."""
+
+    reply: Reply | Relayed
+    payload: HostArray | None = None
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,10 @@
 """Who trains on which batches. Every batch of every epoch is committed exactly once."""
 
 import math
-from collections import deque
+from collections import defaultdict, deque
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, Self
 
 from hpcdl.easgd.messages import Lease
 
@@ -19,6 +19,10 @@ class _Span:
     epoch: int
     start: int
     stop: int
+
+    @classmethod
+    def of(cls, lease: Lease) -> Self:
+        return cls(lease.epoch, lease.start, lease.stop)
 
     def __len__(self) -> int:
         return self.stop - self.start
@@ -35,17 +39,18 @@ class Ledger:
     """A worker holds a span and takes `tau` batches of it at a time, so that it alone reads them.
 
     It also reserves its next span, to read ahead. Once no span is free, a worker with nothing left
-    takes over part of another's: no one waits for a slow worker, except for its last lease.
+    takes over part of another's: no one waits for a slow worker, except for its last leases. A
+    worker commits its leases in the order that it got them.
     """
 
     def __init__(self, plan: Plan, epochs: int, tau: int, state: LedgerState | None = None) -> None:
-        self._plan, self._epochs, self._tau = plan, epochs, tau
+        self._plan, self._epochs, self.tau = plan, epochs, tau
         state = state or LedgerState()
         self._epoch_batches = [plan.spans(epoch)[-1].stop for epoch in range(state.epochs_opened)]
         self._free = deque(_Span(*span) for span in state.uncommitted)
         self._held: dict[int, _Span] = {}
         self._reserved: dict[int, _Span] = {}
-        self._leases: dict[int, Lease] = {}
+        self._leases: dict[int, deque[Lease]] = defaultdict(deque)
         self._steps = sum(self._epoch_batches) - sum(map(len, self._free))
         left = sum(Fraction(len(span), self._epoch_batches[span.epoch]) for span in self._free)
         self.epochs_committed = self._epochs_leased = Fraction(state.epochs_opened) - left
@@ -55,12 +60,17 @@ class Ledger:
 
     @property
     def finished(self) -> bool:
-        return self.epochs_committed == self._epochs or (self.closed and not self._leases)
+        return self.epochs_committed == (self._epochs_leased if self.closed else self._epochs)
+
+    @property
+    def unleased(self) -> float:
+        """About how many batches are, once the first has been leased."""
+        return (self._epochs - float(self._epochs_leased)) * self._epoch_batches[-1]
 
     def state(self) -> LedgerState:
         """Batches that are out on lease count as not done."""
         spans = [*self._free, *self._held.values(), *self._reserved.values()]
-        spans += [_Span(each.epoch, each.start, each.stop) for each in self._leases.values()]
+        spans += [_Span.of(lease) for leases in self._leases.values() for lease in leases]
         uncommitted = sorted((span.epoch, span.start, span.stop) for span in spans if span)
         return LedgerState(len(self._epoch_batches), tuple(uncommitted))
 
@@ -76,9 +86,9 @@ class Ledger:
             self._held[worker] = span
         else:
             return None
-        count, batches = min(self._tau, len(span)), self._epoch_batches[span.epoch]
+        count, batches = min(self.tau, len(span)), self._epoch_batches[span.epoch]
         upcoming = self._reserved.get(worker)
-        self._leases[worker] = Lease(
+        lease = Lease(
             epoch=span.epoch,
             start=span.start,
             stop=span.start + count,
@@ -90,25 +100,32 @@ class Ledger:
         span.start += count
         self._steps += count
         self._epochs_leased += Fraction(count, batches)
-        return self._leases[worker]
+        self._leases[worker].append(lease)
+        return lease
 
     def lease_of(self, worker: int) -> Lease:
-        return self._leases[worker]
+        """The one that it commits next."""
+        return self._leases[worker][0]
 
     def commit(self, worker: int) -> None:
-        lease = self._leases.pop(worker)
+        lease = self._leases[worker].popleft()
         batches = self._epoch_batches[lease.epoch]
         self.epochs_committed += Fraction(lease.stop - lease.start, batches)
 
     def release(self, worker: int) -> None:
         """Takes back all that a lost worker had, to be leased before anything else."""
-        held, reserved = self._held.pop(worker, None), self._reserved.pop(worker, None)
-        if lease := self._leases.pop(worker, None):
-            assert held is not None
-            held.start, count = lease.start, lease.stop - lease.start
-            self._steps -= count
-            self._epochs_leased -= Fraction(count, self._epoch_batches[lease.epoch])
-        self._free.extendleft(span for span in (reserved, held) if span)
+        leased = [_Span.of(lease) for lease in self._leases.pop(worker, ())]
+        for span in leased:
+            self._steps -= len(span)
+            self._epochs_leased -= Fraction(len(span), self._epoch_batches[span.epoch])
+        unleased = self._held.pop(worker, None), self._reserved.pop(worker, None)
+        spans: list[_Span] = []
+        for span in filter(None, [*leased, *unleased]):
+            if spans and (spans[-1].epoch, spans[-1].stop) == (span.epoch, span.start):
+                spans[-1].stop = span.stop
+            else:
+                spans.append(span)
+        self._free.extendleft(reversed(spans))
 
     def _new_span(self) -> _Span | None:
         if self._shares_epochs:
@@ -129,7 +146,7 @@ class Ledger:
         longest = max(self._held.values(), key=len, default=None)
         if not longest:
             return None
-        leases = math.ceil(len(longest) / self._tau)
-        taken = _Span(longest.epoch, longest.start + leases // 2 * self._tau, longest.stop)
+        leases = math.ceil(len(longest) / self.tau)
+        taken = _Span(longest.epoch, longest.start + leases // 2 * self.tau, longest.stop)
         longest.stop = taken.start
         return taken

@@ -1,7 +1,7 @@
-"""What server and workers say to each other.
+"""What server, leaders and workers say to each other.
 
-A message may come with a payload, a float32 vector laid out like the network's state, which the
-transport puts in the receiver's `inbox`. An order that came down the tree is answered up it.
+A message may come with a payload, a vector laid out like the network's state, which is valid until
+the next message. An order that came down the tree is answered up it.
 """
 
 from typing import Literal, TypeAlias
@@ -23,7 +23,7 @@ class Ready(Message, frozen=True):
 
 
 class Push(Message, frozen=True):
-    """Commits the rank's lease. Payload: its state, or in a round its elastic move."""
+    """Commits the rank's oldest lease. Payload: its state, or in a round its elastic move."""
 
     rank: int
     samples: int
@@ -32,6 +32,7 @@ class Push(Message, frozen=True):
     compute_seconds: float = 0.0
     data_seconds: float = 0.0
     distance: float | None = None  # from the centre, when last measured
+    idle_seconds: float = 0.0  # between its last work and this lease
 
 
 class Scored(Message, frozen=True):
@@ -59,6 +60,13 @@ Reply: TypeAlias = Ready | Push | Scored | Failed
 class Gathered(Message, frozen=True):
     """Every worker's reply to a broadcast. Payload: the sum of theirs."""
 
+    replies: list[Reply]
+
+
+class Relayed(Message, frozen=True):
+    """A leader's push, with its team's replies since the last. Payload: the local centre."""
+
+    rank: int
     replies: list[Reply]
 
 
@@ -90,7 +98,20 @@ class Lease(Message, frozen=True):
 
 
 class Pull(Message, frozen=True):
-    """Payload: how far the centre moved, for the worker to subtract. It needs no reply."""
+    """Answers every push. Payload, if the centre moved: how far, for the pusher to subtract."""
+
+
+class TeamLeases(Message, frozen=True):
+    """For a leader to hand on, each to its rank."""
+
+    leases: list[tuple[int, Lease]]
+    overlap: bool
+
+
+class Revoke(Message, frozen=True):
+    """Tells a leader that the server has given up on one of its team."""
+
+    rank: int
 
 
 class Round(Message, frozen=True):
@@ -117,7 +138,14 @@ class Stop(Message, frozen=True):
     failure: Failed | None
 
 
-Order: TypeAlias = Start | Lease | Pull | Round | Snapshot | Score | Stop
+Order: TypeAlias = Start | Lease | Pull | TeamLeases | Revoke | Round | Snapshot | Score | Stop
+Incoming: TypeAlias = Reply | Gathered | Relayed | Gone  # to the server
+
+
+def replies_in(message: Incoming) -> list[Reply]:
+    if isinstance(message, Gone):
+        return []
+    return message.replies if isinstance(message, Gathered | Relayed) else [message]
 
 
 def diverged(rank: int, step: int, what: str, rate: float) -> Failed:

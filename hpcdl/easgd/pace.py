@@ -8,11 +8,13 @@ import math
 from typing import NamedTuple
 
 from hpcdl.config import Config
+from hpcdl.easgd.centre import elastic_strength
 
-USUAL_TAU = 4
+USUAL_TAU, LONGEST_TAU = 4, 32
 ENOUGH_EXCHANGES = 100  # for each worker; with fewer, they end too far apart to be averaged
 MOST_GROWTH = 8  # each worker must still be stable at the rate on its own
 LONGEST_WARMUP = 0.4
+MOST_OVERLAPPED_ALPHA = 0.5
 
 
 class Pace(NamedTuple):
@@ -20,6 +22,8 @@ class Pace(NamedTuple):
     warmup: float
     tau: int
     exchanges: int  # for each worker, over the whole run
+    longest_tau: int  # to which it may grow while workers wait for their exchanges
+    overlap: bool | None  # None is once they do
 
 
 def pace_for(config: Config, workers: int, batches_per_epoch: int, regresses: bool = False) -> Pace:
@@ -31,8 +35,22 @@ def pace_for(config: Config, workers: int, batches_per_epoch: int, regresses: bo
     tau = config.easgd.tau or (lowered if workers > 2 else USUAL_TAU)
     # On a squared error SGD diverges above a fixed rate, however little noise there is.
     is_capped = regresses and config.optimizer.name == "sgd"
-    return Pace(
-        config.optimizer.lr * (1 if is_capped else math.sqrt(growth)), warmup, tau, steps // tau
+    lr = config.optimizer.lr * (1 if is_capped else math.sqrt(growth))
+    is_fixed = config.easgd.tau or config.train.repeatable or config.easgd.mode == "sync"
+    longest = tau if is_fixed or workers == 1 else min(steps // ENOUGH_EXCHANGES, LONGEST_TAU)
+    return Pace(lr, warmup, tau, steps // tau, max(longest, tau), _overlap(config, workers, tau))
+
+
+def _overlap(config: Config, workers: int, tau: int) -> bool | None:
+    """A pull that comes a lease late acts like a longer tau, and a strong one overshoots."""
+    easgd = config.easgd
+    if workers == 1 or easgd.mode == "sync":
+        return False
+    is_safe = tau >= USUAL_TAU and elastic_strength(easgd, workers) <= MOST_OVERLAPPED_ALPHA
+    return (
+        None
+        if easgd.overlap is None and is_safe and not config.train.repeatable
+        else bool(easgd.overlap)
     )
 
 

@@ -1,24 +1,38 @@
-"""Which ranks are idle, which owe the server an answer, and which it has given up on."""
+"""Which ranks are idle, which owe the server answers, and which it has given up on."""
 
 import math
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 
 TREE = 0  # stands for all workers, while they owe their joint answer to a broadcast
 
 
 class Roll:
+    """`teams` has each leader's workers. A leader owes nothing itself: its silence is theirs."""
+
     def __init__(
-        self, workers: Iterable[int], tester: int | None, silent_seconds: float = math.inf
+        self,
+        workers: Iterable[int],
+        tester: int | None,
+        silent_seconds: float = math.inf,
+        teams: Mapping[int, Sequence[int]] | None = None,
     ) -> None:
-        self.workers, self._tester = set(workers), tester
+        self.workers, self._tester, self.teams = set(workers), tester, teams or {}
+        self.leader_of = {rank: leader for leader, team in self.teams.items() for rank in team}
         self.silent_seconds = silent_seconds
         self.idle = {*self.workers, tester} if tester else {*self.workers}
         self.lost: set[int] = set()
-        self._waited: dict[int, float] = {}  # in the order of asking
+        self.owed: Counter[int] = Counter()
+        self._waited: dict[int, float] = {}  # the longest silence comes first
 
     @property
     def live_workers(self) -> set[int]:
         return self.workers - self.lost
+
+    @property
+    def live_members(self) -> int:
+        """How many ranks push to the server itself."""
+        return len({self.leader_of.get(rank, rank) for rank in self.live_workers})
 
     @property
     def live_tester(self) -> int | None:
@@ -26,21 +40,26 @@ class Roll:
 
     @property
     def owing(self) -> list[int]:
-        """The one that was asked first comes first."""
+        """The one that has been silent for longest comes first."""
         return list(self._waited)
 
     def ask(self, rank: int) -> None:
         self.idle -= self.workers if rank == TREE else {rank}
-        self._waited[rank] = 0.0
+        self.owed[rank] += 1
+        self._waited.setdefault(rank, 0.0)
 
     def heard(self, rank: int) -> None:
-        self.idle |= self.workers if rank == TREE else {rank}
-        self.lost.discard(rank)
         self._waited.pop(rank, None)
+        self.owed[rank] = max(self.owed[rank] - 1, 0)  # a failure may come unasked
+        if self.owed[rank]:
+            self._waited[rank] = 0.0
+        else:
+            self.idle |= self.workers if rank == TREE else {rank}
 
     def lose(self, rank: int) -> None:
         self.idle.discard(rank)
         self.lost.add(rank)
+        self.owed[rank] = 0
         self._waited.pop(rank, None)
 
     def overdue(self, seconds_passed: float) -> list[int]:

@@ -94,6 +94,11 @@ class Scoring:
         """The snapshot that `lease` would hand out a piece of."""
         return self._running.snapshot if self._running and self._running.unleased else None
 
+    @property
+    def pieces(self) -> int:
+        """Of the evaluation that is on offer."""
+        return math.ceil(self.sizes[self._running.split] / self._piece) if self._running else 0
+
     def request(self, split: Split, snapshot: CentreSnapshot) -> None:
         evaluation = _Evaluation(split, snapshot, self.sizes[split], self._piece)
         if self._running:

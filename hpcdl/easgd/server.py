@@ -1,32 +1,37 @@
 """Rank 0, as a state machine: a message and the time go in, and actions come out.
 
 MPI, the one-process mode and the tests' simulator all drive this same code. The caller performs
-the actions in order, before it receives again, because a payload may be the inbox itself.
+the actions in order, before it receives again, because a payload may be the one that came in.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
+from hpcdl.backends.base import HostArray
 from hpcdl.easgd.actions import Action, Broadcast, Committed, Lost, Report, Returned, Send
 from hpcdl.easgd.centre import Centre
-from hpcdl.easgd.ledger import Ledger, LedgerState
+from hpcdl.easgd.dealer import Dealer
+from hpcdl.easgd.ledger import LedgerState
 from hpcdl.easgd.messages import (
     Failed,
     Gathered,
     Gone,
+    Incoming,
     Pull,
     Push,
-    Reply,
+    Relayed,
+    Revoke,
     Round,
     Scored,
     Snapshot,
     Split,
     Start,
     diverged,
+    replies_in,
 )
-from hpcdl.easgd.roll import TREE, Roll
+from hpcdl.easgd.roll import TREE
 from hpcdl.easgd.scoring import CentreSnapshot, Evaluated, Scoring
 
 
@@ -46,13 +51,14 @@ class Server:
     def __init__(
         self,
         centre: Centre,
-        ledger: Ledger,
+        dealer: Dealer,
         scoring: Scoring,
-        roll: Roll,
         synchronous: bool = False,
         score_every: int = 0,
     ) -> None:
-        self.centre, self.ledger, self.scoring, self.roll = centre, ledger, scoring, roll
+        self.centre, self.dealer, self.scoring = centre, dealer, scoring
+        self.ledger = dealer.ledger
+        self.roll = roll = dealer.roll
         self._score_every = score_every
         self._in_rounds = synchronous and len(roll.workers) > 1
         self._snapshot_on: dict[int, CentreSnapshot] = {}
@@ -113,31 +119,41 @@ class Server:
         how = f"was silent for {self.roll.silent_seconds:g} s"
         return self._lose(self.roll.overdue(seconds_passed), how)
 
-    def handle(self, message: Reply | Gathered | Gone, now: float) -> list[Action]:
+    def handle(self, message: Incoming, payload: HostArray | None, now: float) -> list[Action]:
+        roll = self.roll
         if isinstance(message, Gone):
-            self.centre.renew_inbox()  # half a push may yet arrive in the old one
+            if team := roll.teams.get(message.rank):
+                return self._lose(
+                    team, f"lost its leader, rank {message.rank}, which {message.how}"
+                )
             return self._lose([message.rank], message.how)
         sender = TREE if isinstance(message, Gathered) else message.rank
-        if sender in self.roll.lost:
-            return self._take_back(sender)
-        self.roll.heard(sender)
+        if sender in roll.lost:
+            # A leader has forgotten its lost workers, and one that failed may have more to say.
+            is_back = sender not in roll.leader_of and not isinstance(message, Failed)
+            return self._take_back(sender) if is_back else []
+        replies = [reply for reply in replies_in(message) if reply.rank not in roll.lost]
+        for rank in [TREE] if sender == TREE else [reply.rank for reply in replies]:
+            roll.heard(rank)
         if self._first_lease_time is None:
             self._first_lease_time = now
         seconds = self._earlier_seconds + now - self._first_lease_time
-        replies = message.replies if isinstance(message, Gathered) else [message]
         failures = (reply for reply in replies if isinstance(reply, Failed))
         self.failure = self.failure or next(failures, None)
 
         actions: list[Action] = []
         pushes = [reply for reply in replies if isinstance(reply, Push)]
-        if pushes and not self.failure:
-            actions += self._exchange(pushes, seconds)
+        absorbed = bool(pushes) and not self.failure and self._absorb(pushes, payload)
+        if isinstance(message, Push | Relayed):
+            actions += [
+                Send(sender, Pull(), payload if absorbed and self.centre.members > 1 else None)
+            ]
+        if absorbed:
+            actions += self._commit(pushes, seconds)
         if isinstance(message, Scored):
-            result = self.scoring.commit(
-                message.rank, np.frombuffer(message.tally), message.examples
-            )
+            result = self.scoring.commit(sender, np.frombuffer(message.tally), message.examples)
             actions += [result] if result else []
-        actions += self._assign()
+        actions += self._assign(pushed=(push.rank for push in pushes))
         # Reports go last, so that no worker waits for a log to be written.
         return sorted(actions, key=lambda action: isinstance(action, Report))
 
@@ -145,40 +161,50 @@ class Server:
         epochs = float(self.ledger.epochs_committed)
         return CentreSnapshot(self.exchanges, epochs, self.samples, self.centre.state.copy())
 
-    def _lose(self, ranks: list[int], how: str) -> list[Action]:
+    def _lose(self, ranks: Iterable[int], how: str) -> list[Action]:
         roll = self.roll
+        if not (ranks := [rank for rank in ranks if rank not in roll.lost]):
+            return []
         # The tree has a fixed place for each worker.
         needs_tree = TREE in roll.owing or (self._in_rounds and not self.final)
         for rank in ranks:
             roll.lose(rank)
             self.ledger.release(rank)
             self.scoring.release(rank)
-            self.centre.workers = len(roll.live_workers)
             if rank in roll.workers and (needs_tree or not roll.live_workers):
                 self.halt(f"rank {rank} {how}")
-        reassigned = self._assign() if ranks and not self.done else ()
-        return [*reassigned, *(Lost(rank, how) for rank in ranks)]
+        self.centre.members = roll.live_members
+        revoked = [Send(roll.leader_of[r], Revoke(r)) for r in ranks if r in roll.leader_of]
+        orders = () if self.done else (*revoked, *self._assign())
+        return [*orders, *(Lost(rank, how) for rank in ranks)]
 
     def _take_back(self, rank: int) -> list[Action]:
-        """Another rank has its lease by now, so its reply is dropped and it starts afresh."""
-        self.roll.heard(rank)
+        """Another rank has its leases by now, so its reply is dropped and it starts afresh."""
+        self.roll.lost.remove(rank)
         self.roll.ask(rank)
-        self.centre.workers = len(self.roll.live_workers)
+        self.centre.members = self.roll.live_members
         return [Send(rank, Start(), self.centre.state), Returned(rank)]
 
-    def _exchange(self, pushes: list[Push], seconds: float) -> Iterator[Action]:
+    def _absorb(self, pushes: list[Push], payload: HostArray | None) -> bool:
+        assert payload is not None
         centre, first = self.centre, pushes[0]
-        if not (centre.absorb_round(len(pushes)) if self._in_rounds else centre.absorb_push()):
-            last_step = self.ledger.lease_of(first.rank).last_step
-            self.failure = diverged(first.rank, last_step, "a weight", first.rate)
-            return
-        if not self._in_rounds and centre.workers > 1:
-            yield Send(first.rank, Pull(), centre.inbox)
+        if (
+            centre.absorb_round(payload, len(pushes))
+            if self._in_rounds
+            else centre.absorb_push(payload)
+        ):
+            return True
+        last_step = self.ledger.lease_of(first.rank).last_step
+        self.failure = diverged(first.rank, last_step, "a weight", first.rate)
+        return False
+
+    def _commit(self, pushes: list[Push], seconds: float) -> Iterator[Committed]:
         marks = self._marks()
         self.exchanges += 1
         self.train_seconds = seconds
         for push in pushes:
             self.ledger.commit(push.rank)
+            self.dealer.note(push)
             self.samples += push.samples
             yield Committed(push, float(self.ledger.epochs_committed), self.samples, seconds)
         if self._marks() > marks and self._watched and not self.ledger.finished:
@@ -189,8 +215,8 @@ class Server:
         every = self._score_every
         return self.exchanges // every if every else int(self.ledger.epochs_committed)
 
-    def _assign(self) -> Iterator[Action]:
-        """Gives each idle rank what there is to do: scoring first, then training."""
+    def _assign(self, pushed: Iterable[int] = ()) -> Iterator[Action]:
+        """Gives out what there is to do: scoring to idle ranks first, then training."""
         roll = self.roll
         if self.failure or self.interruption:
             self.done = not roll.owing
@@ -201,22 +227,25 @@ class Server:
         if self.final and not self.scoring.busy:
             yield from self._conclude(self.final)
             return
+        trainers = (roll.idle & roll.workers).union(pushed)
         for rank in sorted(roll.idle):
             may_score = roll.live_tester in (None, rank) or self.final
             if may_score and (snapshot := self.scoring.offered):
                 yield from self._lease_scoring(rank, snapshot)
-            elif rank in roll.workers and not self._in_rounds:
-                yield from self._lease_training(rank)
-        if self._in_rounds and roll.workers <= roll.idle and not self.final:
+                trainers.discard(rank)
+        if not self._in_rounds:
+            yield from self.dealer.deal(sorted(trainers - self._wanted_for_scoring()))
+        elif roll.workers <= roll.idle and not self.final:
             offers = {rank: self.ledger.lease(rank) for rank in sorted(roll.workers)}
             leases = {rank: lease for rank, lease in offers.items() if lease}
             roll.ask(TREE)
             yield Broadcast(Round(leases), self.centre.state)
 
-    def _lease_training(self, rank: int) -> Iterator[Action]:
-        if lease := self.ledger.lease(rank):
-            self.roll.ask(rank)
-            yield Send(rank, lease)
+    def _wanted_for_scoring(self) -> set[int]:
+        """A worker that is always given its next lease in advance would never become idle."""
+        if self.roll.live_tester or not self.scoring.offered:
+            return set()
+        return set(sorted(self.roll.live_workers)[: self.scoring.pieces])
 
     def _lease_scoring(self, rank: int, snapshot: CentreSnapshot) -> Iterator[Action]:
         if self._snapshot_on.get(rank) is not snapshot:

@@ -1,4 +1,4 @@
-"""Every rank but 0: an order goes in, and the reply comes out. A tester only scores."""
+"""A worker: an order goes in, and the reply comes out. A tester only scores."""
 
 import math
 import time
@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from hpcdl.backends.base import Array, Backend, HostArray
+from hpcdl.easgd.actions import Answer
 from hpcdl.easgd.messages import (
     Examples,
     Failed,
@@ -24,6 +25,7 @@ from hpcdl.easgd.messages import (
     Start,
     diverged,
 )
+from hpcdl.easgd.precision import Full
 from hpcdl.errors import HpcdlError
 
 DISTANCE_EVERY = 16  # exchanges; measuring it costs a pass over the parameters
@@ -50,56 +52,72 @@ class Learner(Protocol):
     def score(self, split: Split, start: int, stop: int) -> tuple[HostArray, Examples]: ...
 
 
-class Answer(NamedTuple):
-    reply: Reply
-    payload: HostArray | None = None
-
-
 class Worker:
-    def __init__(self, rank: int, learner: Learner, alpha: float) -> None:
+    """It may train on a second lease before the pull for its first push has come.
+
+    The second push then waits for that pull, or the centre would see the same distance twice.
+    """
+
+    def __init__(
+        self, rank: int, learner: Learner, alpha: float, wire: Full, outbox: HostArray
+    ) -> None:
         self._rank, self._learner, self._alpha = rank, learner, alpha
         self._ops, self._split = learner.ops, learner.parameter_size
+        self._wire, self._outbox = wire, outbox
         self._state = self._ops.mirror(learner.state)
         self._payload = self._ops.zeros(learner.state.shape)
         self._payload_mirror = self._ops.mirror(self._payload)
-        self.inbox = self._payload_mirror.host
+        self.inbox = self._payload_mirror.host  # a payload that is received here needs no copy
+        self.awaits_pull = False
+        self._unsent: Reply | None = None
         self._moves = 0
         self._distance: float | None = None
+        self._idle_since = time.perf_counter()
 
-    def handle(self, order: Order) -> Answer | None:
-        try:
-            with np.errstate(all="ignore"):  # NaN is reported once, with its step, not warned of
-                return self._obey(order)
-        except HpcdlError as error:
-            return Answer(Failed(self._rank, f"rank {self._rank}: {error}", error.exit_status))
+    def handle(self, order: Order, payload: HostArray | None = None) -> Answer | None:
+        with np.errstate(all="ignore"):  # NaN is reported once, with its step, not warned of
+            try:
+                if isinstance(order, Round):
+                    return self._round(order.leases.get(self._rank), self._on_device(payload))
+                self._unsent = self._obey(order, payload) or self._unsent
+            except HpcdlError as error:
+                self._unsent = Failed(self._rank, f"rank {self._rank}: {error}", error.exit_status)
+        if self.awaits_pull or not self._unsent:
+            return None
+        reply, self._unsent = self._unsent, None
+        if not isinstance(reply, Push):
+            return Answer(reply)
+        self.awaits_pull = True
+        return Answer(reply, self._wire.pack(self._state.read(), self._outbox))
 
-    def _obey(self, order: Order) -> Answer | None:
+    def _obey(self, order: Order, payload: HostArray | None) -> Reply | None:
         learner, split = self._learner, self._split
         match order:
             case Start():
-                self._ops.copy(learner.state, self._received())
-                return Answer(Ready(self._rank))
+                self._ops.copy(learner.state, self._on_device(payload))
+                self.awaits_pull, self._idle_since = False, time.perf_counter()
+                return Ready(self._rank)
             case Lease():
-                reply = self._train(order)
-                return Answer(reply, self._state.read() if isinstance(reply, Push) else None)
+                return self._train(order)
             case Pull():
-                self._ops.add(learner.state[:split], self._received()[:split], -1.0)
-                self._note_distance(self.inbox)
-            case Round():
-                return self._round(order.leases.get(self._rank))
+                self.awaits_pull = False
+                if payload is not None:
+                    move = self._on_device(self._wire.unpack(payload))
+                    self._ops.add(learner.state[:split], move[:split], -1.0)
+                    self._note_distance(self.inbox)
             case Snapshot():
-                learner.load_snapshot(self._received())
-                return Answer(Ready(self._rank)) if order.broadcast else None
+                learner.load_snapshot(self._on_device(payload))
+                return Ready(self._rank) if order.broadcast else None
             case Score():
                 began = time.perf_counter()
                 tally, examples = learner.score(order.split, order.start, order.stop)
-                seconds = time.perf_counter() - began
-                return Answer(Scored(self._rank, tally.tobytes(), examples, seconds))
+                self._idle_since = time.perf_counter()
+                return Scored(self._rank, tally.tobytes(), examples, self._idle_since - began)
         return None
 
-    def _received(self) -> Array:
-        self._payload_mirror.upload()
-        self._payload_mirror.wait()  # the next message may overwrite the inbox
+    def _on_device(self, payload: HostArray | None) -> Array:
+        assert payload is not None
+        self._payload_mirror.write(payload)
         return self._payload
 
     def _note_distance(self, move: HostArray) -> None:
@@ -116,12 +134,13 @@ class Worker:
         samples = sum(step.samples for step in steps)
         loss = sum(step.loss * step.samples for step in steps) / samples
         data = sum(step.data_seconds for step in steps)
-        compute = time.perf_counter() - began - data
-        return Push(self._rank, samples, loss, steps[-1].rate, compute, data, self._distance)
+        idle, self._idle_since = began - self._idle_since, time.perf_counter()
+        compute = self._idle_since - began - data
+        return Push(self._rank, samples, loss, steps[-1].rate, compute, data, self._distance, idle)
 
-    def _round(self, lease: Lease | None) -> Answer:
+    def _round(self, lease: Lease | None, centre: Array) -> Answer:
         """Steps first, then moves towards the centre. A worker with no lease only moves."""
-        centre, state, split = self._received(), self._learner.state, self._split
+        state, split = self._learner.state, self._split
         reply = self._train(lease) if lease else Ready(self._rank)
         self._ops.elastic_move(state[:split], centre[:split], self._alpha)
         if split < state.size:

@@ -5,10 +5,12 @@ sleep while they wait for a header. Sleeping within a payload would slow it twen
 moves without naps, once the receiver has granted it and both sides are known to be there.
 """
 
-import os
+import ctypes
+import struct
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias, TypeVar
 
+import numpy as np
 from mpi4py import MPI
 
 from hpcdl.backends.base import HostArray
@@ -16,6 +18,9 @@ from hpcdl.mpi.waiting import Unreachable, nap, wait_until
 
 HEADER, GRANT, CHUNK, PING = range(4)  # tags
 CHUNK_BYTES = 1 << 20  # far below MPI's limit of 2 GiB, and small enough to pipeline
+SPIN_SECONDS = 1e-3
+_FLOATS = struct.Struct("<q")
+_sched_yield = ctypes.CDLL(None).sched_yield  # Python 3.11's own keeps the GIL from other threads
 
 TransportError: TypeAlias = MPI.Exception  # under ULFM, a peer has died
 Watch: TypeAlias = Callable[[float, "Link"], None]  # may end a long wait for a link by raising
@@ -44,49 +49,76 @@ def unwatched(waited: float, link: "Link") -> None:
     pass
 
 
+def give_way(waited: float) -> None:
+    """A chunk that takes long is on a slow network, whose buffers last through a nap."""
+    nap(waited) if waited > SPIN_SECONDS else _sched_yield()
+
+
 class Link:
-    def __init__(self, comm: MPI.Comm, rank: int, watch: Watch = unwatched) -> None:
-        self.comm, self.rank, self._watch = comm, rank, watch
+    def __init__(
+        self, comm: MPI.Comm, rank: int, watch: Watch = unwatched, mailbox: HostArray | None = None
+    ) -> None:
+        self.comm, self.rank, self._watch, self.mailbox = comm, rank, watch, mailbox
 
     @property
     def world_rank(self) -> int:
         return self.comm.group.Translate_ranks([self.rank], MPI.COMM_WORLD.group)[0]
 
     def send(self, header: bytes, payload: HostArray | None = None) -> None:
-        self.send_header(header, payload is not None)
-        if payload is not None:
+        if (unsent := self.offer(header, payload)) is not None:
             self.await_grant()
-            for chunk in chunks(payload):
-                self.finish([self.start_chunk(chunk)])
+            self.deliver(unsent)
 
-    def receive(self, inbox: HostArray) -> bytes:
-        """Returns the header. A payload fills `inbox`."""
-        header, has_payload = self.receive_header()
-        if has_payload:
-            self.grant()
-            for chunk in chunks(inbox):
-                self.receive_chunk(chunk)
-        return header
+    def offer(self, header: bytes, payload: HostArray | None) -> HostArray | None:
+        """Sends the header. Returns the payload if that is left to `deliver`, once granted."""
+        if payload is None:
+            self.send_header(header)
+            return None
+        is_there = self.mailbox is not None and np.may_share_memory(payload, self.mailbox)
+        self.send_header(header, -len(payload) if is_there else len(payload))
+        return None if is_there else payload
+
+    def deliver(self, payload: HostArray) -> None:
+        for chunk in chunks(payload):
+            self.finish([self.start_chunk(chunk)])
+
+    def receive(self, inbox: HostArray) -> tuple[bytes, HostArray | None]:
+        """The header, and any payload, which lies at the start of `inbox` or of the mailbox."""
+        header, floats = self.receive_header()
+        if floats == 0:
+            return header, None
+        if floats < 0:
+            assert self.mailbox is not None
+            return header, self.mailbox[:-floats]
+        self.grant()
+        for chunk in chunks(inbox[:floats]):
+            self.receive_chunk(chunk)
+        return header, inbox[:floats]
 
     def has_header(self) -> bool:
         return probe(self.comm, self.rank, HEADER)
 
-    def send_header(self, header: bytes, has_payload: bool) -> None:
-        self._complete([self.comm.Isend(bytes([has_payload]) + header, self.rank, HEADER)], nap)
+    def send_header(self, header: bytes, floats: int = 0) -> None:
+        """`floats` is the payload's length, and negative if it is in the mailbox."""
+        self._complete([self.comm.Isend(_FLOATS.pack(floats) + header, self.rank, HEADER)], nap)
 
-    def receive_header(self) -> tuple[bytes, bool]:
+    def receive_header(self) -> tuple[bytes, int]:
         status = MPI.Status()
         self.wait_until(lambda: probe(self.comm, self.rank, HEADER, status))
         data = bytearray(status.count)
         self.finish([self.comm.Irecv(data, self.rank, HEADER)])
-        return bytes(data[1:]), bool(data[0])
+        return bytes(data[_FLOATS.size :]), _FLOATS.unpack_from(data)[0]
 
     def grant(self) -> None:
         self.finish([self.comm.Isend(b"", self.rank, GRANT)])
 
+    def take_grant(self) -> bool:
+        if is_granted := probe(self.comm, self.rank, GRANT):
+            self.comm.Recv(bytearray(), self.rank, GRANT)
+        return is_granted
+
     def await_grant(self) -> None:
-        self.wait_until(lambda: probe(self.comm, self.rank, GRANT))
-        self.comm.Recv(bytearray(), self.rank, GRANT)
+        self.wait_until(self.take_grant)
 
     def start_chunk(self, chunk: HostArray) -> MPI.Request:
         return self.comm.Isend(chunk, self.rank, CHUNK)
@@ -95,8 +127,7 @@ class Link:
         self.finish([self.comm.Irecv(chunk, self.rank, CHUNK)])
 
     def finish(self, requests: Sequence[MPI.Request]) -> None:
-        """Waits without sleeping, but gives way: the server usually shares a core with its peer."""
-        self._complete(requests, lambda waited: os.sched_yield())
+        self._complete(requests, give_way)
 
     def _complete(self, requests: Sequence[MPI.Request], pause: Callable[[float], None]) -> None:
         try:

@@ -41,15 +41,15 @@ class Tree:
     def broadcast(self, header: bytes, payload: HostArray | None = None) -> None:
         """On the root."""
         for child in self.children:
-            child.send_header(header, payload is not None)
+            child.send_header(header, 0 if payload is None else len(payload))
         if payload is not None:
             self._pass_down(payload)
 
     def relay(self, inbox: HostArray | None = None) -> bytes:
         """On the others: returns the broadcast header. A payload fills `inbox`."""
         assert self.parent
-        header, has_payload = self.parent.receive_header()
-        self.broadcast(header, inbox if has_payload else None)
+        header, floats = self.parent.receive_header()
+        self.broadcast(header, inbox if floats else None)
         return header
 
     def _pass_down(self, payload: HostArray) -> None:
@@ -79,14 +79,13 @@ class Tree:
         """
         senders = []
         for child in self.children:
-            child_header, has_payload = child.receive_header()
+            child_header, floats = child.receive_header()
             header += child_header
-            senders += [child] if has_payload else []
-        has_payload = payload is not None or bool(senders)
+            senders += [child] if floats else []
+        total = total if payload is not None or senders else None
         if self.parent:
-            self.parent.send_header(header, has_payload)
-        if has_payload:
-            assert total is not None
+            self.parent.send_header(header, 0 if total is None else len(total))
+        if total is not None:
             if payload is not total:
                 total[...] = 0 if payload is None else payload
             self._pass_up(total, senders)

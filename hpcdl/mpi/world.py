@@ -16,9 +16,11 @@ from typing import Any, NoReturn
 import numpy as np
 from mpi4py import MPI
 
+from hpcdl.backends.base import HostArray
 from hpcdl.errors import HpcdlError, Interrupted, UserError
 from hpcdl.mpi.launcher import Launch, srun_plugin
 from hpcdl.mpi.link import Link
+from hpcdl.mpi.mailbox import new_mailbox, open_mailbox
 from hpcdl.mpi.tree import Tree, split_levels
 from hpcdl.mpi.waiting import wait_until
 from hpcdl.mpi.watch import Watchdog
@@ -41,7 +43,7 @@ def _initialise(launch: Launch) -> None:
             os.environ.setdefault("OMPI_MCA_async_mpi_finalize", "1")
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "suspicious MPI")  # mpi4py's, once for each process
-            MPI.Init_thread(MPI.THREAD_FUNNELED)  # only the main thread calls MPI
+            MPI.Init_thread(MPI.THREAD_SERIALIZED)  # a worker and its courier take turns
     if not matches or (MPI.COMM_WORLD.size == 1 and (launch.rank or launch.size)):
         raise UserError(
             f"the launcher started {launch.size or 'several'} processes, but they cannot find each "
@@ -80,8 +82,12 @@ class World:
         self._levels = split_levels(self.exchanges)
         self._communicators: list[MPI.Comm] = [self.exchanges, *self._levels]
         self.watchdog = Watchdog(self.exchanges)
-        self._levels[-1].Barrier()  # every rank of the node has mapped the segments by now
+        self.allows_threads = MPI.Query_thread() >= MPI.THREAD_SERIALIZED
+        self._mailboxes: dict[int, HostArray] = {}
+        node = self.on_this_node(self.rank)  # each of them has mapped MPI's segments by now
         _unlink_shared_memory()
+        # Each node's ranks, which only rank 0 is told.
+        self.nodes: list[list[int]] = (node[0] == self.rank and self._levels[0].gather(node)) or []
 
     def close(self) -> None:
         while self._communicators and not World.has_lost_ranks:
@@ -104,7 +110,24 @@ class World:
         return set(dead.Translate_ranks(None, self.exchanges.group))
 
     def link(self, rank: int) -> Link:
-        return Link(self.exchanges, rank, self.watchdog)
+        return Link(self.exchanges, rank, self.watchdog, self._mailboxes.get(rank))
+
+    def open_mailboxes(self, hub: int | None, floats: int) -> None:
+        """All ranks call this, each with the rank that it pushes to."""
+        with new_mailbox() as own:
+            offers = self.on_this_node((self.rank, hub, own))
+            for rank, address in (
+                (rank, address) for rank, to, address in offers if to == self.rank
+            ):
+                if (mailbox := open_mailbox(address, floats)) is not None:
+                    self._mailboxes[rank] = mailbox
+            is_accepted = any(self.rank in each for each in self.on_this_node(set(self._mailboxes)))
+            if (
+                hub is not None
+                and is_accepted
+                and (mailbox := open_mailbox(own, floats)) is not None
+            ):
+                self._mailboxes[hub] = mailbox
 
     def share(self, number: int = 0) -> int:
         """Rank 0's number. The others sleep until it comes."""

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from hpcdl.backends.base import HostArray
-from hpcdl.easgd.messages import Failed, Gathered, Order, Reply
+from hpcdl.easgd.messages import Failed, Gathered, Incoming, Lease, Order, Score, replies_in
 from hpcdl.easgd.worker import Worker
 from hpcdl.run.cores import allowed_cores
 from hpcdl.run.folder import RunFolder
@@ -23,11 +23,9 @@ class _LoneWorker:
 
     def send(self, rank: int, order: Order, payload: HostArray | None) -> None:
         self._order, self._was_broadcast = order, False
-        if payload is not None:
-            self._worker.inbox[...] = payload
-            self._answer = self._worker.handle(order)
-        else:
-            self._answer = None  # the work is left for `wait`, so that reports are not held up
+        # Work is left for `wait`, so that reports are not held up.
+        is_work = isinstance(order, Lease | Score)
+        self._answer = None if is_work else self._worker.handle(order, payload)
 
     def private_state(self) -> dict[str, HostArray]:
         return self._learner.private_state()
@@ -43,12 +41,10 @@ class _LoneWorker:
         self._answer = self._answer or self._worker.handle(self._order)
         return True
 
-    def receive(self, inbox: HostArray) -> Reply | Gathered:
-        answer = self._answer
-        assert answer
-        if answer.payload is not None:
-            inbox[...] = answer.payload
-        return Gathered([answer.reply]) if self._was_broadcast else answer.reply
+    def receive(self) -> tuple[Incoming, HostArray | None]:
+        assert self._answer
+        reply, payload = self._answer
+        return Gathered(replies_in(reply)) if self._was_broadcast else reply, payload
 
 
 def run_alone(request: Request, quiet: bool) -> dict[str, Any] | Failed:

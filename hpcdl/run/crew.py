@@ -4,8 +4,19 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from hpcdl.backends import host_backend
 from hpcdl.backends.base import HostArray
-from hpcdl.easgd.messages import Failed, Gathered, Gone, Message, Order, Reply, Stop
+from hpcdl.easgd.messages import (
+    Failed,
+    Gathered,
+    Gone,
+    Incoming,
+    Message,
+    Order,
+    Relayed,
+    Reply,
+    Stop,
+)
 from hpcdl.easgd.roll import TREE
 from hpcdl.errors import HpcdlError
 from hpcdl.mpi.link import TransportError, next_caller
@@ -20,9 +31,10 @@ class Crashed(Message, frozen=True):
 
 
 class Ranks:
-    def __init__(self, world: World, tree: Tree | None) -> None:
+    def __init__(self, world: World, tree: Tree | None, floats: int) -> None:
         assert tree
         self._world, self._tree = world, tree
+        self._inbox: HostArray = host_backend().zeros((floats,))
         self._gathering: Stopwatch | None = None
         self._caller, self._last_order = TREE, time.monotonic()
         self._unreported: list[Gone] = []
@@ -54,14 +66,15 @@ class Ranks:
             return True
         return bool(self._unreported)
 
-    def receive(self, inbox: HostArray) -> Reply | Gathered | Gone:
+    def receive(self) -> tuple[Incoming, HostArray | None]:
         with self._noting_deaths():
             if not self._unreported and self._caller == TREE:
-                return self._gather(inbox)
+                return self._gather(), self._inbox
             if not self._unreported:
                 with self._noting_stall(self._caller):
-                    return self._reply(inbox)
-        return self._unreported.pop()
+                    return self._reply()
+        self._inbox = host_backend().zeros(self._inbox.shape)  # half a push may yet reach the old
+        return self._unreported.pop(), None
 
     def tick(self) -> None:
         with self._noting_deaths():
@@ -90,16 +103,16 @@ class Ranks:
         tree_may_speak = self._gathering is not None and turn in (None, TREE)
         return bool(caller) or (tree_may_speak and not self._tree.awaited_child())
 
-    def _gather(self, inbox: HostArray) -> Gathered:
+    def _gather(self) -> Gathered:
         self._gathering = None
-        return Gathered(list(unpack_all(self._tree.gather(b"", None, total=inbox), Reply)))
+        return Gathered(list(unpack_all(self._tree.gather(b"", None, total=self._inbox), Reply)))
 
-    def _reply(self, inbox: HostArray) -> Reply:
-        header = self._world.link(self._caller).receive(inbox)
-        reply: Reply | Crashed = unpack(header, Reply | Crashed)
+    def _reply(self) -> tuple[Reply | Relayed, HostArray | None]:
+        header, payload = self._world.link(self._caller).receive(self._inbox)
+        reply: Reply | Relayed | Crashed = unpack(header, Reply | Relayed | Crashed)
         if isinstance(reply, Crashed):
             raise HpcdlError(reply.summary)
-        return reply
+        return reply, payload
 
     @contextmanager
     def _noting_stall(self, rank: int) -> Iterator[None]:

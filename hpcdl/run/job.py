@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from hpcdl.backends import host_backend
 from hpcdl.backends.base import HostArray
 from hpcdl.config import Config, ConfigSource
 from hpcdl.data.dataset import Dataset
@@ -15,6 +16,7 @@ from hpcdl.data.plans import Plan, plan_for
 from hpcdl.easgd.centre import elastic_strength
 from hpcdl.easgd.messages import Split
 from hpcdl.easgd.pace import Pace, pace_for
+from hpcdl.easgd.precision import WIRES, Full
 from hpcdl.run.model import Design
 
 
@@ -80,11 +82,25 @@ class Job:
     row_bytes: int
     workers: tuple[int, ...]
     tester: int | None
+    teams: dict[int, tuple[int, ...]]  # the workers of each leader
     notices: list[str]
 
     @property
     def alpha(self) -> float:
         return elastic_strength(self.config.easgd, len(self.workers))
+
+    def hub_of(self, rank: int) -> int:
+        """The rank that this one pushes to."""
+        return next((leader for leader, team in self.teams.items() if rank in team), 0)
+
+    def wire(self, hub: int = 0) -> Full:
+        """Narrowing is for the network, and so not for a leader's team or a lone worker."""
+        narrows = hub == 0 and len(self.workers) > 1
+        architecture, form = (
+            self.design.architecture(),
+            WIRES[self.config.easgd.wire] if narrows else Full,
+        )
+        return form(host_backend(), architecture.state_size, architecture.parameter_size)
 
     def pace(self) -> Pace:
         batches, task = self.plan().spans(0)[-1].stop, self.design.schema.task

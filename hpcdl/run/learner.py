@@ -37,7 +37,7 @@ class JobLearner:
             batcher = BATCHERS[config.batch.batcher]
             self._batcher = batcher(dataset, plan, design.input_scaling, config.augment)
             cleanup.callback(self._batcher.close)
-            steps = min(pace.tau, plan.longest_span)
+            steps = min(pace.longest_tau, plan.longest_span)
             capacity = Capacity(plan.lanes, plan.steps)
             self._trainer = Trainer(design, config.optimizer, ops, capacity, steps)
             self.state = self._trainer.network.state

@@ -4,7 +4,7 @@ import time
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from hpcdl.easgd.messages import Gathered, Message, Push, Scored
+from hpcdl.easgd.messages import Incoming, Push, Scored, replies_in
 
 
 @dataclass
@@ -27,19 +27,16 @@ class Load:
     def seconds(self) -> float:
         return time.monotonic() - self._began
 
-    def add(self, message: Message) -> None:
-        match message:
-            case Gathered():
-                for reply in message.replies:
-                    self.add(reply)
-            case Scored():
-                self._workers[message.rank].score_seconds += message.seconds
-            case Push():
-                worker = self._workers[message.rank]
-                worker.samples += message.samples
-                worker.compute_seconds += message.compute_seconds
-                worker.data_seconds += message.data_seconds
-                worker.distance = message.distance
+    def add(self, message: Incoming) -> None:
+        for reply in replies_in(message):
+            worker = self._workers[reply.rank]
+            if isinstance(reply, Scored):
+                worker.score_seconds += reply.seconds
+            elif isinstance(reply, Push):
+                worker.samples += reply.samples
+                worker.compute_seconds += reply.compute_seconds
+                worker.data_seconds += reply.data_seconds
+                worker.distance = reply.distance
 
     def fields(self) -> dict[str, Any]:
         seconds = self.seconds

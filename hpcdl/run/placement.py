@@ -7,7 +7,9 @@ from contextlib import ExitStack
 
 from threadpoolctl import threadpool_limits
 
-from hpcdl.backends import open_backend
+from hpcdl.backends import host_backend, open_backend
+from hpcdl.backends.base import HostArray
+from hpcdl.easgd.leader import Leader
 from hpcdl.easgd.messages import Message
 from hpcdl.easgd.worker import Worker
 from hpcdl.errors import UserError, some
@@ -27,9 +29,13 @@ class Placement(Message, frozen=True):
 
 
 def place_worker(
-    job: Job, rank: int, cores_on_node: dict[int, list[int]], cleanup: ExitStack
+    job: Job,
+    rank: int,
+    cores_on_node: dict[int, list[int]],
+    cleanup: ExitStack,
+    mailbox: HostArray | None = None,
 ) -> tuple[Worker, JobLearner, Placement]:
-    """`cores_on_node` covers this node's ranks except the server, which takes no GPU."""
+    """`cores_on_node` covers this node's ranks except server and leader, which take no GPU."""
     threads = job.config.train.threads or thread_count(
         cores_on_node[rank], list(cores_on_node.values())
     )
@@ -40,7 +46,7 @@ def place_worker(
         ops.allow_tf32()
     try:
         learner = JobLearner(job, ops, rank != job.tester, cleanup)
-        worker = Worker(rank, learner, job.alpha)
+        worker = Worker(rank, learner, job.alpha, job.wire(job.hub_of(rank)), _outbox(job, mailbox))
     except MemoryError as error:
         raise UserError(
             f"the model and its batch do not fit in memory ({error}). "
@@ -52,6 +58,16 @@ def place_worker(
         learner,
         Placement(rank, host, ops.device, ops.description, ops.hardware_id, threads, ops.notices),
     )
+
+
+def place_leader(job: Job, rank: int, mailbox: HostArray | None = None) -> Leader:
+    easgd, outbox = job.config.easgd, _outbox(job, mailbox)
+    return Leader(rank, job.teams[rank], job.wire(), outbox, job.alpha, easgd.local_exchanges)
+
+
+def _outbox(job: Job, mailbox: HostArray | None) -> HostArray:
+    size = job.design.architecture().state_size
+    return host_backend().zeros((size,)) if mailbox is None else mailbox
 
 
 def describe_placements(placements: Sequence[Placement]) -> list[str]:

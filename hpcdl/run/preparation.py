@@ -21,12 +21,16 @@ from hpcdl.nn.architecture import Architecture
 from hpcdl.run.folder import check_folder
 from hpcdl.run.job import Job, Part, Request
 from hpcdl.run.model import Design
+from hpcdl.run.roles import Nodes, assign_roles
 from hpcdl.tasks import Task
 from hpcdl.tasks.transcribe import frames_needed
 
 
-def prepare(request: Request, ranks: int) -> Job:
-    """Raises a UserError for anything wrong with config or data. It writes nothing."""
+def prepare(request: Request, ranks: int, nodes: Nodes | None = None) -> Job:
+    """Raises a UserError for anything wrong with config or data. It writes nothing.
+
+    Without `nodes`, all ranks count as being on one.
+    """
     config = load_config(request.config, request.overrides)
     given = request.overrides.keys()
     if given & {"optimizer.lr", "schedule.warmup"} and "schedule.tuned_for" not in given:
@@ -35,12 +39,12 @@ def prepare(request: Request, ranks: int) -> Job:
     check_folder(request.out, request.resume)
     try:
         with ExitStack() as datasets:
-            return _prepare(request, config, ranks, datasets)
+            return _prepare(request, config, nodes or [range(ranks)], datasets)
     except SettingError as error:
         raise error.located(request.config, request.overrides) from error
 
 
-def _prepare(request: Request, config: Config, ranks: int, datasets: ExitStack) -> Job:
+def _prepare(request: Request, config: Config, nodes: Nodes, datasets: ExitStack) -> Job:
     def checked(path: Path) -> Dataset:
         dataset = datasets.enter_context(Dataset(path))
         dataset.store.check()
@@ -58,9 +62,10 @@ def _prepare(request: Request, config: Config, ranks: int, datasets: ExitStack) 
     elif config.validation.fraction and "valid" not in scored:
         train, scored["valid"] = hold_out(train, config.validation.fraction, config.train.seed)
 
+    _check_exchanges(config)
     if config.validation.patience and "valid" not in scored:
         raise SettingError("validation.patience", "needs --valid or validation.fraction.")
-    workers, tester = _roles(config, ranks, has_scoring=bool(scored))
+    workers, tester, teams = assign_roles(config, nodes, has_scoring=bool(scored))
     elastic_strength(config.easgd, len(workers))
     design = _design(config, train)
     config = _resolved(config, design)
@@ -75,8 +80,17 @@ def _prepare(request: Request, config: Config, ranks: int, datasets: ExitStack) 
         row_bytes=train.store.row_bytes,
         workers=workers,
         tester=tester,
+        teams=teams,
         notices=notices,
     )
+
+
+def _check_exchanges(config: Config) -> None:
+    easgd = config.easgd
+    if easgd.mode == "sync" and easgd.wire != "float32":
+        raise SettingError("easgd.wire", 'must be "float32" in synchronous rounds.')
+    if easgd.mode == "hierarchical" and config.train.repeatable:
+        raise SettingError("train.repeatable", 'needs an easgd.mode of "async" or "sync".')
 
 
 def _design(config: Config, train: Dataset) -> Design:
@@ -141,23 +155,6 @@ def _without_short(
         )
     notices.append(f"Left out, with too few frames for their text: {some(short.values(), 100)}.")
     return train.select(np.setdiff1d(np.arange(len(train)), list(short))), notices
-
-
-def _roles(config: Config, ranks: int, has_scoring: bool) -> tuple[tuple[int, ...], int | None]:
-    """The workers' ranks and the tester's. One process is the server and worker 1 at once."""
-    if not config.validation.tester:
-        return tuple(range(1, max(ranks, 2))), None
-    if ranks < 3:
-        raise SettingError(
-            "validation.tester",
-            f"needs 3 ranks or more (server, worker and tester), but there are {ranks}.",
-        )
-    if not has_scoring:
-        raise SettingError(
-            "validation.tester",
-            "has nothing to score. Give --valid, --test or validation.fraction.",
-        )
-    return tuple(range(1, ranks - 1)), ranks - 1
 
 
 def _metric(config: Config, task: Task) -> str:

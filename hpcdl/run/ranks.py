@@ -12,12 +12,10 @@ from typing import Any
 
 from threadpoolctl import threadpool_limits
 
-from hpcdl.easgd.messages import Failed, Order, Stop
+from hpcdl.easgd.messages import Failed
 from hpcdl.easgd.server import Server
-from hpcdl.easgd.worker import Worker
 from hpcdl.errors import HpcdlError
 from hpcdl.mpi.launcher import Launch
-from hpcdl.mpi.link import Link, TransportError
 from hpcdl.mpi.tree import Tree
 from hpcdl.mpi.waiting import Unreachable
 from hpcdl.mpi.world import World
@@ -25,9 +23,10 @@ from hpcdl.run.alone import run_alone
 from hpcdl.run.cores import allowed_cores
 from hpcdl.run.crew import Crashed, Ranks
 from hpcdl.run.folder import RunFolder
+from hpcdl.run.following import Follower, LeaderRank, WorkerRank
 from hpcdl.run.job import Job, Request
 from hpcdl.run.origin import with_origin
-from hpcdl.run.placement import Placement, place_worker
+from hpcdl.run.placement import Placement, place_leader, place_worker
 from hpcdl.run.preparation import prepare
 from hpcdl.run.serving import new_server, serve
 from hpcdl.run.wire import pack, unpack, unpack_all
@@ -52,7 +51,7 @@ def run_rank(request: Request, launch: Launch, quiet: bool) -> dict[str, Any] | 
 
 def _lead(world: World, request: Request, quiet: bool) -> dict[str, Any] | Failed | None:
     try:
-        job, origin = with_origin(request, prepare(request, world.size))
+        job, origin = with_origin(request, prepare(request, world.size, world.nodes))
     except HpcdlError as error:
         failure = Failed(0, str(error), error.exit_status)
         world.share(0)
@@ -60,7 +59,8 @@ def _lead(world: World, request: Request, quiet: bool) -> dict[str, Any] | Faile
         return failure
     everyone = world.tree(world.share(job.config.easgd.base))
     everyone.broadcast(pack(job))
-    crew = Ranks(world, _workers_tree(world, job, everyone))
+    crew = Ranks(world, _workers_tree(world, job, everyone), len(origin.state))
+    world.open_mailboxes(None, len(origin.state))
     world.on_this_node({})
 
     reports = list(unpack_all(everyone.gather(b"", None), Placement | Failed))
@@ -85,7 +85,9 @@ def _lead(world: World, request: Request, quiet: bool) -> dict[str, Any] | Faile
 def _end(world: World, crew: Ranks, server: Server, failure: Failed | None) -> None:
     """Only now that all is saved: a worker that left sooner would spin in MPI_Finalize."""
     is_stuck = server.fault or server.roll.lost - crew.dead
-    if is_stuck or not crew.dismiss(server.roll.idle, failure):
+    if is_stuck or not crew.dismiss(
+        server.roll.idle | server.roll.teams.keys() - crew.dead, failure
+    ):
         world.abandon(failure.exit_status if failure else 0)
 
 
@@ -96,21 +98,17 @@ def _follow(world: World, cleanup: ExitStack) -> Failed | None:
         return _verdict(everyone)
     job: Job = unpack(everyone.relay(), Job)
     tree = _workers_tree(world, job, everyone)
-    neighbours = world.on_this_node({world.rank: allowed_cores()})
-    cores = {rank: cores for each in neighbours for rank, cores in each.items()}
-
-    report: Placement | Failed
     try:
-        worker, _, report = place_worker(job, world.rank, cores, cleanup)
+        follower, report = _place(world, job, tree, cleanup)
     except HpcdlError as error:
-        report = Failed(world.rank, f"{world.name}: {error}", error.exit_status)
-    everyone.gather(pack(report), None)
+        report = pack(Failed(world.rank, f"{world.name}: {error}", error.exit_status))
+    everyone.gather(report, None)
     if refusal := _verdict(everyone):
         return refusal
 
     world.watchdog.silent_seconds = job.config.faults.silent_seconds
     try:
-        return _work(worker, world, tree)
+        return follower.run()
     except Unreachable as error:
         raise Unreachable(f"{world.name} leaves, as {error}.") from error
     except Exception as error:
@@ -118,6 +116,20 @@ def _follow(world: World, cleanup: ExitStack) -> Failed | None:
         world.link(0).send(pack(Crashed(f"{world.name} crashed with {error!r:.500}")))
         time.sleep(CRASH_SECONDS)
         world.abort()
+
+
+def _place(world: World, job: Job, tree: Tree | None, cleanup: ExitStack) -> tuple[Follower, bytes]:
+    """This rank's loop, and its report to rank 0. Like the server, a leader takes no device."""
+    rank, hub = world.rank, job.hub_of(world.rank)
+    world.open_mailboxes(None if rank == job.tester else hub, job.design.architecture().state_size)
+    neighbours = world.on_this_node({} if rank in job.teams else {rank: allowed_cores()})
+    mailbox = world.link(hub).mailbox
+    if rank in job.teams:
+        cleanup.enter_context(threadpool_limits(1))
+        return LeaderRank(world, tree, place_leader(job, rank, mailbox)), b""
+    cores = {rank: cores for each in neighbours for rank, cores in each.items()}
+    worker, _, placement = place_worker(job, rank, cores, cleanup, mailbox)
+    return WorkerRank(world, tree, worker, hub), pack(placement)
 
 
 def _verdict(everyone: Tree) -> Failed | None:
@@ -128,32 +140,3 @@ def _verdict(everyone: Tree) -> Failed | None:
 def _workers_tree(world: World, job: Job, everyone: Tree) -> Tree | None:
     """The tester stays out of it, so that no round waits for a score."""
     return world.tree_without(job.tester, job.config.easgd.base) if job.tester else everyone
-
-
-def _work(worker: Worker, world: World, tree: Tree | None) -> Failed | None:
-    while True:
-        try:
-            return _obey(worker, world.link(0), tree)
-        except TransportError as error:  # under ULFM
-            if tree is None or 0 in world.dead_ranks():
-                raise Unreachable("the server died") from error
-            tree = None  # the server no longer uses one that has a gap
-
-
-def _obey(worker: Worker, server: Link, tree: Tree | None) -> Failed | None:
-    links = [server, tree.parent] if tree and tree.parent else [server]
-    while True:
-        caller = server.wait_until(
-            lambda: next((each for each in links if each.has_header()), None)
-        )
-        if tree and caller is tree.parent:
-            answer = worker.handle(unpack(tree.relay(worker.inbox), Order))
-            assert answer
-            tree.gather(pack(answer.reply), answer.payload, total=worker.inbox)
-            continue
-        order: Order = unpack(server.receive(worker.inbox), Order)
-        if isinstance(order, Stop):
-            server.send(b"")
-            return order.failure
-        if answer := worker.handle(order):
-            server.send(pack(answer.reply), answer.payload)

@@ -10,7 +10,7 @@ import msgspec
 
 from hpcdl.easgd.actions import Committed, Lost, Report, Returned
 from hpcdl.easgd.messages import Failed
-from hpcdl.easgd.pace import shortage
+from hpcdl.easgd.pace import Pace, shortage
 from hpcdl.easgd.scoring import CentreSnapshot, Evaluated
 from hpcdl.easgd.server import Server
 from hpcdl.errors import Interrupted
@@ -43,6 +43,22 @@ class _Interval:
         return self._loss / self.samples
 
 
+def _crew_line(job: Job, pace: Pace) -> str:
+    easgd, leaders = job.config.easgd, len(job.teams)
+    if len(job.workers) == 1:
+        return "1 worker, which the centre copies"
+    facts = [
+        f"{len(job.workers)} workers"
+        + f" under {leaders} leader{'s' * (leaders > 1)}" * bool(leaders),
+        f"{easgd.mode} EASGD",
+        f"tau {pace.tau}" + f" to {pace.longest_tau}" * (pace.longest_tau > pace.tau),
+        f"alpha {job.alpha:.3g}",
+        {True: "overlapped", None: "overlapped if they wait", False: ""}[pace.overlap],
+        f"in {easgd.wire}" * (easgd.wire != "float32"),
+    ]
+    return ", ".join(filter(None, facts))
+
+
 class Reporter:
     def __init__(
         self, job: Job, placements: Sequence[Placement], folder: RunFolder, display: Display
@@ -66,12 +82,6 @@ class Reporter:
             self._save("best", server.scoring.best.snapshot)
         job, pace = self._job, self._job.pace()
         sizes = {"train": job.train.samples} | {k: v.samples for k, v in job.scored.items()}
-        team = "1 worker, which the centre copies"
-        if len(job.workers) > 1:
-            team = (
-                f"{len(job.workers)} workers, {job.config.easgd.mode} EASGD, tau {pace.tau}, "
-                f"alpha {job.alpha:.3g}"
-            )
         rate = f"rate {pace.lr:.3g}, warm-up {pace.warmup:.3g} of the run"
         if (pace.lr, pace.warmup) != (job.config.optimizer.lr, job.config.schedule.warmup):
             rate += f", scaled up since schedule.tuned_for is {job.config.schedule.tuned_for}"
@@ -88,13 +98,14 @@ class Reporter:
             alpha=job.alpha,
             **pace._asdict(),
             tester=job.tester,
+            teams={str(leader): team for leader, team in job.teams.items()},
             ranks=[msgspec.structs.asdict(each) for each in self._placements],
         )
         self.say(
             *job.design.architecture().describe(),
             "",
             "samples: " + ", ".join(f"{name} {count:,}" for name, count in sizes.items()),
-            team + (f"; rank {job.tester} tests" if job.tester else ""),
+            _crew_line(job, pace) + (f"; rank {job.tester} tests" if job.tester else ""),
             rate,
             *describe_placements(self._placements),
             *(printable(f"Note: {notice}") for notice in notices),
@@ -121,7 +132,8 @@ class Reporter:
             self._write_load(server)
 
     def _write_load(self, server: Server) -> None:
-        self._folder.event("load", seconds=server.train_seconds, **self.load.fields())
+        in_force = {"tau": server.ledger.tau, "overlap": server.dealer.overlaps}
+        self._folder.event("load", seconds=server.train_seconds, **in_force, **self.load.fields())
         self.load = Load(list(self._hosts))
 
     def _committed(self, commit: Committed) -> None:

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from contextlib import closing, nullcontext, suppress
 from typing import Any, Protocol
 
-from hpcdl.backends import host_backend
 from hpcdl.backends.base import HostArray
 from hpcdl.easgd.actions import Action, Broadcast, Send
 from hpcdl.easgd.centre import Centre
+from hpcdl.easgd.dealer import Dealer
 from hpcdl.easgd.ledger import Ledger
-from hpcdl.easgd.messages import Failed, Gathered, Gone, Order, Reply
+from hpcdl.easgd.messages import Failed, Incoming, Order
 from hpcdl.easgd.roll import Roll
 from hpcdl.easgd.scoring import Scoring
 from hpcdl.easgd.server import Server
@@ -41,7 +41,7 @@ class Crew(Protocol):
     def wait(self, seconds: float, turn: int | None) -> bool:
         """True if a message came in time: from anyone, or only from the rank whose turn it is."""
 
-    def receive(self, inbox: HostArray) -> Reply | Gathered | Gone: ...
+    def receive(self) -> tuple[Incoming, HostArray | None]: ...
 
     def tick(self) -> None:
         """Shows the workers that the server lives. Raises `Unreachable` if a broadcast is stuck."""
@@ -51,17 +51,15 @@ class Crew(Protocol):
 
 
 def new_server(job: Job, origin: Origin) -> Server:
-    config, task, architecture = job.config, job.design.task(), job.design.architecture()
-    progress, split = origin.progress, architecture.parameter_size
-    metric = str(config.validation.metric)
+    config, task, pace, progress = job.config, job.design.task(), job.pace(), origin.progress
+    metric, easgd = str(config.validation.metric), config.easgd
+    ledger = Ledger(
+        job.plan(), config.train.epochs, pace.tau, progress.ledger if progress else None
+    )
+    roll = Roll(job.workers, job.tester, config.faults.silent_seconds, job.teams)
     server = Server(
-        Centre(host_backend(), origin.state, split, len(job.workers), job.alpha),
-        Ledger(
-            job.plan(),
-            config.train.epochs,
-            job.pace().tau,
-            progress.ledger if progress else None,
-        ),
+        Centre(origin.state, job.wire(), roll.live_members, job.alpha),
+        Dealer(ledger, roll, pace.overlap, easgd.local_exchanges, pace.longest_tau),
         Scoring(
             sizes={split: part.items for split, part in job.scored.items()},
             piece=SCORERS[job.design.schema.kind].items_per_piece,
@@ -69,8 +67,7 @@ def new_server(job: Job, origin: Origin) -> Server:
             merit=lambda metrics: task.criteria[metric] * metrics[metric],
             patience=config.validation.patience,
         ),
-        Roll(job.workers, job.tester, config.faults.silent_seconds),
-        synchronous=config.easgd.mode == "sync",
+        synchronous=easgd.mode == "sync",
         score_every=config.validation.every,
     )
     if progress:
@@ -167,9 +164,9 @@ class _Service:
         now = time.monotonic()
         self._reporter.load.server_waited += now - began
         if called:
-            message = self._crew.receive(server.centre.inbox)
+            message, payload = self._crew.receive()
             with self._trace.handling(message, now) if self._trace else nullcontext():
-                self._perform(server.handle(message, time.monotonic()))
+                self._perform(server.handle(message, payload, time.monotonic()))
             self._reporter.load.add(message)
 
     def _tick(self) -> None:

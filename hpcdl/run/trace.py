@@ -1,12 +1,12 @@
 """A timeline of all ranks, in the Chrome trace format that Perfetto opens.
 
 The server draws all of it by its own clock, so hosts need not agree on the time: it knows when it
-gave each order, and the reply says how long the work took.
+gave each order, and the reply says how long the rank was idle before the work, and busy with it.
 """
 
 import time
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from typing import Any
 import msgspec
 
 from hpcdl.easgd.actions import Action, Broadcast, Lost, Send
-from hpcdl.easgd.messages import Gathered, Gone, Lease, Push, Reply, Round, Score, Scored
+from hpcdl.easgd.messages import Incoming, Lease, Push, Round, Score, Scored, TeamLeases, replies_in
 from hpcdl.errors import HpcdlError
 from hpcdl.files import explained
 from hpcdl.run.placement import Placement
@@ -32,11 +32,12 @@ class Trace:
     ) -> None:
         self._path, self._say = run / TRACE, say
         self._began = time.monotonic()
-        self._asked: dict[int, float] = {}
+        self._asked: dict[int, deque[float]] = defaultdict(deque)
+        self._idle_since: dict[int, float] = {}
         self._events: deque[dict[str, Any]] = deque()  # the checkpoints' thread appends too
         self._size, self._has_ended = 0, False
         names = {SERVER: "server"} | {p.rank: f"rank {p.rank} on {p.host}" for p in placements}
-        self._writer = len(names)
+        self._writer = max(names) + 1
         for track, name in (names | {self._writer: "checkpoint writer"}).items():
             self._add("M", track, "thread_name", args={"name": name})
 
@@ -44,24 +45,24 @@ class Trace:
         """Just before it is performed."""
         match action:
             case Send(rank, Lease() | Score()):
-                self._asked[rank] = time.monotonic()
-            case Broadcast(Round(leases)):
-                self._asked |= dict.fromkeys(leases, time.monotonic())
+                self._ask([rank])
+            case Send(_, TeamLeases(leases)):
+                self._ask(rank for rank, _ in leases)
+            case Broadcast(Round(by_rank)):
+                self._ask(by_rank)
             case Lost(rank, how):
+                self._asked[rank].clear()
                 self._add("i", rank, how, ts=self._microseconds(time.monotonic()))
 
     @contextmanager
-    def handling(self, message: Reply | Gathered | Gone, called: float) -> Iterator[None]:
+    def handling(self, message: Incoming, called: float) -> Iterator[None]:
         """`called` is when the server turned to the message."""
-        replies = message.replies if isinstance(message, Gathered) else [message]
-        answers = [reply for reply in replies if isinstance(reply, Push | Scored)]
-        for answer in answers:
-            self._draw_work(answer, self._asked.pop(answer.rank), called)
+        for reply in replies_in(message):
+            if isinstance(reply, Push | Scored) and (asked := self._asked[reply.rank]):
+                self._draw_work(reply, asked.popleft(), called)
         yield
-        now = time.monotonic()
-        self._draw(SERVER, type(message).__name__.lower(), called, now)
-        for answer in answers:
-            self._draw(answer.rank, "exchange", called, self._asked.get(answer.rank, now))
+        sender = {"rank": message.rank} if hasattr(message, "rank") else {}
+        self._draw(SERVER, type(message).__name__.lower(), called, time.monotonic(), args=sender)
 
     @contextmanager
     def checkpointing(self, in_background: bool) -> Iterator[None]:
@@ -93,16 +94,26 @@ class Trace:
                 self._path.write_bytes(array)
         self._size += len(array) - 1  # the next events overwrite the closing bracket
 
+    def _ask(self, ranks: Iterable[int]) -> None:
+        now = time.monotonic()
+        for rank in ranks:
+            self._asked[rank].append(now)
+
     def _draw_work(self, answer: Push | Scored, asked: float, called: float) -> None:
+        idle_since = self._idle_since.get(answer.rank, asked)
+        began = max(asked, idle_since)
         if isinstance(answer, Push):
             name, seconds = "train", answer.compute_seconds + answer.data_seconds
             facts = {"samples": answer.samples, "loss": answer.loss}
             facts["data_seconds"] = answer.data_seconds
+            if answer.rank in self._idle_since:
+                began = max(began, min(idle_since + answer.idle_seconds, called - seconds))
         else:
             name, seconds, facts = "score", answer.seconds, {}
-        done = min(asked + seconds, called)  # the worker's clock may run a little fast
-        self._draw(answer.rank, name, asked, done, args=facts)
-        self._draw(answer.rank, "wait", done, called)
+        # The worker's clock may run a little fast.
+        done = self._idle_since[answer.rank] = min(began + seconds, called)
+        self._draw(answer.rank, "wait", idle_since, began)
+        self._draw(answer.rank, name, began, done, args=facts)
 
     def _draw(self, track: int, name: str, start: float, stop: float, **more: Any) -> None:
         first, last = self._microseconds(start), self._microseconds(stop)

@@ -14,6 +14,22 @@ KERNEL void add(float *x, const float *amount, long count, float factor) {
     for (long i = 0; i < count; i++) x[i] += factor * amount[i];
 }
 
+KERNEL void narrow(const float *x, short *halves, long count) {
+    for (long i = 0; i < count; i++) {
+        uint32_t bits;
+        memcpy(&bits, x + i, sizeof bits);
+        bits += 0x7fff + (bits >> 16 & 1);              // to the nearest, and ties to even
+        halves[i] = x[i] == x[i] ? bits >> 16 : 0x7fc0;  // the carry could make a number of a NaN
+    }
+}
+
+KERNEL void widen(const short *halves, float *x, long count) {
+    for (long i = 0; i < count; i++) {
+        uint32_t bits = (uint32_t)halves[i] << 16;
+        memcpy(x + i, &bits, sizeof bits);
+    }
+}
+
 KERNEL void clamp(float *x, long count, float limit) {
     for (long i = 0; i < count; i++) x[i] = bounded(x[i], -limit, limit);
 }

@@ -205,6 +205,15 @@ class ReferenceBackend(Backend):
     def add(self, x: Array, amount: Array, factor: float = 1.0) -> None:
         x += factor * amount
 
+    # Only back ends on the host have the ops below, which work on pushes.
+
     def all_finite(self, x: Array) -> bool:
-        """Only back ends on the host have this op: the server checks pushes with it."""
         return bool(np.isfinite(x).all())
+
+    def narrow(self, x: Array, halves: Array) -> None:
+        """Rounds float32 to bfloat16, whose bits go into the int16 `halves`."""
+        bits = x.view(np.uint32)
+        halves[...] = np.where(np.isnan(x), 0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16)
+
+    def widen(self, halves: Array, x: Array) -> None:
+        np.left_shift(halves, 16, out=x.view(np.int32), dtype=np.int32)

@@ -1,5 +1,6 @@
 """What the batchers share: the batch, and reading pools ahead."""
 
+import zlib
 from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -65,19 +66,19 @@ class Batcher(ABC, Generic[P]):
 
     def batch(self, epoch: int, index: int) -> Batch:
         """Valid until the next call. Its randomness follows from the batch, never from the rank."""
-        random = np.random.default_rng([self._plan.seed, epoch, index, 1])
-        key = int(random.integers(2**31))
-        batch = self._assemble(self.prefetch(epoch, index).result(), epoch, index, random)
+        batch = self._assemble(self.prefetch(epoch, index).result(), epoch, index)
         self.last_served = epoch, index
-        return batch._replace(key=key)
+        return batch._replace(key=zlib.crc32(f"{self._plan.seed} {epoch} {index}".encode()) >> 1)
 
     def close(self) -> None:
         self._reader.shutdown(cancel_futures=True)
 
     @abstractmethod
-    def _assemble(
-        self, pool: Pool, epoch: int, index: int, random: np.random.Generator
-    ) -> Batch: ...
+    def _assemble(self, pool: Pool, epoch: int, index: int) -> Batch: ...
+
+    def _random(self, epoch: int, index: int) -> np.random.Generator:
+        """For a batch's augmentation. Making one takes as long as gathering the batch."""
+        return np.random.default_rng([self._plan.seed, epoch, index, 1])
 
     def _read(self, rows: HostArray, old: Future[Pool] | None) -> Pool:
         # Touching fresh memory costs more than the read itself, so the old pool's is used again.

@@ -27,7 +27,7 @@ class _Shuffled(Batcher[P]):
 class SampleBatcher(_Shuffled[SamplePlan]):
     _stored: HostArray | None = None  # a batch in the dataset's own type
 
-    def _assemble(self, pool: Pool, epoch: int, index: int, random: np.random.Generator) -> Batch:
+    def _assemble(self, pool: Pool, epoch: int, index: int) -> Batch:
         places = self._places(epoch, index)
         if self._stored is None:
             self._stored = np.empty(self._x.shape[1:], pool.x.dtype)
@@ -35,13 +35,17 @@ class SampleBatcher(_Shuffled[SamplePlan]):
         stored = pool.x.take(places, axis=0, out=self._stored[: len(places)], mode="clip")
         x = self._scaling.apply(stored, self._x[0, : len(places)])
         if self._augment.shift or self._augment.flip:
-            shift_and_flip(x, self._augment, random)
+            shift_and_flip(x, self._augment, self._random(epoch, index))
         return Batch(x, pool.y[places])
 
 
 class UtteranceBatcher(_Shuffled[UtterancePlan]):
-    def _assemble(self, pool: Pool, epoch: int, index: int, random: np.random.Generator) -> Batch:
-        places, dataset = self._places(epoch, index), self._dataset
+    def _assemble(self, pool: Pool, epoch: int, index: int) -> Batch:
+        places, dataset, random = (
+            self._places(epoch, index),
+            self._dataset,
+            self._random(epoch, index),
+        )
         items = self._items[places]
         lengths = np.zeros(self._plan.lanes, np.int32)
         lengths[: len(items)] = dataset.lengths[items]

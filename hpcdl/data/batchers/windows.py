@@ -9,7 +9,7 @@ from hpcdl.data.plans import WindowPlan
 
 
 class WindowBatcher(Batcher[WindowPlan]):
-    def _assemble(self, pool: Pool, epoch: int, index: int, random: np.random.Generator) -> Batch:
+    def _assemble(self, pool: Pool, epoch: int, index: int) -> Batch:
         windows, x = self._plan.windows(epoch, index), self._x
         x[...] = 0
         y = np.full((*x.shape[:2], *pool.y.shape[1:]), -1, pool.y.dtype)

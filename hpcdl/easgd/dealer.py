@@ -1,0 +1,73 @@
+"""How many leases each worker holds, and how long they are."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+
+from hpcdl.easgd.actions import Send
+from hpcdl.easgd.ledger import Ledger
+from hpcdl.easgd.messages import Lease, Push, TeamLeases
+from hpcdl.easgd.roll import Roll
+
+LEAST_PUSHES = 16  # from which to judge the workers' waiting
+TOO_IDLE, HARDLY_IDLE = 0.1, 0.05  # as shares of the time that they trained
+
+
+class Dealer:
+    """A worker holds two leases if exchanges overlap with training, and otherwise one.
+
+    One in a team has more waiting at its leader, to last while the leader exchanges. Overlap and
+    longer leases both cost some accuracy, so they are used only where workers are seen to wait.
+    """
+
+    def __init__(
+        self,
+        ledger: Ledger,
+        roll: Roll,
+        overlap: bool | None = False,
+        local_exchanges: int = 1,
+        longest_tau: int = 0,
+    ) -> None:
+        self.ledger, self.roll = ledger, roll
+        self.overlaps, self._may_overlap = bool(overlap), overlap is None
+        self._local_exchanges = local_exchanges
+        self._shortest_tau, self._longest_tau = ledger.tau, max(longest_tau, ledger.tau)
+        self._recent: list[Push] = []
+
+    def deal(self, ranks: list[int]) -> Iterator[Send]:
+        """Goes round, so that each has one lease before any has two."""
+        for_teams: dict[int, list[tuple[int, Lease]]] = defaultdict(list)
+        while dealt := [(rank, lease) for rank in ranks if (lease := self._lease(rank))]:
+            ranks = [rank for rank, _ in dealt]
+            for rank, lease in dealt:
+                if leader := self.roll.leader_of.get(rank):
+                    for_teams[leader].append((rank, lease))
+                else:
+                    yield Send(rank, lease)
+        for leader, leases in for_teams.items():
+            yield Send(leader, TeamLeases(leases, self.overlaps))
+
+    def note(self, push: Push) -> None:
+        self._recent.append(push)
+        if len(self._recent) < max(LEAST_PUSHES, 2 * len(self.roll.workers)):
+            return
+        idle = sum(each.idle_seconds for each in self._recent)
+        busy = sum(each.compute_seconds + each.data_seconds for each in self._recent)
+        self._recent, tau = [], self.ledger.tau
+        if idle < HARDLY_IDLE * busy:
+            self.ledger.tau = max(tau - 1, self._shortest_tau)
+        elif self._may_overlap and not self.overlaps:
+            self.overlaps = True
+        elif idle > TOO_IDLE * busy > 0:
+            self.ledger.tau = min(math.ceil(tau * (1 + idle / busy)), 2 * tau, self._longest_tau)
+
+    def _lease(self, rank: int) -> Lease | None:
+        ledger, roll, held = self.ledger, self.roll, self.roll.owed[rank]
+        if held >= self.overlaps + (2 * self._local_exchanges if rank in roll.leader_of else 1):
+            return None
+        # Near the end, a lease that waited behind a slow worker's would hold up the whole run.
+        if held and ledger.unleased < held * ledger.tau * len(roll.workers):
+            return None
+        if lease := ledger.lease(rank):
+            roll.ask(rank)
+        return lease

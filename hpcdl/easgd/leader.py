@@ -1,0 +1,118 @@
+"""A node's leader in hierarchical mode: the server of its team, and a worker of rank 0.
+
+The team exchanges with a local centre, and the leader pushes that centre as a worker pushes its
+state. The server's pull then moves the whole node: the local centre at once, and each worker at
+its next exchange. If it moved the local centre alone, the team would just drag that back.
+"""
+
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
+
+from hpcdl.backends.base import HostArray
+from hpcdl.easgd.actions import Answer, Send
+from hpcdl.easgd.centre import Centre
+from hpcdl.easgd.messages import (
+    Failed,
+    Lease,
+    Order,
+    Pull,
+    Push,
+    Relayed,
+    Reply,
+    Revoke,
+    Start,
+    TeamLeases,
+    diverged,
+)
+from hpcdl.easgd.precision import Full
+
+
+class Leader:
+    """Only the server's ledger counts: a lease is committed once its push has been relayed."""
+
+    def __init__(
+        self,
+        rank: int,
+        team: Sequence[int],
+        wire: Full,
+        outbox: HostArray,
+        alpha: float,
+        local_exchanges: int = 1,
+    ) -> None:
+        self._rank, self._wire, self._outbox = rank, wire, outbox
+        self._ops, self._split = wire.ops, wire.split
+        self._depth, self._local_exchanges = 1, local_exchanges
+        self.centre = Centre(outbox, Full(wire.ops, len(outbox), wire.split), len(team), alpha)
+        self._leases: dict[int, deque[Lease]] = {worker: deque() for worker in team}
+        self._handed_on: Counter[int] = Counter()  # of the leases, counted from the oldest
+        self._moves_due: dict[int, HostArray] = {}
+        self._unrelayed: list[Reply] = []
+        self._awaits_pull = False
+
+    def handle(self, message: Order | Reply, payload: HostArray | None) -> list[Send | Answer]:
+        actions: list[Send | Answer] = []
+        match message:
+            case Start():
+                self.centre.state[...] = payload
+            case TeamLeases(leases, overlap):
+                self._depth = 1 + overlap
+                for rank, lease in leases:
+                    self._leases[rank].append(lease)
+                    actions += self._hand_on(rank)
+            case Pull():
+                self._awaits_pull = False
+                if payload is not None:
+                    self._move_node(self._wire.unpack(payload)[: self._split].copy())
+            case Revoke(rank):
+                del self._leases[rank]
+                self._unrelayed = [reply for reply in self._unrelayed if reply.rank != rank]
+                self.centre.members = len(self._leases)
+            case Push() | Failed() if message.rank in self._leases:
+                actions += [*self._take(message, payload), *self._hand_on(message.rank)]
+        return [*actions, self._relay()] if self._should_relay() else actions
+
+    def _hand_on(self, rank: int) -> Iterator[Send]:
+        leases = self._leases[rank]
+        while self._handed_on[rank] < min(self._depth, len(leases)):
+            yield Send(rank, leases[self._handed_on[rank]])
+            self._handed_on[rank] += 1
+
+    def _take(self, reply: Push | Failed, payload: HostArray | None) -> Iterator[Send]:
+        rank, lease = reply.rank, self._leases[reply.rank].popleft()
+        self._handed_on[rank] -= 1
+        if isinstance(reply, Push):
+            assert payload is not None
+            if not self._exchange(rank, payload):
+                reply, payload = diverged(rank, lease.last_step, "a weight", reply.rate), None
+            yield Send(rank, Pull(), payload)
+        self._unrelayed.append(reply)
+
+    def _exchange(self, rank: int, payload: HostArray) -> bool:
+        """Leaves in `payload` the worker's elastic move, and the node's since its last push."""
+        parameters, due = payload[: self._split], self._moves_due.pop(rank, None)
+        if due is not None:
+            self._ops.add(parameters, due, -1.0)
+        if not self.centre.absorb_push(payload):
+            return False
+        if self.centre.members == 1:
+            parameters[...] = 0
+        if due is not None:
+            self._ops.add(parameters, due)
+        return True
+
+    def _move_node(self, move: HostArray) -> None:
+        self._ops.add(self.centre.state[: self._split], move, -1.0)
+        due = self._moves_due
+        self._moves_due = {rank: due[rank] + move if rank in due else move for rank in self._leases}
+
+    def _should_relay(self) -> bool:
+        if self._awaits_pull or not self._unrelayed:
+            return False
+        return len(self._unrelayed) >= self._local_exchanges * len(self._leases) or any(
+            isinstance(reply, Failed) or not self._leases[reply.rank] for reply in self._unrelayed
+        )
+
+    def _relay(self) -> Answer:
+        replies, self._unrelayed, self._awaits_pull = self._unrelayed, [], True
+        payload = self._wire.pack(self.centre.state, self._outbox)
+        return Answer(Relayed(self._rank, replies), payload)
