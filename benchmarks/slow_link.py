@@ -4,7 +4,6 @@ The hosts are network namespaces, so this needs root. Each point is a whole run 
 """
 
 import json
-import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -23,13 +22,15 @@ from tests.support import succeeded
 from tests.testbed import Hosts, three_hosts
 
 TARGET = 0.885
-LIMIT = "root tbf rate 1gbit burst 256kb latency 50ms"
+VARIANTS = {"hpcdl": (), "hpcdl, 16-bit wire": ("easgd.wire=bfloat16",)}
 
 
-def ours(hosts: Hosts, train: Path, test: Path, epochs: int, tau: int) -> dict[str, Any]:
+def ours(
+    hosts: Hosts, train: Path, test: Path, epochs: int, keys: tuple[str, ...]
+) -> dict[str, Any]:
     """The server shares the first host with a worker."""
     run = Path(tempfile.mkdtemp(dir=hosts.folder))
-    settings = f"train.epochs={epochs}", "train.device=cpu", "train.threads=1", f"easgd.tau={tau}"
+    settings = f"train.epochs={epochs}", "train.device=cpu", "train.threads=1", *keys
     options = f"--data={train}", f"--test={test}", f"--out={run}"
     command = hpcdl_command("train", "mlp", *options, *(f"--set={each}" for each in settings))
     succeeded(hosts.run(*hosts.mpiexec(3, hosts=2), *command, timeout=3600))
@@ -63,11 +64,10 @@ def draw(curves: dict[str, list[tuple[float, float]]], path: Path) -> None:
 @click.option("--epochs", default=4, help="Of the longest run.")
 @click.option("--plot", type=Path, help="A picture to write.")
 def main(data: Path, epochs: int, plot: Path | None) -> None:
-    sides = {"DDP": ddp} | {f"hpcdl, tau {tau}": partial(ours, tau=tau) for tau in (4, 32)}
+    sides = {"DDP": ddp} | {name: partial(ours, keys=keys) for name, keys in VARIANTS.items()}
     curves: dict[str, list[tuple[float, float]]] = {name: [] for name in sides}
     with tempfile.TemporaryDirectory() as scratch, three_hosts(Path(scratch)) as hosts:
-        for host in hosts.names:
-            subprocess.run(f"tc -n {host} qdisc replace dev eth0 {LIMIT}".split(), check=True)
+        hosts.limit_links(gigabits=1)
         datasets = import_fashion_mnist(data, Path(scratch))
         for count in range(1, epochs + 1):
             for name, side in sides.items():
@@ -77,7 +77,7 @@ def main(data: Path, epochs: int, plot: Path | None) -> None:
     for name, points in curves.items():
         first = next((f"{time:.1f} s" for time, score in points if score >= TARGET), "none")
         runs = "  ".join(f"{time:.1f} {score:.4f}" for time, score in points)
-        print(f"{name:15}{runs}  first to reach {TARGET}: {first}")
+        print(f"{name:20}{runs}  first to reach {TARGET}: {first}")
     if plot:
         draw(curves, plot)
 

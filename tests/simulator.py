@@ -185,8 +185,8 @@ class Simulation(Cluster):
     def __init__(self, plan, workers, step, *, start=(0.0,), statistics=0, epochs=1, tau=1,
                  alpha=0.5, tester=False, sizes=None, patience=0, progress=None,
                  silent_seconds=math.inf, overlap=False, team=0, local_exchanges=1,
-                 longest_tau=0, wire=Full, **options):  # fmt: skip
-        ops = ReferenceBackend(np.float64 if wire is Full else np.float32)
+                 longest_tau=0, wire=Full, ops=None, **options):  # fmt: skip
+        ops = ops or ReferenceBackend(np.float64 if wire is Full else np.float32)
         ranks, size = range(1, workers + 1 + tester), len(start) - statistics
         firsts = range(0, workers, team) if team else ()
         teams = {len(ranks) + 1 + n: ranks[:workers][at:][:team] for n, at in enumerate(firsts)}

@@ -1,9 +1,12 @@
 """Overlap, the 16-bit wire, tau that follows the network, and leaders, in the simulator."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
 from hpcdl.config import load_config
+from hpcdl.easgd.ledger import Ledger
 from hpcdl.easgd.messages import Lease, Push, Relayed, Score
 from hpcdl.easgd.precision import Full, Half
 from hpcdl.recipes import recipe_path
@@ -126,6 +129,19 @@ def test_leaders_relieve_the_server(local_exchanges):
     server = Simulation(plan(4800), 16, climb, **options).run(costs=SlowServer(0.2)).server
     assert server.exchanges == pytest.approx(4800 / 4 / local_exchanges, rel=0.1)
     assert server.train_seconds == pytest.approx(4800 / 16, rel=0.03)  # one server would need 960
+
+
+def test_teams_train_on_while_their_leaders_queue_for_a_busy_server():
+    simulation = Simulation(plan(16_000), 16, climb, team=2)
+    server = simulation.run(a_second_a_step, costs=SlowServer(0.7)).server
+    assert server.train_seconds == pytest.approx(1000, rel=0.05)  # a turn comes every 5.6 steps
+
+
+def test_the_last_pushes_do_not_try_every_idle_worker():
+    simulation = Simulation(plan(600), 300, climb)
+    with mock.patch.object(Ledger, "lease", autospec=True, side_effect=Ledger.lease) as lease:
+        simulation.run()
+    assert 600 <= lease.call_count < 1200
 
 
 @pytest.mark.parametrize("wire", [Full, Half])

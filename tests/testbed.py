@@ -94,6 +94,14 @@ class Hosts:
             remote += ["--prtemca", "plm_ssh_no_tree_spawn", "1", "-x", "MPI4PY_LIBMPI"]
         return [*mpiexec_command(ranks), *remote]
 
+    def limit_links(self, gigabits):
+        """At both ends, as a limit holds only for what an interface sends."""
+        limit = f"root tbf rate {gigabits}gbit burst 256kb latency 50ms"
+        for number, name in enumerate(self.names, 1):
+            for host, device in (name, "eth0"), (self.switch, f"port{number}"):
+                command = f"tc -n {host} qdisc replace dev {device} {limit}"
+                subprocess.run(command.split(), check=True, timeout=60)
+
     def bytes_received(self):
         links = (json.loads(ip(f"-n {name} -s -j link show eth0"))[0] for name in self.names)
         return [link["stats64"]["rx"]["bytes"] for link in links]

@@ -102,7 +102,9 @@ def _rates(
                 "distance": mine[-1]["distance"],
             }
         )
-    in_force = {key: loads[-1][key] for key in ("tau", "overlap") if key in loads[-1]}
+    in_force: dict[str, Any] = {
+        key: loads[-1][key] for key in ("tau", "overlap") if key in loads[-1]
+    }
     return {"server_busy": server_busy(loads), **in_force, "workers": workers}
 
 

@@ -87,9 +87,7 @@ class EasgdSettings(Settings, frozen=True):
     base: Annotated[int, Meta(ge=2, le=2**20)] = 4  # the broadcast tree's fan-out
     overlap: bool | None = None  # of exchanges with training; unset, once workers are seen to wait
     wire: Literal["float32", "bfloat16"] = "float32"  # of exchanges with the server
-    local_exchanges: Annotated[int, Meta(ge=1, le=1000)] = (
-        1  # by each worker, for one of its leader
-    )
+    local_exchanges: Annotated[int, Meta(ge=1, le=1000)] = 1  # at least, for one with the server
 
 
 class ValidationSettings(Settings, frozen=True):

@@ -1,7 +1,7 @@
 """How many leases each worker holds, and how long they are."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from hpcdl.easgd.actions import Send
@@ -11,13 +11,15 @@ from hpcdl.easgd.roll import Roll
 
 LEAST_PUSHES = 16  # from which to judge the workers' waiting
 TOO_IDLE, HARDLY_IDLE = 0.1, 0.05  # as shares of the time that they trained
+LONGEST_RELAY = 8  # leases of each worker; its reserve holds up a stop, and the end of the run
 
 
 class Dealer:
     """A worker holds two leases if exchanges overlap with training, and otherwise one.
 
-    One in a team has more waiting at its leader, to last while the leader exchanges. Overlap and
-    longer leases both cost some accuracy, so they are used only where workers are seen to wait.
+    One in a team has a reserve at its leader, to last while the leader waits for the server.
+    Overlap and longer leases cost some accuracy, so they are used only where workers are seen to
+    wait.
     """
 
     def __init__(
@@ -31,11 +33,18 @@ class Dealer:
         self.ledger, self.roll = ledger, roll
         self.overlaps, self._may_overlap = bool(overlap), overlap is None
         self._local_exchanges = local_exchanges
+        self._just_committed: Counter[int] = Counter()
+        self._per_relay: Counter[int] = Counter()  # falls slowly, as long and short ones alternate
         self._shortest_tau, self._longest_tau = ledger.tau, max(longest_tau, ledger.tau)
         self._recent: list[Push] = []
 
     def deal(self, ranks: list[int]) -> Iterator[Send]:
         """Goes round, so that each has one lease before any has two."""
+        if self.ledger.all_leased:  # or each of the last pushes would try every idle worker
+            return
+        while self._just_committed:
+            rank, count = self._just_committed.popitem()
+            self._per_relay[rank] = min(max(count, self._per_relay[rank] - 1), LONGEST_RELAY)
         for_teams: dict[int, list[tuple[int, Lease]]] = defaultdict(list)
         while dealt := [(rank, lease) for rank in ranks if (lease := self._lease(rank))]:
             ranks = [rank for rank, _ in dealt]
@@ -48,6 +57,7 @@ class Dealer:
             yield Send(leader, TeamLeases(leases, self.overlaps))
 
     def note(self, push: Push) -> None:
+        self._just_committed[push.rank] += 1
         self._recent.append(push)
         if len(self._recent) < max(LEAST_PUSHES, 2 * len(self.roll.workers)):
             return
@@ -61,9 +71,15 @@ class Dealer:
         elif idle > TOO_IDLE * busy > 0:
             self.ledger.tau = min(math.ceil(tau * (1 + idle / busy)), 2 * tau, self._longest_tau)
 
+    def _depth(self, rank: int) -> int:
+        if rank not in self.roll.leader_of:
+            return 1 + self.overlaps
+        # One relay's worth waits for the server, one is trained meanwhile, and one lets it grow.
+        return 3 * max(self._per_relay[rank], self._local_exchanges)
+
     def _lease(self, rank: int) -> Lease | None:
         ledger, roll, held = self.ledger, self.roll, self.roll.owed[rank]
-        if held >= self.overlaps + (2 * self._local_exchanges if rank in roll.leader_of else 1):
+        if held >= self._depth(rank):
             return None
         # Near the end, a lease that waited behind a slow worker's would hold up the whole run.
         if held and ledger.unleased < held * ledger.tau * len(roll.workers):

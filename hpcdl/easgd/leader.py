@@ -45,7 +45,8 @@ class Leader:
         self.centre = Centre(outbox, Full(wire.ops, len(outbox), wire.split), len(team), alpha)
         self._leases: dict[int, deque[Lease]] = {worker: deque() for worker in team}
         self._handed_on: Counter[int] = Counter()  # of the leases, counted from the oldest
-        self._moves_due: dict[int, HostArray] = {}
+        self._moves_due: dict[int, HostArray] = {}  # those who are due the same share a buffer
+        self._buffers = [wire.ops.zeros((wire.split,)) for _ in range(len(team) + 1)]
         self._unrelayed: list[Reply] = []
         self._awaits_pull = False
 
@@ -62,7 +63,7 @@ class Leader:
             case Pull():
                 self._awaits_pull = False
                 if payload is not None:
-                    self._move_node(self._wire.unpack(payload)[: self._split].copy())
+                    self._move_node(self._wire.unpack(payload)[: self._split])
             case Revoke(rank):
                 del self._leases[rank]
                 self._unrelayed = [reply for reply in self._unrelayed if reply.rank != rank]
@@ -102,8 +103,12 @@ class Leader:
 
     def _move_node(self, move: HostArray) -> None:
         self._ops.add(self.centre.state[: self._split], move, -1.0)
-        due = self._moves_due
-        self._moves_due = {rank: due[rank] + move if rank in due else move for rank in self._leases}
+        in_use = {id(due): due for due in self._moves_due.values()}
+        for due in in_use.values():
+            self._ops.add(due, move)
+        spare = next(each for each in self._buffers if id(each) not in in_use)
+        spare[...] = move
+        self._moves_due = dict.fromkeys(self._leases, spare) | self._moves_due
 
     def _should_relay(self) -> bool:
         if self._awaits_pull or not self._unrelayed:

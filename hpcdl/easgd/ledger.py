@@ -63,6 +63,10 @@ class Ledger:
         return self.epochs_committed == (self._epochs_leased if self.closed else self._epochs)
 
     @property
+    def all_leased(self) -> bool:
+        return self.closed or self._epochs_leased == self._epochs
+
+    @property
     def unleased(self) -> float:
         """About how many batches are, once the first has been leased."""
         return (self._epochs - float(self._epochs_leased)) * self._epoch_batches[-1]
@@ -76,7 +80,7 @@ class Ledger:
 
     def lease(self, worker: int) -> Lease | None:
         """The worker's next batches, or None if all have been leased."""
-        if self.closed:
+        if self.all_leased:
             return None
         if span := self._held.get(worker):
             # Not with the span's first lease, or the first workers would take two spans each.
