@@ -116,7 +116,9 @@ def test_status_of_a_run_that_trains_is_killed_and_finishes(data, tmp_path):
     fast, held_back = ended["workers"]
     assert fast["samples_per_second"] > held_back["samples_per_second"] > 0
     assert 0 < ended["server_busy"] < 1
-    assert re.search(r"server +\d+% busy\n\nrank +host +device +samples/s", status())
+    assert re.search(
+        r"server +\d+% busy\nexchanges +tau \d.*\n\nrank +host +device +samples/s", status()
+    )
 
 
 @pytest.mark.parametrize("alive", [True, False])

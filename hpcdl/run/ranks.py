@@ -84,10 +84,10 @@ def _lead(world: World, request: Request, quiet: bool) -> dict[str, Any] | Faile
 
 def _end(world: World, crew: Ranks, server: Server, failure: Failed | None) -> None:
     """Only now that all is saved: a worker that left sooner would spin in MPI_Finalize."""
-    is_stuck = server.fault or server.roll.lost - crew.dead
-    if is_stuck or not crew.dismiss(
-        server.roll.idle | server.roll.teams.keys() - crew.dead, failure
-    ):
+    roll = server.roll
+    orphans = {rank for rank, leader in roll.leader_of.items() if leader in crew.dead}
+    waiting = {*roll.idle, *roll.teams, *orphans} - crew.dead
+    if server.fault or roll.lost - crew.dead - orphans or not crew.dismiss(waiting, failure):
         world.abandon(failure.exit_status if failure else 0)
 
 
