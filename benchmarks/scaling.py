@@ -48,7 +48,7 @@ import time
 from hpcdl.easgd.worker import Step
 from hpcdl.run.learner import JobLearner
 
-def train(self, lease):
+def train(self, lease, between_steps):
     time.sleep({CHECK_STEP} * (lease.stop - lease.start))
     return [Step(1, 0.0, 0.0)] * (lease.stop - lease.start)
 
@@ -90,6 +90,7 @@ def real(hosts: Hosts, mode: Mode, per_node: int) -> float:
     folder, ranks = hosts.folder, 1 + 3 * (per_node + (mode.name == "hierarchical"))
     run = Path(tempfile.mkdtemp(dir=folder))
     keys = settings(mode, 1) | {"train.device": "cpu", "train.threads": 1}
+    keys["easgd.alpha"] = 0.05  # rounds of twelve would refuse the recipe's
     options = f"--data={folder}/images", f"--out={run}", f"--plugin={folder}/sleeping.py"
     command = hpcdl_command("train", "cifar", *options, *(f"--set={k}={keys[k]}" for k in keys))
     succeeded(hosts.run(*hosts.mpiexec(ranks), *command, timeout=600))

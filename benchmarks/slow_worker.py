@@ -12,9 +12,9 @@ import time
 from hpcdl.mpi.launcher import current_launch
 from hpcdl.run.learner import JobLearner
 
-def slowed(self, lease, plain=JobLearner.train):
+def slowed(*arguments, plain=JobLearner.train):
     began = time.perf_counter()
-    steps = plain(self, lease)
+    steps = plain(*arguments)
     time.sleep(3 * (time.perf_counter() - began))
     return steps
 

@@ -166,8 +166,9 @@ class ToyLearner:
         self.state = ops.zeros((size + statistics,))
         self.batches = []
 
-    def train(self, lease):
+    def train(self, lease, between_steps):
         for batch in range(lease.start, lease.stop):
+            between_steps()
             self.batches.append((lease.epoch, batch))
             self._step(self, lease.epoch, batch)
         return [Step(1, 0.0, 0.1)] * (lease.stop - lease.start)

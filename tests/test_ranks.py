@@ -98,6 +98,12 @@ def test_an_exchange_happens_while_its_worker_trains(data, tmp_path, route):
             Path("{tmp_path}", f"reached{{rank}}-{{count}}").touch()
             while count == 5 and not Path("{tmp_path}", f"committed{{rank}}").exists():
                 time.sleep(0.01)
+            time.sleep(0.5 * (count == 5))  # for the pull to come
+        from hpcdl.easgd.worker import Worker
+        def note_pull(worker, move):
+            reached = len(list(Path("{tmp_path}").glob(f"reached{{rank}}-*")))
+            Path("{tmp_path}", f"pulled{{rank}}-{{reached}}").touch()
+        Worker._note_distance = note_pull
         from hpcdl.run.crew import Ranks
         def receive(crew, plain=Ranks.receive, calls=itertools.count()):
             if next(calls) == 1:  # and the server hears no push until that lease has begun
@@ -107,16 +113,10 @@ def test_an_exchange_happens_while_its_worker_trains(data, tmp_path, route):
         Ranks.receive = receive
     """
     settings = "easgd.overlap=true", "layers.0.size=50000", "optimizer.lr=1e-4", "train.epochs=1"
-    succeeded(
-        train(
-            data,
-            tmp_path / "run",
-            *settings,
-            ranks=3,
-            before=on_batch("hold(count)") + watch + route,
-        )
-    )
+    before = on_batch("hold(count)") + watch + route
+    succeeded(train(data, tmp_path / "run", *settings, ranks=3, before=before))
     assert summary(tmp_path / "run")["samples"] == 1001
+    assert (tmp_path / "pulled1-5").exists()  # before the lease's next step, not at its end
 
 
 def test_every_route_of_a_push_gives_the_same_bits(data, tmp_path):

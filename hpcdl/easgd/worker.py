@@ -2,7 +2,8 @@
 
 import math
 import time
-from typing import NamedTuple, Protocol
+from collections.abc import Callable
+from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
@@ -30,6 +31,8 @@ from hpcdl.errors import HpcdlError
 
 DISTANCE_EVERY = 16  # exchanges; measuring it costs a pass over the parameters
 
+Poll: TypeAlias = Callable[[], tuple[Order, HostArray | None] | None]  # a pull, if it has come
+
 
 class Step(NamedTuple):
     samples: int
@@ -45,7 +48,7 @@ class Learner(Protocol):
     state: Array  # the parameters, then running statistics
     parameter_size: int
 
-    def train(self, lease: Lease) -> list[Step]: ...
+    def train(self, lease: Lease, between_steps: Callable[[], None]) -> list[Step]: ...
 
     def load_snapshot(self, state: Array) -> None: ...
 
@@ -55,7 +58,8 @@ class Learner(Protocol):
 class Worker:
     """It may train on a second lease before the pull for its first push has come.
 
-    The second push then waits for that pull, or the centre would see the same distance twice.
+    The later a pull is applied, the more accuracy it costs, so `poll` is asked between steps. The
+    second push waits for that pull, or the centre would see the same distance twice.
     """
 
     def __init__(
@@ -69,6 +73,7 @@ class Worker:
         self._payload_mirror = self._ops.mirror(self._payload)
         self.inbox = self._payload_mirror.host  # a payload that is received here needs no copy
         self.awaits_pull = False
+        self.poll: Poll = lambda: None
         self._unsent: Reply | None = None
         self._moves = 0
         self._distance: float | None = None
@@ -125,9 +130,13 @@ class Worker:
             self._distance = float(np.linalg.norm(move[: self._split])) / self._alpha
         self._moves += 1
 
+    def _take_early_pull(self) -> None:
+        if self.awaits_pull and (pull := self.poll()):
+            self._obey(*pull)
+
     def _train(self, lease: Lease) -> Push | Failed:
         began = time.perf_counter()
-        steps = self._learner.train(lease)
+        steps = self._learner.train(lease, self._take_early_pull)
         for index, step in enumerate(steps):
             if not math.isfinite(step.loss):
                 return diverged(self._rank, lease.step + index, "the loss", step.rate)

@@ -2,12 +2,15 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
+from typing import TypeAlias
 
 from hpcdl.backends.base import HostArray
 from hpcdl.easgd.actions import Answer
 from hpcdl.easgd.messages import Order, Pull, Start
 from hpcdl.mpi.link import Link
 from hpcdl.run.wire import pack, unpack
+
+_Item: TypeAlias = tuple[Order, HostArray | None] | Exception
 
 
 class Courier:
@@ -20,7 +23,8 @@ class Courier:
     def __init__(self, hub: Link, inbox: HostArray, allows_threads: bool) -> None:
         self.hub, self._inbox = hub, inbox
         self._thread = ThreadPoolExecutor(1, "hpcdl-courier") if allows_threads else None
-        self._orders: SimpleQueue[tuple[Order, HostArray | None] | Exception] = SimpleQueue()
+        self._orders: SimpleQueue[_Item] = SimpleQueue()
+        self._peeked: _Item | None = None
         self._is_away = False
 
     def send(self, answer: Answer) -> None:
@@ -30,18 +34,29 @@ class Courier:
 
     def receive(self) -> tuple[Order, HostArray | None]:
         """The hub's next order."""
-        if not self._is_away:
-            return self._from_hub()
-        if isinstance(item := self._orders.get(), Exception):
-            self._is_away = False
+        item, self._peeked = self._peeked or self._next(), None
+        if isinstance(item, Exception):
             raise item
-        self._is_away = not _ends_exchange(item[0])
         return item
+
+    def early_pull(self) -> tuple[Order, HostArray | None] | None:
+        """The next order, if it is a pull and has come. Anything else is left to `receive`."""
+        if not self._peeked and (self._orders.qsize() if self._is_away else self.hub.has_header()):
+            self._peeked = self._next()
+        is_pull = isinstance(self._peeked, tuple) and isinstance(self._peeked[0], Pull)
+        return self.receive() if is_pull else None
 
     def close(self) -> None:
         """Waits for the exchange that is under way."""
         if self._thread:
             self._thread.shutdown()
+
+    def _next(self) -> _Item:
+        if not self._is_away:
+            return self._from_hub()
+        item = self._orders.get()
+        self._is_away = not (isinstance(item, Exception) or _ends_exchange(item[0]))
+        return item
 
     def _carry(self, payload: HostArray) -> None:
         def is_granted() -> bool:

@@ -50,12 +50,16 @@ class Follower(ABC):
 class WorkerRank(Follower):
     """Leases and pulls come from its hub, broadcasts down the tree, and the rest from rank 0."""
 
-    def __init__(self, world: World, tree: Tree | None, worker: Worker, hub: int) -> None:
+    def __init__(
+        self, world: World, tree: Tree | None, worker: Worker, hub: int, repeatable: bool
+    ) -> None:
         super().__init__(world, tree)
         self._worker = worker
         self._courier = Courier(
             world.link(hub) if hub else self._server, worker.inbox, world.allows_threads
         )
+        if not repeatable:
+            worker.poll = self._courier.early_pull
         self._links = list(dict.fromkeys([self._courier.hub, self._server]))
 
     def run(self) -> Failed | None:

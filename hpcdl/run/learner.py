@@ -1,6 +1,7 @@
 """What a worker works with: its back end, data, trainer and scorer."""
 
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 
 import numpy as np
@@ -42,9 +43,10 @@ class JobLearner:
             self._trainer = Trainer(design, config.optimizer, ops, capacity, steps)
             self.state = self._trainer.network.state
 
-    def train(self, lease: Lease) -> list[Step]:
+    def train(self, lease: Lease, between_steps: Callable[[], None]) -> list[Step]:
         sizes, rates, waits = [], [], []
         for done, index in enumerate(range(lease.start, lease.stop)):
+            between_steps()
             # Taken in mid-batch, so that neither the first rate nor the last is 0.
             progress = lease.progress + (done + 0.5) * lease.progress_per_batch
             rates.append(self._lr * rate_factor(self._schedule, progress))

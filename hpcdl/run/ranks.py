@@ -129,7 +129,7 @@ def _place(world: World, job: Job, tree: Tree | None, cleanup: ExitStack) -> tup
         return LeaderRank(world, tree, place_leader(job, rank, mailbox)), b""
     cores = {rank: cores for each in neighbours for rank, cores in each.items()}
     worker, _, placement = place_worker(job, rank, cores, cleanup, mailbox)
-    return WorkerRank(world, tree, worker, hub), pack(placement)
+    return WorkerRank(world, tree, worker, hub, job.config.train.repeatable), pack(placement)
 
 
 def _verdict(everyone: Tree) -> Failed | None:
