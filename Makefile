@@ -39,9 +39,10 @@ gpu-check: $(if $(filter $(BIN)/python,$(GPU_PYTHON)),$(VENV)/.cuda)
 	$(GPU_PYTHON) benchmarks/step.py --device cuda --tf32
 
 benchmark: $(VENV)/.test-tools
-	for name in against_ddp slow_link slow_worker step reading large_dataset faults; do \
+	for name in against_ddp slow_link slow_worker step reading large_dataset faults scaling; do \
 	    $(BIN)/python benchmarks/$$name.py || exit 1; \
 	done
+	$(BIN)/python benchmarks/scaling.py --check
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info hpcdl/backends/*.so

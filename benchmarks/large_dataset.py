@@ -14,15 +14,26 @@ from hpcdl.run.records import read_events
 
 FEATURES = 784
 RECORD_USE = """
-import atexit, json, pathlib, re
+import atexit, json, pathlib, re, time
+from hpcdl.data.batchers.base import Batcher
 from hpcdl.mpi.launcher import current_launch
+
+use = {"stalled": 0.0}
+
+def batch(self, epoch, index, plain=Batcher.batch):
+    began = time.perf_counter()
+    self.prefetch(epoch, index).result()
+    use["stalled"] += time.perf_counter() - began
+    return plain(self, epoch, index)
+
+Batcher.batch = batch
 
 def count(file, name):
     return int(re.search(name + r":\\s+(\\d+)", pathlib.Path("/proc/self", file).read_text())[1])
 
 @atexit.register
 def record():
-    use = {"resident": 1024 * count("status", "VmHWM"), "read": count("io", "rchar")}
+    use.update(resident=1024 * count("status", "VmHWM"), read=count("io", "rchar"))
     pathlib.Path(__file__).with_name(f"use{current_launch().rank}").write_text(json.dumps(use))
 
 if current_launch().size == 1:
@@ -46,9 +57,11 @@ def measure(megabytes: int, folder: Path) -> str:
     uses = [json.loads(path.read_text()) for path in sorted(folder.glob("use*"))]
     loads = [each for each in read_events(folder / "run") if each["event"] == "load"]
     waited = sum(worker["data_seconds"] for each in loads for worker in each["workers"])
+    seconds = 2 * sum(each["interval"] for each in loads)
     return (
         f"{megabytes:6,} MB: resident MB by rank {[each['resident'] // 10**6 for each in uses]}, "
-        f"getting batches {waited / 2 / sum(each['interval'] for each in loads):.1%} of the time, "
+        f"waiting for reads {sum(each['stalled'] for each in uses) / seconds:.1%} of the time, "
+        f"getting batches {waited / seconds:.1%} in all, "
         f"read {sum(each['read'] for each in uses) / 1e6 / megabytes:.2f} times its size"
     )
 
