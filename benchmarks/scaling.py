@@ -130,7 +130,9 @@ def draw(studies: dict[float, dict[str, list[float]]], path: Path) -> None:
 
 
 @click.command(help=__doc__)
-@click.option("--step-ms", "steps", type=float, multiple=True, default=(400, 5), show_default=True)
+@click.option(
+    "--step-ms", "steps", type=float, multiple=True, default=(400, 20, 5), show_default=True
+)
 @click.option("--gigabits", default=100.0, show_default=True, help="Of each node's link.")
 @click.option("--per-node", default=8, show_default=True, help="Workers.")
 @click.option("--leases", default=100, show_default=True, help="For each worker, at least.")
