@@ -29,7 +29,9 @@ def norm_arrays(ops, scale, shift, mean, variance):
 
 
 @pytest.mark.parametrize("transposed", [(False, False), (True, False), (False, True), (True, True)])
-@pytest.mark.parametrize(("m", "k", "n"), [(1, 1, 1), (33, 1, 7), (1, 33, 257), (5, 257, 33)])
+@pytest.mark.parametrize(
+    ("m", "k", "n"), [(1, 1, 1), (33, 1, 7), (1, 33, 257), (5, 257, 33), (31, 129, 257)]
+)
 def test_matmul(ops, random, m, k, n, transposed):
     a, b, out = normal(random, m, k), normal(random, k, n), unset(ops, m, n)
     stored = [put(ops, x.T if flip else x) for x, flip in zip((a, b), transposed, strict=True)]

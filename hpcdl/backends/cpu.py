@@ -26,6 +26,7 @@ from hpcdl.backends.reference import ReferenceBackend
 from hpcdl.backends.signatures import Parameter, signatures
 
 INSTRUCTION_SETS = ("generic", "avx2", "avx512")
+FEW_ROWS, WIDE, SCRATCH_FLOATS = 32, 128, 1 << 17
 
 # A convolution's tile of patches should fit the L2 cache, yet be tall enough for BLAS.
 TILE_FLOATS, LEAST_TILE_ROWS, MOST_TILE_ROWS = 1 << 17, 256, 2048
@@ -106,6 +107,7 @@ class CpuBackend(CompiledBackend, ReferenceBackend):
         super().__init__()
         self._kernels = _library(instruction_set)
         self.description = f"C kernels, {instruction_set}"
+        self._scratch = self.zeros((SCRATCH_FLOATS,))
 
     def _launch(self, kernel: str, threads: int, *arguments: Array | float) -> None:
         getattr(self._kernels, kernel)(*arguments)
@@ -131,7 +133,14 @@ class CpuBackend(CompiledBackend, ReferenceBackend):
     def matmul(
         self, a: Array, b: Array, out: Array, transpose_a: bool = False, transpose_b: bool = False
     ) -> None:
-        self._numpy(np.matmul, a.T if transpose_a else a, b.T if transpose_b else b, out)
+        a, (rows, columns) = a.T if transpose_a else a, out.shape
+        if transpose_b and rows <= FEW_ROWS and min(b.shape) >= WIDE and out.size <= SCRATCH_FLOATS:
+            # With AVX-512, OpenBLAS takes a third less time over this product's transpose.
+            turned = self._scratch[: out.size].reshape(columns, rows)
+            self._numpy(np.matmul, b, a.T, turned)
+            self._numpy(np.copyto, out, turned.T)
+        else:
+            self._numpy(np.matmul, a, b.T if transpose_b else b, out)
 
     def bias_backward(
         self, delta: Array, y: Array, bias_gradient: Array, activation: Activation
