@@ -12,7 +12,6 @@ import numpy as np
 
 from hpcdl.config import Config, load_config
 from hpcdl.data.dataset import Dataset
-from hpcdl.easgd.pace import USUAL_TAU
 from hpcdl.errors import Interrupted, UserError, some
 from hpcdl.files import PathLike
 from hpcdl.mpi.launcher import current_launch
@@ -188,7 +187,6 @@ def _identity(config: Config, splits: Splits) -> dict[str, Any]:
     tables = msgspec.json.decode(msgspec.json.encode(config, order="sorted"))
     layers = tables.pop("layers")
     keys = {f"{name}.{k}": v for name, table in tables.items() for k, v in table.items()}
-    keys["easgd.tau"] = config.easgd.tau or USUAL_TAU  # as stored studies have it
     return {key: value for key, value in keys.items() if not key.startswith(FREE_KEYS)} | {
         "layers": layers,
         "data": splits.units.dataset.fingerprint(),
