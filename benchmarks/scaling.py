@@ -60,11 +60,9 @@ def settings(mode: Mode, epochs: int) -> dict[str, Any]:
     return {"easgd.mode": mode.name, "easgd.wire": mode.wire, "train.epochs": epochs}
 
 
-def cifar(overrides: dict[str, Any]) -> tuple[Config, SamplePlan, int]:
-    """With the batches in an epoch."""
+def cifar(overrides: dict[str, Any]) -> tuple[Config, SamplePlan]:
     config = load_config(recipe_path("cifar"), overrides)
-    plan = SamplePlan(IMAGES, math.prod(SHAPE), config.batch.size, seed=0)
-    return config, plan, plan.spans(0)[-1].stop
+    return config, SamplePlan(IMAGES, math.prod(SHAPE), config.batch.size, seed=0)
 
 
 def state_size() -> int:
@@ -73,8 +71,8 @@ def state_size() -> int:
 
 
 def simulated(costs: Costs, step: float, epochs: int) -> float:
-    config, plan, batches = cifar(settings(costs.mode, epochs))
-    pace = pace_for(config, costs.workers, batches)
+    config, plan = cifar(settings(costs.mode, epochs))
+    pace = pace_for(config, costs.workers, plan.batches)
 
     def delay(rank: int, order: Any) -> float:
         lease = order.leases.get(rank) if isinstance(order, Round) else order
@@ -83,7 +81,7 @@ def simulated(costs: Costs, step: float, epochs: int) -> float:
     options = {"tau": pace.tau, "longest_tau": pace.longest_tau, "overlap": pace.overlap}
     cluster = costs.mode.simulation(plan, costs.workers, costs.per_node, epochs=epochs, **options)
     seconds = cluster.run(delay, costs=costs).server.train_seconds
-    return float(epochs * batches * step / costs.workers / seconds)
+    return float(epochs * plan.batches * step / costs.workers / seconds)
 
 
 def real(hosts: Hosts, mode: Mode, per_node: int) -> float:
@@ -95,7 +93,7 @@ def real(hosts: Hosts, mode: Mode, per_node: int) -> float:
     command = hpcdl_command("train", "cifar", *options, *(f"--set={k}={keys[k]}" for k in keys))
     succeeded(hosts.run(*hosts.mpiexec(ranks), *command, timeout=600))
     summary = json.loads((run / "summary.json").read_text())
-    return float(cifar({})[2] * CHECK_STEP / summary["workers"] / summary["train_seconds"])
+    return float(cifar({})[1].batches * CHECK_STEP / summary["workers"] / summary["train_seconds"])
 
 
 def check(measured: Measured, base: int) -> None:
@@ -146,7 +144,7 @@ def main(
     checks: bool,
     plot: Path | None,
 ) -> None:
-    (config, _, batches), measured = cifar({}), Measured.here(state_size(), [*MODES.values()])
+    (config, plan), measured = cifar({}), Measured.here(state_size(), [*MODES.values()])
     print(f"{processor()}; a state of {4e-6 * measured.floats:.1f} MB. Measured, in ms:")
     print(f"{'bookkeeping':14}{1000 * measured.bookkeeping:.3f} a lease")
     for name, mode in MODES.items():
@@ -158,7 +156,7 @@ def main(
 
     def efficiency(mode: Mode, workers: int, milliseconds: float) -> float:
         costs = Costs(measured, mode, workers, per_node, gigabits, config.easgd.base)
-        epochs = math.ceil(workers * leases * int(config.easgd.tau or 1) / batches)
+        epochs = math.ceil(workers * leases * int(config.easgd.tau or 1) / plan.batches)
         return simulated(costs, milliseconds / 1000, epochs)
 
     studies: dict[float, dict[str, list[float]]] = {each: {} for each in steps}

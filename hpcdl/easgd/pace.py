@@ -46,12 +46,10 @@ def _overlap(config: Config, workers: int, tau: int) -> bool | None:
     easgd = config.easgd
     if workers == 1 or easgd.mode == "sync":
         return False
+    if easgd.overlap is not None:
+        return easgd.overlap
     is_safe = tau >= USUAL_TAU and elastic_strength(easgd, workers) <= MOST_OVERLAPPED_ALPHA
-    return (
-        None
-        if easgd.overlap is None and is_safe and not config.train.repeatable
-        else bool(easgd.overlap)
-    )
+    return None if is_safe and not config.train.repeatable else False
 
 
 def shortage(pace: Pace, workers: int) -> str | None:

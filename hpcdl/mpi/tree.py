@@ -1,4 +1,4 @@
-"""Broadcast and sum over a tree of fan-out `base`: first the nodes' leaders, then each node.
+"""Broadcast and sum over a tree of fan-out `base`: first across the nodes, then within each.
 
 A payload therefore enters each node once. It moves in chunks, and a rank passes one on while the
 next arrives.
@@ -20,10 +20,10 @@ def children_of(rank: int, size: int, base: int) -> range:
 
 
 def split_levels(comm: MPI.Intracomm) -> list[MPI.Comm]:
-    """This rank's communicators, from the top: the leaders', if it leads a node, and its node's."""
+    """Its communicators, from the top: the nodes' first ranks', if it is one, and its node's."""
     node = comm.Split_type(MPI.COMM_TYPE_SHARED, key=comm.rank)
-    leaders = comm.Split(0 if node.rank == 0 else MPI.UNDEFINED, key=comm.rank)
-    return [leaders, node] if node.rank == 0 else [node]
+    firsts = comm.Split(0 if node.rank == 0 else MPI.UNDEFINED, key=comm.rank)
+    return [firsts, node] if node.rank == 0 else [node]
 
 
 class Tree:
@@ -82,7 +82,10 @@ class Tree:
             child_header, floats = child.receive_header()
             header += child_header
             senders += [child] if floats else []
-        total = total if payload is not None or senders else None
+        if payload is None and not senders:
+            total = None
+        else:
+            assert total is not None
         if self.parent:
             self.parent.send_header(header, 0 if total is None else len(total))
         if total is not None:

@@ -20,7 +20,7 @@ from hpcdl.backends.base import HostArray
 from hpcdl.errors import HpcdlError, Interrupted, UserError
 from hpcdl.mpi.launcher import Launch, srun_plugin
 from hpcdl.mpi.link import Link
-from hpcdl.mpi.mailbox import new_mailbox, open_mailbox
+from hpcdl.mpi.mailbox import Address, new_mailbox, open_mailbox
 from hpcdl.mpi.tree import Tree, split_levels
 from hpcdl.mpi.waiting import wait_until
 from hpcdl.mpi.watch import Watchdog
@@ -115,19 +115,16 @@ class World:
     def open_mailboxes(self, hub: int | None, floats: int) -> None:
         """All ranks call this, each with the rank that it pushes to."""
         with new_mailbox() as own:
-            offers = self.on_this_node((self.rank, hub, own))
-            for rank, address in (
-                (rank, address) for rank, to, address in offers if to == self.rank
-            ):
-                if (mailbox := open_mailbox(address, floats)) is not None:
-                    self._mailboxes[rank] = mailbox
-            is_accepted = any(self.rank in each for each in self.on_this_node(set(self._mailboxes)))
-            if (
-                hub is not None
-                and is_accepted
-                and (mailbox := open_mailbox(own, floats)) is not None
-            ):
-                self._mailboxes[hub] = mailbox
+            for rank, its_hub, address in self.on_this_node((self.rank, hub, own)):
+                if its_hub == self.rank:
+                    self._open_mailbox(rank, address, floats)
+            accepted = self.on_this_node(set(self._mailboxes))
+            if hub is not None and any(self.rank in each for each in accepted):
+                self._open_mailbox(hub, own, floats)
+
+    def _open_mailbox(self, peer: int, address: Address | None, floats: int) -> None:
+        if (mailbox := open_mailbox(address, floats)) is not None:
+            self._mailboxes[peer] = mailbox
 
     def share(self, number: int = 0) -> int:
         """Rank 0's number. The others sleep until it comes."""

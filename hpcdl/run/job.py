@@ -96,10 +96,8 @@ class Job:
     def wire(self, hub: int = 0) -> Full:
         """Narrowing is for the network, and so not for a leader's team or a lone worker."""
         narrows = hub == 0 and len(self.workers) > 1
-        architecture, form = (
-            self.design.architecture(),
-            WIRES[self.config.easgd.wire] if narrows else Full,
-        )
+        form = WIRES[self.config.easgd.wire] if narrows else Full
+        architecture = self.design.architecture()
         return form(host_backend(), architecture.state_size, architecture.parameter_size)
 
     def pace(self) -> Pace:

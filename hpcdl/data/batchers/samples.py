@@ -41,11 +41,8 @@ class SampleBatcher(_Shuffled[SamplePlan]):
 
 class UtteranceBatcher(_Shuffled[UtterancePlan]):
     def _assemble(self, pool: Pool, epoch: int, index: int) -> Batch:
-        places, dataset, random = (
-            self._places(epoch, index),
-            self._dataset,
-            self._random(epoch, index),
-        )
+        places, dataset = self._places(epoch, index), self._dataset
+        random = self._random(epoch, index)
         items = self._items[places]
         lengths = np.zeros(self._plan.lanes, np.int32)
         lengths[: len(items)] = dataset.lengths[items]
