@@ -25,6 +25,7 @@ lint: $(VENV)/.test-tools
 
 # Lets `make test` run the CUDA path with no GPU. Needs nvcc and g++.
 cuda-standin: $(VENV)/.test-tools
+	$(BIN)/python -m pip install --quiet "nvidia-cuda-nvrtc==13.0.*"
 	$(BIN)/python -m tests.cuda_standin.build
 
 # On a host with a GPU. To use an environment that is already set up: make gpu-check GPU_PYTHON=python

@@ -1,4 +1,4 @@
-"""Builds the C kernels once per instruction set. Everything else is in pyproject.toml."""
+"""Builds the C kernels for each instruction set and precision. The rest is in pyproject.toml."""
 
 import platform
 from pathlib import Path
@@ -11,25 +11,30 @@ FLAGS = [
     "-std=c11",
     "-O3",
     "-g0",
-    "-fopenmp-simd",
+    "-fopenmp",
     "-ffp-contract=fast",
     "-fno-math-errno",
     "-fno-trapping-math",
     "-fno-wrapv",
     "-fvisibility=hidden",
 ]
-INSTRUCTION_SETS: dict[str, list[str]] = {"generic": []}
+AVX512 = [
+    *(f"-mavx512{part}" for part in ("f", "dq", "bw", "vl")),
+    "-mfma",
+    "-mprefer-vector-width=512",
+]
+BUILDS: dict[str, list[str]] = {"generic": []}
 if platform.machine() == "x86_64":
-    INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma"]
-    INSTRUCTION_SETS["avx512"] = [
-        *(f"-mavx512{part}" for part in ("f", "dq", "bw", "vl")),
-        "-mfma",
-        "-mprefer-vector-width=512",
-    ]
+    BUILDS |= {
+        "avx2": ["-mavx2", "-mfma"],
+        "avx512": AVX512,
+        "bfloat16_widened": [*AVX512, "-DBFLOAT16"],
+        "bfloat16_paired": [*AVX512, "-DBFLOAT16", "-DPAIRED", "-mavx512bf16"],
+    }
 
 
 class BuildKernels(build_ext):
-    """Keeps each instruction set's object files apart, as all come from the same sources."""
+    """Keeps each build's object files apart, as all come from the same sources."""
 
     def build_extensions(self) -> None:
         root = self.build_temp
@@ -59,10 +64,11 @@ setup(
             sources=kernel_files("*.c"),
             depends=["kernels/shared.h", *kernel_files("*.h")],
             extra_compile_args=FLAGS + flags,
+            extra_link_args=["-fopenmp"],
             libraries=["m"],
             optional=True,  # without a compiler the NumPy back end serves
         )
-        for name, flags in INSTRUCTION_SETS.items()
+        for name, flags in BUILDS.items()
     ],
     cmdclass={"build_ext": BuildKernels},
 )

@@ -1,5 +1,26 @@
 // What the C and CUDA kernels must agree on. The includer defines INLINE.
+//
+// Both are built twice: `real`, the type of activations and of the products' inputs, is float in
+// one build, and with BFLOAT16 defined it has 16 bits. Arithmetic is in float either way.
 #pragma once
+
+typedef union {
+    float value;
+    unsigned bits;
+} FloatBits;
+
+INLINE float from_bfloat16(unsigned short half) {
+    FloatBits x;
+    x.bits = (unsigned)half << 16;
+    return x.value;
+}
+
+// To the nearest, and ties to even. The carry could make a number of a NaN.
+INLINE unsigned short to_bfloat16(float value) {
+    FloatBits x;
+    x.value = value;
+    return value == value ? (x.bits + 0x7fff + (x.bits >> 16 & 1)) >> 16 : 0x7fc0;
+}
 
 // Written with comparisons that let NaN through, which fminf and fmaxf do not.
 INLINE float bounded(float x, float low, float high) {
@@ -33,7 +54,7 @@ typedef struct {
 
 // A matrix of sequences has `repeat` rows for each lane of each step. Steps past a lane's length
 // are padding. With no `lengths`, nothing is.
-INLINE int is_real(long row, const int *lengths, int lanes, int repeat) {
+INLINE int is_real(int row, const int *lengths, int lanes, int repeat) {
     return !lengths || row / repeat / lanes < lengths[row / repeat % lanes];
 }
 
@@ -48,6 +69,43 @@ INLINE long first_real_row(const int *lengths, int lanes, int repeat) {
     for (int lane = 0; lengths && lane < lanes; lane++)
         if (lengths[lane]) return (long)lane * repeat;
     return 0;
+}
+
+// Pooling windows that abut cut each image into cells. Those at the far edges may be too small for
+// a window, and then have no output. Without pooling, an image is one row and one cell.
+typedef struct {
+    long in, out;  // the rows of its first input and of its output, which is -1 if it has none
+    int height, width, is_real;
+} Cell;
+
+INLINE int cells_down(Window w) { return (w.height + w.kernel_height - 1) / w.kernel_height; }
+INLINE int cells_across(Window w) { return (w.width + w.kernel_width - 1) / w.kernel_width; }
+INLINE int cell_count(Window w) { return w.images * cells_down(w) * cells_across(w); }
+
+// `repeat` counts images.
+INLINE Cell cell_at(int index, Window w, const int *lengths, int lanes, int repeat) {
+    Cell cell = {index, index, 1, 1, 1};
+    int image = index;
+    if (w.height * w.width > 1) {
+        int line = index / cells_across(w), x = index - line * cells_across(w);
+        image = line / cells_down(w);
+        int y = line - image * cells_down(w), top = y * w.kernel_height, left = x * w.kernel_width;
+        cell.in = ((long)image * w.height + top) * w.width + left;
+        cell.out = ((long)image * w.out_height + y) * w.out_width + x;
+        if (y == w.out_height || x == w.out_width) cell.out = -1;
+        cell.height = y < w.out_height ? w.kernel_height : w.height - top;
+        cell.width = x < w.out_width ? w.kernel_width : w.width - left;
+    }
+    cell.is_real = is_real(image, lengths, lanes, repeat);
+    return cell;
+}
+
+// In the order of hpcdl.backends.base.Pick.
+enum { SOURCE, SCALING, NEIGHBOUR, DELAY, DOWN, RIGHT, FLIP, PICK_FIELDS };
+
+INLINE float normalised(float x, float mean, float deviation, float clip) {
+    x = (x - mean) / deviation;
+    return clip > 0.f ? bounded(x, -clip, clip) : x;
 }
 
 INLINE int shortened_length(int length, int added, int stride) {

@@ -1,7 +1,6 @@
 import ctypes
 import importlib.util
 import os
-import shutil
 
 import numpy as np
 import pytest
@@ -9,8 +8,9 @@ from hypothesis import settings
 
 from hpcdl.backends.cpu import INSTRUCTION_SETS, CpuBackend, instruction_sets
 from hpcdl.backends.cuda import open_cuda
-from hpcdl.backends.cuda.compiler import find_nvcc
+from hpcdl.backends.cuda.compiler import Nvrtc
 from hpcdl.backends.reference import ReferenceBackend
+from hpcdl.errors import UserError
 from tests.cuda_standin import build
 from tests.support import blobs, write_dataset
 
@@ -33,21 +33,23 @@ def lacking(reason):
 
 
 @pytest.fixture(scope="session")
-def nvcc():
-    if not find_nvcc():
-        lacking("nvcc is not installed")
+def nvrtc():
+    try:
+        return Nvrtc()
+    except UserError as error:
+        lacking(str(error))
 
 
 @pytest.fixture(scope="session")
-def cuda_environment(request, nvcc):
+def cuda_environment(request, nvrtc):
     """Makes CUDA usable in this process, and gives the variables that do so for another."""
     if request.config.getoption("--gpu"):
         return {}
-    if not importlib.util.find_spec("pycuda") or not shutil.which("g++"):
+    if not importlib.util.find_spec("pycuda") or not (build.HEADERS.exists() and build.find_nvcc()):
         lacking("PyCUDA is not installed: `make cuda-standin` builds it")
     folder = build.driver_folder()
     os.environ["STANDIN_KERNELS"] = str(build.kernel_library())
-    for name in "libcuda.so.1", "libcublas.so.13":
+    for name in "libcuda.so.1", *build.LIBRARIES.values():
         ctypes.CDLL(str(folder / name))
     return {"LD_LIBRARY_PATH": str(folder)}
 
@@ -64,6 +66,7 @@ def cuda(cuda_environment):
     backend = open_cuda(0)
     yield backend
     backend.close()
+    assert not backend.notices  # or a plain kernel would have hidden a fault in a tuned one
 
 
 @pytest.fixture(params=["numpy", *INSTRUCTION_SETS, pytest.param("cuda", marks=pytest.mark.cuda)])

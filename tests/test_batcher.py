@@ -14,6 +14,7 @@ from hpcdl.data.augment import mask_spectrum, shift_and_flip
 from hpcdl.data.batchers import BATCHERS
 from hpcdl.data.dataset import Dataset
 from hpcdl.data.manifest import Schema, Source
+from hpcdl.data.picks import Picks
 from hpcdl.data.plans import SamplePlan, UtterancePlan, WindowPlan
 from hpcdl.data.scaling import Scaling
 from tests.simulator import Simulation
@@ -237,9 +238,10 @@ def test_utterances_are_bucketed_by_length_yet_reshuffled_on_every_pass(random):
 
 
 def test_images_are_shifted_and_flipped(random):
-    image = np.arange(1.0, 31).reshape(5, 3, 2)
-    images = np.stack([image] * 400)
-    shift_and_flip(images, AugmentSettings(shift=1, flip=True), random)
+    image = np.arange(1, 31, dtype=np.float32).reshape(5, 3, 2)
+    picks = Picks.of(image[None], np.zeros(400, int), [Scaling.identity()])
+    shift_and_flip(picks.table, AugmentSettings(shift=1, flip=True), random)
+    images = picks.gathered()
     framed = [np.pad(each, [(1, 1), (1, 1), (0, 0)]) for each in (image, image[:, ::-1])]
     expected = {
         each[y : y + 5, x : x + 3].tobytes() for each in framed for y, x in np.ndindex(3, 3)
@@ -253,8 +255,9 @@ def test_masks_zero_whole_frames_and_whole_bands(random):
         set(),
     )
     for _ in range(300):
-        frames = np.ones((20, 8))
-        mask_spectrum(frames, settings, random)
+        sources, scaling = np.arange(20), Scaling(np.zeros(8), np.ones(8))
+        mask_spectrum(sources, scaling.deviation, settings, random)
+        frames = Picks.of(np.ones((20, 8), np.float32), sources, [scaling]).gathered()
         kept = frames.any(axis=1), frames.any(axis=0)
         assert (frames == np.outer(*kept)).all()
         widths.add((20 - kept[0].sum(), 8 - kept[1].sum()))

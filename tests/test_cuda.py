@@ -1,28 +1,37 @@
 """The CUDA path beyond single ops: compilation, graphs, devices and faults."""
 
 import ctypes
+import json
 import re
 
+import numpy as np
 import pytest
 
-from hpcdl.backends.cuda.compiler import cubin, run_nvcc
+from hpcdl.backends import host_backend
+from hpcdl.backends.base import Backend
+from hpcdl.backends.cuda.compiler import cubin
 from hpcdl.backends.signatures import signatures, source_folder
+from hpcdl.cluster.gpu_checks import OPS
 from hpcdl.config import OptimizerSettings
+from hpcdl.data.picks import Picks
+from hpcdl.data.scaling import Scaling
 from hpcdl.nn.layers.base import Capacity
+from hpcdl.run.inlet import UPLOADS_IN_FLIGHT
 from hpcdl.run.model import load_model
-from hpcdl.run.trainer import STEPS_IN_FLIGHT
 from tests.cuda_standin import build
 from tests.support import (
     assert_close,
     events,
+    get,
     hpcdl,
     python,
     refusal,
     succeeded,
     summary,
     train,
+    write_dataset,
 )
-from tests.test_network import MODELS, each_model, random_batch, started
+from tests.test_network import MODELS, design, each_model, layer, random_batch, started
 from tests.test_resume import at_commit, finished, interrupted
 
 pytestmark = pytest.mark.cuda
@@ -42,18 +51,19 @@ def counters():
     return {name: getattr(read().contents, name) for name, _ in Counters._fields_}
 
 
-@pytest.mark.parametrize("architecture", ["sm_75", "sm_80", "sm_90"])
-def test_every_kernel_compiles(nvcc, architecture):
-    image = cubin(architecture)
-    assert [name for name in signatures("cuda") if f".text.{name}\0".encode() not in image] == []
+@pytest.mark.parametrize(
+    ("architecture", "is_bfloat16"), [("sm_75", False), ("sm_80", True), ("sm_90", False)]
+)
+def test_every_kernel_compiles(nvrtc, architecture, is_bfloat16):
+    image, names = cubin(architecture, is_bfloat16), build.kernel_names(is_bfloat16)
+    assert [name for name in names if f".text.{name}\0".encode() not in image] == []
 
 
-def test_launch_signatures_are_those_that_nvcc_compiled(nvcc, tmp_path):
-    run_nvcc("sm_90", "-ptx", tmp_path / "kernels.ptx")
-    entries = re.findall(r"\.entry (\w+)\(([^)]*)\)", (tmp_path / "kernels.ptx").read_text())
+def test_launch_signatures_are_those_that_nvrtc_compiled(nvrtc):
+    ptx = nvrtc.compile("compute_90", False, "PTX").decode()
     compiled = {
         name: re.findall(r"\.param (?:\.align \d+ )?\.(\w+)", parameters)
-        for name, parameters in entries
+        for name, parameters in re.findall(r"\.entry (\w+)\(([^)]*)\)", ptx)
     }
     ptx_type = {"float32": "f32", "int32": "u32", "int64": "u64", "void384": "b8"}
     assert compiled == {
@@ -63,8 +73,19 @@ def test_launch_signatures_are_those_that_nvcc_compiled(nvcc, tmp_path):
 
 
 def test_each_family_of_ops_has_a_file_on_both_sides():
-    cpu = {path.stem for path in source_folder("cpu").glob("*.c")} - {"machine", "blas"}
-    assert cpu == {path.stem for path in source_folder("cuda").glob("*.cu")}
+    cpu = {path.stem for path in source_folder("cpu").glob("*.c")} - {"machine"}
+    assert cpu == {path.stem.split("_")[0] for path in source_folder("cuda").glob("*.cu")}
+
+
+def from_one_pool(batches):
+    pool, ends = (
+        np.concatenate([each.x for each in batches]),
+        np.cumsum([len(b.x) for b in batches]),
+    )
+    return [
+        batch._replace(x=Picks.of(pool, np.arange(end - len(batch.x), end), [Scaling.identity()]))
+        for batch, end in zip(batches, ends, strict=True)
+    ]
 
 
 def counted_steps(trainer, batches):
@@ -75,30 +96,65 @@ def counted_steps(trainer, batches):
 
 
 @each_model
-def test_a_step_is_one_graph_launch_with_no_allocation_and_no_wait(standin, cuda, random, model):
+def test_four_steps_are_a_gather_and_a_graph_with_no_allocation_and_no_wait(
+    standin, cuda, random, model
+):
     trainer, _ = started(cuda, model, OptimizerSettings(clip_norm=1.0))
-    batches = [random_batch(random, model, full=True) for _ in range(2 + STEPS_IN_FLIGHT)]
-    counted_steps(trainer, batches[:2])
+    batches = from_one_pool([random_batch(random, model, full=True) for _ in range(8)])
+    counted_steps(trainer, batches)
     trainer.take_losses()
-    change = counted_steps(trainer, batches[2:])
-    assert change == dict.fromkeys(change, 0) | {"graph_launches": STEPS_IN_FLIGHT}
+    change = counted_steps(trainer, batches * (UPLOADS_IN_FLIGHT // 2))
+    launches = dict.fromkeys(["kernel_launches", "graph_launches"], UPLOADS_IN_FLIGHT)
+    assert change == dict.fromkeys(change, 0) | launches
+
+
+@each_model
+def test_steps_that_share_a_graph_train_as_the_cpu_does(cuda, random, model):
+    batches = from_one_pool([random_batch(random, model, full=i != 9) for i in range(11)])
+    results = []
+    for ops in cuda, host_backend():
+        trainer, _ = started(ops, model, OptimizerSettings(name="adam", epsilon=1e-3))
+        for step, batch in enumerate(batches):
+            trainer.step(batch, 0.001 * step)
+        results.append((np.array(trainer.take_losses()), get(ops, trainer.network.state)))
+    for ours, expected in zip(*results, strict=True):
+        assert_close(ours, expected, 1e-4)
 
 
 def test_utterances_of_changing_length_share_a_few_graphs(standin, cuda, random):
     model = MODELS["speech"]
     trainer, _ = started(cuda, model, OptimizerSettings(), Capacity(3, 32))
-
-    def batches(*lengths):
-        return [random_batch(random, model, Capacity(3, steps), full=True) for steps in lengths]
-
-    counted_steps(trainer, batches(16, 16, 24, 24, 32, 32))
-    change = counted_steps(trainer, batches(*range(12, 33)))
+    lengths = (
+        16,
+        24,
+        32,
+        16,
+        24,
+        32,
+        *np.transpose([range(12, 17), range(17, 22), range(28, 33)]).flat,
+    )
+    batches = from_one_pool([random_batch(random, model, Capacity(3, n), True) for n in lengths])
+    counted_steps(trainer, batches[:7])
+    change = counted_steps(trainer, batches[7:])
     assert (change["allocations"], change["kernel_launches"], change["graph_launches"]) == (
         0,
-        0,
-        21,
+        14,
+        14,
     )
     assert len({cuda.padded_steps(steps) for steps in range(1, 2001)}) < 50
+
+
+def test_an_lstm_pass_takes_as_many_launches_for_any_number_of_steps(standin, cuda, random):
+    def launches(steps):
+        model = design([layer("lstm", size=8), layer("connected")], (3,), kind="recordings")
+        trainer, _ = started(cuda, model, OptimizerSettings(), Capacity(2, steps))
+        for _ in range(2):
+            before = counters()["kernel_launches"]
+            trainer.step(random_batch(random, model, Capacity(2, steps)), 0.01)
+            trainer.take_losses()
+        return counters()["kernel_launches"] - before
+
+    assert launches(3) == launches(20)
 
 
 def test_three_ranks_train_as_the_cpu_does(cuda_environment, data, tmp_path):
@@ -164,7 +220,7 @@ def test_case_11_one_gpu_for_each_task_and_none_for_rank_0(standin, data, tmp_pa
 
 
 @pytest.mark.parametrize("locks", [True, False])
-def test_case_12_many_ranks_meet_a_cold_kernel_cache(nvcc, tmp_path, locks):
+def test_case_12_many_ranks_meet_a_cold_kernel_cache(nvrtc, tmp_path, locks):
     code = f"""
         import fcntl, hashlib, os
         from hpcdl.backends.cuda.compiler import cubin
@@ -178,11 +234,121 @@ def test_case_12_many_ranks_meet_a_cold_kernel_cache(nvcc, tmp_path, locks):
     assert seen == [f"{cached.stat().st_size} {cubin('sm_90').count(b'.text.')}"] * 4
 
 
-def test_a_warm_cache_needs_no_nvcc(nvcc, monkeypatch):
-    image = cubin("sm_90")
-    monkeypatch.setenv("PATH", "")
-    monkeypatch.setenv("CUDA_HOME", "/nonexistent")
-    assert cubin("sm_90") == image
+def test_a_gpu_run_needs_no_nvcc_and_its_cache_follows_the_driver(standin, data, tmp_path):
+    env = standin | {"PATH": "", "CUDA_HOME": "/nonexistent", "HPCDL_CACHE": str(tmp_path)}
+    for driver in "13000", "13010":
+        older = {"STANDIN_DRIVER": driver, "STANDIN_CAPABILITY": "75"}
+        succeeded(train(data, tmp_path / driver, *ON_CUDA, "batch.size=500", env=env | older))
+    assert len(list(tmp_path.glob("kernels/*.cubin"))) == 2
+
+
+def test_libraries_that_are_newer_than_the_driver_are_refused(standin, data, tmp_path):
+    env = standin | {"STANDIN_DRIVER": "12040"}
+    message = refusal(train(data, tmp_path / "run", *ON_CUDA, env=env))
+    assert "the driver runs CUDA 12.4 at most" in message and "'.[cuda12]'" in message
+
+
+def test_bfloat16_needs_a_card_that_has_it(standin, data, tmp_path):
+    env = standin | {"STANDIN_CAPABILITY": "75"}
+    message = refusal(train(data, tmp_path, *ON_CUDA, "train.precision=bfloat16", env=env))
+    assert "an A100 or later" in message
+
+
+@pytest.fixture(scope="module")
+def images(tmp_path_factory):
+    folder, random = tmp_path_factory.mktemp("images"), np.random.default_rng(0)
+    x = random.integers(256, size=(40, 5, 4, 3), dtype=np.uint8)
+    write_dataset(folder / "train", x, random.integers(3, size=40))
+    (folder / "small.toml").write_text(
+        """
+        train = { epochs = 2, device = "cpu" }
+        batch = { size = 4 }
+        augment = { shift = 1, flip = true }
+        layers = [
+            { type = "conv2d", filters = 4, batchnorm = true, activation = "tanh" },
+            { type = "maxpool", size = 2 },
+            { type = "conv2d", filters = 4, size = 2 },
+            { type = "connected" },
+        ]
+        """
+    )
+    succeeded(train(folder, folder / "on the cpu"))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("fault", "notice"),
+    [
+        ({}, ""),
+        ({"STANDIN_WRONG": "cudnnConvolutionBackwardData"}, "conv_backward differs from the plain"),
+        ({"STANDIN_REFUSES": "cudnnConvolutionForward"}, "conv_forward was refused"),
+        ({"STANDIN_WRONG": "cublasGemmEx"}, "matmul differs from the plain"),
+        ({"STANDIN_CUDNN_CUDA": "14000"}, "Convolutions use the slower plain kernels"),
+    ],
+)
+def test_a_library_that_fails_is_named_and_replaced(standin, images, tmp_path, fault, notice):
+    printed = succeeded(train(images, tmp_path, "train.device=cuda", env=standin | fault))
+    assert printed.count("slower plain") == bool(notice) and notice in printed
+    runs = tmp_path, images / "on the cpu"
+    assert_close(*(load_model(run / "final.h5").state for run in runs), 1e-4)
+
+
+def test_bfloat16_on_three_ranks_with_pushes_that_leave_between_steps(
+    cuda_environment, data, tmp_path
+):
+    count_them = f"""
+        from hpcdl.easgd.worker import Worker
+        def noting(self, plain=Worker._between_steps):
+            was_leaving, changed = self._leaving, plain(self)
+            if was_leaving and not self._leaving:
+                open({str(tmp_path / "overlapped")!r}, "w").close()
+            return changed
+        Worker._between_steps = noting
+    """
+    settings = "train.device=cuda", "train.precision=auto", "easgd.overlap=true", "easgd.tau=6"
+    options = {"splits": ["test"], "ranks": 3, "env": cuda_environment, "before": count_them}
+    printed = succeeded(train(data, tmp_path / "run", *settings, **options))
+    result = summary(tmp_path / "run")
+    assert (result["precision"], result["samples"]) == ("bfloat16", 3003)
+    assert result["test"]["accuracy"] > 0.9 and 0 < result["gpu_busy"] < 1
+    assert "slower plain" not in printed
+    assert (tmp_path / "overlapped").exists() or not cuda_environment  # a real copy may be too fast
+
+
+def test_divergence_is_reported_from_a_push_that_left_late(cuda_environment, data, tmp_path):
+    settings = *ON_CUDA, "easgd.overlap=true", "optimizer.lr=1e30", "schedule.warmup=0"
+    result = train(data, tmp_path, *settings, ranks=3, env=cuda_environment)
+    assert "became NaN or infinite" in refusal(result, 1)
+    assert np.isfinite(load_model(tmp_path / "last.h5").state).all()
+
+
+SMALL_CASES = """
+    from hpcdl.cluster import gpu_checks
+    gpu_checks.LANES, gpu_checks.WIDTH, gpu_checks.STEPS, gpu_checks.REPEATS = 3, 8, 12, 1
+"""
+
+
+def test_the_doctor_checks_every_op_in_both_precisions(cuda_environment):
+    result = hpcdl("doctor", "--gpu", "--json", before=SMALL_CASES, env=cuda_environment)
+    findings = json.loads(succeeded(result))
+    assert {each["verdict"] for each in findings} == {"ok"}
+    assert [each["topic"] for each in findings[2:]] == [*OPS, *OPS]
+    not_ops = {"zeros", "mirror", "conv_workspace"}
+    assert set(OPS) >= Backend.__abstractmethods__ - not_ops
+
+
+def test_the_doctor_finds_a_wrong_op_and_a_fallback(standin):
+    wrong = """
+    from hpcdl.backends.cuda.backend import CudaBackend
+    CudaBackend.clamp = lambda *_: None
+    """
+    env = standin | {"STANDIN_WRONG": "cudnnConvolutionForward", "STANDIN_CAPABILITY": "75"}
+    result = hpcdl("doctor", "--gpu", before=SMALL_CASES + wrong, env=env)
+    assert result.returncode == 1
+    assert re.findall(r"(?m)^(failed|warning) +(\w+)", result.stdout) == [
+        ("failed", "clamp"),
+        ("warning", "fallback"),
+    ]
 
 
 @pytest.mark.parametrize("ranks", [None, 3])
@@ -219,6 +385,7 @@ PLANTED_BUGS = {
     "a race in": "if (threadIdx.x == 0) x[0] = blockIdx.x;",
     "out of bounds": "x[thread_index() + 1] = 0;",
     "uninitialised": "__shared__ float s[2]; if (x[0]) s[1] = 1; x[1] = s[threadIdx.x / 256];",
+    "misaligned": "*(volatile double *)(x + 1) = 0;",
     "a barrier": "if (threadIdx.x < 32) __syncthreads();",
     "a shuffle": "if (threadIdx.x < 7) x[thread_index()] = warp_sum(1);",
 }
@@ -227,8 +394,6 @@ PLANTED_BUGS = {
 @pytest.mark.parametrize(("finding", "body"), PLANTED_BUGS.items())
 def test_the_standin_finds_planted_bugs(standin, finding, body):
     source = f'#include "common.cuh"\nKERNEL void clamp(float *x, long, float) {{ {body} }}\n'
-    others = [name for name in signatures("cuda") if name != "clamp"]
-    source += "".join(f"KERNEL void {name}(int) {{}}\n" for name in others)
     code = """
         from hpcdl.backends.cuda import open_cuda
         ops = open_cuda(0)

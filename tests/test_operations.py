@@ -176,11 +176,14 @@ def test_the_doctor_checks_the_gpu(cuda_environment, tmp_path):
     assert "matches the reference" in findings["GPU"]["detail"]
 
 
-def test_kernels_built_ahead_serve_a_node_with_no_nvcc(nvcc, tmp_path):
-    (built,) = succeeded(hpcdl("kernels", "build", "--arch=9.0")).splitlines()
+def test_kernels_built_ahead_serve_a_node_with_no_nvrtc(nvrtc, tmp_path):
     (tmp_path / "kernels").mkdir()
-    shutil.copy(built, tmp_path / "kernels")
-    node = {"PATH": "", "CUDA_HOME": str(tmp_path), "HPCDL_CACHE": str(tmp_path)}
-    succeeded(hpcdl("kernels", "build", "--arch=sm_90", env=node))
-    assert "nvcc is needed" in refusal(hpcdl("kernels", "build", "--arch=sm_80", env=node))
+    for built in succeeded(hpcdl("kernels", "build", "--arch=9.0")).splitlines():
+        shutil.copy(built, tmp_path / "kernels")
+    node = {
+        "env": {"HPCDL_CACHE": str(tmp_path)},
+        "before": "import sys; sys.modules['cuda'] = None",
+    }
+    succeeded(hpcdl("kernels", "build", "--arch=sm_90", **node))
+    assert "pip install" in refusal(hpcdl("kernels", "build", "--arch=sm_80", **node))
     assert "not an architecture" in refusal(hpcdl("kernels", "build", "--arch=H100"))

@@ -3,23 +3,20 @@
 import importlib.util
 
 from hpcdl.backends.base import Backend
-from hpcdl.backends.blas import numpy_sgemm
-from hpcdl.backends.cpu import CpuBackend, instruction_sets
+from hpcdl.backends.cpu import CpuBackend, bfloat16_build, instruction_sets
 from hpcdl.backends.reference import ReferenceBackend
-from hpcdl.config import Device
+from hpcdl.config import Device, Precision
 from hpcdl.errors import UserError
 
 
 def host_backend() -> ReferenceBackend:
     """The fastest back end on this processor."""
     if usable := instruction_sets():
-        return CpuBackend(usable[-1])
+        return CpuBackend(usable[-1], bfloat16_build())
     backend = ReferenceBackend()
     backend.notices.append(
         "The C kernels were not built, so the slower NumPy back end is in use. "
-        "Install a C compiler, then reinstall hpcdl."
-        if numpy_sgemm()
-        else "This NumPy has no BLAS, so the slower NumPy back end is in use. Install its wheel."
+        "Install a C compiler with OpenMP, such as gcc, then reinstall hpcdl."
     )
     return backend
 
@@ -38,3 +35,16 @@ def open_backend(device: Device, index_on_node: int = 0) -> Backend:
         backend = host_backend()
         backend.notices.append(f"Using the CPU, since {error}")
         return backend
+
+
+def choose_precision(wanted: Precision, ops: Backend) -> Precision:
+    """Resolves the key train.precision."""
+    if wanted == "auto":
+        return "bfloat16" if ops.has_bfloat16 else "float32"
+    if wanted == "bfloat16" and not (ops.has_bfloat16 or ops.emulates_bfloat16):
+        needed = "an A100 or later" if ops.device == "cuda" else "a processor with avx512_bf16"
+        raise UserError(
+            f'train.precision is "bfloat16", which this {ops.device} device ({ops.description}) '
+            f'does not have. It needs {needed}. Set it to "auto" or "float32".'
+        )
+    return wanted

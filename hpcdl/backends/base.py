@@ -3,22 +3,31 @@
 Ops are layer-sized and write into arrays that were allocated once. Matrices are row-major and
 contiguous, with one row per sample. Arithmetic follows PyTorch's. A back end may queue ops and
 run them later, in order, so the host sees results only through a `Mirror`.
+
+Activations, their gradients and the weights of a product may be bfloat16, all of an op's or none.
+The op then computes in float32, and rounds what it stores. All other arrays are float32.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from enum import IntEnum
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
+import ml_dtypes
+import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-# A back end's own array. Code outside the back ends uses only `shape`, `size`, `reshape` and
-# slices of the first axis.
+# A back end's own array. Code outside the back ends uses only `shape`, `size`, `dtype`, `reshape`,
+# `view` and slices of the first axis.
 Array: TypeAlias = Any
 HostArray: TypeAlias = NDArray[Any]
 Shape: TypeAlias = tuple[int, ...]
 
 Activation = Literal["linear", "relu", "leaky", "tanh", "logistic"]
 ACTIVATIONS: tuple[Activation, ...] = get_args(Activation)
+
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 
 NORM_MOMENTUM = 0.1
 NORM_EPSILON = 1e-5
@@ -72,8 +81,30 @@ class Window(NamedTuple):
         return self.kernel_height * self.kernel_width * self.channels
 
 
+class Pooling(NamedTuple):
+    """Max pooling whose windows abut."""
+
+    window: Window
+    choices: Array  # int32, one for each output
+
+
+class Pick(IntEnum):
+    """The columns of the int32 table from which `gather` makes a batch, a row for a row."""
+
+    SOURCE = 0  # a row of the pool; -1 gives zeros
+    SCALING = 1  # a row of the mean and the deviation
+    NEIGHBOUR = 2  # the pool's row that a delay shifts in: the one before, or after if negative
+    DELAY = 3  # of a signal, in numbers
+    DOWN = 4  # an image's shift, in pixels, after any flip; zeros come in
+    RIGHT = 5
+    FLIP = 6
+
+
 class LstmArrays(NamedTuple):
-    """What one direction of an LSTM of `size` units keeps."""
+    """What one direction of an LSTM of `size` units keeps.
+
+    Only `weight`, `gates`, `old_hidden` and `transposed` may be bfloat16.
+    """
 
     weight: Array  # [4 size][size], the recurrent one
     input_bias: Array
@@ -118,6 +149,10 @@ class Mirror:
     def wait(self) -> None:
         """Returns once the last queued copy is done, so that `host` may be read or written."""
 
+    def is_done(self) -> bool:
+        """Whether `wait` would return at once."""
+        return True
+
     def read(self) -> HostArray:
         """The array's values after all queued ops. Valid until the next op."""
         self.download()
@@ -137,10 +172,15 @@ class Backend(ABC):
 
     device: Literal["cpu", "cuda"]
     description: str
+    software = ""  # the versions of the libraries under it
     hardware_id = ""  # equal on ranks of one host that share a GPU
+    has_bfloat16 = False  # in hardware
+    emulates_bfloat16 = False
+    steps_per_replay = 1  # that are worth putting into one `replayable`
 
     def __init__(self) -> None:
         self.notices: list[str] = []  # what the user should hear about this choice of back end
+        self._temporaries: dict[str, Array] = {}
 
     def close(self) -> None:  # noqa: B027
         """Lets go of the device."""
@@ -156,9 +196,30 @@ class Backend(ABC):
         """How far to pad sequences of `steps`, so that `replayable` meets only a few shapes."""
         return steps
 
+    def transfer(self, array: Array) -> Mirror:
+        """A mirror whose copies do not hold up the ops that are queued after them."""
+        return self.mirror(array)
+
+    def replay_seconds(self) -> Callable[[], float]:
+        """The function waits for the replays since the last call, and gives a GPU's time."""
+        return float
+
+    def load_pool(self, rows: HostArray) -> Array:
+        """The uint8 or float32 `rows` on the device, for `gather`. Valid until the next call."""
+        return rows
+
     @abstractmethod
     def zeros(self, shape: Shape, dtype: DTypeLike | None = None) -> Array:
         """A new array, of the back end's floating type unless told otherwise."""
+
+    def temporary(self, name: str, shape: Shape, dtype: DTypeLike = np.float32) -> Array:
+        """Working memory for one op, which the next use of its `name` overwrites."""
+        size, held = math.prod(shape) * np.dtype(dtype).itemsize, self._temporaries.get(name)
+        if held is None or len(held) < size:
+            # A replay keeps the smaller one, so they at least double, to bound the waste.
+            room = size if held is None else max(size, 2 * len(held))
+            held = self._temporaries[name] = self.zeros((room,), np.uint8)
+        return held[:size].view(dtype).reshape(*shape)
 
     @abstractmethod
     def mirror(self, array: Array) -> Mirror:
@@ -166,13 +227,22 @@ class Backend(ABC):
 
     @abstractmethod
     def copy(self, target: Array, source: Array) -> None:
-        """target = source"""
+        """target = source, of which one may be bfloat16 and the other float32."""
+
+    def gather(
+        self, pool: Array, picks: Array, mean: Array, deviation: Array, clip: float, x: Array
+    ) -> None:
+        """x = (the pool's rows - mean) / deviation, within any `clip`, and moved as `Pick` says.
+
+        A row of `mean` or `deviation` repeats along a row of the pool.
+        """
+        raise NotImplementedError
 
     @abstractmethod
     def matmul(
         self, a: Array, b: Array, out: Array, transpose_a: bool = False, transpose_b: bool = False
     ) -> None:
-        """out = a @ b, with either factor transposed first."""
+        """out = a @ b, with either factor transposed first. `out` may always be float32."""
 
     @abstractmethod
     def bias_forward(self, y: Array, bias: Array, activation: Activation) -> None:
@@ -213,9 +283,41 @@ class Backend(ABC):
     ) -> None:
         """Turns `delta` from the gradient at `y` into that at `x`, after a training pass."""
 
+    def batchnorm_pool_forward(
+        self,
+        x: Array,
+        y: Array,
+        norm: NormArrays,
+        activation: Activation,
+        training: bool,
+        padding: Padding | None,
+        pooling: Pooling,
+    ) -> None:
+        """`batchnorm_forward`, then `pool_forward`, which kernels do with no array between."""
+        activated = self.temporary("activated", x.shape, x.dtype)
+        self.batchnorm_forward(x, activated, norm, activation, training, padding)
+        self.pool_forward(activated, y, pooling.choices, pooling.window)
+
+    def batchnorm_pool_backward(
+        self,
+        dy: Array,
+        x: Array,
+        y: Array,
+        norm: NormArrays,
+        activation: Activation,
+        padding: Padding | None,
+        pooling: Pooling,
+    ) -> None:
+        """Replaces `x` by the gradient at it, after a training pass. May overwrite `dy`."""
+        delta, activated = (self.temporary(n, x.shape, x.dtype) for n in ("delta", "activated"))
+        self.pool_backward(dy, delta, pooling.choices, pooling.window)
+        self.pool_backward(y, activated, pooling.choices, pooling.window)  # the rest get no delta
+        self.batchnorm_backward(delta, x, activated, norm, activation, padding)
+        self.copy(x, delta)
+
     @abstractmethod
     def conv_workspace(self, window: Window) -> Array:
-        """Memory for the two convolution ops, on this window or on one with fewer rows."""
+        """For the two convolution ops of one layer, on this window or on one with fewer rows."""
 
     @abstractmethod
     def conv_forward(
@@ -323,8 +425,9 @@ class Backend(ABC):
         momentum: float,
         nesterov: bool,
         decay: float,
+        rounded: Array | None = None,
     ) -> None:
-        """One step of SGD."""
+        """One step of SGD. It also writes the new parameters to the bfloat16 `rounded`."""
 
     @abstractmethod
     def adam_step(
@@ -337,6 +440,7 @@ class Backend(ABC):
         epsilon: float,
         decay: float,
         decoupled: bool,
+        rounded: Array | None = None,
     ) -> None:
         """One step of Adam, or of AdamW if the decay is `decoupled`."""
 

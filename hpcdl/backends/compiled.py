@@ -1,8 +1,19 @@
-"""The ops that are one kernel, of the same name and parameters, in both C and CUDA."""
+"""What the C and CUDA back ends share: mostly kernels of the same name and parameters in both."""
 
 from abc import abstractmethod
 
-from hpcdl.backends.base import ACTIVATIONS, Activation, Array, Backend, Padding, Window
+import numpy as np
+
+from hpcdl.backends.base import (
+    ACTIVATIONS,
+    BFLOAT16,
+    Activation,
+    Array,
+    Backend,
+    Padding,
+    Pooling,
+    Window,
+)
 
 WARP = 32
 
@@ -15,10 +26,34 @@ def padding_arguments(rows: int, padding: Padding | None) -> tuple[Array | None,
     return padding.lengths, lanes, rows // (padding.steps * lanes)
 
 
+def unpooled(x: Array) -> Pooling:
+    return Pooling(Window(len(x), 1, 1, x.shape[1], 1, 1, 1, 1, 0, 0, 1, 1), None)
+
+
 class CompiledBackend(Backend):
     @abstractmethod
     def _launch(self, kernel: str, threads: int, *arguments: Array | float) -> None:
         """Queues a kernel. `threads` is how many a GPU needs for it."""
+
+    @abstractmethod
+    def _copy_bytes(self, target: Array, source: Array) -> None: ...
+
+    def copy(self, target: Array, source: Array) -> None:
+        if (target.dtype == BFLOAT16) == (source.dtype == BFLOAT16):
+            self._copy_bytes(target, source)
+        elif target.size != source.size:
+            raise ValueError(f"cannot copy {source.shape} to {target.shape}")
+        else:
+            kernel = "narrow" if target.dtype == BFLOAT16 else "widen"
+            self._launch(kernel, source.size, source, target, source.size)
+
+    def gather(
+        self, pool: Array, picks: Array, mean: Array, deviation: Array, clip: float, x: Array
+    ) -> None:
+        stored = (pool, None) if pool.dtype == np.uint8 else (None, pool)
+        rows, height, width = (*x.shape, 1, 1)[:3]
+        sizes = rows, height, width, x.size // (rows * height * width), mean.shape[1]
+        self._launch("gather", x.size, *stored, picks, mean, deviation, x, *sizes, clip)
 
     def bias_forward(self, y: Array, bias: Array, activation: Activation) -> None:
         self._launch("bias_forward", y.size, y, bias, *y.shape, ACTIVATIONS.index(activation))
@@ -63,8 +98,9 @@ class CompiledBackend(Backend):
         momentum: float,
         nesterov: bool,
         decay: float,
+        rounded: Array | None = None,
     ) -> None:
-        arrays, count = (parameters, gradients, velocity, scalars), parameters.size
+        arrays, count = (parameters, gradients, velocity, scalars, rounded), parameters.size
         self._launch("sgd_step", count, *arrays, count, momentum, nesterov, decay)
 
     def adam_step(
@@ -77,8 +113,9 @@ class CompiledBackend(Backend):
         epsilon: float,
         decay: float,
         decoupled: bool,
+        rounded: Array | None = None,
     ) -> None:
-        arrays, count = (parameters, gradients, *moments, scalars), parameters.size
+        arrays, count = (parameters, gradients, *moments, scalars, rounded), parameters.size
         rates = 1 - betas[0], 1 - betas[1]  # in float32, 1 - 0.999 would keep only four digits
         decays = (0.0, decay) if decoupled else (decay, 0.0)
         self._launch("adam_step", count, *arrays, count, *rates, epsilon, *decays)

@@ -1,15 +1,14 @@
-"""The C kernels of kernels/cpu. Products stay with NumPy, which hands them to its BLAS."""
+"""The back end on the C kernels of kernels/cpu."""
 
-import ctypes
-import importlib.util
+import math
 from collections.abc import Callable
-from functools import cache, partial
-from typing import Any
+from functools import partial
 
 import numpy as np
 
 from hpcdl.backends.base import (
     ACTIVATIONS,
+    BFLOAT16,
     NORM_EPSILON,
     NORM_MOMENTUM,
     Activation,
@@ -17,136 +16,116 @@ from hpcdl.backends.base import (
     LstmArrays,
     NormArrays,
     Padding,
+    Pooling,
     Transcripts,
     Window,
 )
-from hpcdl.backends.blas import numpy_sgemm
-from hpcdl.backends.compiled import CompiledBackend, padding_arguments
+from hpcdl.backends.compiled import CompiledBackend, padding_arguments, unpooled
+from hpcdl.backends.libraries import library
 from hpcdl.backends.reference import ReferenceBackend
-from hpcdl.backends.signatures import Parameter, signatures
+from hpcdl.backends.signatures import needs_bfloat16, signatures
 
 INSTRUCTION_SETS = ("generic", "avx2", "avx512")
-FEW_ROWS, WIDE, SCRATCH_FLOATS = 32, 128, 1 << 17
-
-# A convolution's tile of patches should fit the L2 cache, yet be tall enough for BLAS.
-TILE_FLOATS, LEAST_TILE_ROWS, MOST_TILE_ROWS = 1 << 17, 256, 2048
+BFLOAT16_BUILDS = ("bfloat16_widened", "bfloat16_paired")
+MOST_SLICES = 32  # as in columns.h
+GRADIENT_SLICES, SMALL_WEIGHT = 16, 1 << 14  # as in conv.c
 
 
 def instruction_sets() -> list[str]:
     """The builds that are installed and that this processor can run, the fastest last."""
-    generic = _library("generic")
+    generic = library("generic")
     level = generic.vector_level() if generic else -1
-    return [name for name in INSTRUCTION_SETS[: level + 1] if _library(name)]
+    return [name for name in INSTRUCTION_SETS[: level + 1] if library(name)]
 
 
-@cache
-def _library(instruction_set: str) -> Any:
-    spec = importlib.util.find_spec(f"hpcdl.backends._kernels_{instruction_set}")
-    sgemm = numpy_sgemm()
-    if spec is None or sgemm is None:
-        return None
-    library = ctypes.CDLL(spec.origin)
-    for name, parameters in signatures("cpu").items():
-        getattr(library, name).argtypes = [_argument_type(each) for each in parameters]
-    library.use_blas(*sgemm)
-    return library
+def bfloat16_build() -> str | None:
+    """The faster one, if this processor has bfloat16."""
+    level = library("generic").bfloat16_level()
+    return next((name for name in reversed(BFLOAT16_BUILDS[:level]) if library(name)), None)
 
 
-class _ArrayArgument:
-    """Passes an array's address, in a third of the time that NumPy's `ndpointer` takes."""
-
-    def __init__(self, dtype: np.dtype[np.generic]) -> None:
-        self._dtype = dtype
-
-    def from_param(self, array: Array) -> object:
-        if array is None:
-            return None
-        if array.dtype != self._dtype:
-            raise TypeError(f"expected an array of {self._dtype}, not of {array.dtype}")
-        return ctypes.byref(ctypes.c_char.from_buffer(array))  # refuses one that is not contiguous
+def _rounded_up(count: int, unit: int) -> int:
+    return math.ceil(count / unit) * unit
 
 
-class _WindowArgument(ctypes.Structure):
-    _fields_ = [(name, ctypes.c_int) for name in Window._fields]
-
-    @classmethod
-    def from_param(cls, window: Window) -> "_WindowArgument":
-        return cls(*window)
+def _is_dense(array: Array) -> bool:
+    return bool(array.flags.c_contiguous and array.flags.writeable and array.size)
 
 
-def _argument_type(parameter: Parameter) -> object:
-    if parameter.is_array:
-        return _ArrayArgument(parameter.dtype)
-    if parameter.dtype.kind == "V":
-        return _WindowArgument
-    return np.ctypeslib.as_ctypes_type(parameter.dtype)
-
-
-class _Tape:
-    """Stands in for the library, and notes each call with its arguments already converted."""
-
-    def __init__(self, library: Any) -> None:
-        self._library = library
-        self.calls: list[Callable[[], object]] = []
-
-    def __getattr__(self, kernel: str) -> Callable[..., None]:
-        def note(*arguments: object) -> None:
-            pairs = zip(getattr(self._library, kernel).argtypes, arguments, strict=True)
-            unchecked = self._library[kernel]
-            self.calls.append(partial(unchecked, *(kind.from_param(each) for kind, each in pairs)))
-
-        return note
-
-    def __call__(self) -> None:
-        for call in self.calls:
-            call()
+def _suits_kernel(a: Array, b: Array, out: Array) -> bool:
+    return (
+        a.dtype == b.dtype in (np.float32, BFLOAT16)
+        and out.dtype in (np.float32, a.dtype)
+        and a.ndim == b.ndim == 2
+        and (len(a), b.shape[1], a.shape[1]) == (*out.shape, len(b))
+        and not (np.may_share_memory(out, a) or np.may_share_memory(out, b))
+    )
 
 
 class CpuBackend(CompiledBackend, ReferenceBackend):
-    def __init__(self, instruction_set: str) -> None:
+    emulates_bfloat16 = False
+
+    def __init__(self, instruction_set: str, bfloat16_build: str | None = None) -> None:
         super().__init__()
-        self._kernels = _library(instruction_set)
+        self._builds = [library(name) for name in (instruction_set, bfloat16_build) if name]
+        self._signatures = signatures("cpu")
         self.description = f"C kernels, {instruction_set}"
-        self._scratch = self.zeros((SCRATCH_FLOATS,))
+        self.has_bfloat16 = bfloat16_build is not None
+        self._tape: list[Callable[[], object]] | None = None
 
     def _launch(self, kernel: str, threads: int, *arguments: Array | float) -> None:
-        getattr(self._kernels, kernel)(*arguments)
+        self._call(kernel, *arguments)
+
+    def _call(self, kernel: str, *arguments: Array | float) -> None:
+        build = self._builds[needs_bfloat16(self._signatures[kernel], arguments)]
+        if self._tape is None:
+            getattr(build, kernel)(*arguments)
+        else:  # converted now, and so not at each replay
+            pairs = zip(getattr(build, kernel).argtypes, arguments, strict=True)
+            self._numpy(build[kernel], *(kind.from_param(each) for kind, each in pairs))
 
     def _numpy(self, function: Callable[..., object], *arguments: Array) -> None:
-        if isinstance(self._kernels, _Tape):
-            self._kernels.calls.append(partial(function, *arguments))
-        else:
+        if self._tape is None:
             function(*arguments)
+        else:
+            self._tape.append(partial(function, *arguments))
+
+    def _column_sums(self, rows: int, columns: int) -> Array:
+        slices = min(math.ceil(rows / 64), MOST_SLICES)
+        return self.temporary("sums", (slices, 2, _rounded_up(columns, 16)), np.float64)
 
     def replayable(self, ops: Callable[[], None]) -> Callable[[], None]:
         """Walking the layers in Python would take a third of a small network's step."""
-        library, self._kernels = self._kernels, (tape := _Tape(self._kernels))
+        calls = self._tape = []
         try:
             ops()
         finally:
-            self._kernels = library
-        return tape
+            self._tape = None
 
-    def copy(self, target: Array, source: Array) -> None:
+        def replay() -> None:
+            for call in calls:
+                call()
+
+        return replay
+
+    def _copy_bytes(self, target: Array, source: Array) -> None:
         self._numpy(np.copyto, target, source)
 
     def matmul(
         self, a: Array, b: Array, out: Array, transpose_a: bool = False, transpose_b: bool = False
     ) -> None:
-        a, (rows, columns) = a.T if transpose_a else a, out.shape
-        if transpose_b and rows <= FEW_ROWS and min(b.shape) >= WIDE and out.size <= SCRATCH_FLOATS:
-            # With AVX-512, OpenBLAS takes a third less time over this product's transpose.
-            turned = self._scratch[: out.size].reshape(columns, rows)
-            self._numpy(np.matmul, b, a.T, turned)
-            self._numpy(np.copyto, out, turned.T)
-        else:
-            self._numpy(np.matmul, a, b.T if transpose_b else b, out)
+        left, right = a.T if transpose_a else a, b.T if transpose_b else b
+        if not _suits_kernel(left, right, out) or not all(map(_is_dense, (a, b, out))):
+            self._numpy(super().matmul, left, right, out)  # a user's layer may pass any arrays
+            return
+        results = (out, None) if out.dtype == a.dtype else (None, out)
+        self._call("matmul", a, b, *results, *out.shape, len(right), transpose_a, transpose_b)
 
     def bias_backward(
         self, delta: Array, y: Array, bias_gradient: Array, activation: Activation
     ) -> None:
-        kind = ACTIVATIONS.index(activation)
-        self._kernels.bias_backward(delta, y, bias_gradient, *y.shape, kind)
+        arrays = delta, y, bias_gradient, self._column_sums(*y.shape)
+        self._call("bias_backward", *arrays, *y.shape, ACTIVATIONS.index(activation))
 
     def batchnorm_forward(
         self,
@@ -157,11 +136,7 @@ class CpuBackend(CompiledBackend, ReferenceBackend):
         training: bool,
         padding: Padding | None = None,
     ) -> None:
-        running = norm.running_mean, norm.running_variance
-        arrays = x, y, norm.scale, norm.shift, *running, norm.mean, norm.inverse_deviation
-        settings = ACTIVATIONS.index(activation), training, NORM_MOMENTUM, NORM_EPSILON
-        rows = *padding_arguments(len(x), padding), *x.shape
-        self._kernels.batchnorm_forward(*arrays, *rows, *settings)
+        self.batchnorm_pool_forward(x, y, norm, activation, training, padding, unpooled(x))
 
     def batchnorm_backward(
         self,
@@ -172,19 +147,62 @@ class CpuBackend(CompiledBackend, ReferenceBackend):
         activation: Activation,
         padding: Padding | None = None,
     ) -> None:
-        gradients = norm.scale_gradient, norm.shift_gradient
-        arrays = delta, x, y, norm.scale, norm.mean, norm.inverse_deviation, *gradients
-        rows = *padding_arguments(len(x), padding), *x.shape
-        self._kernels.batchnorm_backward(*arrays, *rows, ACTIVATIONS.index(activation))
+        self._norm_backward(delta, delta, x, y, norm, activation, padding, unpooled(x))
 
-    def conv_workspace(self, window: Window) -> Array:
-        rows = min(max(TILE_FLOATS // window.patch_size, LEAST_TILE_ROWS), MOST_TILE_ROWS)
-        return self.zeros((rows, window.patch_size))
+    def batchnorm_pool_backward(
+        self,
+        dy: Array,
+        x: Array,
+        y: Array,
+        norm: NormArrays,
+        activation: Activation,
+        padding: Padding | None,
+        pooling: Pooling,
+    ) -> None:
+        self._norm_backward(x, dy, x, y, norm, activation, padding, pooling)
+
+    def batchnorm_pool_forward(
+        self,
+        x: Array,
+        y: Array,
+        norm: NormArrays,
+        activation: Activation,
+        training: bool,
+        padding: Padding | None,
+        pooling: Pooling,
+    ) -> None:
+        window, choices = pooling
+        self._call(
+            "batchnorm_forward",
+            *(x, y, choices, norm.scale, norm.shift, norm.running_mean, norm.running_variance),
+            *(norm.mean, norm.inverse_deviation, self._column_sums(*x.shape)),
+            *(*padding_arguments(window.images, padding), window),
+            *(ACTIVATIONS.index(activation), training, NORM_MOMENTUM, NORM_EPSILON),
+        )
+
+    def _norm_backward(
+        self,
+        dx: Array,
+        dy: Array,
+        x: Array,
+        y: Array,
+        norm: NormArrays,
+        activation: Activation,
+        padding: Padding | None,
+        pooling: Pooling,
+    ) -> None:
+        window, choices = pooling
+        self._call(
+            "batchnorm_backward",
+            *(dx, dy, x, y, choices, norm.scale, norm.mean, norm.inverse_deviation),
+            *(norm.scale_gradient, norm.shift_gradient, self._column_sums(*x.shape)),
+            *(*padding_arguments(window.images, padding), window, ACTIVATIONS.index(activation)),
+        )
 
     def conv_forward(
         self, x: Array, weight: Array, y: Array, window: Window, workspace: Array
     ) -> None:
-        self._kernels.conv_forward(x, weight, y, workspace, window, len(weight), len(workspace))
+        self._call("conv_forward", x, weight, y, window, len(weight))
 
     def conv_backward(
         self,
@@ -196,15 +214,21 @@ class CpuBackend(CompiledBackend, ReferenceBackend):
         window: Window,
         workspace: Array,
     ) -> None:
-        arrays = x, weight, dy, weight_gradient, dx, workspace
-        self._kernels.conv_backward(*arrays, window, len(weight), len(workspace))
+        slices = self.temporary("slices", (GRADIENT_SLICES, min(weight.size, SMALL_WEIGHT)))
+        self._call("conv_weight_gradient", x, dy, weight_gradient, slices, window, len(weight))
+        if dx is not None:
+            self._call("conv_input_gradient", dy, weight, dx, window, len(weight))
+
+    def _packed(self, weight: Array) -> Array:
+        return self.temporary("packed", tuple(_rounded_up(side, 64) for side in weight.shape))
 
     def lstm_forward(
         self, lstm: LstmArrays, y: Array, padding: Padding, reset: Array | None, reverse: bool
     ) -> None:
         lanes, size = lstm.hidden.shape
-        self._kernels.lstm_forward(
-            *(lstm.gates, lstm.weight, lstm.transposed, lstm.recurrent),
+        self._call(
+            "lstm_forward",
+            *(lstm.gates, lstm.weight, self._packed(lstm.weight), lstm.recurrent),
             *(lstm.input_bias, lstm.hidden_bias),
             *(lstm.hidden, lstm.cell, lstm.old_hidden, lstm.old_cell, y, padding.lengths, reset),
             *(padding.steps, lanes, size, size * reverse, y.shape[1], reverse),
@@ -212,8 +236,10 @@ class CpuBackend(CompiledBackend, ReferenceBackend):
 
     def lstm_backward(self, lstm: LstmArrays, dy: Array, padding: Padding, reverse: bool) -> None:
         lanes, size = lstm.hidden.shape
-        self._kernels.lstm_backward(
-            *(lstm.gates, lstm.weight, lstm.old_cell, lstm.hidden_delta, lstm.cell_delta, dy),
+        self._call(
+            "lstm_backward",
+            *(lstm.gates, lstm.weight, self._packed(lstm.weight), lstm.old_cell),
+            *(lstm.hidden_delta, lstm.cell_delta, dy),
             *(padding.lengths, padding.steps, lanes, size, size * reverse, dy.shape[1], reverse),
         )
 
@@ -229,16 +255,10 @@ class CpuBackend(CompiledBackend, ReferenceBackend):
     ) -> None:
         lanes, most_labels = transcripts.labels.shape
         arrays = scores, *transcripts, padding.lengths, weights, losses, delta, workspace
-        self._kernels.ctc_loss(*arrays, padding.steps, lanes, scores.shape[1], most_labels)
+        self._call("ctc_loss", *arrays, padding.steps, lanes, scores.shape[1], most_labels)
 
     def clip_norm(self, gradients: Array, scalars: Array, limit: float) -> None:
-        self._kernels.clip_norm(gradients, scalars, gradients.size, limit)
+        self._call("clip_norm", gradients, scalars, gradients.size, limit)
 
     def all_finite(self, x: Array) -> bool:
-        return bool(self._kernels.all_finite(x, x.size))
-
-    def narrow(self, x: Array, halves: Array) -> None:
-        self._kernels.narrow(x, halves, x.size)
-
-    def widen(self, halves: Array, x: Array) -> None:
-        self._kernels.widen(halves, x, x.size)
+        return bool(self._builds[0].all_finite(x, x.size))

@@ -2,21 +2,27 @@
 
 import re
 import struct
+from collections.abc import Sequence
+from functools import cache
 from importlib.resources import files
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from hpcdl.backends.base import Window
+from hpcdl.backends.base import BFLOAT16, Array, Window
 
 WINDOW_LAYOUT = struct.Struct(f"{len(Window._fields)}i")
 
 _DEFINITION = re.compile(r"^KERNEL (void|int) (\w+)\(([^)]*)\)", re.MULTILINE)
-_PARAMETER = re.compile(r"(?:const )?(float|short|int|long|Window) (\*?)\w+")
-_TYPES = {
+_PARAMETER = re.compile(r"(?:const )?(real|float|double|char|short|int|long|Window) (\*?)\w+")
+_TYPES: dict[str, DTypeLike] = {
+    "real": "f4",
     "float": "f4",
-    "short": "i2",
+    "double": "f8",
+    "char": "u1",
+    "short": BFLOAT16,
     "int": "i4",
     "long": "i8",
     "Window": f"V{WINDOW_LAYOUT.size}",
@@ -26,6 +32,18 @@ _TYPES = {
 class Parameter(NamedTuple):
     dtype: np.dtype[Any]
     is_array: bool
+    is_real: bool = False  # of `dtype` in one build of the kernels, and bfloat16 in the other
+
+    def dtype_in(self, is_bfloat16: bool) -> np.dtype[Any]:
+        return BFLOAT16 if self.is_real and is_bfloat16 else self.dtype
+
+
+def needs_bfloat16(parameters: Sequence[Parameter], arguments: Sequence[Array]) -> bool:
+    """Which build of a kernel takes these arguments."""
+    for parameter, argument in zip(parameters, arguments, strict=True):
+        if parameter.is_real:
+            return bool(argument.dtype == BFLOAT16)
+    return False
 
 
 def source_folder(side: Literal["cpu", "cuda"]) -> Path:
@@ -38,6 +56,7 @@ def sources(side: Literal["cpu", "cuda"]) -> list[Path]:
     return [folder.parent / "shared.h", *sorted(folder.glob("*.[ch]*"))]
 
 
+@cache
 def signatures(side: Literal["cpu", "cuda"]) -> dict[str, list[Parameter]]:
     return {
         name: [_parameter(text) for text in parameters.split(",") if text != "void"]
@@ -50,4 +69,4 @@ def _parameter(text: str) -> Parameter:
     match = _PARAMETER.fullmatch(text.strip())
     if match is None:
         raise TypeError(f"a kernel cannot take the parameter {text.strip()!r}")
-    return Parameter(np.dtype(_TYPES[match[1]]), is_array=bool(match[2]))
+    return Parameter(np.dtype(_TYPES[match[1]]), bool(match[2]), match[1] == "real")

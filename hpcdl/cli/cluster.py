@@ -110,16 +110,18 @@ def status(run: Path, as_json: bool) -> None:
 
 @click.command()
 @click.option("--folder", type=PATH, default=".", help="Where runs will go.  [default: here]")
+@click.option("--gpu", is_flag=True, help="Instead, check and time every op on the first GPU.")
 @click.option("--links-only", is_flag=True, hidden=True)
 @as_json
-def doctor(folder: Path, links_only: bool, as_json: bool) -> None:
+def doctor(folder: Path, gpu: bool, links_only: bool, as_json: bool) -> None:
     """Check MPI, the network, GPUs, the kernels and the file system.
 
     Run it alone, then under the launcher that you will train with.
     """
     from hpcdl.cluster.doctor import describe, examine
+    from hpcdl.cluster.gpu_checks import check_every_op
 
-    if findings := examine(folder.absolute(), links_only):
+    if findings := check_every_op() if gpu else examine(folder.absolute(), links_only):
         if as_json:
             echo_json(findings)
         else:
@@ -142,10 +144,11 @@ def kernels() -> None:
     help="A100 is sm_80, and H100 sm_90.",
 )
 def build(architectures: tuple[str, ...]) -> None:
-    """Compile ahead, for compute nodes that have no nvcc. This needs no GPU."""
+    """Compile ahead, for compute nodes that have no NVRTC. This needs no GPU."""
     from hpcdl.backends.cuda.compiler import cubin_path
 
     for name in architectures:
         if not (match := re.fullmatch(r"(?:sm_?)?(\d+)\.?(\d)", name)):
             raise UserError(f"--arch {name!r} is not an architecture such as sm_90 or 9.0.")
-        click.echo(cubin_path("sm_{}{}".format(*match.groups())))
+        for is_bfloat16 in [False, True][: 1 + (int(match[1]) >= 8)]:
+            click.echo(cubin_path("sm_{}{}".format(*match.groups()), is_bfloat16))

@@ -97,8 +97,9 @@ def _merged(findings: list[Finding]) -> list[Finding]:
 
 
 def describe(findings: list[Finding]) -> Iterator[str]:
+    width = max(13, *(len(each.topic) + 2 for each in findings))
     for each in findings:
         where = f" ({some(each.hosts, 4)})" if each.hosts else ""
-        yield printable(f"{each.verdict:<9}{each.topic:<13}{each.detail}{where}")
+        yield printable(f"{each.verdict:<9}{each.topic:<{width}}{each.detail}{where}")
         if each.cure:
-            yield printable(f"{'':<22}{each.cure[0].upper()}{each.cure[1:]}")
+            yield printable(f"{'':<{9 + width}}{each.cure[0].upper()}{each.cure[1:]}")

@@ -61,6 +61,7 @@ def _gradients(ops: Backend) -> Iterator[HostArray]:
         start = design.architecture().initial_state(seed=0)
         ops.mirror(trainer.network.state).write(start)
         trainer.step(batch, rate=1.0)
+        trainer.flush()
         yield ops.mirror(trainer.network.state).read() - start
 
 
@@ -86,7 +87,10 @@ def check_gpu(index_on_node: int) -> Finding:
         return Finding("GPU", "ok", "none here, so workers train on the CPU")
     try:
         with closing(open_backend("cuda", index_on_node)) as ops:
-            return check_kernels("GPU", ops)
+            finding = check_kernels("GPU", ops)
+            if finding.verdict == "ok" and ops.notices:
+                return Finding("GPU", "warning", finding.detail, " ".join(ops.notices))
+            return finding
     except UserError as error:
         cause = error.__cause__ or error
         return Finding("GPU", "failed" if has_gpu else "warning", "none can be used", str(cause))

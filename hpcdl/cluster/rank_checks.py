@@ -25,7 +25,7 @@ PAYLOAD_FLOATS = 1 << 20
 PINGS, TRANSFERS = 50, 5
 MOST_LINKS = 16
 SLOW_BYTES_PER_SECOND = 100e6
-SILENT_SECONDS = 300.0  # nvcc may have to run
+SILENT_SECONDS = 300.0  # the kernels may have to be compiled
 
 
 def check_ranks(launch: Launch, folder: Path, links_only: bool) -> list[Finding] | None:

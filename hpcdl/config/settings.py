@@ -10,6 +10,7 @@ Positive = Annotated[float, Meta(gt=0)]
 PositiveOrZero = Annotated[float, Meta(ge=0)]
 Fraction = Annotated[float, Meta(ge=0, lt=1)]
 Device = Literal["auto", "cpu", "cuda"]
+Precision = Literal["auto", "float32", "bfloat16"]
 
 
 class Settings(Struct, frozen=True):
@@ -25,6 +26,7 @@ class TrainSettings(Settings, frozen=True):
     repeatable: bool = False  # ranks take turns, so that a seed gives the same bits
     tensorboard: bool = False
     trace: bool = False  # write a timeline of all ranks
+    precision: Precision = "float32"  # "auto" is bfloat16 where the hardware has it
 
 
 class DataSettings(Settings, frozen=True):

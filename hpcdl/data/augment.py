@@ -1,8 +1,8 @@
-"""Augmentation of normalised inputs, so that what is shifted in or masked is the mean, 0."""
+"""The random draws of augmentation. What is shifted in or masked is the mean, 0."""
 
 import numpy as np
 
-from hpcdl.backends.base import HostArray
+from hpcdl.backends.base import HostArray, Pick
 from hpcdl.config import AugmentSettings, SettingError
 from hpcdl.data.manifest import Schema
 
@@ -25,38 +25,26 @@ def check_augmentation(settings: AugmentSettings, schema: Schema) -> None:
 
 
 def shift_and_flip(
-    images: HostArray, settings: AugmentSettings, random: np.random.Generator
+    table: HostArray, settings: AugmentSettings, random: np.random.Generator
 ) -> None:
-    shifts = random.integers(-settings.shift, settings.shift + 1, (len(images), 2)).tolist()
-    flips = (random.random(len(images)) < 0.5) & settings.flip
-    for image, shift, flip in zip(images, shifts, flips, strict=True):
-        original = (image[:, ::-1] if flip else image).copy()
-        target, source = zip(*map(_overlap, shift, image.shape), strict=True)
-        image[...] = 0
-        image[target] = original[source]
-
-
-def _overlap(shift: int, size: int) -> tuple[slice, slice]:
-    kept = max(size - abs(shift), 0)
-    front, back = slice(0, kept), slice(size - kept, size)
-    return (back, front) if shift > 0 else (front, back)
+    """Draws each image's move into a table of picks."""
+    shifts = random.integers(-settings.shift, settings.shift + 1, (len(table), 2))
+    table[:, Pick.DOWN : Pick.RIGHT + 1] = shifts
+    table[:, Pick.FLIP] = (random.random(len(table)) < 0.5) & settings.flip
 
 
 def mask_spectrum(
-    frames: HostArray, settings: AugmentSettings, random: np.random.Generator
+    sources: HostArray, deviation: HostArray, settings: AugmentSettings, random: np.random.Generator
 ) -> None:
-    """SpecAugment's masks. One in time covers at most a fifth of a short utterance."""
-    for axis, count, widest in (
-        (frames, settings.time_masks, min(settings.time_mask_width, len(frames) // 5)),
-        (frames.T, settings.frequency_masks, min(settings.frequency_mask_width, frames.shape[1])),
+    """SpecAugment's masks, on one utterance's source of each frame and deviation of each band.
+
+    One in time covers at most a fifth of a short utterance.
+    """
+    frames, bands = len(sources) // 5, len(deviation)
+    for axis, masked, count, widest in (
+        (sources, -1, settings.time_masks, min(settings.time_mask_width, frames)),
+        (deviation, np.inf, settings.frequency_masks, min(settings.frequency_mask_width, bands)),
     ):
         for width in random.integers(widest + 1, size=count):
             start = random.integers(len(axis) - width + 1)
-            axis[start : start + width] = 0
-
-
-def shift_signal(padded: HostArray, samples: int) -> HostArray:
-    """Steps of [samples][channels], given with one more on each side, moved later by `samples`."""
-    steps, size, *channels = padded.shape
-    signal = padded.reshape(-1, *channels)[size - samples :][: (steps - 2) * size]
-    return signal.reshape(steps - 2, size, *channels)
+            axis[start : start + width] = masked

@@ -33,6 +33,8 @@ class Push(Message, frozen=True):
     data_seconds: float = 0.0
     distance: float | None = None  # from the centre, when last measured
     idle_seconds: float = 0.0  # between its last work and this lease
+    gpu_seconds: float = 0.0  # that the card itself computed
+    notices: tuple[str, ...] = ()  # from its back end, since its last reply
 
 
 class Scored(Message, frozen=True):
@@ -40,6 +42,7 @@ class Scored(Message, frozen=True):
     tally: bytes  # float64
     examples: Examples
     seconds: float = 0.0
+    notices: tuple[str, ...] = ()
 
 
 class Failed(Message, frozen=True):

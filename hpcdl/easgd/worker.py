@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -39,6 +39,15 @@ class Step(NamedTuple):
     loss: float
     rate: float
     data_seconds: float = 0.0
+    gpu_seconds: float = 0.0
+
+
+class _Queued(NamedTuple):
+    """A lease that a GPU may still be working on."""
+
+    lease: Lease
+    steps: Iterable[Step]
+    host_seconds: float
 
 
 class Learner(Protocol):
@@ -48,7 +57,8 @@ class Learner(Protocol):
     state: Array  # the parameters, then running statistics
     parameter_size: int
 
-    def train(self, lease: Lease, between_steps: Callable[[], None]) -> list[Step]: ...
+    def train(self, lease: Lease, between_steps: Callable[[], bool]) -> Iterable[Step]:
+        """`between_steps` tells if it changed the state. Reading the steps waits for them."""
 
     def load_snapshot(self, state: Array) -> None: ...
 
@@ -60,6 +70,9 @@ class Worker:
 
     The later a pull is applied, the more accuracy it costs, so `poll` is asked between steps. The
     second push waits for that pull, or the centre would see the same distance twice.
+
+    Given a way to `send`, it does not wait for a push to leave the GPU either: `handle` returns
+    nothing, and the push goes in `send_push`, or between the steps of the next lease.
     """
 
     def __init__(
@@ -68,13 +81,17 @@ class Worker:
         self._rank, self._learner, self._alpha = rank, learner, alpha
         self._ops, self._split = learner.ops, learner.parameter_size
         self._wire, self._outbox = wire, outbox
-        self._state = self._ops.mirror(learner.state)
+        self._state = self._ops.transfer(learner.state)
         self._payload = self._ops.zeros(learner.state.shape)
-        self._payload_mirror = self._ops.mirror(self._payload)
+        self._payload_mirror = self._ops.transfer(self._payload)
         self.inbox = self._payload_mirror.host  # a payload that is received here needs no copy
+        self.is_on_gpu = self._ops.device == "cuda"
         self.awaits_pull = False
         self.poll: Poll = lambda: None
-        self._unsent: Reply | None = None
+        self.send: Callable[[Answer], None] | None = None
+        self._unsent: Reply | _Queued | None = None
+        self._leaving: Push | _Queued | None = None
+        self._notices_sent = len(self._ops.notices)
         self._moves = 0
         self._distance: float | None = None
         self._idle_since = time.perf_counter()
@@ -87,15 +104,36 @@ class Worker:
                 self._unsent = self._obey(order, payload) or self._unsent
             except HpcdlError as error:
                 self._unsent = Failed(self._rank, f"rank {self._rank}: {error}", error.exit_status)
+        self.send_push()
         if self.awaits_pull or not self._unsent:
             return None
         reply, self._unsent = self._unsent, None
-        if not isinstance(reply, Push):
+        if not isinstance(reply, Push | _Queued):
             return Answer(reply)
-        self.awaits_pull = True
-        return Answer(reply, self._wire.pack(self._state.read(), self._outbox))
+        self.awaits_pull, self._leaving = True, reply
+        self._state.download()
+        return None if self.send else self._take_push()
 
-    def _obey(self, order: Order, payload: HostArray | None) -> Reply | None:
+    @property
+    def is_downloading(self) -> bool:
+        return self._leaving is not None and not self._state.is_done()
+
+    def send_push(self) -> None:
+        """Sends a push that `handle` has left, once it is on the host."""
+        if self._leaving and self.send:
+            self.send(self._take_push())
+
+    def _take_push(self) -> Answer:
+        leaving, self._leaving = self._leaving, None
+        reply = self._report(leaving) if isinstance(leaving, _Queued) else leaving
+        assert reply
+        self._state.wait()
+        if isinstance(reply, Failed):
+            self.awaits_pull = False
+            return Answer(reply)
+        return Answer(reply, self._wire.pack(self._state.host, self._outbox))
+
+    def _obey(self, order: Order, payload: HostArray | None) -> Reply | _Queued | None:
         learner, split = self._learner, self._split
         match order:
             case Start():
@@ -103,13 +141,15 @@ class Worker:
                 self.awaits_pull, self._idle_since = False, time.perf_counter()
                 return Ready(self._rank)
             case Lease():
-                return self._train(order)
+                queued = self._train(order)
+                return queued if self.send else self._report(queued)
             case Pull():
                 self.awaits_pull = False
                 if payload is not None:
-                    move = self._on_device(self._wire.unpack(payload))
+                    pull = self._wire.unpack(payload)
+                    move = self._on_device(pull) if self.is_on_gpu else pull
                     self._ops.add(learner.state[:split], move[:split], -1.0)
-                    self._note_distance(self.inbox)
+                    self._note_distance(pull)
             case Snapshot():
                 learner.load_snapshot(self._on_device(payload))
                 return Ready(self._rank) if order.broadcast else None
@@ -117,7 +157,8 @@ class Worker:
                 began = time.perf_counter()
                 tally, examples = learner.score(order.split, order.start, order.stop)
                 self._idle_since = time.perf_counter()
-                return Scored(self._rank, tally.tobytes(), examples, self._idle_since - began)
+                seconds = self._idle_since - began
+                return Scored(self._rank, tally.tobytes(), examples, seconds, self._new_notices())
         return None
 
     def _on_device(self, payload: HostArray | None) -> Array:
@@ -130,27 +171,40 @@ class Worker:
             self._distance = float(np.linalg.norm(move[: self._split])) / self._alpha
         self._moves += 1
 
-    def _take_early_pull(self) -> None:
-        if self.awaits_pull and (pull := self.poll()):
+    def _between_steps(self) -> bool:
+        if not self.is_downloading:
+            self.send_push()
+        pull = self.poll() if self.awaits_pull and not self._leaving else None
+        if pull:
             self._obey(*pull)
+        return pull is not None
 
-    def _train(self, lease: Lease) -> Push | Failed:
+    def _train(self, lease: Lease) -> _Queued:
         began = time.perf_counter()
-        steps = self._learner.train(lease, self._take_early_pull)
+        steps = self._learner.train(lease, self._between_steps)
+        return _Queued(lease, steps if self.send else list(steps), time.perf_counter() - began)
+
+    def _report(self, queued: _Queued) -> Push | Failed:
+        steps = list(queued.steps)
         for index, step in enumerate(steps):
             if not math.isfinite(step.loss):
-                return diverged(self._rank, lease.step + index, "the loss", step.rate)
+                return diverged(self._rank, queued.lease.step + index, "the loss", step.rate)
         samples = sum(step.samples for step in steps)
         loss = sum(step.loss * step.samples for step in steps) / samples
-        data = sum(step.data_seconds for step in steps)
-        idle, self._idle_since = began - self._idle_since, time.perf_counter()
-        compute = self._idle_since - began - data
-        return Push(self._rank, samples, loss, steps[-1].rate, compute, data, self._distance, idle)
+        data, gpu = sum(s.data_seconds for s in steps), sum(s.gpu_seconds for s in steps)
+        busy, now = max(queued.host_seconds, gpu), time.perf_counter()
+        idle, self._idle_since = max(now - self._idle_since - busy, 0), now
+        times = busy - data, data, self._distance, idle, gpu
+        return Push(self._rank, samples, loss, steps[-1].rate, *times, self._new_notices())
+
+    def _new_notices(self) -> tuple[str, ...]:
+        first, self._notices_sent = self._notices_sent, len(self._ops.notices)
+        return tuple(self._ops.notices[first:])
 
     def _round(self, lease: Lease | None, centre: Array) -> Answer:
         """Steps first, then moves towards the centre. A worker with no lease only moves."""
         state, split = self._learner.state, self._split
-        reply = self._train(lease) if lease else Ready(self._rank)
+        reply = self._report(self._train(lease)) if lease else Ready(self._rank)
         self._ops.elastic_move(state[:split], centre[:split], self._alpha)
         if split < state.size:
             self._ops.copy(centre[split:], state[split:])

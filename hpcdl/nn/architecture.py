@@ -13,7 +13,7 @@ import numpy as np
 from hpcdl.backends.base import Array, HostArray, Shape
 from hpcdl.config import SettingError
 from hpcdl.errors import UserError
-from hpcdl.nn.layers.base import Slot
+from hpcdl.nn.layers.base import Slot, is_built_in
 from hpcdl.nn.layers.chain import Chain
 
 ALIGNMENT = 16  # floats: a cache line, and more than cuBLAS's fast paths need
@@ -93,7 +93,7 @@ class Architecture:
 
     @property
     def is_built_in(self) -> bool:
-        return all(type(layer).__module__.startswith("hpcdl.") for layer in self.chain.walk())
+        return all(map(is_built_in, self.chain.walk()))
 
     @property
     def needs_numpy(self) -> bool:

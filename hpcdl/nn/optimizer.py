@@ -5,15 +5,20 @@ from hpcdl.config import OptimizerSettings
 
 
 class Optimizer:
-    """Before each `step`, write `next_scalars(rate)` to `scalars`.
+    """Before each `step`, write `next_scalars(rate)` to `scalars`, or to an array like it.
 
     They are an array so that `step` queues the same ops each time, and can be replayed.
     """
 
     def __init__(
-        self, settings: OptimizerSettings, ops: Backend, parameters: Array, gradients: Array
+        self,
+        settings: OptimizerSettings,
+        ops: Backend,
+        parameters: Array,
+        gradients: Array,
+        rounded: Array | None = None,
     ) -> None:
-        self._settings, self._ops = settings, ops
+        self._settings, self._ops, self._rounded = settings, ops, rounded
         self._parameters, self._gradients = parameters, gradients
         self.moments = [ops.zeros(parameters.shape) for _ in range(1 + (settings.name != "sgd"))]
         self.steps = 0
@@ -24,26 +29,29 @@ class Optimizer:
         first, second = self._settings.betas
         return StepScalars(rate, 1 - first**self.steps, 1 - second**self.steps)
 
-    def step(self) -> None:
+    def step(self, scalars: Array | None = None) -> None:
+        scalars = self.scalars if scalars is None else scalars
         settings, arrays = self._settings, (self._parameters, self._gradients)
         if settings.clip_norm:
-            self._ops.clip_norm(self._gradients, self.scalars, settings.clip_norm)
+            self._ops.clip_norm(self._gradients, scalars, settings.clip_norm)
         if settings.name == "sgd":
             self._ops.sgd_step(
                 *arrays,
                 self.moments[0],
-                self.scalars,
+                scalars,
                 settings.momentum,
                 settings.nesterov,
                 settings.weight_decay,
+                self._rounded,
             )
         else:
             self._ops.adam_step(
                 *arrays,
                 (self.moments[0], self.moments[1]),
-                self.scalars,
+                scalars,
                 settings.betas,
                 settings.epsilon,
                 settings.weight_decay,
                 decoupled=settings.name == "adamw",
+                rounded=self._rounded,
             )

@@ -41,10 +41,13 @@ class Courier:
 
     def early_pull(self) -> tuple[Order, HostArray | None] | None:
         """The next order, if it is a pull and has come. Anything else is left to `receive`."""
+        return self.receive() if self.has_come(Pull) else None
+
+    def has_come(self, kind: type[Order]) -> bool:
+        """Whether the next order is here, and of that kind."""
         if not self._peeked and (self._orders.qsize() if self._is_away else self.hub.has_header()):
             self._peeked = self._next()
-        is_pull = isinstance(self._peeked, tuple) and isinstance(self._peeked[0], Pull)
-        return self.receive() if is_pull else None
+        return isinstance(self._peeked, tuple) and isinstance(self._peeked[0], kind)
 
     def close(self) -> None:
         """Waits for the exchange that is under way."""

@@ -63,6 +63,11 @@ def duration(seconds: float) -> str:
     return f"{hours}:{minutes:02}:{seconds:02}" if hours else f"{minutes}:{seconds:02}"
 
 
+def flop_rate(per_second: float) -> str:
+    unit, size = ("T", 1e12) if per_second >= 999.5e9 else ("G", 1e9)
+    return f"{per_second / size:.3g} {unit}FLOP/s"
+
+
 def metrics_line(metrics: Metrics) -> str:
     scores = [f"{name} {value:.4f}" for name, value in metrics.items() if isinstance(value, float)]
     return f"{'  '.join(scores)}  ({metrics['samples']:,} samples)"

@@ -8,7 +8,7 @@ import numpy as np
 from hpcdl.backends.base import HostArray
 from hpcdl.easgd.actions import Answer, Send
 from hpcdl.easgd.leader import Leader
-from hpcdl.easgd.messages import Failed, Order, Reply, Stop
+from hpcdl.easgd.messages import Failed, Lease, Order, Reply, Stop
 from hpcdl.easgd.worker import Worker
 from hpcdl.mpi.link import Link, TransportError, next_caller
 from hpcdl.mpi.tree import Tree
@@ -60,6 +60,7 @@ class WorkerRank(Follower):
         )
         if not repeatable:
             worker.poll = self._courier.early_pull
+            worker.send = self._courier.send if worker.is_on_gpu else None
         self._links = list(dict.fromkeys([self._courier.hub, self._server]))
 
     def run(self) -> Failed | None:
@@ -68,6 +69,11 @@ class WorkerRank(Follower):
 
     def _take_one(self) -> Stop | None:
         worker, courier, tree = self._worker, self._courier, self._tree
+        # The GPU can go on to the next lease while the push for the last one is copied off it.
+        if worker.is_downloading:
+            self._server.wait_until(lambda: not worker.is_downloading or courier.has_come(Lease))
+        if not (worker.is_downloading and courier.has_come(Lease)):
+            worker.send_push()
         caller = self._links[0] if worker.awaits_pull else self._server.wait_until(self._caller)
         if tree and caller is tree.parent:
             answer = worker.handle(unpack(tree.relay(worker.inbox), Order), worker.inbox)

@@ -100,6 +100,12 @@ class Job:
         architecture = self.design.architecture()
         return form(host_backend(), architecture.state_size, architecture.parameter_size)
 
+    def flops_per_sample(self) -> float:
+        """Of the products in training. An utterance counts as one of the mean length."""
+        is_spoken = self.design.schema.kind == "utterances"
+        steps = round(self.train.lengths.mean()) if is_spoken else 1
+        return self.design.architecture().chain.training_flops(steps, with_dx=False)
+
     def pace(self) -> Pace:
         batches, task = self.plan().spans(0)[-1].stop, self.design.schema.task
         return pace_for(self.config, len(self.workers), batches, regresses=task == "regress")

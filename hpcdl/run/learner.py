@@ -1,12 +1,13 @@
 """What a worker works with: its back end, data, trainer and scorer."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 
 import numpy as np
 from msgspec.structs import replace as changed
 
+from hpcdl.backends import choose_precision
 from hpcdl.backends.base import Array, Backend, HostArray
 from hpcdl.data.batchers import BATCHERS
 from hpcdl.easgd.messages import Examples, Lease, Split
@@ -24,6 +25,8 @@ class JobLearner:
     def __init__(self, job: Job, ops: Backend, trains: bool, cleanup: ExitStack) -> None:
         self.ops = ops
         config, pace = job.config, job.pace()
+        # Scores are always computed in float32, so that they do not depend on the hardware.
+        self.precision = choose_precision(config.train.precision if trains else "float32", ops)
         self._lr, self._schedule = pace.lr, changed(config.schedule, warmup=pace.warmup)
         design, schema = job.design, job.design.schema
         self._architecture = design.architecture()
@@ -40,24 +43,31 @@ class JobLearner:
             cleanup.callback(self._batcher.close)
             steps = min(pace.longest_tau, plan.longest_span)
             capacity = Capacity(plan.lanes, plan.steps)
-            self._trainer = Trainer(design, config.optimizer, ops, capacity, steps)
+            self._trainer = Trainer(design, config.optimizer, ops, capacity, steps, self.precision)
             self.state = self._trainer.network.state
 
-    def train(self, lease: Lease, between_steps: Callable[[], None]) -> list[Step]:
+    def train(self, lease: Lease, between_steps: Callable[[], bool]) -> Iterable[Step]:
         sizes, rates, waits = [], [], []
         for done, index in enumerate(range(lease.start, lease.stop)):
-            between_steps()
+            if between_steps() or not done:
+                self._trainer.network.round_parameters()
             # Taken in mid-batch, so that neither the first rate nor the last is 0.
             progress = lease.progress + (done + 0.5) * lease.progress_per_batch
             rates.append(self._lr * rate_factor(self._schedule, progress))
             asked = time.perf_counter()
-            batch = self._batcher.batch(lease.epoch, index)
+            batch = self._batcher.picked(lease.epoch, index)
             waits.append(time.perf_counter() - asked)
             sizes.append(batch.samples)
             self._trainer.step(batch, rates[-1])
+        results = self._trainer.flush()
         if lease.upcoming:
             self._batcher.prefetch(*lease.upcoming)
-        return list(map(Step, sizes, self._trainer.take_losses(), rates, waits))
+
+        def steps() -> Iterator[Step]:
+            losses, seconds = results()
+            yield from map(Step, sizes, losses, rates, waits, [seconds / len(sizes)] * len(sizes))
+
+        return steps()
 
     def private_state(self) -> dict[str, HostArray]:
         """What a worker has beyond the centre. One process needs it to resume bit for bit."""

@@ -3,7 +3,7 @@
 import socket
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 
 from threadpoolctl import threadpool_limits
 
@@ -26,6 +26,13 @@ class Placement(Message, frozen=True):
     hardware_id: str
     threads: int
     notices: list[str]
+    precision: str = "float32"
+
+
+def limit_threads(threads: int) -> AbstractContextManager[object]:
+    host_backend()  # the limit reaches only the libraries that are loaded
+    limits: AbstractContextManager[object] = threadpool_limits(threads)
+    return limits
 
 
 def place_worker(
@@ -39,7 +46,7 @@ def place_worker(
     threads = job.config.train.threads or thread_count(
         cores_on_node[rank], list(cores_on_node.values())
     )
-    cleanup.enter_context(threadpool_limits(threads))
+    cleanup.enter_context(limit_threads(threads))
     ops = open_backend(job.config.train.device, sorted(cores_on_node).index(rank))
     cleanup.callback(ops.close)
     if job.config.train.tf32:
@@ -52,12 +59,8 @@ def place_worker(
             f"the model and its batch do not fit in memory ({error}). "
             "Lower batch.size or the layers' sizes."
         ) from error
-    host = socket.gethostname()
-    return (
-        worker,
-        learner,
-        Placement(rank, host, ops.device, ops.description, ops.hardware_id, threads, ops.notices),
-    )
+    where = rank, socket.gethostname(), ops.device, ops.description, ops.hardware_id
+    return worker, learner, Placement(*where, threads, list(ops.notices), learner.precision)
 
 
 def place_leader(job: Job, rank: int, mailbox: HostArray | None = None) -> Leader:
@@ -72,10 +75,12 @@ def _outbox(job: Job, mailbox: HostArray | None) -> HostArray:
 
 def describe_placements(placements: Sequence[Placement]) -> list[str]:
     """One line for each kind of worker, then one for each thing that the user should know."""
-    kinds = Counter((each.description, each.device, each.threads) for each in placements)
+    kinds = Counter(
+        (each.description, each.device, each.precision, each.threads) for each in placements
+    )
     lines = [
-        f"{count} x {device} ({description}; {threads} thread{'s' * (threads > 1)})"
-        for (description, device, threads), count in kinds.items()
+        f"{count} x {device} ({description}; {precision}; {threads} thread{'s' * (threads > 1)})"
+        for (description, device, precision, threads), count in kinds.items()
     ]
     notices = list(dict.fromkeys(notice for each in placements for notice in each.notices))
     gpu_users = defaultdict(list)

@@ -10,8 +10,6 @@ import time
 from contextlib import ExitStack
 from typing import Any
 
-from threadpoolctl import threadpool_limits
-
 from hpcdl.easgd.messages import Failed
 from hpcdl.easgd.server import Server
 from hpcdl.errors import HpcdlError
@@ -26,7 +24,7 @@ from hpcdl.run.folder import RunFolder
 from hpcdl.run.following import Follower, LeaderRank, WorkerRank
 from hpcdl.run.job import Job, Request
 from hpcdl.run.origin import with_origin
-from hpcdl.run.placement import Placement, place_leader, place_worker
+from hpcdl.run.placement import Placement, limit_threads, place_leader, place_worker
 from hpcdl.run.preparation import prepare
 from hpcdl.run.serving import new_server, serve
 from hpcdl.run.wire import pack, unpack, unpack_all
@@ -41,7 +39,7 @@ def run_rank(request: Request, launch: Launch, quiet: bool) -> dict[str, Any] | 
         return run_alone(request, quiet)
     with ExitStack() as cleanup, world.ending_on_crash():
         if world.rank == 0:
-            cleanup.enter_context(threadpool_limits(1))
+            cleanup.enter_context(limit_threads(1))
             outcome = _lead(world, request, quiet)
         else:
             outcome = _follow(world, cleanup)
@@ -125,7 +123,7 @@ def _place(world: World, job: Job, tree: Tree | None, cleanup: ExitStack) -> tup
     neighbours = world.on_this_node({} if rank in job.teams else {rank: allowed_cores()})
     mailbox = world.link(hub).mailbox
     if rank in job.teams:
-        cleanup.enter_context(threadpool_limits(1))
+        cleanup.enter_context(limit_threads(1))
         return LeaderRank(world, tree, place_leader(job, rank, mailbox)), b""
     cores = {rank: cores for each in neighbours for rank, cores in each.items()}
     worker, _, placement = place_worker(job, rank, cores, cleanup, mailbox)

@@ -9,12 +9,12 @@ from typing import Any
 import msgspec
 
 from hpcdl.easgd.actions import Committed, Lost, Report, Returned
-from hpcdl.easgd.messages import Failed
+from hpcdl.easgd.messages import Failed, Incoming, Push, Scored, replies_in
 from hpcdl.easgd.pace import Pace, shortage
 from hpcdl.easgd.scoring import CentreSnapshot, Evaluated
 from hpcdl.easgd.server import Server
 from hpcdl.errors import Interrupted
-from hpcdl.run.display import Display, confusion_lines, duration, metrics_line, printable
+from hpcdl.run.display import Display, confusion_lines, duration, flop_rate, metrics_line, printable
 from hpcdl.run.folder import RunFolder
 from hpcdl.run.job import Job
 from hpcdl.run.load import Load
@@ -59,6 +59,10 @@ def _crew_line(job: Job, pace: Pace) -> str:
     return ", ".join(filter(None, facts))
 
 
+def _common(values: set[str]) -> str:
+    return values.pop() if len(values) == 1 else "mixed"
+
+
 class Reporter:
     def __init__(
         self, job: Job, placements: Sequence[Placement], folder: RunFolder, display: Display
@@ -68,6 +72,12 @@ class Reporter:
         self._worker_samples: Counter[int] = Counter()
         self._hosts = {each.rank: each.host for each in placements}
         self.load = Load(list(self._hosts))
+        trainers = [each for each in placements if each.rank != job.tester]
+        self._device = _common({each.device for each in trainers})
+        self._precision = _common({each.precision for each in trainers})
+        self._flops_per_sample = job.flops_per_sample()
+        self._gpu_seconds = 0.0
+        self._notices: set[str] = set()
 
     def say(self, *lines: str) -> None:
         for line in lines:
@@ -76,6 +86,7 @@ class Reporter:
 
     def start(self, server: Server) -> None:
         self._epochs = int(server.ledger.epochs_committed)
+        self._earlier_seconds = server.train_seconds
         self._since_event = _Interval(server.train_seconds)
         self._since_line = _Interval(server.train_seconds)
         if server.scoring.best:  # the file may be from after the checkpoint
@@ -124,6 +135,14 @@ class Reporter:
                 self._folder.event("returned", rank=rank)
                 self.say(f"{self._name(rank)} is back. Its late work is dropped, and it goes on.")
 
+    def heard(self, message: Incoming) -> None:
+        self.load.add(message)
+        for reply in replies_in(message):
+            for notice in reply.notices if isinstance(reply, Push | Scored) else ():
+                if notice not in self._notices:
+                    self._notices.add(notice)
+                    self.say(f"Note: on {self._name(reply.rank)}, {notice}")
+
     def _name(self, rank: int) -> str:
         return f"rank {rank} on {self._hosts[rank]}"
 
@@ -138,6 +157,7 @@ class Reporter:
 
     def _committed(self, commit: Committed) -> None:
         self._worker_samples[commit.push.rank] += commit.push.samples
+        self._gpu_seconds += commit.push.gpu_seconds
         recent, whole = self._since_event, self._since_line
         recent.add(commit)
         whole.add(commit)
@@ -167,8 +187,12 @@ class Reporter:
         speed = interval.samples / interval.seconds
         return (
             f"epoch {commit.epochs:.1f}/{epochs}",
-            f"loss {interval.loss:.4f}  {speed:,.0f} samples/s  {duration(left)} left",
+            f"loss {interval.loss:.4f}  {speed:,.0f} samples/s  {self._arithmetic(speed)}  "
+            f"{duration(left)} left",
         )
+
+    def _arithmetic(self, samples_per_second: float) -> str:
+        return f"{flop_rate(samples_per_second * self._flops_per_sample)} {self._precision}"
 
     def _evaluated(self, result: Evaluated) -> None:
         snapshot = result.snapshot
@@ -202,9 +226,10 @@ class Reporter:
             self.say(f"stopped early: {server.scoring.scores_without_gain} scores brought no gain")
         for line in confusion_lines(summary.get("test") or summary.get("valid") or {}):
             self._display.line(line)
+        speed = summary["samples_per_second"]
         self.say(
             f"finished: {server.samples:,} samples in {server.train_seconds:.1f} s "
-            f"({summary['samples_per_second']:,.0f} a second). The run is in {self._folder.path}"
+            f"({speed:,.0f} a second, {self._arithmetic(speed)}). The run is in {self._folder.path}"
         )
         return summary
 
@@ -225,21 +250,25 @@ class Reporter:
         self._folder.save_model(name, model)
 
     def _summarise(self, server: Server, status: str, **more: Any) -> dict[str, Any]:
-        devices = {each.device for each in self._placements if each.rank != self._job.tester}
+        speed = server.samples / max(server.train_seconds, 1e-9)
         summary = {
             "version": VERSION,
             "status": status,
             "workers": len(self._job.workers),
-            "device": devices.pop() if len(devices) == 1 else "mixed",
+            "device": self._device,
+            "precision": self._precision,
             "samples": server.samples,
             "epochs": float(server.ledger.epochs_committed),
             "exchanges": server.exchanges,
             "train_seconds": server.train_seconds,
-            "samples_per_second": server.samples / max(server.train_seconds, 1e-9),
+            "samples_per_second": speed,
+            "flops_per_second": speed * self._flops_per_sample,
             "worker_samples": {str(r): self._worker_samples[r] for r in self._job.workers},
             "lost_ranks": sorted(server.roll.lost),
             **more,
         }
+        if self._device == "cuda" and (seconds := server.train_seconds - self._earlier_seconds):
+            summary["gpu_busy"] = self._gpu_seconds / len(self._job.workers) / seconds
         if best := server.scoring.best:
             summary |= {"best_epoch": best.snapshot.epochs, "valid": best.metrics}
         if status == "finished" and "test" in server.scoring.latest:

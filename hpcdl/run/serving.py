@@ -167,7 +167,7 @@ class _Service:
             message, payload = self._crew.receive()
             with self._trace.handling(message, now) if self._trace else nullcontext():
                 self._perform(server.handle(message, payload, time.monotonic()))
-            self._reporter.load.add(message)
+            self._reporter.heard(message)
 
     def _tick(self) -> None:
         server, seconds = self._server, self._stopwatch.lap()

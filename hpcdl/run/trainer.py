@@ -1,30 +1,29 @@
 """The training step."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from itertools import cycle
-from typing import NamedTuple
 
-from hpcdl.backends.base import Backend, Mirror
-from hpcdl.config import OptimizerSettings
+import numpy as np
+
+from hpcdl.backends.base import Backend
+from hpcdl.config import OptimizerSettings, Precision
 from hpcdl.data.batchers import Batch
+from hpcdl.data.picks import Picks
+from hpcdl.data.scaling import Scaling
 from hpcdl.nn.layers.base import Capacity
 from hpcdl.nn.network import Network
 from hpcdl.nn.optimizer import Optimizer
-from hpcdl.run.inlet import Inlet
+from hpcdl.run.inlet import GatheringInlet, network_rows
 from hpcdl.run.model import Design
-
-STEPS_IN_FLIGHT = 4  # how far the host may run ahead of a GPU
-
-
-class _Staging(NamedTuple):
-    targets: list[Mirror]
-    scalars: Mirror
-    inlet: Inlet
 
 
 class Trainer:
-    """Queues steps without waiting for them. Their losses stay on the device until asked for."""
+    """Queues steps, a few to a launch, without waiting for them.
+
+    Their losses stay on the device until they are asked for, at least every `most_steps`.
+    """
 
     def __init__(
         self,
@@ -33,56 +32,82 @@ class Trainer:
         ops: Backend,
         capacity: Capacity,
         most_steps: int,
+        precision: Precision = "float32",
     ) -> None:
         self._ops, self._settings, self._task = ops, settings, design.task()
-        self.network = network = Network(design.architecture(), ops, capacity)
-        self.optimizer = Optimizer(settings, ops, network.parameters, network.gradients)
-        self._targets = self._task.new_targets(ops, network.output_capacity)
-        self._losses = ops.zeros(self._targets[-1].shape)
-        self._history = ops.zeros((most_steps, len(self._losses)))
-        self._history_mirror = ops.mirror(self._history)
+        architecture, batches = design.architecture(), min(ops.steps_per_replay, most_steps)
+        self.network = network = Network(architecture, ops, capacity, precision, batches)
+        arrays = network.parameters, network.gradients, network.rounded
+        self.optimizer = Optimizer(settings, ops, *arrays)
+        targets = self._task.new_targets(ops, network.output_capacity)
+        scaling_size = max(design.input_scaling.mean.size, *design.schema.shape[-1:], 1)
+        self._inlet = GatheringInlet(network, scaling_size, [self.optimizer.scalars, *targets])
+        self._in_order = Picks.of(np.empty(0), np.arange(capacity.rows), [Scaling.identity()])
+        self._most_losses = len(targets[-1])
+        self._losses = ops.zeros((batches, self._most_losses))
+        self._history = ops.zeros((most_steps, self._most_losses))
+        # One may still be unread while the next steps are taken.
+        self._history_mirrors = cycle([ops.mirror(self._history) for _ in range(2)])
         self._loss_counts: list[int] = []
-        self._stagings = cycle([self._new_staging() for _ in range(STEPS_IN_FLIGHT)])
-        self._replays: dict[int, Callable[[], None]] = {}
+        self._replays: dict[tuple[int, int], Callable[[], None]] = {}
         # On a CPU only the full batch is worth a replay. And a user's layer may compute on the
         # arrays itself, which a replay would leave out.
-        if ops.device == "cpu" and design.architecture().is_built_in:
-            self._add_replay(network.capacity.rows)
-
-    def _add_replay(self, rows: int) -> None:
-        self._replays[rows] = self._ops.replayable(partial(self._step_ops, rows))
-
-    def _new_staging(self) -> _Staging:
-        targets = [self._ops.mirror(each) for each in self._targets]
-        return _Staging(targets, self._ops.mirror(self.optimizer.scalars), Inlet(self.network))
+        if ops.device == "cpu" and architecture.is_built_in:
+            self._add_replay(network.capacity.rows, 1)
 
     def step(self, batch: Batch, rate: float) -> None:
-        staging = next(self._stagings)
-        rows = staging.inlet.send(batch)
-        staging.scalars.wait()  # it is uploaded last, so the targets' memory is free as well
-        self._task.encode(batch, [mirror.host for mirror in staging.targets])
-        staging.scalars.host[:] = self.optimizer.next_scalars(rate)
-        for mirror in *staging.targets, staging.scalars:
-            mirror.upload()
-        if rows not in self._replays and self._ops.device == "cuda":
-            self._add_replay(rows)
-        self._replays.get(rows, partial(self._step_ops, rows))()
-        done = len(self._loss_counts)
-        self._ops.copy(self._history[done : done + 1], self._losses)
-        self._loss_counts.append(min(rows, len(self._losses)))
+        picks, rows = batch.x, network_rows(self.network, batch)
+        if not isinstance(picks, Picks):
+            pool = np.ascontiguousarray(picks, np.float32).view()  # a view counts as a new pool
+            picks = replace(self._in_order, pool=pool, table=self._in_order.table[: len(pool)])
+        if not self._inlet.admits(picks, rows):
+            self._launch()
+        scalars, *targets = self._inlet.add(batch, picks, rows)
+        scalars[:] = self.optimizer.next_scalars(rate)
+        self._task.encode(batch, targets)
+        if self._inlet.count == self._inlet.batches:
+            self._launch()
+
+    def flush(self) -> Callable[[], tuple[list[float], float]]:
+        """Queues all steps so far. The function waits, and gives their losses and a GPU's time."""
+        if self._inlet.count:
+            self._launch()
+        mirror, counts, self._loss_counts = next(self._history_mirrors), self._loss_counts, []
+        seconds = self._ops.replay_seconds()
+        mirror.download()
+
+        def results() -> tuple[list[float], float]:
+            mirror.wait()
+            steps = zip(mirror.host, counts, strict=False)
+            return [float(losses[:count].sum()) for losses, count in steps], seconds()
+
+        return results
 
     def take_losses(self) -> list[float]:
         """Waits for the steps since the last call, and gives each one's loss."""
-        history, counts, self._loss_counts = self._history_mirror.read(), self._loss_counts, []
-        return [float(losses[:count].sum()) for losses, count in zip(history, counts, strict=False)]
+        return self.flush()()[0]
 
-    def _step_ops(self, rows: int) -> None:
+    def _launch(self) -> None:
+        rows, count, done = self._inlet.rows, self._inlet.count, len(self._loss_counts)
+        if (rows, count) not in self._replays and self._ops.device == "cuda":
+            self._add_replay(rows, count)
+        self._inlet.send()
+        self._replays.get((rows, count), partial(self._steps, rows, count))()
+        self._ops.copy(self._history[done : done + count], self._losses[:count])
+        self._loss_counts += [min(rows, self._most_losses)] * count
+
+    def _add_replay(self, rows: int, count: int) -> None:
+        self._replays[rows, count] = self._ops.replayable(partial(self._steps, rows, count))
+
+    def _steps(self, rows: int, count: int) -> None:
         network = self.network
         # The deltas are of the batch's mean loss, and the limit is on one sample's.
-        limit = self._settings.clip_delta / min(rows, len(self._losses))
-        batch = network.input_pass(rows, training=True, delta_limit=limit)
-        result = network.forward(batch)
-        outputs, delta = network.outputs[: result.rows], network.output_delta[: result.rows]
-        self._task.loss(self._ops, outputs, result, self._targets, self._losses, delta)
-        network.backward(batch)
-        self.optimizer.step()
+        limit = self._settings.clip_delta / min(rows, self._most_losses)
+        for index, (control, scalars, *targets) in enumerate(self._inlet.slots[:count]):
+            batch = network.input_pass(rows, True, limit, control)
+            result = network.forward(batch, index)
+            outputs, delta = network.outputs[: result.rows], network.output_delta[: result.rows]
+            losses = self._losses[index : index + 1].reshape(-1)
+            self._task.loss(self._ops, outputs, result, targets, losses, delta)
+            network.backward(batch, index)
+            self.optimizer.step(scalars)

@@ -43,6 +43,7 @@ FREE_KEYS = (
     "faults.",
     "slurm.",
     "train.device",
+    "train.precision",
     "train.repeatable",
     "train.tensorboard",
     "train.threads",

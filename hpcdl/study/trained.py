@@ -1,6 +1,7 @@
 """`hpcdl.load`: a trained model that evaluates and predicts, with no MPI."""
 
 import tempfile
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -72,13 +73,20 @@ class TrainedModel:
         with self._checked(Path(path), labelled=True) as dataset:
             scorer = self._scorer_for(dataset)
             tallies = (scorer.score(dataset, *piece)[0] for piece in _pieces(scorer, dataset))
-            return self.task.metrics(np.asarray(sum(tallies)))
+            metrics = self.task.metrics(np.asarray(sum(tallies)))
+        self._warn_of_fallbacks()
+        return metrics
 
     def pieces(self, dataset: Dataset) -> Iterator[tuple[Dataset, Any]]:
         """A few items at a time, with their outputs. The dataset must be conformed to `schema`."""
         scorer = self._scorer_for(dataset)
         for start, stop in _pieces(scorer, dataset):
             yield dataset.select(np.arange(start, stop)), scorer.outputs(dataset, start, stop)
+        self._warn_of_fallbacks()
+
+    def _warn_of_fallbacks(self) -> None:
+        while self._ops.device == "cuda" and self._ops.notices:
+            warnings.warn(self._ops.notices.pop(0), stacklevel=3)
 
     def _outputs(self, dataset: Dataset) -> Iterator[Any]:
         return (outputs for _, outputs in self.pieces(dataset))

@@ -1,130 +1,175 @@
-// Batch normalisation of each column, fused with the activation: two passes each way.
-// Rows of padding are never read, and come out as 0.
-#include "common.h"
+// Batch normalisation of each channel, fused with the activation and, given `choices`, with max
+// pooling: two passes each way. Padding is never read, and comes out as 0.
+#include "columns.h"
 
-// `width` columns of a matrix whose rows are `stride` apart.
 typedef struct {
-    int rows, width;
-    long stride;
+    Window w;
     const int *lengths;
     int lanes, repeat;
-} Tile;
+} Layout;
 
-INLINE int has_row(Tile tile, int row) { return is_real(row, tile.lengths, tile.lanes, tile.repeat); }
+// A few cells, which stay in the cache while their channels are walked a vector at a time.
+typedef struct {
+    int count;
+    Cell cells[GROUP];
+} Group;
+
+INLINE int fill_group(Group *group, Layout l, int first, int slice) {
+    group->count = smaller(GROUP, slice_start(slice + 1, cell_count(l.w)) - first);
+    for (int i = 0; i < group->count; i++)
+        group->cells[i] = cell_at(first + i, l.w, l.lengths, l.lanes, l.repeat);
+    return group->count > 0;
+}
+
+#define FOR_SLICES(l)                                                        \
+    PARALLEL_FOR((long)l.w.images * l.w.height * l.w.width * l.w.channels) \
+    for (int slice = 0; slice < slice_count(cell_count(l.w)); slice++)
+
+// Over a slice's groups, and in each over the channels from `c` on, of which `n` are left.
+#define FOR_VECTORS(l)                                                                            \
+    Group group;                                                                                  \
+    for (int first = slice_start(slice, cell_count(l.w)); fill_group(&group, l, first, slice); first += GROUP) \
+        for (int c = 0, n = l.w.channels; n > 0; c += LANES, n -= LANES)
+
+#define FOR_CELLS for (const Cell *cell = group.cells; cell < group.cells + group.count; cell++)
+
+// Over a cell's inputs, each at `at` in the array and at `place` in the window.
+#define FOR_PLACES(l)                                                                          \
+    for (long line = 0, place = 0, height = cell->height, width = cell->width; line < height; line++) \
+        for (long at = (cell->in + line * l.w.width) * l.w.channels + c, end = place + width;  \
+             place < end; place++, at += l.w.channels)
+
+INLINE double real_inputs(Layout l) {
+    return (double)real_rows(l.w.images, l.lengths, l.lanes, l.repeat) * l.w.height * l.w.width;
+}
 
 // Sums are taken about a row of the data, so a large mean does not cancel the variance.
-INLINE void moments(const float *restrict x, float *restrict mean, float *restrict variance,
-                    Tile tile, int count) {
-    const float *origin = x + first_real_row(tile.lengths, tile.lanes, tile.repeat) * tile.stride;
-    double total[COLUMN_TILE] = {0}, total_squares[COLUMN_TILE] = {0};
-    for (int first = 0; first < tile.rows; first += ROW_BLOCK) {
-        float sum[COLUMN_TILE] = {0}, squares[COLUMN_TILE] = {0};
-        for (int r = first; r < smaller(first + ROW_BLOCK, tile.rows); r++) {
-            if (!has_row(tile, r)) continue;
-            for (int c = 0; c < tile.width; c++) {
-                float offset = x[r * tile.stride + c] - origin[c];
-                sum[c] += offset;
-                squares[c] += offset * offset;
-            }
+static void sum_moments(const real *x, const real *origin, double *sums, Layout l, int slice) {
+    clear_slice(sums, slice, l.w.channels);
+    FOR_VECTORS(l) {
+        Floats centre = load(origin + c, n), sum = {0}, squares = {0};
+        FOR_CELLS if (cell->is_real) FOR_PLACES(l) {
+            Floats offset = load(x + at, n) - centre;
+            sum += offset;
+            squares += offset * offset;
         }
-        for (int c = 0; c < tile.width; c++) total[c] += sum[c], total_squares[c] += squares[c];
-    }
-    for (int c = 0; c < tile.width; c++) {
-        double offset = total[c] / count, spread = total_squares[c] / count - offset * offset;
-        mean[c] = origin[c] + offset;
-        variance[c] = spread < 0 ? 0 : spread;
+        add_lanes(slice_sums(sums, slice, 0, l.w.channels) + c, sum);
+        add_lanes(slice_sums(sums, slice, 1, l.w.channels) + c, squares);
     }
 }
 
-INLINE void normalise(int activation, const float *restrict x, float *restrict y,
-                      const float *restrict mean, const float *restrict gain,
-                      const float *restrict shift, Tile tile) {
-    for (int r = 0; r < tile.rows; r++, x += tile.stride, y += tile.stride)
-        if (has_row(tile, r))
-            for (int c = 0; c < tile.width; c++)
-                y[c] = activate(activation, (x[c] - mean[c]) * gain[c] + shift[c]);
-        else
-            memset(y, 0, tile.width * sizeof(float));
+INLINE void normalise(int activation, const real *x, real *y, int *choices, const float *scale,
+                      const float *shift, const float *mean, const float *inverse_deviation,
+                      Layout l, int slice) {
+    FOR_VECTORS(l) {
+        Floats centre = load_floats(mean + c, n), offset = load_floats(shift + c, n);
+        Floats gain = load_floats(scale + c, n) * load_floats(inverse_deviation + c, n);
+        FOR_CELLS if (cell->out >= 0) {
+            Floats best = all(cell->is_real ? -INFINITY : 0.f);
+            Ints choice = {0};
+            if (cell->is_real) FOR_PLACES(l) {
+                Floats value = activated(activation, (load(x + at, n) - centre) * gain + offset);
+                keep_larger(&best, &choice, rounded(value), place);
+            }
+            store(y + cell->out * l.w.channels + c, best, n);
+            if (choices) store_floats(choices + cell->out * l.w.channels + c, (Floats)choice, n);
+        }
+    }
 }
 
-KERNEL void batchnorm_forward(const float *x, float *y, const float *scale, const float *shift,
-                              float *running_mean, float *running_variance, float *mean,
-                              float *inverse_deviation, const int *lengths, int lanes, int repeat,
-                              int rows, int columns, int activation, int training, float momentum,
-                              float epsilon) {
-    int count = real_rows(rows, lengths, lanes, repeat);
-    for (int first = 0; first < columns; first += COLUMN_TILE) {
-        Tile tile = {rows, smaller(COLUMN_TILE, columns - first), columns, lengths, lanes, repeat};
-        float variance[COLUMN_TILE], gain[COLUMN_TILE];
+KERNEL void batchnorm_forward(const real *x, real *y, int *choices, const float *scale,
+                              const float *shift, float *running_mean, float *running_variance,
+                              float *mean, float *inverse_deviation, double *sums,
+                              const int *lengths, int lanes, int repeat, Window w, int activation,
+                              int training, float momentum, float epsilon) {
+    Layout l = {w, lengths, lanes, repeat};
+    const real *origin = x + first_real_row(lengths, lanes, repeat) * w.height * w.width * w.channels;
+    if (training) {
+        FOR_SLICES(l) sum_moments(x, origin, sums, l, slice);
+        add_slices(sums, slice_count(cell_count(w)), w.channels);
+    }
+    double count = real_inputs(l), share = 1 / count, unbias = count / (count - 1);
+    const double *squares = slice_sums(sums, 0, 1, w.channels);
+#pragma omp simd
+    for (int c = 0; c < w.channels; c++) {
+        float centre = running_mean[c], variance = running_variance[c];
         if (training) {
-            moments(x + first, mean + first, variance, tile, count);
-        } else {
-            memcpy(mean + first, running_mean + first, tile.width * sizeof(float));
-            memcpy(variance, running_variance + first, tile.width * sizeof(float));
+            double offset = sums[c] * share, spread = squares[c] * share - offset * offset;
+            centre = widened(origin[c]) + offset;
+            variance = spread < 0 ? 0 : spread;
         }
-        if (training && count > 1)
-            for (int i = 0, c = first; i < tile.width; i++, c++) {
-                float unbiased = variance[i] * count / (count - 1);
-                running_mean[c] += momentum * (mean[c] - running_mean[c]);
-                running_variance[c] += momentum * (unbiased - running_variance[c]);
+        if (training && count > 1) {
+            running_mean[c] += momentum * (centre - running_mean[c]);
+            running_variance[c] += momentum * (variance * unbias - running_variance[c]);
+        }
+        mean[c] = centre;
+        inverse_deviation[c] = 1.f / sqrtf(variance + epsilon);
+    }
+    FOR_SLICES(l)
+        WITH_ACTIVATION(activation, normalise, x, y, choices, scale, shift, mean, inverse_deviation, l, slice)
+}
+
+INLINE Ints choices_at(const int *choices, long at, int count) {
+    return choices ? (Ints)load_floats(choices + at, count) : (Ints){0};
+}
+
+// Takes dy back through the activation, and sums it alone and times the centred input.
+INLINE void sum_deltas(int activation, real *dy, const real *x, const real *y, const int *choices,
+                       const float *mean, double *sums, Layout l, int slice) {
+    clear_slice(sums, slice, l.w.channels);
+    FOR_VECTORS(l) {
+        Floats centre = load_floats(mean + c, n), sum = {0}, products = {0};
+        FOR_CELLS if (cell->is_real && cell->out >= 0) {
+            long out = cell->out * l.w.channels + c;
+            Floats through = rounded(load(dy + out, n) * slopes(activation, load(y + out, n))), chosen = {0};
+            Ints choice = choices_at(choices, out, n);
+            FOR_PLACES(l) chosen = choose(choice == (int)place, load(x + at, n), chosen);
+            store(dy + out, through, n);
+            sum += through;
+            products += through * (chosen - centre);
+        }
+        add_lanes(slice_sums(sums, slice, 0, l.w.channels) + c, sum);
+        add_lanes(slice_sums(sums, slice, 1, l.w.channels) + c, products);
+    }
+}
+
+static void input_deltas(real *dx, const real *dy, const real *x, const int *choices,
+                         const float *scale, const float *mean, const float *inverse_deviation,
+                         const float *scale_gradient, const float *shift_gradient, Layout l, int slice) {
+    float share = 1 / real_inputs(l);
+    FOR_VECTORS(l) {
+        Floats centre = load_floats(mean + c, n), inverse = load_floats(inverse_deviation + c, n);
+        Floats gain = load_floats(scale + c, n) * inverse;
+        Floats average = load_floats(shift_gradient + c, n) * share;
+        Floats trend = load_floats(scale_gradient + c, n) * inverse * share;
+        FOR_CELLS {
+            if (!cell->is_real) {
+                FOR_PLACES(l) store(dx + at, all(0.f), n);
+                continue;
             }
-        for (int i = 0, c = first; i < tile.width; i++, c++) {
-            inverse_deviation[c] = 1.f / sqrtf(variance[i] + epsilon);
-            gain[i] = scale[c] * inverse_deviation[c];
-        }
-        WITH_ACTIVATION(activation, normalise, x + first, y + first, mean + first, gain,
-                        shift + first, tile)
-    }
-}
-
-// Takes delta back through the activation, and sums it alone and times the centred input.
-INLINE void delta_sums(int activation, float *restrict delta, const float *restrict x,
-                       const float *restrict y, const float *restrict mean,
-                       double *restrict total, double *restrict total_products, Tile tile) {
-    for (int first = 0; first < tile.rows; first += ROW_BLOCK) {
-        float sum[COLUMN_TILE] = {0}, products[COLUMN_TILE] = {0};
-        for (int r = first; r < smaller(first + ROW_BLOCK, tile.rows); r++) {
-            if (!has_row(tile, r)) continue;
-            for (int c = 0; c < tile.width; c++) {
-                long at = r * tile.stride + c;
-                delta[at] *= slope(activation, y[at]);
-                sum[c] += delta[at];
-                products[c] += delta[at] * (x[at] - mean[c]);
+            long out = cell->out * l.w.channels + c;
+            Floats through = cell->out < 0 ? all(0.f) : load(dy + out, n);
+            Ints choice = choices_at(cell->out < 0 ? NULL : choices, out, n);
+            FOR_PLACES(l) {
+                Floats own = choose(choice == (int)place, through, all(0.f));
+                store(dx + at, gain * (own - average - (load(x + at, n) - centre) * trend), n);
             }
         }
-        for (int c = 0; c < tile.width; c++) total[c] += sum[c], total_products[c] += products[c];
     }
 }
 
-INLINE void input_delta(float *restrict delta, const float *restrict x, const float *restrict mean,
-                        const float *restrict gain, const float *restrict average,
-                        const float *restrict trend, Tile tile) {
-    for (int r = 0; r < tile.rows; r++, delta += tile.stride, x += tile.stride)
-        if (has_row(tile, r))
-            for (int c = 0; c < tile.width; c++)
-                delta[c] = gain[c] * (delta[c] - average[c] - (x[c] - mean[c]) * trend[c]);
-        else
-            memset(delta, 0, tile.width * sizeof(float));
-}
-
-KERNEL void batchnorm_backward(float *delta, const float *x, const float *y, const float *scale,
-                               const float *mean, const float *inverse_deviation,
-                               float *scale_gradient, float *shift_gradient, const int *lengths,
-                               int lanes, int repeat, int rows, int columns, int activation) {
-    int count = real_rows(rows, lengths, lanes, repeat);
-    for (int first = 0; first < columns; first += COLUMN_TILE) {
-        Tile tile = {rows, smaller(COLUMN_TILE, columns - first), columns, lengths, lanes, repeat};
-        double total[COLUMN_TILE] = {0}, total_products[COLUMN_TILE] = {0};
-        WITH_ACTIVATION(activation, delta_sums, delta + first, x + first, y + first, mean + first,
-                        total, total_products, tile)
-        float gain[COLUMN_TILE], average[COLUMN_TILE], trend[COLUMN_TILE];
-        for (int i = 0, c = first; i < tile.width; i++, c++) {
-            shift_gradient[c] = total[i];
-            scale_gradient[c] = total_products[i] * inverse_deviation[c];
-            gain[i] = scale[c] * inverse_deviation[c];
-            average[i] = shift_gradient[c] / count;
-            trend[i] = scale_gradient[c] * inverse_deviation[c] / count;
-        }
-        input_delta(delta + first, x + first, mean + first, gain, average, trend, tile);
+// `dx` may be `x` or, without pooling, `dy`.
+KERNEL void batchnorm_backward(real *dx, real *dy, const real *x, const real *y, const int *choices,
+                               const float *scale, const float *mean, const float *inverse_deviation,
+                               float *scale_gradient, float *shift_gradient, double *sums,
+                               const int *lengths, int lanes, int repeat, Window w, int activation) {
+    Layout l = {w, lengths, lanes, repeat};
+    FOR_SLICES(l) WITH_ACTIVATION(activation, sum_deltas, dy, x, y, choices, mean, sums, l, slice)
+    add_slices(sums, slice_count(cell_count(w)), w.channels);
+    for (int c = 0; c < w.channels; c++) {
+        shift_gradient[c] = sums[c];
+        scale_gradient[c] = slice_sums(sums, 0, 1, w.channels)[c] * inverse_deviation[c];
     }
+    FOR_SLICES(l)
+        input_deltas(dx, dy, x, choices, scale, mean, inverse_deviation, scale_gradient, shift_gradient, l, slice);
 }

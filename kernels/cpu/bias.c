@@ -1,27 +1,38 @@
 // A bias per column and an activation, in one pass each way.
-#include "common.h"
+#include "columns.h"
 
-INLINE void forward(int activation, float *restrict y, const float *restrict bias, int rows,
-                    int columns) {
-    for (int r = 0; r < rows; r++, y += columns)
-        for (int c = 0; c < columns; c++) y[c] = activate(activation, y[c] + bias[c]);
+INLINE void forward(int activation, real *row, const float *bias, int columns) {
+    for (int c = 0, n = columns; n > 0; c += LANES, n -= LANES)
+        store(row + c, activated(activation, load(row + c, n) + load_floats(bias + c, n)), n);
 }
 
-KERNEL void bias_forward(float *y, const float *bias, int rows, int columns, int activation) {
-    WITH_ACTIVATION(activation, forward, y, bias, rows, columns)
+KERNEL void bias_forward(real *y, const float *bias, int rows, int columns, int activation) {
+    PARALLEL_FOR((long)rows * columns)
+    for (long r = 0; r < rows; r++) WITH_ACTIVATION(activation, forward, y + r * columns, bias, columns)
 }
 
-INLINE void backward(int activation, float *restrict delta, const float *restrict y,
-                     float *restrict bias_gradient, int rows, int columns) {
-    memset(bias_gradient, 0, columns * sizeof(float));
-    for (int r = 0; r < rows; r++, delta += columns, y += columns)
-        for (int c = 0; c < columns; c++) {
-            delta[c] *= slope(activation, y[c]);
-            bias_gradient[c] += delta[c];
+INLINE void backward(int activation, real *delta, const real *y, double *sums, long first, long end,
+                     int columns) {
+    for (; first < end; first += GROUP)
+        for (int c = 0, n = columns; n > 0; c += LANES, n -= LANES) {
+            Floats sum = {0};
+            for (long r = first, at = r * columns + c; r < smaller(first + GROUP, end); r++, at += columns) {
+                Floats through = rounded(load(delta + at, n) * slopes(activation, load(y + at, n)));
+                if (activation != LINEAR) store(delta + at, through, n);
+                sum += through;
+            }
+            add_lanes(sums + c, sum);
         }
 }
 
-KERNEL void bias_backward(float *delta, const float *y, float *bias_gradient, int rows,
+KERNEL void bias_backward(real *delta, const real *y, float *bias_gradient, double *sums, int rows,
                           int columns, int activation) {
-    WITH_ACTIVATION(activation, backward, delta, y, bias_gradient, rows, columns)
+    PARALLEL_FOR((long)rows * columns)
+    for (int slice = 0; slice < slice_count(rows); slice++) {
+        clear_slice(sums, slice, columns);
+        WITH_ACTIVATION(activation, backward, delta, y, slice_sums(sums, slice, 0, columns),
+                        slice_start(slice, rows), slice_start(slice + 1, rows), columns)
+    }
+    add_slices(sums, slice_count(rows), columns);
+    for (int c = 0; c < columns; c++) bias_gradient[c] = sums[c];
 }

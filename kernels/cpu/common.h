@@ -1,5 +1,6 @@
-// Shared by the CPU kernels. They are plain loops that the compiler vectorises; setup.py builds
-// them once per instruction set. Matrices are row-major, and no kernel allocates.
+// Shared by the CPU kernels, which setup.py builds for each instruction set and precision.
+// Matrices are row-major, and no kernel allocates. Work is cut up so that a result has the same
+// bits on any number of threads.
 #pragma once
 #include <math.h>
 #include <stdint.h>
@@ -10,17 +11,23 @@
 #define INLINE static inline __attribute__((always_inline))
 
 #include "../shared.h"
+#include "simd.h"
 
-// Column sums work on COLUMN_TILE columns at a time, so that their accumulators fit the stack.
-// They add ROW_BLOCK rows in float and the blocks in double: fast, yet exact on tall matrices.
-enum { COLUMN_TILE = 512, ROW_BLOCK = 128 };
+// Shares out the loop that follows, unless waking threads would cost more than its `elements`.
+enum { LEAST_SHARED_WORK = 1 << 15 };
+#define PRAGMA(text) _Pragma(#text)
+#define PARALLEL_FOR(elements) \
+    PRAGMA(omp parallel for schedule(static) if ((elements) >= LEAST_SHARED_WORK))
 
-INLINE int smaller(int a, int b) { return a < b ? a : b; }
+INLINE long smaller(long a, long b) { return a < b ? a : b; }
+INLINE long larger(long a, long b) { return a > b ? a : b; }
+INLINE long pieces(long count, long size) { return (count + size - 1) / size; }
 
-// c = a b + kept c, with either factor transposed first. From blas.c.
-enum { PLAIN, TRANSPOSED };
-void multiply(const float *a, int a_form, const float *b, int b_form, float *c, int rows,
-              int columns, int inner, float kept);
+// Walks a flat buffer in stretches, which stay in the L1 cache, and then over one of those.
+enum { STRETCH = 2048 };
+#define FOR_STRETCHES(count) PARALLEL_FOR(count) for (long first = 0; first < count; first += STRETCH)
+#define FOR_EACH(i, count) \
+    _Pragma("omp simd") for (long i = first; i < smaller(first + STRETCH, count); i++)
 
 // expf to 2e-7, in a form that vectorises: e^x = 2^n e^r with |r| <= ln(2) / 2.
 INLINE float vector_exp(float x) {
@@ -67,14 +74,34 @@ INLINE float vector_tanh(float x) {
     return square < 0.01f ? near_zero : elsewhere;
 }
 
-INLINE float activate(int activation, float x) {
+INLINE Floats activated(int activation, Floats x) {
+    if (activation == RELU) return choose(x < 0.f, all(0.f), x);
+    if (activation == LEAKY) return choose(x < 0.f, 0.1f * x, x);
+    if (activation == LINEAR) return x;
+    float lanes[LANES];
+    memcpy(lanes, &x, sizeof x);
+#pragma omp simd
+    for (int i = 0; i < LANES; i++)
+        lanes[i] = activation == TANH ? vector_tanh(lanes[i]) : vector_logistic(lanes[i]);
+    return load_floats(lanes, LANES);
+}
+
+// `slope`, for a vector.
+INLINE Floats slopes(int activation, Floats y) {
     switch (activation) {
-        case RELU: return x < 0.f ? 0.f : x;
-        case LEAKY: return x < 0.f ? 0.1f * x : x;
-        case TANH: return vector_tanh(x);
-        case LOGISTIC: return vector_logistic(x);
-        default: return x;
+        case RELU: return choose(y > 0.f, all(1.f), all(0.f));
+        case LEAKY: return choose(y > 0.f, all(1.f), all(0.1f));
+        case TANH: return 1.f - y * y;
+        case LOGISTIC: return y * (1.f - y);
+        default: return all(1.f);
     }
+}
+
+// One step of max pooling. The first maximum wins, and so does NaN.
+INLINE void keep_larger(Floats *best, Ints *choice, Floats value, int place) {
+    Ints wins = (value > *best) | (value != value);
+    *best = choose(wins, value, *best);
+    *choice = (wins & place) | (~wins & *choice);
 }
 
 // Calls an INLINE function with the activation as a constant, which takes the switch out of its

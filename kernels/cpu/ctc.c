@@ -1,5 +1,5 @@
-// CTC loss in log space, a lane at a time. `paths` is [forward, backward][step][state]: the log
-// probability of all paths up to, or on from, each state, its own class included.
+// CTC loss in log space, a lane at a time. `paths` is [lane][forward, backward][step][state]:
+// the log probability of all paths up to, or on from, each state, its own class included.
 #include "common.h"
 
 INLINE float log_sum(float a, float b, float c) {
@@ -44,31 +44,38 @@ static void walk(int backward, const float *log_probabilities, long row_stride, 
     }
 }
 
+static float lane_loss(const float *scores, const int *labels, int label_count, int length,
+                       float weight, float *delta, float *paths, int steps, long row_stride,
+                       int classes) {
+    int states = 2 * label_count + 1;
+    float *forward = paths, *backward = paths + (long)steps * states, total = LOG_ZERO;
+    for (long t = 0; t < length; t++)
+        log_softmax(scores + t * row_stride, delta + t * row_stride, classes);
+    walk(0, delta, row_stride, labels, length, states, forward);
+    walk(1, delta, row_stride, labels, length, states, backward);
+    if (length) total = log_sum(backward[0], states > 1 ? backward[1] : LOG_ZERO, LOG_ZERO);
+    if (total < LOG_ZERO / 2) length = 0;  // no path spells the labels
+
+    for (long t = 0; t < length; t++, forward += states, backward += states) {
+        float *row = delta + t * row_stride;
+        // `forward` becomes the share of all paths that pass through each state.
+        for (int s = 0; s < states; s++) forward[s] += backward[s] - row[state_class(labels, s)] - total;
+        for (int s = 0; s < states; s++) forward[s] = weight * probability(forward[s]);
+        for (int c = 0; c < classes; c++) row[c] = weight * probability(row[c]);
+        for (int s = 0; s < states; s++) row[state_class(labels, s)] -= forward[s];
+    }
+    for (long t = length; t < steps; t++) memset(delta + t * row_stride, 0, classes * sizeof(float));
+    return length ? -weight * total : 0.f;
+}
+
 KERNEL void ctc_loss(const float *scores, const int *labels, const int *label_counts,
                      const int *lengths, const float *weights, float *losses, float *delta,
                      float *paths, int steps, int lanes, int classes, int most_labels) {
-    long row_stride = (long)lanes * classes;
-    for (int lane = 0; lane < lanes; lane++, scores += classes, delta += classes, labels += most_labels) {
-        int length = lengths[lane], states = 2 * label_counts[lane] + 1;
-        float *forward = paths, *backward = paths + (long)steps * states, total = LOG_ZERO;
-        for (long t = 0; t < length; t++)
-            log_softmax(scores + t * row_stride, delta + t * row_stride, classes);
-        walk(0, delta, row_stride, labels, length, states, forward);
-        walk(1, delta, row_stride, labels, length, states, backward);
-        if (length) total = log_sum(backward[0], states > 1 ? backward[1] : LOG_ZERO, LOG_ZERO);
-        if (total < LOG_ZERO / 2) length = 0;  // no path spells the labels
-        losses[lane] = length ? -weights[lane] * total : 0.f;
-
-        for (long t = 0; t < length; t++, forward += states, backward += states) {
-            float *row = delta + t * row_stride, weight = weights[lane];
-            // `forward` becomes the share of all paths that pass through each state.
-            for (int s = 0; s < states; s++)
-                forward[s] += backward[s] - row[state_class(labels, s)] - total;
-            for (int s = 0; s < states; s++) forward[s] = weight * probability(forward[s]);
-            for (int c = 0; c < classes; c++) row[c] = weight * probability(row[c]);
-            for (int s = 0; s < states; s++) row[state_class(labels, s)] -= forward[s];
-        }
-        for (long t = length; t < steps; t++)
-            memset(delta + t * row_stride, 0, classes * sizeof(float));
-    }
+    long row_stride = (long)lanes * classes, lane_room = 2L * steps * (2 * most_labels + 1);
+    PARALLEL_FOR(steps * (row_stride + 8L * lanes * most_labels))
+    for (long lane = 0; lane < lanes; lane++)
+        losses[lane] = lane_loss(scores + lane * classes, labels + lane * most_labels,
+                                 label_counts[lane], lengths[lane], weights[lane],
+                                 delta + lane * classes, paths + lane * lane_room, steps, row_stride,
+                                 classes);
 }

@@ -11,3 +11,13 @@ KERNEL int vector_level(void) {
 #endif
     return 0;
 }
+
+// 2 if it multiplies bfloat16 faster than float32, 1 if it only has the instruction, otherwise 0.
+// On Intel's processors that instruction is slower than widening to float32 first.
+KERNEL int bfloat16_level(void) {
+#if defined __x86_64__ && (__GNUC__ >= 10 || __clang_major__ >= 9)
+    if (vector_level() == 2 && __builtin_cpu_supports("avx512bf16"))
+        return __builtin_cpu_is("intel") ? 1 : 2;
+#endif
+    return 0;
+}

@@ -1,15 +1,15 @@
-// Batch normalisation of each column, fused with the activation. Each way is three launches:
+// Batch normalisation of each column, and the activation, in plain form. Each way is three launches:
 // partial sums, a result per column, and a pass over the elements. Rows of padding are never
 // read, and come out as 0.
 #include "common.cuh"
 
 // A ColumnWalk. Sums are taken about a row of the data, so a large mean does not cancel the
 // variance.
-KERNEL void batchnorm_moment_sums(const float *x, float *sums, float *square_sums,
+KERNEL void batchnorm_moment_sums(const real *x, float *sums, float *square_sums,
                                   const int *lengths, int lanes, int repeat, int rows, int columns,
                                   int slices) {
     ColumnWalk walk(slices);
-    const float *origin = x + first_real_row(lengths, lanes, repeat) * columns;
+    const real *origin = x + first_real_row(lengths, lanes, repeat) * columns;
     float sum = 0.f, squares = 0.f;
     for (long r = walk.first_row; r < rows && walk.column < columns; r += walk.row_step) {
         if (!is_real(r, lengths, lanes, repeat)) continue;
@@ -22,7 +22,7 @@ KERNEL void batchnorm_moment_sums(const float *x, float *sums, float *square_sum
 }
 
 // One thread per column.
-KERNEL void batchnorm_statistics(const float *x, const float *sums, const float *square_sums,
+KERNEL void batchnorm_statistics(const real *x, const float *sums, const float *square_sums,
                                  float *running_mean, float *running_variance, float *mean,
                                  float *inverse_deviation, const int *lengths, int lanes,
                                  int repeat, int rows, int columns, int slices, int training,
@@ -47,7 +47,7 @@ KERNEL void batchnorm_statistics(const float *x, const float *sums, const float 
 }
 
 // One thread per element.
-KERNEL void batchnorm_normalise(const float *x, float *y, const float *scale, const float *shift,
+KERNEL void batchnorm_normalise(const real *x, real *y, const float *scale, const float *shift,
                                 const float *mean, const float *inverse_deviation,
                                 const int *lengths, int lanes, int repeat, int rows, int columns,
                                 int activation) {
@@ -62,7 +62,7 @@ KERNEL void batchnorm_normalise(const float *x, float *y, const float *scale, co
 
 // A ColumnWalk that takes delta back through the activation, and sums it alone and times the
 // centred input.
-KERNEL void batchnorm_delta_sums(float *delta, const float *x, const float *y, const float *mean,
+KERNEL void batchnorm_delta_sums(real *delta, const real *x, const real *y, const float *mean,
                                  float *sums, float *product_sums, const int *lengths, int lanes,
                                  int repeat, int rows, int columns, int slices, int activation) {
     ColumnWalk walk(slices);
@@ -70,7 +70,7 @@ KERNEL void batchnorm_delta_sums(float *delta, const float *x, const float *y, c
     for (long r = walk.first_row; r < rows && walk.column < columns; r += walk.row_step) {
         if (!is_real(r, lengths, lanes, repeat)) continue;
         long at = r * columns + walk.column;
-        float through = delta[at] * slope(activation, y[at]);
+        float through = rounded(delta[at] * slope(activation, y[at]));
         delta[at] = through;
         sum += through;
         products += through * (x[at] - mean[walk.column]);
@@ -92,7 +92,7 @@ KERNEL void batchnorm_gradients(float *sums, float *product_sums, const float *i
 }
 
 // One thread per element.
-KERNEL void batchnorm_input_delta(float *delta, const float *x, const float *scale,
+KERNEL void batchnorm_input_delta(real *delta, const real *x, const float *scale,
                                   const float *mean, const float *inverse_deviation,
                                   const float *average, const float *trend, const int *lengths,
                                   int lanes, int repeat, int rows, int columns) {

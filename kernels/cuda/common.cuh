@@ -6,7 +6,36 @@
 #define KERNEL extern "C" __global__
 #define INLINE __device__ inline
 
+#ifndef INFINITY  // NVRTC has no C library
+#define INFINITY __int_as_float(0x7f800000)
+#endif
+
 #include "../shared.h"
+
+#ifdef BFLOAT16  // CUDA's own type would need its headers at run time
+struct real {
+    unsigned short bits;
+    real() = default;
+    __device__ real(float x) : bits(to_bfloat16(x)) {}
+    __device__ operator float() const { return from_bfloat16(bits); }
+};
+#else
+typedef float real;
+#endif
+
+INLINE float rounded(float x) { return real(x); }
+
+// Neighbours that one instruction loads or stores.
+template <class T>
+struct alignas(4 * sizeof(T)) Four {
+    T at[4];
+};
+
+template <class T>
+INLINE Four<T> load_four(const T *x) { return *reinterpret_cast<const Four<T> *>(x); }
+
+template <class T>
+INLINE void store_four(T *x, Four<T> values) { *reinterpret_cast<Four<T> *>(x) = values; }
 
 constexpr int BLOCK = 256, WARP = 32, WARPS = BLOCK / WARP;
 constexpr unsigned ALL_LANES = 0xffffffff;

@@ -1,5 +1,6 @@
 // Optimiser steps over the flat parameter buffer. What changes from step to step is read from
-// `scalars` in device memory, because a graph freezes a kernel's arguments.
+// `scalars` in device memory, because a graph freezes a kernel's arguments. A step also writes the
+// parameters' 16-bit copy to `halves`, unless it is null.
 #include "common.cuh"
 
 // Any number of blocks; each stores one partial sum.
@@ -21,19 +22,21 @@ KERNEL void clip_scale(const float *sums, float *scalars, int count, float limit
 
 // One thread per parameter.
 KERNEL void sgd_step(float *parameters, const float *gradients, float *velocity,
-                     const float *scalars, long count, float momentum, int nesterov, float decay) {
+                     const float *scalars, short *halves, long count, float momentum, int nesterov,
+                     float decay) {
     long i = thread_index();
     if (i >= count) return;
     float gradient = scalars[GRADIENT_SCALE] * gradients[i] + decay * parameters[i];
     float moving = momentum * velocity[i] + gradient;
     velocity[i] = moving;
     parameters[i] -= scalars[RATE] * (nesterov ? gradient + momentum * moving : moving);
+    if (halves) halves[i] = to_bfloat16(parameters[i]);
 }
 
 // One thread per parameter.
 KERNEL void adam_step(float *parameters, const float *gradients, float *first, float *second,
-                      const float *scalars, long count, float first_rate, float second_rate,
-                      float epsilon, float decay, float decoupled_decay) {
+                      const float *scalars, short *halves, long count, float first_rate,
+                      float second_rate, float epsilon, float decay, float decoupled_decay) {
     long i = thread_index();
     if (i >= count) return;
     float gradient = scalars[GRADIENT_SCALE] * gradients[i] + decay * parameters[i];
@@ -44,4 +47,5 @@ KERNEL void adam_step(float *parameters, const float *gradients, float *first, f
     float deviation = sqrtf(square / scalars[SECOND_CORRECTION]) + epsilon;
     float direction = mean / scalars[FIRST_CORRECTION] / deviation;
     parameters[i] -= scalars[RATE] * (decoupled_decay * parameters[i] + direction);
+    if (halves) halves[i] = to_bfloat16(parameters[i]);
 }

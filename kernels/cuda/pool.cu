@@ -3,7 +3,7 @@
 #include "common.cuh"
 
 // One thread per output element.
-KERNEL void pool_forward(const float *x, float *y, int *choices, Window w) {
+KERNEL void pool_forward(const real *x, real *y, int *choices, Window w) {
     long at = thread_index();
     Pixel out(at, w.out_height, w.out_width, w.channels);
     if (out.image >= w.images) return;
@@ -21,7 +21,7 @@ KERNEL void pool_forward(const float *x, float *y, int *choices, Window w) {
 }
 
 // One thread per input element.
-KERNEL void pool_backward(const float *dy, float *dx, const int *choices, Window w) {
+KERNEL void pool_backward(const real *dy, real *dx, const int *choices, Window w) {
     long at = thread_index();
     Pixel in(at, w.height, w.width, w.channels);
     if (in.image >= w.images) return;

@@ -4,24 +4,36 @@ import fcntl
 import hashlib
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tarfile
 import tempfile
+import zipfile
 from pathlib import Path
 
-from hpcdl.backends.cuda.compiler import find_nvcc, whole_source
+from hpcdl.backends.cuda.compiler import whole_source
 from hpcdl.backends.signatures import signatures, source_folder
 from hpcdl.files import written_whole
 
 HERE = Path(__file__).resolve().parent
 BUILD = HERE.parents[1] / "build" / "cuda-standin"
 PYCUDA_VERSION = "2026.1"
+HEADER_WHEELS = "nvidia-cublas==13.1.*", "nvidia-cudnn-cu13==9.19.*"
+LIBRARIES = {"cublas": "libcublas.so.13", "cudnn": "libcudnn.so.9"}
+DOWNLOADS = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hpcdl-dev"
+HEADERS = DOWNLOADS / "cublas-13.1-cudnn-9.19-headers"
+PIP = [sys.executable, "-m", "pip", "--quiet"]
 COMPILE = ["g++", "-std=c++17", "-O2", "-fPIC", "-Wno-deprecated-declarations", f"-I{HERE}"]
 
 
 def run(*command, **options):
     return subprocess.run([str(part) for part in command], check=True, text=True, **options)
+
+
+def find_nvcc():
+    folder = os.environ.get("CUDA_HOME", "/usr/local/cuda")
+    return shutil.which("nvcc") or shutil.which("nvcc", path=f"{folder}/bin")
 
 
 def toolkit():
@@ -47,7 +59,7 @@ def sources(folder, *patterns):
 
 
 def driver_folder():
-    """Holds libcuda.so.1 and libcublas.so.13."""
+    """Holds libcuda.so.1 and the LIBRARIES."""
     return cached("driver", sources(HERE, "*.cpp", "*.h"), _build_driver)
 
 
@@ -60,38 +72,63 @@ def _build_driver(folder):
     run("gcc", "-c", "-fPIC", "-x", "c", "-", "-o", folder / "stubs.o", input=stubs)
 
     link = [*COMPILE, f"-I{include}", "-shared"]
-    parts = [path for path in HERE.glob("*.cpp") if path.stem != "cublas"]
+    parts = [path for path in HERE.glob("*.cpp") if path.stem not in LIBRARIES]
     driver = folder / "libcuda.so.1"
     run(*link, *parts, folder / "stubs.o", "-Wl,-soname,libcuda.so.1", "-o", driver)
-    cublas = "libcublas.so.13"
-    run(*link, HERE / "cublas.cpp", driver, f"-Wl,-soname,{cublas}", "-o", folder / cublas)
+    for name, file in LIBRARIES.items():
+        options = f"-I{HEADERS}", "-Werror=missing-declarations", f"-Wl,-soname,{file}"
+        run(*link, *options, HERE / f"{name}.cpp", driver, "-o", folder / file)
     (folder / "libcuda.so").symlink_to(driver.name)
 
 
-def kernel_library(source=None, names=None):
-    """The checked g++ build of hpcdl's kernels, or of the `names` in another `source`."""
-    exports = "".join(f"EXPORT_KERNEL({name})\n" for name in names or signatures("cuda"))
-    unit = f'#include "device_code.h"\n{source or whole_source()}\n{exports}'
+def kernel_library(source=None):
+    """A folder of checked g++ builds: of hpcdl's kernels, or of `clamp` in another `source`."""
 
     def make(folder):
         checks = ["-fsanitize=thread", "--param=tsan-instrument-func-entry-exit=0"]
         options = [*checks, f"-I{source_folder('cuda')}", "-fno-gnu-unique", "-c", "-x", "c++"]
-        run(*COMPILE, *options, "-", "-o", folder / "kernels.o", input=unit)
-        driver = driver_folder() / "libcuda.so.1"
-        run("g++", "-shared", folder / "kernels.o", driver, "-o", folder / "kernels.so")
+        for build, defines in ("float32", []), ("bfloat16", ["-DBFLOAT16"]):
+            names = ["clamp"] if source else kernel_names(bool(defines))
+            exports = "".join(f"EXPORT_KERNEL({name})\n" for name in names)
+            unit = f'#include "device_code.h"\n{source or whole_source()}\n{exports}'
+            run(*COMPILE, *options, *defines, "-", "-o", folder / "kernels.o", input=unit)
+            link = "g++", "-shared", "-Wl,-Bsymbolic", folder / "kernels.o"
+            run(*link, driver_folder() / "libcuda.so.1", "-o", folder / f"{build}.so")
 
-    texts = [unit, *sources(source_folder("cuda"), "*.cu*", "../*.h"), *sources(HERE, "*.h")]
-    return cached("kernels", texts, make) / "kernels.so"
+    texts = [
+        source or "",
+        *sources(source_folder("cuda"), "*.cu*", "../*.h"),
+        *sources(HERE, "*.h"),
+    ]
+    return cached("kernels", texts, make)
+
+
+def kernel_names(is_bfloat16):
+    """Those that hpcdl launches from one build."""
+    kernels = signatures("cuda").items()
+    return [name for name, each in kernels if not is_bfloat16 or any(p.is_real for p in each)]
+
+
+def fetch_headers():
+    """Only the headers are kept, as the libraries would be loaded in place of their stand-ins."""
+    if HEADERS.exists():
+        return
+    with tempfile.TemporaryDirectory() as scratch, written_whole(HEADERS) as draft:
+        run(*PIP, "download", "--no-deps", "-d", scratch, *HEADER_WHEELS)
+        draft.mkdir()
+        for wheel in Path(scratch).glob("*.whl"):
+            with zipfile.ZipFile(wheel) as archive:
+                for name in archive.namelist():
+                    if name.endswith(".h"):
+                        (draft / Path(name).name).write_bytes(archive.read(name))
 
 
 def install_pycuda():
     """PyCUDA comes as source only and takes minutes to build, so its wheel is kept."""
-    pip = [sys.executable, "-m", "pip", "--quiet"]
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    wheels = cache / "hpcdl-dev" / f"pycuda-{PYCUDA_VERSION}-{sys.implementation.cache_tag}"
+    wheels = DOWNLOADS / f"pycuda-{PYCUDA_VERSION}-{sys.implementation.cache_tag}"
     if not wheels.exists():
         with tempfile.TemporaryDirectory() as scratch, written_whole(wheels) as draft:
-            run(*pip, "download", "--no-deps", "-d", scratch, f"pycuda=={PYCUDA_VERSION}")
+            run(*PIP, "download", "--no-deps", "-d", scratch, f"pycuda=={PYCUDA_VERSION}")
             with tarfile.open(next(Path(scratch).glob("*.tar.gz"))) as archive:
                 archive.extractall(scratch, filter="data")
             source = Path(scratch, f"pycuda-{PYCUDA_VERSION}")
@@ -103,9 +140,10 @@ def install_pycuda():
             }
             text = "".join(f"{key} = {value!r}\n" for key, value in settings.items())
             (source / "siteconf.py").write_text(text)
-            run(*pip, "wheel", "--no-deps", "-w", draft, source)
-    run(*pip, "install", *wheels.glob("*.whl"))
+            run(*PIP, "wheel", "--no-deps", "-w", draft, source)
+    run(*PIP, "install", *wheels.glob("*.whl"))
 
 
 if __name__ == "__main__":
+    fetch_headers()
     install_pycuda()

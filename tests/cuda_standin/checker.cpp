@@ -34,6 +34,7 @@ void check(const void *address, size_t bytes, bool is_write) {
     if (!launch_began || is_thread_local(address)) return;
     bool is_shared = shared_memory.holds(address, bytes);
     if (!is_shared && !is_device_memory(address, bytes)) fault("an access out of bounds");
+    if (bytes <= 16 && size_t(address) % bytes) fault("a misaligned access");
 
     History &history = histories[address];
     if (is_unordered(history.write, is_shared) || (is_write && is_unordered(history.read, is_shared)))
@@ -62,10 +63,10 @@ void pass_barrier() { ++phase; }
 
 extern "C" {
 void __tsan_init() {}
-void __tsan_read4(void *address) { standin::check(address, 4, false); }
-void __tsan_read8(void *address) { standin::check(address, 8, false); }
-void __tsan_write4(void *address) { standin::check(address, 4, true); }
-void __tsan_write8(void *address) { standin::check(address, 8, true); }
+#define HOOKS(bytes)                                                              \
+    void __tsan_read##bytes(void *address) { standin::check(address, bytes, false); } \
+    void __tsan_write##bytes(void *address) { standin::check(address, bytes, true); }
+HOOKS(1) HOOKS(2) HOOKS(4) HOOKS(8) HOOKS(16)
 void __tsan_read_range(void *address, size_t bytes) { standin::check(address, bytes, false); }
 void __tsan_write_range(void *address, size_t bytes) { standin::check(address, bytes, true); }
 }

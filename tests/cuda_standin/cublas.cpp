@@ -1,85 +1,78 @@
 // The part of cuBLAS that hpcdl calls. Matrices are column-major.
-#include <cmath>
+#include <cublas_v2.h>
 
-#include "driver.h"
+#include "library.h"
 
 using namespace standin;
 
-namespace {
-
-enum Status { SUCCESS = 0, INVALID_VALUE = 7, EXECUTION_FAILED = 13 };
-
-struct Handle {
+struct cublasContext {
     CUstream stream = nullptr;
-    bool tf32 = false;
 };
 
-float to_tf32(float x) {
-    int exponent;
-    float fraction = std::frexp(x, &exponent);
-    return std::ldexp(std::round(fraction * 2048), exponent - 11);
-}
+namespace {
 
 struct Matrix {
-    const float *values;
+    Numbers numbers;
     bool transposed;
     long rows, columns, stride;  // rows and columns after transposing
 
-    float at(long row, long column) const {
-        return transposed ? values[column + row * stride] : values[row + column * stride];
-    }
+    long index(long row, long column) const { return transposed ? column + row * stride : row + column * stride; }
+    float at(long row, long column) const { return numbers[index(row, column)]; }
 
     bool is_valid() const {
-        long along = transposed ? columns : rows, across = transposed ? rows : columns;
-        return stride >= along && is_device_memory(values, ((across - 1) * stride + along) * 4);
+        return stride >= (transposed ? columns : rows) && numbers.holds(index(rows - 1, columns - 1) + 1);
     }
 };
 
+cublasStatus_t valid_if(bool condition) { return condition ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_INVALID_VALUE; }
+
 }  // namespace
 
-extern "C" {
-
-int cublasCreate_v2(Handle **handle) {
-    *handle = new Handle;
-    return SUCCESS;
+cublasStatus_t cublasGetProperty(libraryPropertyType type, int *value) {
+    *value = type == MAJOR_VERSION ? CUBLAS_VER_MAJOR : CUBLAS_VER_MINOR;
+    return valid_if(type != PATCH_LEVEL);
 }
 
-int cublasDestroy_v2(Handle *handle) {
+cublasStatus_t cublasCreate(cublasHandle_t *handle) { return valid_if(*handle = new cublasContext); }
+
+cublasStatus_t cublasDestroy(cublasHandle_t handle) {
     delete handle;
-    return SUCCESS;
+    return CUBLAS_STATUS_SUCCESS;
 }
 
-int cublasSetStream_v2(Handle *handle, CUstream stream) {
-    handle->stream = stream;
-    return SUCCESS;
+cublasStatus_t cublasSetStream(cublasHandle_t handle, cudaStream_t stream) { return valid_if(handle->stream = stream); }
+
+cublasStatus_t cublasSetMathMode(cublasHandle_t, cublasMath_t mode) {
+    return valid_if(mode == CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION);
 }
 
-int cublasSetMathMode(Handle *handle, int mode) {
-    handle->tf32 = mode == 3;
-    return mode == 0 || mode == 3 ? SUCCESS : INVALID_VALUE;
+cublasStatus_t cublasSetWorkspace(cublasHandle_t, void *memory, size_t bytes) {
+    return valid_if(is_device_memory(memory, bytes) && size_t(memory) % 256 == 0);
 }
 
-int cublasSetWorkspace_v2(Handle *, void *memory, size_t bytes) {
-    return is_device_memory(memory, bytes) ? SUCCESS : INVALID_VALUE;
-}
-
-int cublasSgemm_v2(Handle *handle, int transpose_a, int transpose_b, int m, int n, int k,
-                   const float *alpha, const float *a_values, int a_stride, const float *b_values,
-                   int b_stride, const float *beta, float *c, int c_stride) {
-    Matrix a{a_values, transpose_a != 0, m, k, a_stride}, b{b_values, transpose_b != 0, k, n, b_stride};
-    if (!a.is_valid() || !b.is_valid() || !Matrix{c, false, m, n, c_stride}.is_valid())
-        return INVALID_VALUE;
-    auto multiply = [=, scale = *alpha, kept = *beta, tf32 = handle->tf32] {
+cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t a_form, cublasOperation_t b_form,
+                            int m, int n, int k, const void *alpha, const void *a_values,
+                            cudaDataType a_type, int a_stride, const void *b_values,
+                            cudaDataType b_type, int b_stride, const void *beta, void *c_values,
+                            cudaDataType c_type, int c_stride, cublasComputeType_t compute,
+                            cublasGemmAlgo_t algorithm) {
+    bool halves = a_type == CUDA_R_16BF, tf32 = compute == CUBLAS_COMPUTE_32F_FAST_TF32 && !halves;
+    if (a_type != b_type || (!halves && a_type != CUDA_R_32F) || (c_type != a_type && c_type != CUDA_R_32F) ||
+        (compute != CUBLAS_COMPUTE_32F && !tf32) || algorithm != CUBLAS_GEMM_DEFAULT ||
+        is_named("STANDIN_REFUSES", __func__))
+        return CUBLAS_STATUS_NOT_SUPPORTED;
+    Matrix a{{a_values, halves, tf32}, a_form == CUBLAS_OP_T, m, k, a_stride};
+    Matrix b{{b_values, halves, tf32}, b_form == CUBLAS_OP_T, k, n, b_stride};
+    Matrix c{{c_values, c_type == CUDA_R_16BF}, false, m, n, c_stride};
+    if (!a.is_valid() || !b.is_valid() || !c.is_valid() || *(const float *)beta) return valid_if(false);
+    float scale = *(const float *)alpha + is_named("STANDIN_WRONG", __func__);
+    auto multiply = [=] {
         for (long column = 0; column < n; column++)
             for (long row = 0; row < m; row++) {
-                float sum = 0, &result = c[row + column * c_stride];
-                for (long i = 0; i < k; i++) {
-                    float left = a.at(row, i), right = b.at(i, column);
-                    sum += tf32 ? to_tf32(left) * to_tf32(right) : left * right;
-                }
-                result = scale * sum + (kept ? kept * result : 0);
+                float sum = 0;
+                for (long i = 0; i < k; i++) sum += a.at(row, i) * b.at(i, column);
+                c.numbers.set(c.index(row, column), scale * sum);
             }
     };
-    return enqueue(handle->stream, multiply) ? EXECUTION_FAILED : SUCCESS;
-}
+    return enqueue(handle->stream, multiply) ? CUBLAS_STATUS_EXECUTION_FAILED : CUBLAS_STATUS_SUCCESS;
 }

@@ -42,7 +42,7 @@ extern "C" Counters *standin_counters() { return &counters; }
 API cuInit(unsigned) { return visible_devices().empty() ? CUDA_ERROR_NO_DEVICE : CUDA_SUCCESS; }
 
 API cuDriverGetVersion(int *version) {
-    *version = CUDA_VERSION;
+    *version = number_from_environment("STANDIN_DRIVER", CUDA_VERSION);
     return CUDA_SUCCESS;
 }
 
@@ -79,8 +79,9 @@ API cuDeviceGetPCIBusId(char *id, int size, CUdevice device) {
 }
 
 API cuDeviceComputeCapability(int *major, int *minor, CUdevice) {
-    *major = 9;
-    *minor = 0;
+    int capability = number_from_environment("STANDIN_CAPABILITY", 90);
+    *major = capability / 10;
+    *minor = capability % 10;
     return CUDA_SUCCESS;
 }
 

@@ -1,4 +1,4 @@
-// Modules and launches. The library STANDIN_KERNELS holds the g++ build of the kernels.
+// Modules and launches. The folder STANDIN_KERNELS holds the g++ builds of the kernels.
 #include <dlfcn.h>
 #include <elf.h>
 
@@ -28,12 +28,14 @@ API cuModuleLoadDataEx(CUmodule *module, const void *image, unsigned options, CU
     if (!has_context()) return CUDA_ERROR_INVALID_CONTEXT;
     auto elf = static_cast<const Elf64_Ehdr *>(image);
     if (memcmp(image, ELFMAG, SELFMAG) || elf->e_machine != EM_CUDA) return CUDA_ERROR_INVALID_IMAGE;
-    void *library = dlopen(getenv("STANDIN_KERNELS"), RTLD_NOW);
+    std::string cubin(static_cast<const char *>(image), elf->e_shoff), folder = getenv("STANDIN_KERNELS");
+    bool is_bfloat16 = cubin.find(".text.narrow") == std::string::npos;  // only the other build has it
+    void *library = dlopen((folder + (is_bfloat16 ? "/bfloat16.so" : "/float32.so")).c_str(), RTLD_NOW);
     if (!library) {
         fprintf(stderr, "stand-in: %s\n", dlerror());
         return CUDA_ERROR_NO_BINARY_FOR_GPU;
     }
-    *module = new CUmod_st{std::string(static_cast<const char *>(image), elf->e_shoff), library};
+    *module = new CUmod_st{cubin, library};
     return CUDA_SUCCESS;
 }
 

@@ -32,6 +32,7 @@ struct CUstream_st {
 struct CUevent_st {
     CUstream stream = nullptr;
     size_t mark = 0;
+    int queries = 0;
 };
 
 static std::set<CUstream> streams;
@@ -79,6 +80,22 @@ API cuEventRecord(CUevent event, CUstream stream) {
 
 API cuEventSynchronize(CUevent event) {
     return event->stream ? event->stream->run_until(event->mark) : sticky_error;
+}
+
+// Work takes a few queries to finish, so that a caller that polls sees both answers.
+API cuEventQuery(CUevent event) {
+    if (event->stream && event->stream->done < event->mark && ++event->queries < 6) return CUDA_ERROR_NOT_READY;
+    return cuEventSynchronize(event);
+}
+
+// A piece of work takes a microsecond.
+API cuEventElapsedTime(float *milliseconds, CUevent start, CUevent end) {
+    *milliseconds = (end->mark - start->mark) * 1e-3f;
+    return end->stream->done < end->mark ? CUDA_ERROR_NOT_READY : sticky_error;
+}
+
+API cuStreamWaitEvent(CUstream stream, CUevent event, unsigned) {
+    return enqueue(stream, [recorded = *event]() mutable { cuEventSynchronize(&recorded); });
 }
 
 API cuEventDestroy(CUevent event) {

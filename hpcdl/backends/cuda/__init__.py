@@ -1,4 +1,4 @@
-"""The CUDA back end: the kernels of kernels/cuda through PyCUDA, and cuBLAS for the products."""
+"""The CUDA back end: the kernels of kernels/cuda through PyCUDA, with cuBLAS and cuDNN."""
 
 from hpcdl.backends.base import Backend
 from hpcdl.errors import UserError

@@ -1,27 +1,22 @@
-"""Compiles the kernels to a cubin, once per source and architecture, in a cache that ranks share.
+"""Compiles the kernels into a shared cache, once for each source, GPU, NVRTC and driver.
 
 PyCUDA's own SourceModule needs nvcc even when its cache is warm, and writes that cache unsafely.
 """
 
+import ctypes
 import fcntl
 import hashlib
 import os
-import shutil
-import subprocess
-import tempfile
 from contextlib import suppress
+from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from pathlib import Path
 
+from hpcdl.backends.cuda.libraries import Refusal, load, require_match
 from hpcdl.backends.signatures import source_folder, sources
 from hpcdl.errors import UserError
 from hpcdl.files import cache_folder, explained, written_whole
 
-FLAGS = ("-std=c++17", "-O3", "-lineinfo")
-
-
-def find_nvcc() -> str | None:
-    toolkit = os.environ.get("CUDA_HOME", "/usr/local/cuda")
-    return shutil.which("nvcc") or shutil.which("nvcc", path=f"{toolkit}/bin")
+FLAGS = ("--std=c++17", "--generate-line-info", "--device-as-default-execution-space")
 
 
 def whole_source() -> str:
@@ -31,51 +26,72 @@ def whole_source() -> str:
     )
 
 
-def cubin(architecture: str) -> bytes:
+def flags(is_bfloat16: bool) -> list[str]:
+    return [*FLAGS, *["-DBFLOAT16"] * is_bfloat16]
+
+
+class Nvrtc:
+    def __init__(self, driver: int | None = None) -> None:
+        self._library = load("nvrtc", driver)
+        major, minor = c_int(), c_int()
+        self._library.nvrtcVersion(byref(major), byref(minor))
+        require_match("NVRTC", major.value, driver)
+        self.version = f"{major.value}.{minor.value}"
+
+    def compile(self, architecture: str, is_bfloat16: bool, product: str = "CUBIN") -> bytes:
+        """`product` may also be "PTX"."""
+        nvrtc, program = self._library, c_void_p()
+        words = *flags(is_bfloat16), f"-arch={architecture}", f"-I{source_folder('cuda')}"
+        options = (c_char_p * len(words))(*map(os.fsencode, words))
+        nvrtc.nvrtcCreateProgram(byref(program), whole_source().encode(), b"all.cu", 0, None, None)
+        try:
+            nvrtc.nvrtcCompileProgram(program, len(options), options)
+            return self._output(program, product)
+        except Refusal as error:
+            log = self._output(program, "ProgramLog").decode(errors="replace").strip("\0\n")
+            raise UserError(
+                f"NVRTC {self.version} could not compile the kernels for {architecture}. Use a "
+                f"CUDA that supports this GPU (V100 needs CUDA 12). It said: {log or error}"
+            ) from error
+        finally:
+            nvrtc.nvrtcDestroyProgram(byref(program))
+
+    def _output(self, program: c_void_p, name: str) -> bytes:
+        size = c_size_t()
+        getattr(self._library, f"nvrtcGet{name}Size")(program, byref(size))
+        buffer = ctypes.create_string_buffer(size.value)
+        getattr(self._library, f"nvrtcGet{name}")(program, buffer)
+        return buffer.raw
+
+
+def cubin(architecture: str, is_bfloat16: bool = False, driver: int | None = None) -> bytes:
     """The kernels for an architecture such as "sm_90"."""
-    return cubin_path(architecture).read_bytes()
+    return cubin_path(architecture, is_bfloat16, driver).read_bytes()
 
 
-def cubin_path(architecture: str) -> Path:
-    key = hashlib.sha256(" ".join(FLAGS).encode())
+def cubin_path(architecture: str, is_bfloat16: bool = False, driver: int | None = None) -> Path:
+    """Without NVRTC, one serves that was built elsewhere for a CUDA that the driver runs."""
+    key = hashlib.sha256(" ".join(flags(is_bfloat16)).encode())
     for source in sources("cuda"):
         key.update(source.read_bytes())
-    path = cache_folder("kernels") / f"{architecture}-{key.hexdigest()[:24]}.cubin"
+    folder, stem = cache_folder("kernels"), f"{architecture}-{key.hexdigest()[:24]}"
+    try:
+        nvrtc = Nvrtc(driver)
+    except UserError:
+        for major in range(driver // 1000, 0, -1) if driver else ["*"]:
+            for built in folder.glob(f"{stem}-nvrtc{major}.*.cubin"):
+                return built
+        raise
+    path = folder / f"{stem}-nvrtc{nvrtc.version}-driver{driver or 0}.cubin"
     if not path.exists():
-        _fill_cache(path, architecture)
+        with explained("write (set HPCDL_CACHE to move it) the kernel cache", folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            lock = path.with_suffix(".lock").open("a")
+        with lock:
+            # The lock only saves ranks from all compiling at once; the rename keeps the file whole.
+            with suppress(OSError):
+                fcntl.flock(lock, fcntl.LOCK_EX)
+            if not path.exists():
+                with written_whole(path) as draft:
+                    draft.write_bytes(nvrtc.compile(architecture, is_bfloat16))
     return path
-
-
-def _fill_cache(path: Path, architecture: str) -> None:
-    with explained("write (set HPCDL_CACHE to move it) the kernel cache", path.parent):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        lock = path.with_suffix(".lock").open("a")
-    with lock:
-        # The lock only saves ranks from all compiling at once; the rename keeps the file whole.
-        with suppress(OSError):
-            fcntl.flock(lock, fcntl.LOCK_EX)
-        if not path.exists():
-            with written_whole(path) as draft:
-                run_nvcc(architecture, "-cubin", draft)
-
-
-def run_nvcc(architecture: str, product: str, output: Path) -> None:
-    """`product` is nvcc's flag for what to make: -cubin or -ptx."""
-    nvcc = find_nvcc()
-    if nvcc is None:
-        raise UserError(
-            f"nvcc is needed once, to compile the kernels for {architecture}. Put it on PATH or "
-            f"set CUDA_HOME, or run `hpcdl kernels build --arch {architecture}` where there is one."
-        )
-    with tempfile.TemporaryDirectory() as scratch:
-        source = Path(scratch, "kernels.cu")
-        source.write_text(whole_source())
-        options = [*FLAGS, product, f"-arch={architecture}", f"-I{source_folder('cuda')}"]
-        result = subprocess.run(
-            [nvcc, *options, str(source), "-o", str(output)], capture_output=True, text=True
-        )
-    if result.returncode:
-        raise UserError(
-            f"{nvcc} could not compile the kernels for {architecture}. Use a CUDA toolkit that "
-            f"supports this GPU (V100 needs CUDA 12). It said: {result.stderr.strip()}"
-        )

@@ -1,37 +1,46 @@
-"""One GPU: its context, its one stream, its memory, and kernel launches."""
+"""One GPU: its context, its stream of ops, its memory, and kernel launches."""
 
 import atexit
 import math
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 from pycuda import driver
 
-from hpcdl.backends.base import Array, Mirror, Shape, Window
+from hpcdl.backends.base import Array, HostArray, Mirror, Shape, Window
 from hpcdl.backends.compiled import CompiledBackend
 from hpcdl.backends.cuda.compiler import cubin
-from hpcdl.backends.cuda.cublas import Cublas
 from hpcdl.backends.cuda.graph import Graph
-from hpcdl.backends.cuda.memory import DeviceArray, PinnedMirror
-from hpcdl.backends.signatures import WINDOW_LAYOUT, Parameter, signatures
+from hpcdl.backends.cuda.memory import STREAM_NON_BLOCKING, DeviceArray, PinnedMirror, Transfer
+from hpcdl.backends.signatures import WINDOW_LAYOUT, Parameter, needs_bfloat16, signatures
 from hpcdl.errors import UserError
 
 BLOCK = 256  # as in kernels/cuda/common.cuh
-STREAM_NON_BLOCKING = 1
-CUBLAS_WORKSPACE_BYTES = 32 << 20  # NVIDIA's advice for Hopper; older cards need less
+MOST_TIMED_LAUNCHES = 1 << 16  # in case nobody asks for their times
 
 
 class CudaDevice(CompiledBackend):
     device = "cuda"
+    steps_per_replay = 4
 
     def __init__(self, ordinal: int) -> None:
         super().__init__()
         gpu = driver.Device(ordinal)
         self.hardware_id = gpu.pci_bus_id()
         self.description = gpu.name()
-        image = cubin("sm_{}{}".format(*gpu.compute_capability()))
+        self.driver_version: int = driver.get_driver_version()
+        self.architecture = "sm_{}{}".format(*gpu.compute_capability())
+        self.has_bfloat16 = gpu.compute_capability() >= (8, 0)
+        builds = [False, True][: 1 + self.has_bfloat16]
+        images = [cubin(self.architecture, each, self.driver_version) for each in builds]
+        self._signatures = signatures("cuda")
+        self._kernels: dict[tuple[str, bool], Any] = {}
+        self._timed_launches: deque[list[driver.Event]] = deque(maxlen=MOST_TIMED_LAUNCHES)
+        self._pool: tuple[Array, Mirror] | None = None
 
         self._held = ExitStack()
         context = gpu.retain_primary_context()
@@ -41,21 +50,14 @@ class CudaDevice(CompiledBackend):
         atexit.register(self.close)
         try:
             self._stream = driver.Stream(STREAM_NON_BLOCKING)
-            module = driver.module_from_buffer(image)
-            self._signatures = signatures("cuda")
-            self._kernels = {
-                name: module.get_function(name).prepare(
-                    ["P" if each.is_array else each.dtype for each in parameters]
-                )
-                for name, parameters in self._signatures.items()
-            }
-            self._module = module
-            workspace = self.zeros((CUBLAS_WORKSPACE_BYTES // 4,))
-            self._cublas = Cublas(self._stream.handle, workspace)
-            self._release_later(self._cublas.close)
+            self._modules = list(map(driver.module_from_buffer, images))
+            self._open_libraries()
         except BaseException:
             self.close()
             raise
+
+    def _open_libraries(self) -> None:
+        pass
 
     def close(self) -> None:
         atexit.unregister(self.close)
@@ -69,13 +71,23 @@ class CudaDevice(CompiledBackend):
             with suppress(driver.Error):  # after a fault every call fails with that same fault
                 release()
 
-    def allow_tf32(self) -> None:
-        self._cublas.allow_tf32()
-
     def replayable(self, ops: Callable[[], None]) -> Callable[[], None]:
-        graph = Graph(ops, self._stream.handle)
+        graph = Graph(ops, self._stream.handle, self._timed)
         self._release_later(graph.close)
         return graph
+
+    @contextmanager
+    def _timed(self) -> Iterator[None]:
+        events = [driver.Event(driver.event_flags.BLOCKING_SYNC) for _ in range(2)]
+        events[0].record(self._stream)
+        yield
+        events[1].record(self._stream)
+        self._timed_launches.append(events)
+
+    def replay_seconds(self) -> Callable[[], float]:
+        launches = list(self._timed_launches)
+        self._timed_launches.clear()
+        return lambda: sum(end.synchronize().time_since(start) for start, end in launches) / 1000
 
     def padded_steps(self, steps: int) -> int:
         # Eight sizes for each doubling: at most an eighth is wasted, and a few dozen graphs serve.
@@ -99,28 +111,42 @@ class CudaDevice(CompiledBackend):
     def mirror(self, array: Array) -> Mirror:
         return PinnedMirror(array, self._stream)
 
-    def copy(self, target: Array, source: Array) -> None:
+    def transfer(self, array: Array) -> Mirror:
+        return Transfer(array, self.zeros(array.shape, array.dtype), self._stream)
+
+    def load_pool(self, rows: HostArray) -> Array:
+        if self._pool is None or len(self._pool[0]) < rows.nbytes:
+            memory = self.zeros((rows.nbytes * 5 // 4,), np.uint8)  # pools differ a little in size
+            self._stream.synchronize()  # the old mirror's last copy may still be queued
+            self._pool = memory, self.mirror(memory)
+        memory, mirror = self._pool
+        mirror.wait()
+        mirror.host[: rows.nbytes] = rows.reshape(-1).view(np.uint8)
+        mirror.upload(rows.nbytes)
+        return memory[: rows.nbytes].view(rows.dtype).reshape(*rows.shape)
+
+    def _copy_bytes(self, target: Array, source: Array) -> None:
         if target.nbytes != source.nbytes:
             raise ValueError(f"cannot copy {source.shape} to {target.shape}")
         driver.memcpy_dtod_async(target.address, source.address, source.nbytes, self._stream)
 
-    def matmul(
-        self, a: Array, b: Array, out: Array, transpose_a: bool = False, transpose_b: bool = False
-    ) -> None:
-        self._cublas.matmul(a, b, out, transpose_a, transpose_b)
-
     def _launch(self, kernel: str, threads: int, *arguments: Array | float) -> None:
         parameters = self._signatures[kernel]
-        values = [_packed(*pair) for pair in zip(parameters, arguments, strict=True)]
+        key = kernel, (is_bfloat16 := needs_bfloat16(parameters, arguments))
+        if key not in self._kernels:
+            types = ["P" if each.is_array else each.dtype for each in parameters]
+            self._kernels[key] = self._modules[is_bfloat16].get_function(kernel).prepare(types)
+        values = [_packed(*pair, is_bfloat16) for pair in zip(parameters, arguments, strict=True)]
         grid = math.ceil(threads / BLOCK), 1
-        self._kernels[kernel].prepared_async_call(grid, (BLOCK, 1, 1), self._stream, *values)
+        self._kernels[key].prepared_async_call(grid, (BLOCK, 1, 1), self._stream, *values)
 
 
-def _packed(parameter: Parameter, argument: Array) -> object:
+def _packed(parameter: Parameter, argument: Array, is_bfloat16: bool) -> object:
     if not parameter.is_array:
         return WINDOW_LAYOUT.pack(*argument) if isinstance(argument, Window) else argument
     if argument is None:
         return 0
-    if not isinstance(argument, DeviceArray) or argument.dtype != parameter.dtype:
-        raise TypeError(f"expected a device array of {parameter.dtype}, not {argument!r}")
+    dtype = parameter.dtype_in(is_bfloat16)
+    if not isinstance(argument, DeviceArray) or argument.dtype != dtype:
+        raise TypeError(f"expected a device array of {dtype}, not {argument!r}")
     return argument.address

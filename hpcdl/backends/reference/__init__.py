@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from hpcdl.backends.base import (
+    BFLOAT16,
     NORM_EPSILON,
     NORM_MOMENTUM,
     Activation,
@@ -16,13 +17,15 @@ from hpcdl.backends.base import (
     StepScalars,
     Window,
 )
-from hpcdl.backends.reference import sequences, windows
+from hpcdl.backends.reference import batches, sequences, windows
 from hpcdl.backends.reference.functions import (
     ACTIVATE,
     SLOPE,
     log_softmax,
     scrambled,
     shortened_lengths,
+    stored_as,
+    wide,
 )
 
 CACHE_LINE = 64
@@ -41,11 +44,13 @@ class ReferenceBackend(Backend):
 
     device = "cpu"
     description = "NumPy"
+    emulates_bfloat16 = True
 
     def __init__(self, dtype: DTypeLike = np.float32) -> None:
         super().__init__()
         self._dtype = dtype
 
+    gather = staticmethod(batches.gather)
     conv_forward = staticmethod(windows.conv_forward)
     conv_backward = staticmethod(windows.conv_backward)
     pool_forward = staticmethod(windows.pool_forward)
@@ -69,16 +74,16 @@ class ReferenceBackend(Backend):
     def matmul(
         self, a: Array, b: Array, out: Array, transpose_a: bool = False, transpose_b: bool = False
     ) -> None:
-        np.matmul(a.T if transpose_a else a, b.T if transpose_b else b, out=out)
+        out[...] = wide(a.T if transpose_a else a) @ wide(b.T if transpose_b else b)
 
     def bias_forward(self, y: Array, bias: Array, activation: Activation) -> None:
-        y[...] = ACTIVATE[activation](y + bias)
+        y[...] = ACTIVATE[activation](wide(y) + bias)
 
     def bias_backward(
         self, delta: Array, y: Array, bias_gradient: Array, activation: Activation
     ) -> None:
-        delta *= SLOPE[activation](y)
-        bias_gradient[...] = delta.sum(axis=0)
+        delta[...] = wide(delta) * SLOPE[activation](wide(y))
+        bias_gradient[...] = wide(delta).sum(axis=0)
 
     def batchnorm_forward(
         self,
@@ -90,7 +95,7 @@ class ReferenceBackend(Backend):
         padding: Padding | None = None,
     ) -> None:
         real = _real_rows(len(x), padding)
-        x, mean, variance = x[real], norm.running_mean, norm.running_variance
+        x, mean, variance = wide(x[real]), norm.running_mean, norm.running_variance
         if training:
             mean, variance = x.mean(axis=0, dtype=np.float64), x.var(axis=0, dtype=np.float64)
         if training and len(x) > 1:
@@ -113,8 +118,8 @@ class ReferenceBackend(Backend):
         padding: Padding | None = None,
     ) -> None:
         real = _real_rows(len(x), padding)
-        through = delta[real] * SLOPE[activation](y[real])
-        normalised = (x[real] - norm.mean) * norm.inverse_deviation
+        through = stored_as(wide(delta[real]) * SLOPE[activation](wide(y[real])), delta)
+        normalised = (wide(x[real]) - norm.mean) * norm.inverse_deviation
         norm.shift_gradient[...] = through.sum(axis=0)
         norm.scale_gradient[...] = (through * normalised).sum(axis=0)
         through -= (norm.shift_gradient + normalised * norm.scale_gradient) / len(through)
@@ -127,7 +132,7 @@ class ReferenceBackend(Backend):
     def dropout(self, x: Array, y: Array, key: Array, salt: int, rate: float) -> None:
         salted = scrambled(key.astype(np.uint32) ^ scrambled(np.array([salt], np.uint32)))
         draws = scrambled(scrambled(np.arange(x.size, dtype=np.uint32)) ^ salted) >> 8
-        y[...] = x * (draws >= np.float32(rate) * 2**24).reshape(x.shape) / (1 - rate)
+        y[...] = wide(x) * (draws >= np.float32(rate) * 2**24).reshape(x.shape) / (1 - rate)
 
     def clear_padding(self, x: Array, padding: Padding) -> None:
         x[~_real_rows(len(x), padding)] = 0
@@ -153,7 +158,7 @@ class ReferenceBackend(Backend):
         delta[...] = 2 * weights[:, None] * error / error.shape[1]
 
     def clamp(self, x: Array, limit: float) -> None:
-        np.clip(x, -limit, limit, out=x)
+        x[...] = wide(x).clip(-limit, limit)
 
     def clip_norm(self, gradients: Array, scalars: Array, limit: float) -> None:
         scale = np.minimum(limit / (np.linalg.norm(gradients) + 1e-6), 1)
@@ -168,11 +173,14 @@ class ReferenceBackend(Backend):
         momentum: float,
         nesterov: bool,
         decay: float,
+        rounded: Array | None = None,
     ) -> None:
         step = StepScalars(*scalars)
         gradients = step.gradient_scale * gradients + decay * parameters
         velocity[...] = momentum * velocity + gradients
         parameters -= step.rate * (gradients + momentum * velocity if nesterov else velocity)
+        if rounded is not None:
+            rounded[...] = parameters
 
     def adam_step(
         self,
@@ -184,6 +192,7 @@ class ReferenceBackend(Backend):
         epsilon: float,
         decay: float,
         decoupled: bool,
+        rounded: Array | None = None,
     ) -> None:
         step = StepScalars(*scalars)
         gradients = step.gradient_scale * gradients
@@ -196,6 +205,8 @@ class ReferenceBackend(Backend):
         second += (1 - betas[1]) * (gradients * gradients - second)
         deviation = np.sqrt(second / step.second_correction) + epsilon
         parameters -= step.rate / step.first_correction * first / deviation
+        if rounded is not None:
+            rounded[...] = parameters
 
     def elastic_move(self, moved: Array, other: Array, alpha: float) -> None:
         other -= moved
@@ -203,7 +214,7 @@ class ReferenceBackend(Backend):
         moved += other
 
     def add(self, x: Array, amount: Array, factor: float = 1.0) -> None:
-        x += factor * amount
+        x[...] = wide(x) + factor * wide(amount)
 
     # Only back ends on the host have the ops below, which work on pushes.
 
@@ -212,8 +223,8 @@ class ReferenceBackend(Backend):
 
     def narrow(self, x: Array, halves: Array) -> None:
         """Rounds float32 to bfloat16, whose bits go into the int16 `halves`."""
-        bits = x.view(np.uint32)
-        halves[...] = np.where(np.isnan(x), 0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16)
+        with np.errstate(invalid="ignore"):
+            self.copy(halves.view(BFLOAT16), x)
 
     def widen(self, halves: Array, x: Array) -> None:
-        np.left_shift(halves, 16, out=x.view(np.int32), dtype=np.int32)
+        self.copy(x, halves.view(BFLOAT16))

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from hpcdl.backends.base import Activation, Array
+from hpcdl.backends.base import BFLOAT16, Activation, Array
 
 ACTIVATE: dict[Activation, Callable[[Array], Array]] = {
     "linear": lambda x: x,
@@ -22,6 +22,16 @@ SLOPE: dict[Activation, Callable[[Array], Array]] = {
     "tanh": lambda y: 1 - y * y,
     "logistic": lambda y: y * (1 - y),
 }
+
+
+def wide(x: Array) -> Array:
+    """`x` in the type that sums are taken in."""
+    return x.astype(np.float32) if x.dtype == BFLOAT16 else x
+
+
+def stored_as(x: Array, like: Array) -> Array:
+    """What writing `x` to `like` and reading it again would give."""
+    return wide(x.astype(like.dtype, copy=False))
 
 
 def log_softmax(scores: Array) -> Array:

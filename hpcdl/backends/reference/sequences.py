@@ -3,7 +3,7 @@
 import numpy as np
 
 from hpcdl.backends.base import Array, LstmArrays, Padding, Transcripts
-from hpcdl.backends.reference.functions import ACTIVATE, SLOPE, log_softmax
+from hpcdl.backends.reference.functions import ACTIVATE, SLOPE, log_softmax, wide
 
 
 def lstm_forward(
@@ -17,11 +17,10 @@ def lstm_forward(
     for t in range(padding.steps)[:: -1 if reverse else 1]:
         real = np.flatnonzero(t < padding.lengths)
         rows = t * lanes + real
-        hidden, cell = lstm.old_hidden[rows], lstm.old_cell[rows] = (
-            lstm.hidden[real],
-            lstm.cell[real],
-        )
-        sums = lstm.gates[rows] + hidden @ lstm.weight.T + lstm.input_bias + lstm.hidden_bias
+        lstm.old_hidden[rows] = lstm.hidden[real]
+        lstm.old_cell[rows] = cell = lstm.cell[real]
+        recurrent = wide(lstm.old_hidden[rows]) @ wide(lstm.weight).T
+        sums = wide(lstm.gates[rows]) + recurrent + lstm.input_bias + lstm.hidden_bias
         i, f, g, o = np.split(sums, 4, axis=1)
         i, f, g, o = logistic(i), logistic(f), np.tanh(g), logistic(o)
         lstm.gates[rows] = np.hstack([i, f, g, o])
@@ -35,16 +34,16 @@ def lstm_backward(lstm: LstmArrays, dy: Array, padding: Padding, reverse: bool) 
     for t in range(padding.steps)[:: 1 if reverse else -1]:
         real = np.flatnonzero(t < padding.lengths)
         rows = t * lanes + real
-        (i, f, g, o), before = np.split(lstm.gates[rows], 4, axis=1), lstm.old_cell[rows]
+        (i, f, g, o), before = np.split(wide(lstm.gates[rows]), 4, axis=1), lstm.old_cell[rows]
         squashed = np.tanh(f * before + i * g)
-        dh = lstm.hidden_delta[real] + dy[rows, size * reverse :][:, :size]
+        dh = lstm.hidden_delta[real] + wide(dy[rows, size * reverse :][:, :size])
         dc = lstm.cell_delta[real] + dh * o * tanh_slope(squashed)
         di, df = dc * g * gate_slope(i), dc * before * gate_slope(f)
         dg, do = dc * i * tanh_slope(g), dh * squashed * gate_slope(o)
         lstm.gates[t * lanes : (t + 1) * lanes] = 0
         lstm.gates[rows] = np.hstack([di, df, dg, do])
         lstm.cell_delta[real] = dc * f
-        lstm.hidden_delta[real] = lstm.gates[rows] @ lstm.weight
+        lstm.hidden_delta[real] = wide(lstm.gates[rows]) @ wide(lstm.weight)
 
 
 def ctc_loss(

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from hpcdl.backends.base import Array, Window
+from hpcdl.backends.reference.functions import wide
 
 
 def _canvas(w: Window, dtype: np.dtype[np.generic]) -> tuple[Array, Array]:
@@ -23,13 +24,14 @@ def _places(canvas: Array, w: Window) -> Iterator[Array]:
 
 def _unfold(x: Array, w: Window) -> Array:
     """[window][place][channel]"""
+    x = wide(x)
     canvas, inside = _canvas(w, x.dtype)
     inside[...] = x.reshape(inside.shape)
     return np.stack(list(_places(canvas, w)), axis=3).reshape(w.windows, -1, w.channels)
 
 
 def _fold(patches: Array, dx: Array, w: Window) -> None:
-    canvas, inside = _canvas(w, dx.dtype)
+    canvas, inside = _canvas(w, patches.dtype)
     patches = patches.reshape(w.windows, -1, w.channels)
     for place, view in enumerate(_places(canvas, w)):
         view += patches[:, place].reshape(view.shape)
@@ -37,7 +39,7 @@ def _fold(patches: Array, dx: Array, w: Window) -> None:
 
 
 def conv_forward(x: Array, weight: Array, y: Array, window: Window, workspace: Array) -> None:
-    np.matmul(_unfold(x, window).reshape(len(y), -1), weight.T, out=y)
+    y[...] = _unfold(x, window).reshape(len(y), -1) @ wide(weight).T
 
 
 def conv_backward(
@@ -49,9 +51,9 @@ def conv_backward(
     window: Window,
     workspace: Array,
 ) -> None:
-    np.matmul(dy.T, _unfold(x, window).reshape(len(dy), -1), out=weight_gradient)
+    np.matmul(wide(dy).T, _unfold(x, window).reshape(len(dy), -1), out=weight_gradient)
     if dx is not None:
-        _fold(dy @ weight, dx, window)
+        _fold(wide(dy) @ wide(weight), dx, window)
 
 
 def pool_forward(x: Array, y: Array, choices: Array | None, window: Window) -> None:
@@ -66,4 +68,4 @@ def pool_backward(dy: Array, dx: Array, choices: Array | None, window: Window) -
     shares = np.full(places.shape, 1 / len(places))
     if choices is not None:
         shares = choices.reshape(window.windows, 1, -1) == places
-    _fold(dy.reshape(window.windows, 1, -1) * shares, dx, window)
+    _fold(wide(dy).reshape(window.windows, 1, -1) * shares, dx, window)

@@ -12,6 +12,7 @@ import numpy as np
 from hpcdl.backends.base import HostArray
 from hpcdl.config import AugmentSettings
 from hpcdl.data.dataset import Dataset
+from hpcdl.data.picks import Picks
 from hpcdl.data.plans import Plan
 from hpcdl.data.scaling import Scaling
 
@@ -21,9 +22,9 @@ P = TypeVar("P", bound=Plan)
 
 
 class Batch(NamedTuple):
-    """Normalised float32 inputs. Sequences lie side by side: row `step * lanes + lane`."""
+    """Sequences lie side by side: row `step * lanes + lane`."""
 
-    x: HostArray  # padding is 0
+    x: HostArray | Picks  # normalised float32, or how to make that; padding is 0
     y: HostArray | None = None  # one per row; padding is -1
     lengths: HostArray | None = None  # of each lane
     reset: HostArray | None = None  # lanes whose recurrent state starts again; None is all
@@ -50,7 +51,6 @@ class Batcher(ABC, Generic[P]):
         self._dataset, self._plan, self._scaling, self._augment = dataset, plan, scaling, augment
         self._reader = ThreadPoolExecutor(1, thread_name_prefix="hpcdl-prefetch")
         self._pools: OrderedDict[tuple[int, int], Future[Pool]] = OrderedDict()
-        self._x = np.zeros((plan.steps, plan.lanes, *dataset.schema.shape), np.float32)
         self.last_served = -1, -1  # epoch and batch
         if len(plan.spans(0)) == 1:
             self.prefetch(0, 0)
@@ -65,7 +65,13 @@ class Batcher(ABC, Generic[P]):
         return self._pools[key]
 
     def batch(self, epoch: int, index: int) -> Batch:
-        """Valid until the next call. Its randomness follows from the batch, never from the rank."""
+        """With its inputs made on the host, as a device would make them."""
+        batch = self.picked(epoch, index)
+        assert isinstance(batch.x, Picks)
+        return batch._replace(x=batch.x.gathered())
+
+    def picked(self, epoch: int, index: int) -> Batch:
+        """Valid while its pool is held. Its randomness follows from the batch, not the rank."""
         batch = self._assemble(self.prefetch(epoch, index).result(), epoch, index)
         self.last_served = epoch, index
         return batch._replace(key=zlib.crc32(f"{self._plan.seed} {epoch} {index}".encode()) >> 1)

@@ -6,8 +6,10 @@ import numpy as np
 
 from hpcdl.backends.base import HostArray
 from hpcdl.data.augment import mask_spectrum, shift_and_flip
-from hpcdl.data.batchers.base import Batch, Batcher, Pool, as_rows
+from hpcdl.data.batchers.base import Batch, Batcher, Pool
+from hpcdl.data.picks import Picks
 from hpcdl.data.plans import SamplePlan, UtterancePlan
+from hpcdl.data.scaling import Scaling
 
 P = TypeVar("P", bound=SamplePlan)
 
@@ -25,18 +27,12 @@ class _Shuffled(Batcher[P]):
 
 
 class SampleBatcher(_Shuffled[SamplePlan]):
-    _stored: HostArray | None = None  # a batch in the dataset's own type
-
     def _assemble(self, pool: Pool, epoch: int, index: int) -> Batch:
         places = self._places(epoch, index)
-        if self._stored is None:
-            self._stored = np.empty(self._x.shape[1:], pool.x.dtype)
-        # The default mode would gather into a buffer of its own first.
-        stored = pool.x.take(places, axis=0, out=self._stored[: len(places)], mode="clip")
-        x = self._scaling.apply(stored, self._x[0, : len(places)])
+        picks = Picks.of(pool.x, places, [self._scaling])
         if self._augment.shift or self._augment.flip:
-            shift_and_flip(x, self._augment, self._random(epoch, index))
-        return Batch(x, pool.y[places])
+            shift_and_flip(picks.table, self._augment, self._random(epoch, index))
+        return Batch(picks, pool.y[places])
 
 
 class UtteranceBatcher(_Shuffled[UtterancePlan]):
@@ -46,11 +42,14 @@ class UtteranceBatcher(_Shuffled[UtterancePlan]):
         items = self._items[places]
         lengths = np.zeros(self._plan.lanes, np.int32)
         lengths[: len(items)] = dataset.lengths[items]
-        x = self._x[: lengths.max()]
-        x[...] = 0
+        sources = np.full((lengths.max(), len(lengths)), -1)
+        scalings, bands = [], np.ones(pool.x.shape[-1], np.float32)
         for lane, start in enumerate(np.searchsorted(pool.rows, dataset.starts[items])):
-            stored = pool.x[start : start + lengths[lane]]
-            frames = self._scaling.for_utterance(stored).apply(stored, x[: len(stored), lane])
-            mask_spectrum(frames, self._augment, random)
+            frames = sources[: lengths[lane], lane]
+            frames[...] = range(start, start + len(frames))
+            own = self._scaling.for_utterance(pool.x[start : start + len(frames)])
+            scalings.append(Scaling(own.mean * bands, own.deviation * bands, own.clip))
+            mask_spectrum(frames, scalings[-1].deviation, self._augment, random)
+        scalings += scalings[:1] * (len(lengths) - len(items))  # for the idle lanes
         texts = [dataset.sequences[item].text or "" for item in items]
-        return Batch(as_rows(x), lengths=lengths, texts=texts)
+        return Batch(Picks.of(pool.x, sources, scalings), lengths=lengths, texts=texts)

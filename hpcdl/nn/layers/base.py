@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from hpcdl.backends.base import Array, Backend, HostArray, Padding, Shape
 from hpcdl.config import SettingError, Settings
@@ -32,6 +33,7 @@ class Tensor:
     trainable: bool = True
     value: Array = None
     gradient: Array = None
+    rounded: Array = None  # a parameter's bfloat16 copy, if the network has one
 
 
 class Slot(NamedTuple):
@@ -74,11 +76,15 @@ class Layer(ABC):
 
     Arrays have one row per sample or step, followed by the input or output shape. Rows that are
     padding come in as 0, in `x` and in `dy`, and whatever a layer writes there is cleared.
+
+    A layer of your own sees only float32, in any precision, unless it sets `takes_bfloat16`.
     """
 
     Options: ClassVar[type[Settings]] = Settings
     needs_numpy: ClassVar[bool] = False  # it computes on the arrays itself, and so not on a GPU
+    takes_bfloat16: ClassVar[bool] = False  # its arrays may then be of `activation_dtype`
     ops: Backend
+    activation_dtype: DTypeLike | None = None  # or else the back end's floating type
 
     def __init__(self, options: Any, slot: Slot) -> None:
         self.options, self.slot = options, slot
@@ -92,6 +98,14 @@ class Layer(ABC):
 
     def values(self) -> dict[str, Array]:
         return {name: tensor.value for name, tensor in self.tensors.items()}
+
+    def operand(self, weight: Tensor) -> Array:
+        """A weight as the products take it: in the precision of the activations."""
+        return weight.value if self.activation_dtype is None else weight.rounded
+
+    def training_flops(self, steps: int, with_dx: bool) -> int:
+        """Of its products, forward and backward, for one sample or one lane of `steps`."""
+        return 0
 
     def allocate(self, capacity: Capacity) -> None:  # noqa: B027
         """Takes from `self.ops` any working memory that it needs."""
@@ -118,3 +132,7 @@ class Layer(ABC):
             f"is a {type(self).__name__}, which has no to_onnx method. Give it one, as "
             "docs/export.md shows, or use --format npz.",
         )
+
+
+def is_built_in(layer: Layer) -> bool:
+    return type(layer).__module__.startswith("hpcdl.")

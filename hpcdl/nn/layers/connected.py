@@ -23,16 +23,19 @@ class Connected(Layer):
         self.weight = self.add("weight", (size, fan_in), uniform(fan_in))
         self.finish = Finish(self, size, fan_in, options.batchnorm, options.activation)
 
+    def training_flops(self, steps: int, with_dx: bool) -> int:
+        return 2 * (2 + with_dx) * steps * math.prod(self.weight.shape)
+
     def allocate(self, capacity: Capacity) -> None:
         self.finish.allocate(capacity.rows)
 
     def forward(self, x: Array, y: Array, batch: Pass) -> None:
         x = x.reshape(len(x), -1)
-        self.ops.matmul(x, self.weight.value, self.finish.product(y), transpose_b=True)
+        self.ops.matmul(x, self.operand(self.weight), self.finish.product(y), transpose_b=True)
         self.finish.forward(y, batch)
 
     def backward(self, x: Array, y: Array, dy: Array, dx: Array | None, batch: Pass) -> None:
         self.finish.backward(y, dy, batch)
         self.ops.matmul(dy, x.reshape(len(x), -1), self.weight.gradient, transpose_a=True)
         if dx is not None:
-            self.ops.matmul(dy, self.weight.value, dx.reshape(len(x), -1))
+            self.ops.matmul(dy, self.operand(self.weight), dx.reshape(len(x), -1))

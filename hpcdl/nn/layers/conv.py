@@ -33,6 +33,10 @@ class Conv2d(Sliding):
         self.weight = self.add("weight", (filters, *self.kernel, self.channels), uniform(fan_in))
         self.finish = Finish(self, filters, fan_in, options.batchnorm, options.activation)
 
+    def training_flops(self, steps: int, with_dx: bool) -> int:
+        windows = self.output_steps(steps) * math.prod(self.output_sides)
+        return 2 * (2 + with_dx) * windows * math.prod(self.weight.shape)
+
     def allocate(self, capacity: Capacity) -> None:
         super().allocate(capacity)
         self.finish.allocate(self.largest_window.windows)
@@ -40,18 +44,23 @@ class Conv2d(Sliding):
 
     def forward(self, x: Array, y: Array, batch: Pass) -> None:
         self.shorten_lanes(batch)
-        y, weight = y.reshape(-1, self._filters), self.weight.value.reshape(self._filters, -1)
-        self.ops.conv_forward(
-            x, weight, self.finish.product(y), self.window(batch), self._workspace
-        )
+        y = y.reshape(-1, self._filters)
+        self.convolve(x, self.finish.product(y), batch)
         self.finish.forward(y, self.output_pass(batch))
 
     def backward(self, x: Array, y: Array, dy: Array, dx: Array | None, batch: Pass) -> None:
         y, dy = y.reshape(-1, self._filters), dy.reshape(-1, self._filters)
         self.finish.backward(y, dy, self.output_pass(batch))
-        weight = self.weight.value.reshape(self._filters, -1)
+        self.convolve_backward(x, dy, dx, batch)
+
+    def convolve(self, x: Array, product: Array, batch: Pass) -> None:
+        weight = self.operand(self.weight).reshape(self._filters, -1)
+        self.ops.conv_forward(x, weight, product, self.window(batch), self._workspace)
+
+    def convolve_backward(self, x: Array, delta: Array, dx: Array | None, batch: Pass) -> None:
+        weight = self.operand(self.weight).reshape(self._filters, -1)
         gradient = self.weight.gradient.reshape(self._filters, -1)
-        self.ops.conv_backward(x, weight, dy, gradient, dx, self.window(batch), self._workspace)
+        self.ops.conv_backward(x, weight, delta, gradient, dx, self.window(batch), self._workspace)
 
 
 class Conv1d(Conv2d):

@@ -16,7 +16,7 @@ class Normaliser:
 
     def allocate(self) -> None:
         zeros = self._layer.ops.zeros
-        self._arrays = NormArrays(
+        self.arrays = NormArrays(
             scale=self._scale.value,
             shift=self._shift.value,
             running_mean=self._mean.value,
@@ -29,12 +29,12 @@ class Normaliser:
 
     def forward(self, x: Array, y: Array, batch: Pass) -> None:
         self._layer.ops.batchnorm_forward(
-            x, y, self._arrays, self._activation, batch.training, batch.padding
+            x, y, self.arrays, self._activation, batch.training, batch.padding
         )
 
     def backward(self, delta: Array, x: Array, y: Array, batch: Pass) -> None:
         self._layer.ops.batchnorm_backward(
-            delta, x, y, self._arrays, self._activation, batch.padding
+            delta, x, y, self.arrays, self._activation, batch.padding
         )
 
 
@@ -45,28 +45,28 @@ class Finish:
         self, layer: Layer, width: int, fan_in: int, batchnorm: bool, activation: Activation
     ) -> None:
         self._layer, self._width, self._activation = layer, width, activation
-        self._norm = Normaliser(layer, width, activation) if batchnorm else None
+        self.norm = Normaliser(layer, width, activation) if batchnorm else None
         if not batchnorm:  # a batchnorm would subtract a bias again
             self._bias = layer.add("bias", (width,), uniform(fan_in))
 
     def allocate(self, rows: int) -> None:
-        if self._norm:
-            self._norm.allocate()
-            self._product = self._layer.ops.zeros((rows, self._width))
+        if self.norm:
+            self.norm.allocate()
+            self.products = self._layer.ops.zeros((rows, self._width), self._layer.activation_dtype)
 
     def product(self, y: Array) -> Array:
         """Where the layer should write its product."""
-        return self._product[: len(y)] if self._norm else y
+        return self.products[: len(y)] if self.norm else y
 
     def forward(self, y: Array, batch: Pass) -> None:
-        if self._norm:
-            self._norm.forward(self.product(y), y, batch)
+        if self.norm:
+            self.norm.forward(self.product(y), y, batch)
         else:
             self._layer.ops.bias_forward(y, self._bias.value, self._activation)
 
     def backward(self, y: Array, delta: Array, batch: Pass) -> None:
         """Turns `delta` from the gradient at `y` into that at the product."""
-        if self._norm:
-            self._norm.backward(delta, self.product(y), y, batch)
+        if self.norm:
+            self.norm.backward(delta, self.product(y), y, batch)
         else:
             self._layer.ops.bias_backward(delta, y, self._bias.gradient, self._activation)

@@ -19,27 +19,27 @@ class _Direction:
         )
 
     def allocate(self, capacity: Capacity) -> None:
-        zeros, size = self._layer.ops.zeros, self._size
+        zeros, size, dtype = self._layer.ops.zeros, self._size, self._layer.activation_dtype
         self._arrays = LstmArrays(
-            weight=self._hidden_weight.value,
+            weight=self._layer.operand(self._hidden_weight),
             input_bias=self._input_bias.value,
             hidden_bias=self._hidden_bias.value,
-            gates=zeros((capacity.rows, 4 * size)),
-            old_hidden=zeros((capacity.rows, size)),
+            gates=zeros((capacity.rows, 4 * size), dtype),
+            old_hidden=zeros((capacity.rows, size), dtype),
             old_cell=zeros((capacity.rows, size)),
             hidden=zeros((capacity.lanes, size)),
             cell=zeros((capacity.lanes, size)),
             hidden_delta=zeros((capacity.lanes, size)),
             cell_delta=zeros((capacity.lanes, size)),
             recurrent=zeros((capacity.lanes, 4 * size)),
-            transposed=zeros((size, 4 * size)),
+            transposed=zeros((size, 4 * size), dtype),
         )
         self._layer.carried += [self._arrays.hidden, self._arrays.cell]
 
     def forward(self, x: Array, y: Array, batch: Pass) -> None:
         assert batch.padding
-        ops = self._layer.ops
-        ops.matmul(x, self._input_weight.value, self._arrays.gates[: len(x)], transpose_b=True)
+        ops, weight = self._layer.ops, self._layer.operand(self._input_weight)
+        ops.matmul(x, weight, self._arrays.gates[: len(x)], transpose_b=True)
         reset = None if self._reverse else batch.reset  # only the past can be carried over
         ops.lstm_forward(self._arrays, y, batch.padding, reset, self._reverse)
 
@@ -53,7 +53,7 @@ class _Direction:
         old_hidden = self._arrays.old_hidden[: len(x)]
         ops.matmul(gates, old_hidden, self._hidden_weight.gradient, transpose_a=True)
         if dx is not None:
-            ops.matmul(gates, self._input_weight.value, dx)
+            ops.matmul(gates, self._layer.operand(self._input_weight), dx)
 
 
 class Lstm(Layer):
@@ -78,15 +78,21 @@ class Lstm(Layer):
             for level, width in enumerate(self._widths)
         ]
 
+    def training_flops(self, steps: int, with_dx: bool) -> int:
+        size = self.options.size
+        inputs = 3 * sum(width + size for width in self._widths) - (not with_dx) * self._widths[0]
+        return int(2 * steps * inputs * 4 * self.output_shape[0])
+
     def allocate(self, capacity: Capacity) -> None:
+        zeros, dtype = self.ops.zeros, self.activation_dtype
         for directions in self._levels:
             for direction in directions:
                 direction.allocate(capacity)
         self._between, self._deltas = (
-            [self.ops.zeros((capacity.rows, width)) for width in self._widths[1:]] for _ in range(2)
+            [zeros((capacity.rows, width), dtype) for width in self._widths[1:]] for _ in range(2)
         )
         if self.options.bidirectional:
-            self._reverse_delta = self.ops.zeros((capacity.rows * max(self._widths),))
+            self._reverse_delta = zeros((capacity.rows * max(self._widths),), dtype)
 
     def forward(self, x: Array, y: Array, batch: Pass) -> None:
         values = self._stack(x, self._between, y)

@@ -30,13 +30,13 @@ class MaxPool(Sliding):
 
     def forward(self, x: Array, y: Array, batch: Pass) -> None:
         self.shorten_lanes(batch)
-        self.ops.pool_forward(x, y, self._choices(y), self.window(batch))
+        self.ops.pool_forward(x, y, self.choices(y), self.window(batch))
 
     def backward(self, x: Array, y: Array, dy: Array, dx: Array | None, batch: Pass) -> None:
         if dx is not None:
-            self.ops.pool_backward(dy, dx, self._choices(y), self.window(batch))
+            self.ops.pool_backward(dy, dx, self.choices(y), self.window(batch))
 
-    def _choices(self, y: Array) -> Array | None:
+    def choices(self, y: Array) -> Array | None:
         return self._all_choices[: y.size] if self.takes_maximum else None
 
 

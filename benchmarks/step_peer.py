@@ -1,0 +1,128 @@
+"""A recipe's training step in PyTorch, in each of the ways that may be its fastest.
+
+It has the same layers, a fused optimiser, channels-last images, and its batch on the device.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from hpcdl.config import OptimizerSettings
+from hpcdl.data.batchers import Batch
+from hpcdl.run.model import Design
+
+OPTIMIZERS = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
+
+
+def precisions(device: str) -> list[str]:
+    """Without the hardware, autocast is many times slower."""
+    if device == "cuda":
+        return ["bfloat16" if torch.cuda.is_bf16_supported(False) else "float32"]
+    return ["float32", *["bfloat16"] * torch.cpu._is_avx512_bf16_supported()]
+
+
+class Reshape(nn.Module):
+    def __init__(self, function: Callable[[Any], torch.Tensor]) -> None:
+        super().__init__()
+        self.forward = function
+
+
+def peer_modules(layer: Any, kind: str, lanes: int) -> list[nn.Module]:
+    """Between layers a tensor is [row][channel][...], with rows step-major, as in hpcdl."""
+    options, width = layer.options, layer.output_shape[-1]
+    inputs, axes = math.prod(layer.input_shape), len(getattr(layer, "kernel", ()))
+    if kind == "dropout":
+        return [nn.Dropout(options.rate)]
+    if kind == "maxpool":
+        return [getattr(nn, f"MaxPool{axes}d")(options.size)]
+    if kind == "lstm":
+        lstm = nn.LSTM(inputs, options.size, bidirectional=options.bidirectional)
+        as_steps = Reshape(lambda x: x.reshape(-1, lanes, inputs))
+        return [as_steps, lstm, Reshape(lambda result: result[0].flatten(0, 1))]
+    if kind == "connected":
+        modules = [nn.Flatten(), nn.Linear(inputs, width, bias=not options.batchnorm)]
+    else:
+        sizes = layer.channels, width, options.size, options.stride
+        modules = [getattr(nn, f"Conv{axes}d")(*sizes, (options.size - 1) // 2, bias=False)]
+        if options.size % 2 == 0 and options.stride == 1:
+            modules.insert(0, nn.ZeroPad1d((0, 1)))
+    if options.batchnorm:
+        modules += [getattr(nn, f"BatchNorm{axes or 1}d")(width), nn.ReLU(inplace=True)]
+    if getattr(layer, "along_time", False):
+        to_lanes = Reshape(lambda x: x.reshape(-1, lanes, inputs).permute(1, 2, 0))
+        modules = [to_lanes, *modules, Reshape(lambda x: x.permute(2, 0, 1).flatten(0, 1))]
+    return modules
+
+
+def peer_steps(
+    design: Design, settings: OptimizerSettings, batch: Batch, lanes: int, device: str
+) -> Iterator[tuple[str, Callable[[], None]]]:
+    for precision in precisions(device):
+        for mode in "eager", "graph" if device == "cuda" else "compiled":
+            # PyTorch's CTC loss copies its lengths from the host, which a graph cannot hold.
+            if not (mode == "graph" and batch.texts):
+                step = _step(design, settings, batch, lanes, device, precision, mode)
+                yield f"{precision} {mode}", _captured(step) if mode == "graph" else step
+
+
+def _step(
+    design: Design,
+    settings: OptimizerSettings,
+    batch: Batch,
+    lanes: int,
+    device: str,
+    precision: str,
+    mode: str,
+) -> Callable[[], None]:
+    layers = zip(design.architecture().layers, design.layers, strict=True)
+    model = nn.Sequential(
+        *(m for each, table in layers for m in peer_modules(each, table["type"], lanes))
+    )
+    model.to(device, memory_format=torch.channels_last)
+    x = torch.tensor(batch.x.gathered(), device=device).movedim(-1, 1)
+    y, classes = torch.tensor(batch.y, device=device), design.schema.classes
+    labels = [[1 + classes.index(each) for each in text] for text in batch.texts]
+    labels, counts = torch.tensor(labels, device=device), list(map(len, labels))
+    options = {"momentum": settings.momentum, "nesterov": settings.nesterov}
+    optimizer = OPTIMIZERS[settings.name](
+        model.parameters(),
+        1e-5,
+        weight_decay=settings.weight_decay,
+        fused=True,
+        **(options if settings.name == "sgd" else {"capturable": mode == "graph"}),
+    )
+    if mode == "compiled":
+        model.compile()
+
+    def step() -> None:
+        optimizer.zero_grad()
+        with torch.autocast(device, torch.bfloat16, precision == "bfloat16", cache_enabled=False):
+            scores = model(x).float()
+        if batch.texts:
+            scores = scores.reshape(-1, lanes, scores.shape[1]).log_softmax(2)
+            loss = functional.ctc_loss(scores, labels, [len(scores)] * lanes, counts)
+        else:
+            loss = functional.cross_entropy(scores, y)
+        loss.backward()
+        if settings.clip_norm:
+            nn.utils.clip_grad_norm_(model.parameters(), settings.clip_norm)
+        optimizer.step()
+
+    return step
+
+
+def _captured(step: Callable[[], None]) -> Callable[[], None]:
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for _ in range(3):
+            step()
+    torch.cuda.current_stream().wait_stream(stream)
+    with torch.cuda.graph(graph):
+        step()
+    graph.step = step  # its tensors must live as long as the graph
+    return graph.replay
