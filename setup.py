@@ -1,6 +1,9 @@
 """Builds the C kernels for each instruction set and precision. The rest is in pyproject.toml."""
 
+import os
 import platform
+from concurrent.futures import ThreadPoolExecutor
+from copy import copy
 from pathlib import Path
 
 from setuptools import Extension, find_packages, setup
@@ -34,14 +37,17 @@ if platform.machine() == "x86_64":
 
 
 class BuildKernels(build_ext):
-    """Keeps each build's object files apart, as all come from the same sources."""
+    """Makes the builds at once, with their object files apart, as all have the same sources."""
 
     def build_extensions(self) -> None:
-        root = self.build_temp
-        for extension in self.extensions:
-            self.build_temp = str(Path(root, extension.name))
-            with self._filter_build_errors(extension):
-                self.build_extension(extension)
+        with ThreadPoolExecutor(os.cpu_count()) as threads:
+            list(threads.map(self._build_apart, self.extensions))
+
+    def _build_apart(self, extension: Extension) -> None:
+        builder = copy(self)
+        builder.build_temp = str(Path(self.build_temp, extension.name))
+        with self._filter_build_errors(extension):
+            builder.build_extension(extension)
 
 
 def kernel_files(pattern: str) -> list[str]:

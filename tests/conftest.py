@@ -11,6 +11,7 @@ from hpcdl.backends.cuda import open_cuda
 from hpcdl.backends.cuda.compiler import Nvrtc
 from hpcdl.backends.reference import ReferenceBackend
 from hpcdl.errors import UserError
+from tests.bfloat16 import paired_backend
 from tests.cuda_standin import build
 from tests.support import blobs, write_dataset
 
@@ -81,6 +82,29 @@ def ops(request):
     if request.param not in instruction_sets():
         pytest.skip(f"this processor has no {request.param}")
     return CpuBackend(request.param)
+
+
+@pytest.fixture(params=["numpy", "widened", "paired", pytest.param("cuda", marks=pytest.mark.cuda)])
+def ops16(request):
+    """Each back end that computes in bfloat16."""
+    if request.param == "cuda":
+        if not (ops := request.getfixturevalue("cuda")).has_bfloat16:
+            pytest.skip("this GPU has no bfloat16")
+        return ops
+    if request.param == "numpy":
+        return ReferenceBackend()
+    request.getfixturevalue("avx512")
+    return (
+        paired_backend() if request.param == "paired" else CpuBackend("avx512", "bfloat16_widened")
+    )
+
+
+@pytest.fixture
+def avx512():
+    if not instruction_sets():
+        lacking("the C kernels were not built")
+    if "avx512" not in instruction_sets():
+        pytest.skip("this processor has no avx512")
 
 
 @pytest.fixture

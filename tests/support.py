@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from hpcdl import ShardWriter
+from hpcdl.backends.reference.functions import wide
 from hpcdl.mpi.launcher import mpiexec_command
 from hpcdl.run.records import read_events
 
@@ -37,7 +38,7 @@ def unset(ops, *shape):
 
 
 def get(ops, array):
-    return ops.mirror(array).read().copy()
+    return wide(ops.mirror(array).read().copy())
 
 
 def assert_close(actual, expected, tolerance=2e-5):

@@ -20,9 +20,10 @@ from hpcdl.nn.schedule import rate_factor
 from hpcdl.recipes import recipe_path
 from hpcdl.run.inlet import Inlet
 from hpcdl.run.model import Design
+from hpcdl.run.placement import limit_threads
 from hpcdl.run.trainer import Trainer
 from hpcdl.tasks.base import real_rows
-from tests.support import assert_close, get, put
+from tests.support import assert_close, get, put, python, succeeded
 from tests.twin import Twin, unpadded
 
 CAPACITY = {"samples": Capacity(6), "recordings": Capacity(3, 5), "utterances": Capacity(3, 27)}
@@ -76,7 +77,16 @@ SPEECH_LAYERS = [
     layer("lstm", size=3, bidirectional=True),
     layer("connected"),
 ]
+# In fours, which the GPU's fused kernels need, and with pooling that leaves an edge out.
+FUSED_LAYERS = [
+    layer("conv1d", filters=16, batchnorm=True, activation="leaky"),
+    layer("maxpool", size=2),
+    layer("conv1d", filters=4, **FUSED),
+    layer("lstm", size=4, bidirectional=True),
+    layer("connected"),
+]
 MODELS = {
+    "fused": design(FUSED_LAYERS, (5, 2), kind="recordings"),
     "mlp": mlp(),
     "regression": mlp(task="regress"),
     "images": design(IMAGE_LAYERS, (7, 6)),
@@ -114,10 +124,11 @@ def random_batch(random, model, capacity=None, full=False):
     return Batch(x, y, lengths, reset, texts, key)
 
 
-def started(ops, model, settings, capacity=None):
-    trainer = Trainer(model, settings, ops, capacity or CAPACITY[model.schema.kind], most_steps=40)
+def started(ops, model, settings, capacity=None, precision="float32"):
+    trainer = Trainer(model, settings, ops, capacity or CAPACITY[model.schema.kind], 40, precision)
     state = model.architecture().initial_state(seed=1)
     ops.copy(trainer.network.state, put(ops, state))
+    trainer.network.round_parameters()
     return trainer, state
 
 
@@ -267,6 +278,65 @@ def test_a_step_allocates_no_array(ops, random, recipe, name, shape, capacity):
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < 32_000  # Python's own small objects; a hidden layer's output is over 60,000
+
+
+@pytest.mark.parametrize("ops", ["avx2"], indirect=True)
+@pytest.mark.parametrize(
+    ("recipe", "name", "shape", "capacity"),
+    [
+        ("mlp", "mlp", (784,), Capacity(100)),
+        ("cnn", "images", (32, 32, 3), Capacity(5)),
+        ("speech", "speech", (40,), Capacity(5, 100)),
+    ],
+)
+def test_any_number_of_threads_gives_the_same_bits(ops, recipe, name, shape, capacity):
+    config, model = load_config(recipe_path(recipe), {}), MODELS[name]
+    model = replace(
+        model, layers=config.layers, schema=msgspec.structs.replace(model.schema, shape=shape)
+    )
+
+    def state(threads):
+        trainer, _ = started(ops, model, config.optimizer, capacity)
+        with limit_threads(threads):
+            trainer.step(random_batch(np.random.default_rng(0), model, capacity), 0.01)
+        return trainer.network.state
+
+    assert np.array_equal(state(1), state(2)) and np.array_equal(state(1), state(3))
+
+
+def test_threads_are_not_bound_and_a_forked_child_does_not_wait_for_them():
+    code = """
+        import os
+        import numpy as np
+        cores = os.sched_getaffinity(0)
+        from hpcdl.backends import host_backend
+        ops, x = host_backend(), np.ones(1 << 20, np.float32)
+        ops.clamp(x, 0.5)
+        assert os.sched_getaffinity(0) == cores and os.environ["OMP_PROC_BIND"] == "true"
+        if child := os.fork():
+            print(os.waitpid(child, 0)[1])
+        else:
+            ops.clamp(x, 0.25)
+    """
+    env = {"OMP_NUM_THREADS": "2", "OMP_PROC_BIND": "true"}
+    assert succeeded(python(code, env=env, timeout=60)) == "0\n"
+
+
+@pytest.mark.parametrize("name", ["images", "recordings", "speech"])
+def test_the_flops_are_those_of_the_products_that_a_step_makes(random, name):
+    model, ops, counted = MODELS[name], ReferenceBackend(), []
+    lanes, steps, _ = CAPACITY[model.schema.kind]
+
+    def count(op, products):
+        setattr(ops, op, lambda *given, **options: counted.append(2 * products(*given)))
+
+    count("matmul", lambda a, b, out: a.size * out.shape[1])
+    count("conv_forward", lambda x, weight, y, *_: len(y) * weight.size)
+    count("conv_backward", lambda x, w, dy, _, dx, *__: len(dy) * w.size * (1 + (dx is not None)))
+    count("lstm_forward", lambda lstm, y, *_: len(y) * lstm.weight.size)
+    count("lstm_backward", lambda lstm, dy, *_: len(dy) * lstm.weight.size)
+    started(ops, model, OptimizerSettings())[0].step(random_batch(random, model, full=True), 0.0)
+    assert lanes * model.architecture().chain.training_flops(steps, False) == sum(counted)
 
 
 def test_schedules():

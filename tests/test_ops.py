@@ -39,6 +39,24 @@ def test_matmul(ops, random, m, k, n, transposed):
     assert_close(get(ops, out), torch.tensor(a) @ torch.tensor(b))
 
 
+@pytest.mark.parametrize("ops", ["numpy", "generic", "avx2", "avx512"], indirect=True)
+def test_matmul_on_the_cpu_takes_large_strided_and_overlapping_arrays(ops, random):
+    a, b, out = (
+        put(ops, normal(random, 600, 530)),
+        put(ops, normal(random, 530, 140)),
+        unset(ops, 600, 140),
+    )
+    ops.matmul(a, b, out)
+    assert_close(out, a.astype(float) @ b)
+    ops.matmul(a[::2, :9], b[:9], out[::2])
+    assert_close(out[::2], a[::2, :9].astype(float) @ b[:9])
+    expected = out.astype(float) @ b[:140]
+    ops.matmul(out, b[:140], out)
+    assert_close(out, expected)
+    with pytest.raises(ValueError):
+        ops.matmul(a, a, out)
+
+
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 @pytest.mark.parametrize("shape", SHAPES)
 def test_bias(ops, random, shape, activation):
@@ -67,7 +85,7 @@ def test_activations_hold_at_every_scale_and_keep_nan(ops, activation):
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
-@pytest.mark.parametrize("shape", [(5, 33), (33, 257), (257, 1), (7, 600)])
+@pytest.mark.parametrize("shape", [(5, 33), (33, 257), (257, 1), (7, 600), (300, 36)])
 def test_batchnorm(ops, random, shape, activation):
     x, upstream = normal(random, *shape) * 2 + 1, normal(random, *shape)
     scale, shift, mean, variance = normal(random, 4, shape[1])

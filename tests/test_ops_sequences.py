@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from hpcdl.backends.base import LstmArrays, Padding, Transcripts, Window
+from hpcdl.backends.base import LstmArrays, Padding, Pick, Pooling, Transcripts, Window
 from hpcdl.backends.reference import ReferenceBackend
 from tests.support import assert_close, get, put, unset
 from tests.test_ops import leaf, norm_arrays, normal
@@ -25,6 +25,8 @@ def window_for(x, y, kernel, stride, padding=(0, 0)):
         ((1, 33, 3, 17), 4, (5, 1), (2, 1), (2, 0)),
         ((2, 2, 2, 2), 3, (1, 2), (1, 1), (2, 3)),  # windows that see only zeros
         ((3, 33, 33, 1), 2, (2, 2), (1, 1), (1, 0)),  # several tiles
+        ((2, 17, 16, 16), 2, (2, 3), (1, 2), (1, 1)),  # taps, over several blocks
+        ((1, 4, 5, 15), 130, (3, 3), (1, 1), (1, 1)),  # a patch in two pieces
     ],
 )
 def test_conv(ops, random, shape, filters, kernel, stride, padding):
@@ -82,6 +84,57 @@ def test_pool(ops, random, shape, kernel, stride, kind):
     assert_close(get(ops, dx), theirs.grad)
 
 
+@pytest.mark.parametrize("activation", ["relu", "tanh"])
+@pytest.mark.parametrize(
+    ("shape", "kernel"),
+    [
+        ((3, 4, 6, 36), (2, 2)),
+        ((2, 7, 9, 33), (2, 2)),
+        ((5, 1, 101, 4), (1, 3)),
+        ((9, 8, 8, 8), (2, 2)),
+    ],
+)
+def test_batchnorm_fused_with_pooling(ops, random, shape, kernel, activation):
+    x, (scale, shift) = normal(random, *shape) + 3, normal(random, 2, shape[-1])
+    leaves = leaf(x), leaf(scale), leaf(shift)
+    normalised = functional.batch_norm(leaves[0].movedim(-1, 1), None, None, *leaves[1:], True)
+    expected = functional.max_pool2d(getattr(torch, activation)(normalised), kernel).movedim(1, -1)
+    upstream = normal(random, *expected.shape)
+    expected.backward(torch.tensor(upstream))
+
+    norm = norm_arrays(ops, scale, shift, scale, scale)
+    inputs, y = put(ops, x.reshape(-1, shape[-1])), unset(ops, *expected.shape)
+    pooling = Pooling(window_for(x, y, kernel, kernel), put(ops, np.full(y.size, 99)))
+    ops.batchnorm_pool_forward(inputs, y, norm, activation, True, None, pooling)
+    ops.batchnorm_pool_backward(put(ops, upstream), inputs, y, norm, activation, None, pooling)
+    assert_close(get(ops, y), expected)
+    for ours, theirs in zip(
+        (inputs, norm.scale_gradient, norm.shift_gradient), leaves, strict=True
+    ):
+        assert_close(get(ops, ours).reshape(theirs.shape), theirs.grad)
+
+
+@pytest.mark.parametrize("stored", [np.uint8, np.float32])
+@pytest.mark.parametrize("period", [1, 3, 60])
+def test_gather(ops, random, stored, period):
+    pool = random.integers(256, size=(6, 5, 4, 3)).astype(stored)
+    mean, deviation = random.uniform(50, 150, (2, 2, period)).astype(np.float32)
+    picks = np.zeros((40, len(Pick)), np.int32)
+    picks[:, : Pick.DELAY] = random.integers([-1, 0, 0], [6, 2, 6], (40, 3))
+    picks[:10, Pick.DELAY] = random.integers(-59, 60, 10)
+    picks[15:, Pick.DOWN :] = random.integers([-6, -5, 0], [7, 6, 2], (25, 3)) // [2, 1, 1]
+    expected = []
+    for source, scaling, neighbour, delay, down, right, flip in picks:
+        signal = pool[[neighbour, source, neighbour]].ravel()[60 - delay :][:60].reshape(-1, period)
+        image = ((signal - mean[scaling]) / deviation[scaling]).clip(-1, 1).reshape(5, 4, 3)
+        framed = np.pad(image[:, ::-1] if flip else image, [(6, 6), (6, 6), (0, 0)])
+        expected.append(framed[6 - down :][:5, 6 - right :][:, :4] * (source >= 0))
+
+    x, arrays = unset(ops, 40, 5, 4, 3), (put(ops, each) for each in (picks, mean, deviation))
+    ops.gather(ops.load_pool(pool), *arrays, 1.0, x)
+    np.testing.assert_array_equal(get(ops, x), expected)
+
+
 def test_max_pooling_keeps_nan(ops):
     x, y = np.where(np.eye(4), np.nan, 1.0), unset(ops, 4)
     window = Window(4, 1, 4, 1, 1, 4, 1, 4, 0, 0, 1, 1)
@@ -125,7 +178,9 @@ def test_batchnorm_does_not_read_padding(ops, random):
 
 
 @pytest.mark.parametrize("reverse", [False, True])
-@pytest.mark.parametrize(("lengths", "size"), [([1], 1), ([7, 0, 3], 33), ([2, 4], 70)])
+@pytest.mark.parametrize(
+    ("lengths", "size"), [([1], 1), ([7, 0, 3], 33), ([2, 4], 70), ([5, 0, 2], 20), ([2], 256)]
+)
 def test_lstm(ops, random, lengths, size, reverse):
     steps, lanes = max(lengths) + 1, len(lengths)
     products, upstream = (

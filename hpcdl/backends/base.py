@@ -14,7 +14,6 @@ from collections.abc import Callable
 from enum import IntEnum
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
@@ -27,7 +26,8 @@ Shape: TypeAlias = tuple[int, ...]
 Activation = Literal["linear", "relu", "leaky", "tanh", "logistic"]
 ACTIVATIONS: tuple[Activation, ...] = get_args(Activation)
 
-BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+# The upper half of a float32. NumPy can only move it about: `Backend.copy` converts it.
+BFLOAT16 = np.dtype([("bfloat16", np.uint16)])
 
 NORM_MOMENTUM = 0.1
 NORM_EPSILON = 1e-5

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from hpcdl.backends.base import BFLOAT16, Array, Window
+from hpcdl.backends.base import Array, Window
 from hpcdl.backends.signatures import Parameter, signatures
 
 
@@ -37,15 +37,14 @@ class _ArrayArgument:
     """Passes an array's address, in a third of the time that NumPy's `ndpointer` takes."""
 
     def __init__(self, dtype: np.dtype[np.generic]) -> None:
-        self._dtype, self._has_buffer = dtype, dtype != BFLOAT16
+        self._dtype = dtype
 
     def from_param(self, array: Array) -> object:
         if array is None:
             return None
         if array.dtype != self._dtype:
             raise TypeError(f"expected an array of {self._dtype}, not of {array.dtype}")
-        buffer = array if self._has_buffer else array.view(np.int16)
-        return ctypes.byref(ctypes.c_char.from_buffer(buffer))  # refuses one that is not contiguous
+        return ctypes.byref(ctypes.c_char.from_buffer(array))  # refuses one that is not contiguous
 
 
 class _WindowArgument(ctypes.Structure):

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from hpcdl.backends.base import BFLOAT16, Array, Window
 
@@ -17,7 +16,7 @@ WINDOW_LAYOUT = struct.Struct(f"{len(Window._fields)}i")
 
 _DEFINITION = re.compile(r"^KERNEL (void|int) (\w+)\(([^)]*)\)", re.MULTILINE)
 _PARAMETER = re.compile(r"(?:const )?(real|float|double|char|short|int|long|Window) (\*?)\w+")
-_TYPES: dict[str, DTypeLike] = {
+_TYPES: dict[str, Any] = {
     "real": "f4",
     "float": "f4",
     "double": "f8",

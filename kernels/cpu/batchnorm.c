@@ -2,11 +2,29 @@
 // pooling: two passes each way. Padding is never read, and comes out as 0.
 #include "columns.h"
 
+enum { AHEAD = 16 << 10 };  // bytes
+
 typedef struct {
     Window w;
     const int *lengths;
     int lanes, repeat;
+    int side;  // of all cells, where that is known at compile time
 } Layout;
+
+// Calls an INLINE function, in the usual cases with the activation and the cells' side as
+// constants, which unrolls their loops.
+#define SPECIALISED(function, ...)                              \
+    if (activation == RELU && has_cells_of(1, w))               \
+        function(RELU, with_side(l, 1), slice, __VA_ARGS__);    \
+    else if (activation == RELU && has_cells_of(2, w))          \
+        function(RELU, with_side(l, 2), slice, __VA_ARGS__);    \
+    else function(activation, with_side(l, 0), slice, __VA_ARGS__);
+
+INLINE int has_cells_of(int side, Window w) {
+    return w.kernel_height == side && w.kernel_width == side && w.height % side + w.width % side == 0;
+}
+
+INLINE Layout with_side(Layout l, int side) { return l.side = side, l; }
 
 // A few cells, which stay in the cache while their channels are walked a vector at a time.
 typedef struct {
@@ -34,22 +52,28 @@ INLINE int fill_group(Group *group, Layout l, int first, int slice) {
 #define FOR_CELLS for (const Cell *cell = group.cells; cell < group.cells + group.count; cell++)
 
 // Over a cell's inputs, each at `at` in the array and at `place` in the window.
-#define FOR_PLACES(l)                                                                          \
-    for (long line = 0, place = 0, height = cell->height, width = cell->width; line < height; line++) \
-        for (long at = (cell->in + line * l.w.width) * l.w.channels + c, end = place + width;  \
-             place < end; place++, at += l.w.channels)
+#define FOR_PLACES(l)                                                                       \
+    for (long line = 0, width = l.side ?: cell->width; line < (l.side ?: cell->height); line++) \
+        for (long x_in = 0, place = line * width, at = (cell->in + line * l.w.width) * l.w.channels + c; \
+             x_in < width; x_in++, place++, at += l.w.channels)
+
+// The processor does not foresee this walk, so each load asks for what a later group will read.
+INLINE Floats load_ahead(const real *x, int count) {
+    __builtin_prefetch((const char *)x + AHEAD, 0, 2);
+    return load(x, count);
+}
 
 INLINE double real_inputs(Layout l) {
     return (double)real_rows(l.w.images, l.lengths, l.lanes, l.repeat) * l.w.height * l.w.width;
 }
 
 // Sums are taken about a row of the data, so a large mean does not cancel the variance.
-static void sum_moments(const real *x, const real *origin, double *sums, Layout l, int slice) {
+INLINE void sum_moments(int activation, Layout l, int slice, const real *x, const real *origin, double *sums) {
     clear_slice(sums, slice, l.w.channels);
     FOR_VECTORS(l) {
         Floats centre = load(origin + c, n), sum = {0}, squares = {0};
         FOR_CELLS if (cell->is_real) FOR_PLACES(l) {
-            Floats offset = load(x + at, n) - centre;
+            Floats offset = load_ahead(x + at, n) - centre;
             sum += offset;
             squares += offset * offset;
         }
@@ -58,9 +82,9 @@ static void sum_moments(const real *x, const real *origin, double *sums, Layout 
     }
 }
 
-INLINE void normalise(int activation, const real *x, real *y, int *choices, const float *scale,
-                      const float *shift, const float *mean, const float *inverse_deviation,
-                      Layout l, int slice) {
+INLINE void normalise(int activation, Layout l, int slice, const real *x, real *y, int *choices,
+                      const float *scale, const float *shift, const float *mean,
+                      const float *inverse_deviation) {
     FOR_VECTORS(l) {
         Floats centre = load_floats(mean + c, n), offset = load_floats(shift + c, n);
         Floats gain = load_floats(scale + c, n) * load_floats(inverse_deviation + c, n);
@@ -68,7 +92,7 @@ INLINE void normalise(int activation, const real *x, real *y, int *choices, cons
             Floats best = all(cell->is_real ? -INFINITY : 0.f);
             Ints choice = {0};
             if (cell->is_real) FOR_PLACES(l) {
-                Floats value = activated(activation, (load(x + at, n) - centre) * gain + offset);
+                Floats value = activated(activation, (load_ahead(x + at, n) - centre) * gain + offset);
                 keep_larger(&best, &choice, rounded(value), place);
             }
             store(y + cell->out * l.w.channels + c, best, n);
@@ -85,7 +109,7 @@ KERNEL void batchnorm_forward(const real *x, real *y, int *choices, const float 
     Layout l = {w, lengths, lanes, repeat};
     const real *origin = x + first_real_row(lengths, lanes, repeat) * w.height * w.width * w.channels;
     if (training) {
-        FOR_SLICES(l) sum_moments(x, origin, sums, l, slice);
+        FOR_SLICES(l) SPECIALISED(sum_moments, x, origin, sums)
         add_slices(sums, slice_count(cell_count(w)), w.channels);
     }
     double count = real_inputs(l), share = 1 / count, unbias = count / (count - 1);
@@ -105,8 +129,7 @@ KERNEL void batchnorm_forward(const real *x, real *y, int *choices, const float 
         mean[c] = centre;
         inverse_deviation[c] = 1.f / sqrtf(variance + epsilon);
     }
-    FOR_SLICES(l)
-        WITH_ACTIVATION(activation, normalise, x, y, choices, scale, shift, mean, inverse_deviation, l, slice)
+    FOR_SLICES(l) SPECIALISED(normalise, x, y, choices, scale, shift, mean, inverse_deviation)
 }
 
 INLINE Ints choices_at(const int *choices, long at, int count) {
@@ -114,16 +137,16 @@ INLINE Ints choices_at(const int *choices, long at, int count) {
 }
 
 // Takes dy back through the activation, and sums it alone and times the centred input.
-INLINE void sum_deltas(int activation, real *dy, const real *x, const real *y, const int *choices,
-                       const float *mean, double *sums, Layout l, int slice) {
+INLINE void sum_deltas(int activation, Layout l, int slice, real *dy, const real *x, const real *y,
+                       const int *choices, const float *mean, double *sums) {
     clear_slice(sums, slice, l.w.channels);
     FOR_VECTORS(l) {
         Floats centre = load_floats(mean + c, n), sum = {0}, products = {0};
         FOR_CELLS if (cell->is_real && cell->out >= 0) {
             long out = cell->out * l.w.channels + c;
-            Floats through = rounded(load(dy + out, n) * slopes(activation, load(y + out, n))), chosen = {0};
+            Floats through = rounded(load_ahead(dy + out, n) * slopes(activation, load_ahead(y + out, n))), chosen = {0};
             Ints choice = choices_at(choices, out, n);
-            FOR_PLACES(l) chosen = choose(choice == (int)place, load(x + at, n), chosen);
+            FOR_PLACES(l) chosen = choose(choice == (int)place, load_ahead(x + at, n), chosen);
             store(dy + out, through, n);
             sum += through;
             products += through * (chosen - centre);
@@ -133,9 +156,10 @@ INLINE void sum_deltas(int activation, real *dy, const real *x, const real *y, c
     }
 }
 
-static void input_deltas(real *dx, const real *dy, const real *x, const int *choices,
-                         const float *scale, const float *mean, const float *inverse_deviation,
-                         const float *scale_gradient, const float *shift_gradient, Layout l, int slice) {
+INLINE void input_deltas(int activation, Layout l, int slice, real *dx, const real *dy, const real *x,
+                         const int *choices, const float *scale, const float *mean,
+                         const float *inverse_deviation, const float *scale_gradient,
+                         const float *shift_gradient) {
     float share = 1 / real_inputs(l);
     FOR_VECTORS(l) {
         Floats centre = load_floats(mean + c, n), inverse = load_floats(inverse_deviation + c, n);
@@ -148,11 +172,11 @@ static void input_deltas(real *dx, const real *dy, const real *x, const int *cho
                 continue;
             }
             long out = cell->out * l.w.channels + c;
-            Floats through = cell->out < 0 ? all(0.f) : load(dy + out, n);
+            Floats through = cell->out < 0 ? all(0.f) : load_ahead(dy + out, n);
             Ints choice = choices_at(cell->out < 0 ? NULL : choices, out, n);
             FOR_PLACES(l) {
                 Floats own = choose(choice == (int)place, through, all(0.f));
-                store(dx + at, gain * (own - average - (load(x + at, n) - centre) * trend), n);
+                store(dx + at, gain * (own - average - (load_ahead(x + at, n) - centre) * trend), n);
             }
         }
     }
@@ -164,12 +188,12 @@ KERNEL void batchnorm_backward(real *dx, real *dy, const real *x, const real *y,
                                float *scale_gradient, float *shift_gradient, double *sums,
                                const int *lengths, int lanes, int repeat, Window w, int activation) {
     Layout l = {w, lengths, lanes, repeat};
-    FOR_SLICES(l) WITH_ACTIVATION(activation, sum_deltas, dy, x, y, choices, mean, sums, l, slice)
+    FOR_SLICES(l) SPECIALISED(sum_deltas, dy, x, y, choices, mean, sums)
     add_slices(sums, slice_count(cell_count(w)), w.channels);
     for (int c = 0; c < w.channels; c++) {
         shift_gradient[c] = sums[c];
         scale_gradient[c] = slice_sums(sums, 0, 1, w.channels)[c] * inverse_deviation[c];
     }
     FOR_SLICES(l)
-        input_deltas(dx, dy, x, choices, scale, mean, inverse_deviation, scale_gradient, shift_gradient, l, slice);
+        SPECIALISED(input_deltas, dx, dy, x, choices, scale, mean, inverse_deviation, scale_gradient, shift_gradient)
 }

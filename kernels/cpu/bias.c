@@ -1,6 +1,17 @@
 // A bias per column and an activation, in one pass each way.
 #include "columns.h"
 
+// Calls an INLINE function with the activation as a constant, which takes the switch out of its
+// loops.
+#define WITH_ACTIVATION(activation, function, ...)             \
+    switch (activation) {                                      \
+        case RELU: function(RELU, __VA_ARGS__); break;         \
+        case LEAKY: function(LEAKY, __VA_ARGS__); break;       \
+        case TANH: function(TANH, __VA_ARGS__); break;         \
+        case LOGISTIC: function(LOGISTIC, __VA_ARGS__); break; \
+        default: function(LINEAR, __VA_ARGS__);                \
+    }
+
 INLINE void forward(int activation, real *row, const float *bias, int columns) {
     for (int c = 0, n = columns; n > 0; c += LANES, n -= LANES)
         store(row + c, activated(activation, load(row + c, n) + load_floats(bias + c, n)), n);

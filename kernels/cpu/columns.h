@@ -3,9 +3,9 @@
 #pragma once
 #include "common.h"
 
-enum { GROUP = 16, MOST_SLICES = 32 };
+enum { GROUP = 8, MOST_SLICES = 32 };
 
-INLINE int slice_count(int rows) { return smaller(pieces(rows, 4 * GROUP), MOST_SLICES); }
+INLINE int slice_count(int rows) { return smaller(pieces(rows, 64), MOST_SLICES); }
 
 INLINE int slice_start(int slice, int rows) {
     return smaller(slice * pieces(rows, GROUP) / slice_count(rows) * GROUP, rows);

@@ -65,7 +65,11 @@ INLINE void log_softmax(const float *restrict scores, float *restrict result, in
     for (int c = 0; c < columns; c++) result[c] = scores[c] - top - log_sum;
 }
 
-INLINE float vector_logistic(float x) { return 1.f / (1.f + vector_exp(-x)); }
+// From the nearer of 0 and 1, as the slope is taken from that distance.
+INLINE float vector_logistic(float x) {
+    float small = vector_exp(-fabsf(x)), distance = small / (1.f + small);
+    return x > 0.f ? 1.f - distance : distance;
+}
 
 INLINE float vector_tanh(float x) {
     float square = x * x;
@@ -103,14 +107,3 @@ INLINE void keep_larger(Floats *best, Ints *choice, Floats value, int place) {
     *best = choose(wins, value, *best);
     *choice = (wins & place) | (~wins & *choice);
 }
-
-// Calls an INLINE function with the activation as a constant, which takes the switch out of its
-// loops.
-#define WITH_ACTIVATION(activation, function, ...)             \
-    switch (activation) {                                      \
-        case RELU: function(RELU, __VA_ARGS__); break;         \
-        case LEAKY: function(LEAKY, __VA_ARGS__); break;       \
-        case TANH: function(TANH, __VA_ARGS__); break;         \
-        case LOGISTIC: function(LOGISTIC, __VA_ARGS__); break; \
-        default: function(LINEAR, __VA_ARGS__);                \
-    }

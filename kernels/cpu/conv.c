@@ -54,19 +54,23 @@ static Rows gather_patches(const real *input, Window w, int first, int count, in
     static _Thread_local _Alignas(64) real patches[BLOCK_ROWS * PIECE];
     int line = w.kernel_width * w.channels, stride = pieces(size, LANES) * LANES;
     memset(patches, 0, sizeof(real) * count * stride);
-    for (int ky = from / line; ky * line < from + size; ky++) {
-        int x = first % w.out_width, y = first / w.out_width % w.out_height;
-        long image = first / w.out_width / w.out_height;
-        int least = larger(from - ky * line, 0), most = smaller(from + size - ky * line, line);
-        for (int r = 0; r < count; r++) {
-            int row = y * w.stride_y - w.top + ky, left = x * w.stride_x - w.left;
-            int begin = larger(least, -left * w.channels), end = smaller(most, (w.width - left) * w.channels);
-            long source = ((image * w.height + row) * w.width + left) * w.channels;
-            long target = r * stride + ky * line - from;
-            for (int i = begin; i < end && 0 <= row && row < w.height; i += LANES)
-                copy_lanes(patches + target + i, input + source + i, end - i);
-            if (++x == w.out_width) x = 0, y++;
-            if (y == w.out_height) y = 0, image++;
+    int x = first % w.out_width, y = first / w.out_width % w.out_height, step = w.stride_x * w.channels;
+    long image = first / w.out_width / w.out_height;
+    for (int r = 0, run; r < count; r += run, x = 0, image += ++y == w.out_height, y %= w.out_height) {
+        run = smaller(w.out_width - x, count - r);
+        for (int ky = from / line; ky * line < from + size; ky++) {
+            int row = y * w.stride_y - w.top + ky, left = (x * w.stride_x - w.left) * w.channels;
+            if (row < 0 || row >= w.height) continue;
+            int least = larger(from - ky * line, 0), most = smaller(from + size - ky * line, line);
+            int row_size = w.width * w.channels;
+            const real *source = input + (image * w.height + row) * row_size;
+            real *target = patches + r * stride + ky * line - from;
+            for (int n = 0; n < run; n++, left += step, target += stride)
+                if (left + least >= 0 && left + most <= row_size)  // most are, with the same lanes each
+                    for (int i = least; i < most; i += LANES) copy_lanes(target + i, source + left + i, most - i);
+                else
+                    for (int i = larger(least, -left); i < smaller(most, row_size - left); i++)
+                        target[i] = source[left + i];
         }
     }
     return (Rows){patches, stride};

@@ -65,13 +65,11 @@ static void any_tile(int rows, int columns, const Word *const *a, long a_step, c
 // x[inner][columns] becomes panels of [word][width].
 INLINE void pack_rows(float *packed, int width, Rows x, int columns, int inner) {
     long panel_size = pieces(inner, PER_WORD) * width;
-    for (int k = 0; k < inner; k += PER_WORD, packed += width) {
-        int is_pair = PER_WORD == 2 && k + 1 < inner;
-        const real *first = row_of(x, k), *second = row_of(x, k + is_pair);
-        for (unsigned c = 0; c < columns; c += LANES) {
-            Floats other = is_pair ? load(second + c, columns - c) : all(0.f);
-            Floats words = as_words(load(first + c, columns - c), other);
-            store_floats(packed + c / width * panel_size + c % width, words, LANES);
+    for (unsigned c = 0; c < columns; c += LANES) {
+        float *out = packed + c / width * panel_size + c % width;
+        for (int k = 0; k < inner; k += PER_WORD, out += width) {
+            Floats other = PER_WORD == 2 && k + 1 < inner ? load(row_of(x, k + 1) + c, columns - c) : all(0.f);
+            store_floats(out, as_words(load(row_of(x, k) + c, columns - c), other), LANES);
         }
     }
 }

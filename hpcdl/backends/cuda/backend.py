@@ -90,16 +90,16 @@ class CudaBackend(PlainOps):
         x: Array,
         *outputs: Sequence[Array | None],
     ) -> None:
-        tolerance = ROUNDED_TOLERANCE if self._tf32 or x.dtype == BFLOAT16 else TOLERANCE
-        name = f"{x.dtype} {name}" if not self._tf32 or x.dtype == BFLOAT16 else f"TF32 {name}"
-        self._first_use.run(name, shape, tuned, plain, outputs, tolerance)
+        precision = "bfloat16" if x.dtype == BFLOAT16 else "TF32" if self._tf32 else "float32"
+        tolerance = TOLERANCE if precision == "float32" else ROUNDED_TOLERANCE
+        self._first_use.run(f"{precision} {name}", shape, tuned, plain, outputs, tolerance)
 
     def matmul(
         self, a: Array, b: Array, out: Array, transpose_a: bool = False, transpose_b: bool = False
     ) -> None:
         arguments = a, b, out, transpose_a, transpose_b
         tuned = partial(self._cublas.matmul, *arguments, self._tf32)
-        shape = a.shape, b.shape, str(out.dtype), transpose_a, transpose_b
+        shape = a.shape, b.shape, out.dtype.itemsize, transpose_a, transpose_b
         self._tuned("matmul", shape, tuned, partial(super().matmul, *arguments), a, [out])
 
     def conv_forward(

@@ -6,14 +6,14 @@ import numpy as np
 
 from hpcdl.backends.base import Array, Backend, HostArray
 from hpcdl.backends.cuda.libraries import Refusal
+from hpcdl.backends.reference.functions import wide
 
 
 def difference(ours: Sequence[HostArray], true: Sequence[HostArray]) -> float:
     """The largest, as a share of the largest true value. Of integers, the share that differ."""
-    first, second = (np.concatenate([each.ravel() for each in side]) for side in (ours, true))
+    first, second = (np.concatenate([wide(each).ravel() for each in side]) for side in (ours, true))
     if first.dtype.kind == "i":
         return float((first != second).mean())
-    first, second = first.astype(np.float32), second.astype(np.float32)
     if (np.isfinite(first) != (finite := np.isfinite(second))).any():
         return np.inf
     first, second = first[finite], second[finite]

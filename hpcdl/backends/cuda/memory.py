@@ -67,7 +67,7 @@ def _new_event() -> driver.Event:
 
 class PinnedMirror(Mirror):
     def __init__(self, array: DeviceArray, stream: driver.Stream) -> None:
-        self._bytes = driver.pagelocked_zeros((array.nbytes,), np.uint8)  # bfloat16 has no buffer
+        self._bytes = driver.pagelocked_zeros((array.nbytes,), np.uint8)
         super().__init__(self._bytes.view(array.dtype).reshape(array.shape))
         self._array, self._stream, self._copied = array, stream, _new_event()
 

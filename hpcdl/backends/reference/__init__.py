@@ -22,9 +22,10 @@ from hpcdl.backends.reference.functions import (
     ACTIVATE,
     SLOPE,
     log_softmax,
+    narrowed,
     scrambled,
     shortened_lengths,
-    stored_as,
+    store,
     wide,
 )
 
@@ -69,20 +70,20 @@ class ReferenceBackend(Backend):
         return Mirror(array)
 
     def copy(self, target: Array, source: Array) -> None:
-        target[...] = source
+        store(target, wide(source))
 
     def matmul(
         self, a: Array, b: Array, out: Array, transpose_a: bool = False, transpose_b: bool = False
     ) -> None:
-        out[...] = wide(a.T if transpose_a else a) @ wide(b.T if transpose_b else b)
+        store(out, wide(a.T if transpose_a else a) @ wide(b.T if transpose_b else b))
 
     def bias_forward(self, y: Array, bias: Array, activation: Activation) -> None:
-        y[...] = ACTIVATE[activation](wide(y) + bias)
+        store(y, ACTIVATE[activation](wide(y) + bias))
 
     def bias_backward(
         self, delta: Array, y: Array, bias_gradient: Array, activation: Activation
     ) -> None:
-        delta[...] = wide(delta) * SLOPE[activation](wide(y))
+        store(delta, wide(delta) * SLOPE[activation](wide(y)))
         bias_gradient[...] = wide(delta).sum(axis=0)
 
     def batchnorm_forward(
@@ -106,7 +107,7 @@ class ReferenceBackend(Backend):
         norm.inverse_deviation[...] = 1 / np.sqrt(variance + NORM_EPSILON)
         gain = norm.scale * norm.inverse_deviation
         y[...] = 0
-        y[real] = ACTIVATE[activation]((x - norm.mean) * gain + norm.shift)
+        y[real] = narrowed(ACTIVATE[activation]((x - norm.mean) * gain + norm.shift), y)
 
     def batchnorm_backward(
         self,
@@ -118,13 +119,13 @@ class ReferenceBackend(Backend):
         padding: Padding | None = None,
     ) -> None:
         real = _real_rows(len(x), padding)
-        through = stored_as(wide(delta[real]) * SLOPE[activation](wide(y[real])), delta)
+        through = wide(narrowed(wide(delta[real]) * SLOPE[activation](wide(y[real])), delta))
         normalised = (wide(x[real]) - norm.mean) * norm.inverse_deviation
         norm.shift_gradient[...] = through.sum(axis=0)
         norm.scale_gradient[...] = (through * normalised).sum(axis=0)
         through -= (norm.shift_gradient + normalised * norm.scale_gradient) / len(through)
         delta[...] = 0
-        delta[real] = through * norm.scale * norm.inverse_deviation
+        delta[real] = narrowed(through * norm.scale * norm.inverse_deviation, delta)
 
     def conv_workspace(self, window: Window) -> Array:
         return None
@@ -132,7 +133,7 @@ class ReferenceBackend(Backend):
     def dropout(self, x: Array, y: Array, key: Array, salt: int, rate: float) -> None:
         salted = scrambled(key.astype(np.uint32) ^ scrambled(np.array([salt], np.uint32)))
         draws = scrambled(scrambled(np.arange(x.size, dtype=np.uint32)) ^ salted) >> 8
-        y[...] = wide(x) * (draws >= np.float32(rate) * 2**24).reshape(x.shape) / (1 - rate)
+        store(y, wide(x) * (draws >= np.float32(rate) * 2**24).reshape(x.shape) / (1 - rate))
 
     def clear_padding(self, x: Array, padding: Padding) -> None:
         x[~_real_rows(len(x), padding)] = 0
@@ -158,7 +159,7 @@ class ReferenceBackend(Backend):
         delta[...] = 2 * weights[:, None] * error / error.shape[1]
 
     def clamp(self, x: Array, limit: float) -> None:
-        x[...] = wide(x).clip(-limit, limit)
+        store(x, wide(x).clip(-limit, limit))
 
     def clip_norm(self, gradients: Array, scalars: Array, limit: float) -> None:
         scale = np.minimum(limit / (np.linalg.norm(gradients) + 1e-6), 1)
@@ -180,7 +181,7 @@ class ReferenceBackend(Backend):
         velocity[...] = momentum * velocity + gradients
         parameters -= step.rate * (gradients + momentum * velocity if nesterov else velocity)
         if rounded is not None:
-            rounded[...] = parameters
+            store(rounded, parameters)
 
     def adam_step(
         self,
@@ -206,7 +207,7 @@ class ReferenceBackend(Backend):
         deviation = np.sqrt(second / step.second_correction) + epsilon
         parameters -= step.rate / step.first_correction * first / deviation
         if rounded is not None:
-            rounded[...] = parameters
+            store(rounded, parameters)
 
     def elastic_move(self, moved: Array, other: Array, alpha: float) -> None:
         other -= moved
@@ -214,7 +215,7 @@ class ReferenceBackend(Backend):
         moved += other
 
     def add(self, x: Array, amount: Array, factor: float = 1.0) -> None:
-        x[...] = wide(x) + factor * wide(amount)
+        store(x, wide(x) + factor * wide(amount))
 
     # Only back ends on the host have the ops below, which work on pushes.
 
@@ -223,8 +224,7 @@ class ReferenceBackend(Backend):
 
     def narrow(self, x: Array, halves: Array) -> None:
         """Rounds float32 to bfloat16, whose bits go into the int16 `halves`."""
-        with np.errstate(invalid="ignore"):
-            self.copy(halves.view(BFLOAT16), x)
+        self.copy(halves.view(BFLOAT16), x)
 
     def widen(self, halves: Array, x: Array) -> None:
         self.copy(x, halves.view(BFLOAT16))

@@ -3,6 +3,7 @@
 import numpy as np
 
 from hpcdl.backends.base import Array, Pick
+from hpcdl.backends.reference.functions import store
 
 
 def gather(pool: Array, picks: Array, mean: Array, deviation: Array, clip: float, x: Array) -> None:
@@ -13,7 +14,7 @@ def gather(pool: Array, picks: Array, mean: Array, deviation: Array, clip: float
         rows[row] = np.concatenate(pair)[-delay[row] % rows.shape[1] :][: rows.shape[1]]
     rows = rows.reshape(len(x), -1, mean.shape[1])
     rows = (rows - mean[scaling, None]) / deviation[scaling, None]
-    x[...] = (rows.clip(-clip, clip) if clip else rows).reshape(x.shape)
+    store(x, (rows.clip(-clip, clip) if clip else rows).reshape(x.shape))
     for row in np.flatnonzero(picks[:, Pick.DOWN :].any(axis=1)):
         _move(x[row], *picks[row, Pick.DOWN :])
     x[source < 0] = 0

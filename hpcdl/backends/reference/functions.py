@@ -25,13 +25,23 @@ SLOPE: dict[Activation, Callable[[Array], Array]] = {
 
 
 def wide(x: Array) -> Array:
-    """`x` in the type that sums are taken in."""
-    return x.astype(np.float32) if x.dtype == BFLOAT16 else x
+    """`x` in a type to compute in."""
+    if x.dtype != BFLOAT16:
+        return x
+    return (x["bfloat16"].astype(np.uint32) << 16).view(np.float32)
 
 
-def stored_as(x: Array, like: Array) -> Array:
-    """What writing `x` to `like` and reading it again would give."""
-    return wide(x.astype(like.dtype, copy=False))
+def narrowed(x: Array, like: Array) -> Array:
+    """`x`, ready to be written to `like`. It is rounded to the nearest, and ties to even."""
+    if like.dtype != BFLOAT16:
+        return x
+    bits = np.asarray(x, np.float32).view(np.uint32)
+    halves = np.where(np.isnan(x), 0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16)
+    return halves.astype(np.uint16).view(BFLOAT16)
+
+
+def store(target: Array, x: Array) -> None:
+    target[...] = narrowed(x, target)
 
 
 def log_softmax(scores: Array) -> Array:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from hpcdl.backends.base import Array, LstmArrays, Padding, Transcripts
-from hpcdl.backends.reference.functions import ACTIVATE, SLOPE, log_softmax, wide
+from hpcdl.backends.reference.functions import ACTIVATE, SLOPE, log_softmax, narrowed, wide
 
 
 def lstm_forward(
@@ -17,15 +17,16 @@ def lstm_forward(
     for t in range(padding.steps)[:: -1 if reverse else 1]:
         real = np.flatnonzero(t < padding.lengths)
         rows = t * lanes + real
-        lstm.old_hidden[rows] = lstm.hidden[real]
+        lstm.old_hidden[rows] = narrowed(lstm.hidden[real], y)
         lstm.old_cell[rows] = cell = lstm.cell[real]
         recurrent = wide(lstm.old_hidden[rows]) @ wide(lstm.weight).T
         sums = wide(lstm.gates[rows]) + recurrent + lstm.input_bias + lstm.hidden_bias
         i, f, g, o = np.split(sums, 4, axis=1)
         i, f, g, o = logistic(i), logistic(f), np.tanh(g), logistic(o)
-        lstm.gates[rows] = np.hstack([i, f, g, o])
+        lstm.gates[rows] = narrowed(np.hstack([i, f, g, o]), y)
         lstm.cell[real] = f * cell + i * g
-        out[rows] = lstm.hidden[real] = o * np.tanh(lstm.cell[real])
+        lstm.hidden[real] = o * np.tanh(lstm.cell[real])
+        out[rows] = narrowed(lstm.hidden[real], y)
 
 
 def lstm_backward(lstm: LstmArrays, dy: Array, padding: Padding, reverse: bool) -> None:
@@ -41,7 +42,7 @@ def lstm_backward(lstm: LstmArrays, dy: Array, padding: Padding, reverse: bool) 
         di, df = dc * g * gate_slope(i), dc * before * gate_slope(f)
         dg, do = dc * i * tanh_slope(g), dh * squashed * gate_slope(o)
         lstm.gates[t * lanes : (t + 1) * lanes] = 0
-        lstm.gates[rows] = np.hstack([di, df, dg, do])
+        lstm.gates[rows] = narrowed(np.hstack([di, df, dg, do]), dy)
         lstm.cell_delta[real] = dc * f
         lstm.hidden_delta[real] = wide(lstm.gates[rows]) @ wide(lstm.weight)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from hpcdl.backends.base import Array, Window
-from hpcdl.backends.reference.functions import wide
+from hpcdl.backends.reference.functions import store, wide
 
 
 def _canvas(w: Window, dtype: np.dtype[np.generic]) -> tuple[Array, Array]:
@@ -35,11 +35,11 @@ def _fold(patches: Array, dx: Array, w: Window) -> None:
     patches = patches.reshape(w.windows, -1, w.channels)
     for place, view in enumerate(_places(canvas, w)):
         view += patches[:, place].reshape(view.shape)
-    dx[...] = inside.reshape(dx.shape)
+    store(dx, inside.reshape(dx.shape))
 
 
 def conv_forward(x: Array, weight: Array, y: Array, window: Window, workspace: Array) -> None:
-    y[...] = _unfold(x, window).reshape(len(y), -1) @ wide(weight).T
+    store(y, _unfold(x, window).reshape(len(y), -1) @ wide(weight).T)
 
 
 def conv_backward(
@@ -58,7 +58,7 @@ def conv_backward(
 
 def pool_forward(x: Array, y: Array, choices: Array | None, window: Window) -> None:
     patches = _unfold(x, window)
-    y[...] = (patches.mean(axis=1) if choices is None else patches.max(axis=1)).reshape(y.shape)
+    store(y, (patches.mean(axis=1) if choices is None else patches.max(axis=1)).reshape(y.shape))
     if choices is not None:
         choices[...] = patches.argmax(axis=1).reshape(choices.shape)
 
