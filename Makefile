@@ -29,18 +29,28 @@ cuda-standin: $(VENV)/.test-tools
 	$(BIN)/python -m tests.cuda_standin.build
 
 # On a host with a GPU. To use an environment that is already set up: make gpu-check GPU_PYTHON=python
+# GPU_DATA takes the options of benchmarks/gpu_runs.py. Each part runs even if another has failed.
 GPU_PYTHON ?= $(BIN)/python
+GPU_PARTS := gpu-ops gpu-steps gpu-runs gpu-tests gpu-sanitizer
+.PHONY: $(GPU_PARTS)
 gpu-check: $(if $(filter $(BIN)/python,$(GPU_PYTHON)),$(VENV)/.cuda)
-	HPCDL_NO_SKIPS=1 $(GPU_PYTHON) -m pytest -q --gpu -m cuda
-	for tool in memcheck racecheck synccheck; do \
-	    compute-sanitizer --tool $$tool --error-exitcode 1 \
-	        $(GPU_PYTHON) -m pytest -q --gpu -m cuda -k "test_ops or test_network" || exit 1; \
-	done
-	$(GPU_PYTHON) benchmarks/step.py --device cuda
-	$(GPU_PYTHON) benchmarks/step.py --device cuda --tf32
+	$(MAKE) --keep-going --jobs=1 $(GPU_PARTS)
+
+# The limits add up to under 10 minutes.
+gpu-ops:
+	timeout 40 $(GPU_PYTHON) -m hpcdl doctor --gpu
+gpu-steps:
+	timeout 110 $(GPU_PYTHON) benchmarks/step.py --device cuda
+gpu-runs:
+	timeout 190 $(GPU_PYTHON) benchmarks/gpu_runs.py $(GPU_DATA)
+gpu-tests:
+	HPCDL_NO_SKIPS=1 timeout 150 $(GPU_PYTHON) -m pytest -q --numprocesses=6 --gpu -m cuda
+gpu-sanitizer:
+	printf '%s\n' memcheck racecheck synccheck | xargs -P3 -I TOOL timeout 100 \
+	    compute-sanitizer --tool TOOL --error-exitcode 1 $(GPU_PYTHON) -m hpcdl doctor --gpu
 
 benchmark: $(VENV)/.test-tools
-	for name in against_ddp slow_link slow_worker step reading large_dataset faults scaling; do \
+	for name in against_ddp slow_link slow_worker step one_worker reading large_dataset faults scaling; do \
 	    $(BIN)/python benchmarks/$$name.py || exit 1; \
 	done
 	$(BIN)/python benchmarks/scaling.py --check

@@ -50,10 +50,6 @@ class BuildKernels(build_ext):
             builder.build_extension(extension)
 
 
-def kernel_files(pattern: str) -> list[str]:
-    return sorted(str(path) for path in Path("kernels/cpu").glob(pattern))
-
-
 setup(
     packages=[*find_packages(include=["hpcdl*"]), "hpcdl.kernels", "hpcdl.jobs"],
     package_dir={"hpcdl": "hpcdl", "hpcdl.kernels": "kernels", "hpcdl.jobs": "jobs"},
@@ -67,8 +63,8 @@ setup(
     ext_modules=[
         Extension(
             f"hpcdl.backends._kernels_{name}",
-            sources=kernel_files("*.c"),
-            depends=["kernels/shared.h", *kernel_files("*.h")],
+            sources=["kernels/cpu/all.c"],
+            depends=["kernels/shared.h", *map(str, Path("kernels/cpu").glob("*.[ch]"))],
             extra_compile_args=FLAGS + flags,
             extra_link_args=["-fopenmp"],
             libraries=["m"],

@@ -1,6 +1,7 @@
 """Trains `mlp` on Fashion-MNIST with two workers, in turn under hpcdl and under PyTorch DDP."""
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -9,10 +10,33 @@ from typing import Any
 
 import click
 from common import FASHION_MNIST, hpcdl, import_fashion_mnist, processor, spread
+from step_peer import precisions
 
 
 def speed(result: dict[str, Any]) -> float:
     return result["samples"] / result["train_seconds"]
+
+
+def ddp(train: Path, test: Path, seed: int, epochs: int, options: list[str]) -> dict[str, Any]:
+    peer = sys.executable, Path(__file__).with_name("ddp_peer.py"), train, test, seed, epochs
+    env = os.environ | {"DDP_OPTIONS": " ".join(options)}
+    return json.loads(subprocess.check_output(list(map(str, peer)), env=env, timeout=3600))
+
+
+def fastest_options(train: Path, test: Path) -> list[str]:
+    """Each is kept if it makes the better of two epochs faster."""
+
+    def trial(options: list[str]) -> float:
+        fastest = max(speed(ddp(train, test, 0, 1, options)) for _ in range(2))
+        print(f"DDP with {options}: {fastest:,.0f} samples/s", flush=True)
+        return fastest
+
+    kept: list[str] = []
+    best = trial(kept)
+    for option in ["autocast"] * ("bfloat16" in precisions("cpu")) + ["compress", "compile"]:
+        if (tried := trial([*kept, option])) > best:
+            kept, best = [*kept, option], tried
+    return kept
 
 
 @click.command(help=__doc__)
@@ -22,6 +46,7 @@ def main(data: Path, seeds: int) -> None:
     ours, theirs = [], []
     with tempfile.TemporaryDirectory() as scratch:
         train, test = import_fashion_mnist(data, Path(scratch))
+        options = fastest_options(train, test)
         for seed in range(seeds):
             run = Path(scratch, f"run{seed}")
             settings = [
@@ -29,11 +54,9 @@ def main(data: Path, seeds: int) -> None:
             ]
             hpcdl("train", "mlp", "--data", train, "--test", test, "--out", run, "-n", 3, *settings)
             ours.append(json.loads((run / "summary.json").read_text()))
-            peer = [sys.executable, Path(__file__).with_name("ddp_peer.py"), train, test]
-            peer += [str(seed), str(round(ours[-1]["epochs"]))]
-            theirs.append(json.loads(subprocess.check_output(peer, timeout=3600)))
+            theirs.append(ddp(train, test, seed, round(ours[-1]["epochs"]), options))
 
-    print(f"{processor()}; median (range) over {seeds} seeds")
+    print(f"{processor()}; {ours[0]['precision']}; DDP with {options}; over {seeds} seeds")
     for name, results in ("hpcdl", ours), ("DDP", theirs):
         accuracy = spread([each["test"]["accuracy"] for each in results], ".4f")
         samples = {each["samples"] for each in results}

@@ -7,6 +7,10 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
+
+from hpcdl import ShardWriter
+
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")  # Debian's dataset-fashion-mnist
 
 
@@ -25,6 +29,16 @@ def import_fashion_mnist(source: Path, folder: Path) -> tuple[Path, Path]:
         files = (f"{dataset.name}-{part}-ubyte.gz" for part in ("images-idx3", "labels-idx1"))
         hpcdl("import", "idx", *(source / name for name in files), "-o", dataset)
     return datasets
+
+
+def random_images(path: Path, count: int, shape: tuple[int, ...]) -> Path:
+    """A dataset of ten classes, for timing."""
+    random = np.random.default_rng(0)
+    with ShardWriter(path) as writer:
+        writer.append(
+            random.integers(256, size=(count, *shape), dtype=np.uint8), np.arange(count) % 10
+        )
+    return path
 
 
 def processor() -> str:

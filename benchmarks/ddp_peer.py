@@ -4,11 +4,13 @@ gloo, one thread a rank, fused SGD, and the data standardised in memory before t
 
     ddp_peer.py TRAIN TEST SEED EPOCHS [RENDEZVOUS RANK]
 
-With the last two it is just that rank, and otherwise it starts both.
+With the last two it is just that rank, and otherwise it starts both. DDP_OPTIONS may list
+"autocast" (to bfloat16), "compress" (16-bit gradients) and "compile".
 """
 
 import json
 import math
+import os
 import sys
 import tempfile
 import time
@@ -17,6 +19,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch import distributed, nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 
 from hpcdl.config import load_config
 from hpcdl.data.dataset import Dataset
@@ -24,6 +27,7 @@ from hpcdl.nn.schedule import rate_factor
 from hpcdl.recipes import recipe_path
 
 RANKS = 2
+OPTIONS = os.environ.get("DDP_OPTIONS", "").split()
 
 
 def tensors(path: Path) -> tuple[torch.Tensor, torch.Tensor]:
@@ -47,9 +51,13 @@ def run(rank: int, rendezvous: str, train: Path, test: Path, seed: int, epochs: 
     x, test_x = (x - mean) / deviation, (test_x - mean) / deviation
 
     model = nn.Sequential(*hidden(x.shape[1], 512), *hidden(512, 512), nn.Linear(512, 10))
+    if "compile" in OPTIONS:
+        model.compile()
     parallel = nn.parallel.DistributedDataParallel(
         model, gradient_as_bucket_view=True, static_graph=True, forward_sync_buffers=False
     )
+    if "compress" in OPTIONS:
+        parallel.register_comm_hook(None, fp16_compress_hook)  # the bfloat16 hook needs NCCL
     peak = config.optimizer.lr * math.sqrt(RANKS)  # its batch is that of all ranks together
     optimizer = torch.optim.SGD(
         model.parameters(),
@@ -61,6 +69,14 @@ def run(rank: int, rendezvous: str, train: Path, test: Path, seed: int, epochs: 
     )
     steps = epochs * math.ceil(len(x) / RANKS / config.batch.size)
 
+    def backward(rows: torch.Tensor) -> None:
+        optimizer.zero_grad()
+        with torch.autocast("cpu", torch.bfloat16, "autocast" in OPTIONS):
+            loss = nn.functional.cross_entropy(parallel(x[rows]), y[rows])
+        loss.backward()
+
+    for size in config.batch.size, len(x) // RANKS % config.batch.size or config.batch.size:
+        backward(torch.arange(size))  # so that compiling is not timed
     distributed.barrier()
     start, step = time.perf_counter(), 0
     for _ in range(epochs):
@@ -68,8 +84,7 @@ def run(rank: int, rendezvous: str, train: Path, test: Path, seed: int, epochs: 
             optimizer.param_groups[0]["lr"] = peak * rate_factor(
                 config.schedule, (step + 0.5) / steps
             )
-            optimizer.zero_grad()
-            nn.functional.cross_entropy(parallel(x[rows]), y[rows]).backward()
+            backward(rows)
             optimizer.step()
             step += 1
     distributed.barrier()

@@ -15,6 +15,7 @@ from hpcdl import ShardWriter
 from hpcdl.config import AugmentSettings
 from hpcdl.data.batchers.samples import SampleBatcher
 from hpcdl.data.dataset import Dataset
+from hpcdl.data.picks import Picks
 from hpcdl.data.plans import SamplePlan
 from hpcdl.data.scaling import Scaling
 
@@ -22,12 +23,12 @@ ROW_BYTES, BATCH = 3072, 128
 
 
 def in_order(folder: Path) -> None:
-    scaling, batch = Scaling.identity(), np.empty((BATCH, ROW_BYTES), np.float32)
     for path in sorted(folder.glob("*.h5")):
         with h5py.File(path) as file:
             x, y = file["x"], file["y"]
             for start in range(0, len(x), BATCH):
-                scaling.apply(x[start : start + BATCH], batch[: len(y[start : start + BATCH])])
+                rows = np.arange(len(y[start : start + BATCH]))
+                Picks.of(x[start : start + BATCH], rows, [Scaling.identity()]).gathered()
 
 
 def shuffled(folder: Path) -> None:

@@ -1,6 +1,8 @@
 """Trains a recipe on public data with `mpiexec -n 3` on the CPU, and prints its score.
 
 \b
+fashion         SOURCE holds Fashion-MNIST's four IDX files
+teacher         SOURCE is any folder, as the data is generated
 an4             SOURCE is the an4 folder of github.com/cmusphinx/an4
 digits          SOURCE is the recordings folder of the Free Spoken Digit Dataset
 cifar           SOURCE holds train/CLASS/*.png and test/CLASS/*.png
@@ -19,7 +21,7 @@ from typing import Any
 
 import click
 import numpy as np
-from common import hpcdl, processor
+from common import hpcdl, import_fashion_mnist, processor
 from sklearn.metrics import accuracy_score, cohen_kappa_score, f1_score
 
 WORDS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
@@ -50,6 +52,18 @@ class Bench:
         with (self.scratch / f"{split}.csv").open("w", newline="") as file:
             csv.writer(file).writerows([("path", "text", "speaker"), *rows])
         hpcdl("import", "audio", self.scratch / f"{split}.csv", "-o", self.scratch / split)
+
+
+def fashion(source: Path, bench: Bench) -> dict[str, Any]:
+    import_fashion_mnist(source, bench.scratch)[1].rename(bench.scratch / "test")
+    return bench.train("mlp")
+
+
+def teacher(source: Path, bench: Bench) -> dict[str, Any]:
+    hpcdl("generate", "-o", bench.scratch / "generated")
+    for split in "train", "test":
+        (bench.scratch / "generated" / split).rename(bench.scratch / split)
+    return bench.train("teacher")
 
 
 def an4(source: Path, bench: Bench) -> dict[str, Any]:
@@ -102,7 +116,7 @@ def sleep_features(source: Path, bench: Bench) -> dict[str, Any]:
     return pooled | seconds
 
 
-STUDIES = {study.__name__: study for study in (an4, digits, cifar)}
+STUDIES = {study.__name__: study for study in (fashion, teacher, an4, digits, cifar)}
 STUDIES |= {"sleep-features": sleep_features, "sleep": sleep_features}
 
 

@@ -26,7 +26,7 @@ def paired_backend():
     def make(folder):
         (folder / "instruction.h").write_text(INSTRUCTION)
         flags = ["-O1", "-fopenmp", "-march=skylake-avx512", "-DBFLOAT16", "-DPAIRED", "-w"]
-        files = ["-include", folder / "instruction.h", *source_folder("cpu").glob("*.c")]
+        files = ["-include", folder / "instruction.h", source_folder("cpu") / "all.c"]
         command = ["gcc", "-shared", "-fPIC", *flags, *files, "-lm", "-o", folder / "paired.so"]
         subprocess.run(command, check=True)
 

@@ -39,7 +39,9 @@ class JobLearner:
         if trains:
             plan, dataset = job.plan(), cleanup.enter_context(job.train.open(schema))
             batcher = BATCHERS[config.batch.batcher]
-            self._batcher = batcher(dataset, plan, design.input_scaling, config.augment)
+            self._batcher = batcher(
+                dataset, plan, design.input_scaling, config.augment, gathers=False
+            )
             cleanup.callback(self._batcher.close)
             steps = min(pace.longest_tau, plan.longest_span)
             capacity = Capacity(plan.lanes, plan.steps)
@@ -55,7 +57,7 @@ class JobLearner:
             progress = lease.progress + (done + 0.5) * lease.progress_per_batch
             rates.append(self._lr * rate_factor(self._schedule, progress))
             asked = time.perf_counter()
-            batch = self._batcher.picked(lease.epoch, index)
+            batch = self._batcher.batch(lease.epoch, index)
             waits.append(time.perf_counter() - asked)
             sizes.append(batch.samples)
             self._trainer.step(batch, rates[-1])

@@ -65,7 +65,7 @@ static void any_tile(int rows, int columns, const Word *const *a, long a_step, c
 // x[inner][columns] becomes panels of [word][width].
 INLINE void pack_rows(float *packed, int width, Rows x, int columns, int inner) {
     long panel_size = pieces(inner, PER_WORD) * width;
-    for (unsigned c = 0; c < columns; c += LANES) {
+    for (int c = 0; c < columns; c += LANES) {
         float *out = packed + c / width * panel_size + c % width;
         for (int k = 0; k < inner; k += PER_WORD, out += width) {
             Floats other = PER_WORD == 2 && k + 1 < inner ? load(row_of(x, k + 1) + c, columns - c) : all(0.f);

@@ -46,8 +46,15 @@ class Batcher(ABC, Generic[P]):
     """Serves any batch of a plan. A thread reads the next pool while this one is trained on."""
 
     def __init__(
-        self, dataset: Dataset, plan: P, scaling: Scaling, augment: AugmentSettings
+        self,
+        dataset: Dataset,
+        plan: P,
+        scaling: Scaling,
+        augment: AugmentSettings,
+        gathers: bool = True,
     ) -> None:
+        """Unless it `gathers` them, a batch's inputs are `Picks`, for a device to gather."""
+        self._gathers = gathers
         self._dataset, self._plan, self._scaling, self._augment = dataset, plan, scaling, augment
         self._reader = ThreadPoolExecutor(1, thread_name_prefix="hpcdl-prefetch")
         self._pools: OrderedDict[tuple[int, int], Future[Pool]] = OrderedDict()
@@ -65,15 +72,11 @@ class Batcher(ABC, Generic[P]):
         return self._pools[key]
 
     def batch(self, epoch: int, index: int) -> Batch:
-        """With its inputs made on the host, as a device would make them."""
-        batch = self.picked(epoch, index)
-        assert isinstance(batch.x, Picks)
-        return batch._replace(x=batch.x.gathered())
-
-    def picked(self, epoch: int, index: int) -> Batch:
         """Valid while its pool is held. Its randomness follows from the batch, not the rank."""
         batch = self._assemble(self.prefetch(epoch, index).result(), epoch, index)
         self.last_served = epoch, index
+        if self._gathers and isinstance(batch.x, Picks):
+            batch = batch._replace(x=batch.x.gathered())
         return batch._replace(key=zlib.crc32(f"{self._plan.seed} {epoch} {index}".encode()) >> 1)
 
     def close(self) -> None:

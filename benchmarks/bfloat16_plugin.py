@@ -1,0 +1,6 @@
+"""With --plugin, lets an AVX-512 processor that lacks bfloat16 train in it, for its rounding."""
+
+import hpcdl.backends
+
+if not hpcdl.backends.bfloat16_build():
+    hpcdl.backends.bfloat16_build = lambda: "bfloat16_widened"

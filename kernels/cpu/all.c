@@ -1,0 +1,13 @@
+// The kernels are compiled as one unit, as each unit takes a second over immintrin.h.
+#include "batchnorm.c"
+#include "bias.c"
+#include "conv.c"
+#include "ctc.c"
+#include "gather.c"
+#include "loss.c"
+#include "lstm.c"
+#include "machine.c"
+#include "optimizer.c"
+#include "pool.c"
+#include "product.c"
+#include "vector.c"
