@@ -315,9 +315,26 @@ def test_bfloat16_on_three_ranks_with_pushes_that_leave_between_steps(
     assert (tmp_path / "overlapped").exists() or not cuda_environment  # a real copy may be too fast
 
 
-def test_divergence_is_reported_from_a_push_that_left_late(cuda_environment, data, tmp_path):
+COPY_ENDS_AS_THE_LEASE_COMES = """
+    from hpcdl.easgd.worker import Worker
+    from hpcdl.run.courier import Courier
+    def has_come(self, kind, plain=Courier.has_come):
+        Worker.is_downloading = False
+        return plain(self, kind)
+    def handle(self, *order, plain=Worker.handle):
+        answer = plain(self, *order)
+        Worker.is_downloading = self._leaving is not None
+        return answer
+    Courier.has_come, Worker.handle = has_come, handle
+"""
+
+
+@pytest.mark.parametrize("before", ["", COPY_ENDS_AS_THE_LEASE_COMES], ids=["any time", "a race"])
+def test_divergence_is_reported_from_a_push_that_left_late(
+    cuda_environment, data, tmp_path, before
+):
     settings = *ON_CUDA, "easgd.overlap=true", "optimizer.lr=1e30", "schedule.warmup=0"
-    result = train(data, tmp_path, *settings, ranks=3, env=cuda_environment)
+    result = train(data, tmp_path, *settings, ranks=3, env=cuda_environment, before=before)
     assert "became NaN or infinite" in refusal(result, 1)
     assert np.isfinite(load_model(tmp_path / "last.h5").state).all()
 

@@ -53,7 +53,9 @@ def from_idx(folder, images, labels):
     return contents(folder / "set")
 
 
-@pytest.mark.parametrize("images", [idx(X), gzip.compress(idx(X)), idx(X.astype(">f8"), 0x0E)])
+@pytest.mark.parametrize(
+    "images", [idx(X), gzip.compress(idx(X), mtime=0), idx(X.astype(">f8"), 0x0E)]
+)
 def test_idx(tmp_path, images):
     assert from_idx(tmp_path, images, idx(Y)) == (X.tolist(), list(map(str, Y)))
 
@@ -63,8 +65,8 @@ def test_idx(tmp_path, images):
     [
         (idx(X)[:-1], idx(Y), "images is cut short"),
         (idx(X)[:9], idx(Y), "images is cut short"),
-        (gzip.compress(idx(X))[:-5], idx(Y), "images is cut short or damaged"),
-        (idx(X), gzip.compress(idx(Y))[:-12], "labels is cut short or damaged"),
+        (gzip.compress(idx(X), mtime=0)[:-5], idx(Y), "images is cut short or damaged"),
+        (idx(X), gzip.compress(idx(Y), mtime=0)[:-12], "labels is cut short or damaged"),
         (idx(X) + b"!", idx(Y), "longer than its header"),
         (idx(X), idx(Y[:9]), "10 samples, but .* 9 labels"),
         (idx(Y), idx(X), "Give the images first"),

@@ -15,8 +15,8 @@ def host_backend() -> ReferenceBackend:
         return CpuBackend(usable[-1], bfloat16_build())
     backend = ReferenceBackend()
     backend.notices.append(
-        "The C kernels were not built, so the slower NumPy back end is in use. "
-        "Install a C compiler with OpenMP, such as gcc, then reinstall hpcdl."
+        "The C kernels were not built, or lack their OpenMP library here, so the slower NumPy back "
+        "end is in use. Install a C compiler with OpenMP, such as gcc, then reinstall hpcdl."
     )
     return backend
 

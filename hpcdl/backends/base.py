@@ -202,7 +202,7 @@ class Backend(ABC):
 
     def replay_seconds(self) -> Callable[[], float]:
         """The function waits for the replays since the last call, and gives a GPU's time."""
-        return float
+        return lambda: 0.0
 
     def load_pool(self, rows: HostArray) -> Array:
         """The uint8 or float32 `rows` on the device, for `gather`. Valid until the next call."""

@@ -3,6 +3,7 @@
 import ctypes
 import importlib.util
 import os
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -15,7 +16,9 @@ from hpcdl.backends.signatures import Parameter, signatures
 @cache
 def library(build: str) -> Any:
     spec = importlib.util.find_spec(f"hpcdl.backends._kernels_{build}")
-    return spec and load(str(spec.origin), build.startswith("bfloat16"))
+    with suppress(OSError):  # a compute node may lack the OpenMP of the node that built it
+        return spec and load(str(spec.origin), build.startswith("bfloat16"))
+    return None
 
 
 def load(path: str, is_bfloat16: bool) -> Any:

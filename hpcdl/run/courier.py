@@ -43,6 +43,11 @@ class Courier:
         """The next order, if it is a pull and has come. Anything else is left to `receive`."""
         return self.receive() if self.has_come(Pull) else None
 
+    @property
+    def holds_order(self) -> bool:
+        """One that has come, and that the link therefore no longer shows."""
+        return self._peeked is not None
+
     def has_come(self, kind: type[Order]) -> bool:
         """Whether the next order is here, and of that kind."""
         if not self._peeked and (self._orders.qsize() if self._is_away else self.hub.has_header()):

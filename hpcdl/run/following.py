@@ -74,7 +74,8 @@ class WorkerRank(Follower):
             self._server.wait_until(lambda: not worker.is_downloading or courier.has_come(Lease))
         if not (worker.is_downloading and courier.has_come(Lease)):
             worker.send_push()
-        caller = self._links[0] if worker.awaits_pull else self._server.wait_until(self._caller)
+        hub_is_next = worker.awaits_pull or courier.holds_order
+        caller = self._links[0] if hub_is_next else self._server.wait_until(self._caller)
         if tree and caller is tree.parent:
             answer = worker.handle(unpack(tree.relay(worker.inbox), Order), worker.inbox)
             assert answer
