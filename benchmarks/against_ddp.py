@@ -5,6 +5,8 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,15 +21,15 @@ def speed(result: dict[str, Any]) -> float:
 
 def ddp(train: Path, test: Path, seed: int, epochs: int, options: list[str]) -> dict[str, Any]:
     peer = sys.executable, Path(__file__).with_name("ddp_peer.py"), train, test, seed, epochs
-    env = os.environ | {"DDP_OPTIONS": " ".join(options)}
+    env = os.environ | {"DDP_OPTIONS": ",".join(options)}
     return json.loads(subprocess.check_output(list(map(str, peer)), env=env, timeout=3600))
 
 
-def fastest_options(train: Path, test: Path) -> list[str]:
+def fastest_options(one_epoch: Callable[[list[str]], dict[str, Any]]) -> list[str]:
     """Each is kept if it makes the better of two epochs faster."""
 
     def trial(options: list[str]) -> float:
-        fastest = max(speed(ddp(train, test, 0, 1, options)) for _ in range(2))
+        fastest = max(speed(one_epoch(options)) for _ in range(2))
         print(f"DDP with {options}: {fastest:,.0f} samples/s", flush=True)
         return fastest
 
@@ -46,7 +48,7 @@ def main(data: Path, seeds: int) -> None:
     ours, theirs = [], []
     with tempfile.TemporaryDirectory() as scratch:
         train, test = import_fashion_mnist(data, Path(scratch))
-        options = fastest_options(train, test)
+        options = fastest_options(partial(ddp, train, test, 0, 1))
         for seed in range(seeds):
             run = Path(scratch, f"run{seed}")
             settings = [

@@ -4,8 +4,8 @@ gloo, one thread a rank, fused SGD, and the data standardised in memory before t
 
     ddp_peer.py TRAIN TEST SEED EPOCHS [RENDEZVOUS RANK]
 
-With the last two it is just that rank, and otherwise it starts both. DDP_OPTIONS may list
-"autocast" (to bfloat16), "compress" (16-bit gradients) and "compile".
+With the last two it is just that rank, and otherwise it starts both. DDP_OPTIONS may list,
+with commas, "autocast" (to bfloat16), "compress" (16-bit gradients) and "compile".
 """
 
 import json
@@ -27,7 +27,7 @@ from hpcdl.nn.schedule import rate_factor
 from hpcdl.recipes import recipe_path
 
 RANKS = 2
-OPTIONS = os.environ.get("DDP_OPTIONS", "").split()
+OPTIONS = os.environ.get("DDP_OPTIONS", "").split(",")
 
 
 def tensors(path: Path) -> tuple[torch.Tensor, torch.Tensor]:

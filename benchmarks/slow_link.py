@@ -14,6 +14,7 @@ from typing import Any
 
 import click
 import numpy as np
+from against_ddp import fastest_options
 from common import FASHION_MNIST, import_fashion_mnist, processor
 from matplotlib.figure import Figure
 
@@ -40,9 +41,12 @@ def ours(
     return json.loads((run / "summary.json").read_text())
 
 
-def ddp(hosts: Hosts, train: Path, test: Path, epochs: int, seed: int) -> dict[str, Any]:
+def ddp(
+    hosts: Hosts, train: Path, test: Path, epochs: int, seed: int, options: list[str]
+) -> dict[str, Any]:
     rendezvous = Path(tempfile.mkdtemp(dir=hosts.folder), "rendezvous")
-    peer = "env", "GLOO_SOCKET_IFNAME=eth0", sys.executable, Path(__file__).with_name("ddp_peer.py")
+    variables = "GLOO_SOCKET_IFNAME=eth0", f"DDP_OPTIONS={','.join(options)}"
+    peer = "env", *variables, sys.executable, Path(__file__).with_name("ddp_peer.py")
 
     def rank(number: int) -> str:
         arguments = train, test, seed, epochs, rendezvous, number
@@ -73,11 +77,13 @@ def draw(curves: dict[str, list[tuple[float, float]]], path: Path) -> None:
 @click.option("--seeds", default=3)
 @click.option("--plot", type=Path, help="A picture to write.")
 def main(data: Path, epochs: int, seeds: int, plot: Path | None) -> None:
-    sides = {"DDP": ddp} | {name: partial(ours, keys=keys) for name, keys in VARIANTS.items()}
-    curves: dict[str, list[tuple[float, float]]] = {name: [] for name in sides}
     with tempfile.TemporaryDirectory() as scratch, three_hosts(Path(scratch)) as hosts:
         hosts.limit_links(gigabits=1)
         datasets = import_fashion_mnist(data, Path(scratch))
+        options = fastest_options(partial(ddp, hosts, *datasets, 1, 0))
+        sides = {"DDP": partial(ddp, options=options)}
+        sides |= {name: partial(ours, keys=keys) for name, keys in VARIANTS.items()}
+        curves: dict[str, list[tuple[float, float]]] = {name: [] for name in sides}
         for count in range(1, epochs + 1):
             for name, side in sides.items():
                 runs = [side(hosts, *datasets, count, seed) for seed in range(seeds)]
