@@ -13,8 +13,8 @@ import numpy as np
 
 from hpcdl.backends import host_backend
 from hpcdl.data.plans.samples import SamplePlan
+from hpcdl.easgd.compression import WIRES
 from hpcdl.easgd.messages import Lease, Pull, Push, Relayed, Round, replies_in
-from hpcdl.easgd.precision import WIRES
 from hpcdl.mpi.link import CHUNK_BYTES
 
 sys.path.append(str(Path(__file__).parents[1]))

@@ -17,7 +17,7 @@ from pathlib import Path
 import click
 from common import FASHION_MNIST, import_fashion_mnist
 
-from hpcdl.run.records import EVENTS, read_events
+from hpcdl.monitor.records import EVENTS, read_events
 
 RECORD_PID = """
 import os, pathlib

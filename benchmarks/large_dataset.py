@@ -10,7 +10,7 @@ import numpy as np
 from common import hpcdl, processor
 
 from hpcdl import ShardWriter
-from hpcdl.run.records import read_events
+from hpcdl.monitor.records import read_events
 
 FEATURES = 784
 RECORD_USE = """

@@ -16,13 +16,13 @@ from typing import Any
 
 import click
 
+from hpcdl.checkpoint.restore import with_origin
 from hpcdl.cli.options import PATH, set_option
-from hpcdl.run.job import Request
-from hpcdl.run.origin import with_origin
-from hpcdl.run.placement import place_leader, place_worker
-from hpcdl.run.preparation import prepare
-from hpcdl.run.serving import new_server
-from hpcdl.run.training import config_source
+from hpcdl.training.api import config_source
+from hpcdl.training.devices import place_leader, place_worker
+from hpcdl.training.job import Request
+from hpcdl.training.server_loop import new_server
+from hpcdl.training.setup import prepare
 
 sys.path.append(str(Path(__file__).parents[1]))
 from tests.simulator import Cluster

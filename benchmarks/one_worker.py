@@ -27,8 +27,8 @@ from hpcdl.data.manifest import Schema
 from hpcdl.data.scaling import Scaling
 from hpcdl.nn.layers.base import Capacity
 from hpcdl.recipes import recipe_path
-from hpcdl.run.model import Design
-from hpcdl.run.trainer import Trainer
+from hpcdl.checkpoint.model import Design
+from hpcdl.training.trainer import Trainer
 
 def peak():
     return int(re.search(r"VmHWM:\\s*(\\d+)", Path("/proc/self/status").read_text())[1]) * 1024

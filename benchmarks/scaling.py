@@ -18,15 +18,15 @@ from common import processor
 from matplotlib.figure import Figure
 
 from hpcdl import ShardWriter
+from hpcdl.checkpoint.model import Design
 from hpcdl.config import Config, load_config
 from hpcdl.data.manifest import Schema
 from hpcdl.data.plans.samples import SamplePlan
 from hpcdl.data.scaling import Scaling
 from hpcdl.easgd.messages import Lease, Round
-from hpcdl.easgd.pace import pace_for
+from hpcdl.easgd.scaling_rules import pace_for
 from hpcdl.mpi.launcher import hpcdl_command
 from hpcdl.recipes import recipe_path
-from hpcdl.run.model import Design
 
 sys.path.append(str(Path(__file__).parents[1]))
 from tests.support import succeeded
@@ -46,7 +46,7 @@ CHECK_STEP, CHECK_GIGABITS = 0.02, 2
 SLEEPING_STEPS = f"""
 import time
 from hpcdl.easgd.worker import Step
-from hpcdl.run.learner import JobLearner
+from hpcdl.training.learner import JobLearner
 
 def train(self, lease, between_steps):
     time.sleep({CHECK_STEP} * (lease.stop - lease.start))

@@ -10,7 +10,7 @@ from common import FASHION_MNIST, hpcdl, import_fashion_mnist, processor, spread
 SLOWED = """
 import time
 from hpcdl.mpi.launcher import current_launch
-from hpcdl.run.learner import JobLearner
+from hpcdl.training.learner import JobLearner
 
 def slowed(*arguments, plain=JobLearner.train):
     began = time.perf_counter()

@@ -17,17 +17,17 @@ from common import processor, spread
 from step_peer import peer_steps
 
 from hpcdl.backends import choose_precision, open_backend
+from hpcdl.checkpoint.model import Design
 from hpcdl.config import Config, load_config
 from hpcdl.data.batchers import Batch
 from hpcdl.data.manifest import Schema
 from hpcdl.data.picks import Picks
 from hpcdl.data.scaling import Scaling
+from hpcdl.monitor.console import flop_rate
 from hpcdl.nn.layers.base import Capacity
 from hpcdl.recipes import recipe_path
-from hpcdl.run.display import flop_rate
-from hpcdl.run.model import Design
-from hpcdl.run.placement import limit_threads
-from hpcdl.run.trainer import Trainer
+from hpcdl.training.devices import limit_threads
+from hpcdl.training.trainer import Trainer
 
 CLASSES, TEXT, FRAMES = tuple("abcdefghij"), "abcdefghij" * 2, 272
 SMALL = {"layers.0.size": 256, "layers.1.size": 256, "batch.size": 32}  # of mlp

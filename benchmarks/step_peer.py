@@ -11,9 +11,9 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from hpcdl.checkpoint.model import Design
 from hpcdl.config import OptimizerSettings
 from hpcdl.data.batchers import Batch
-from hpcdl.run.model import Design
 
 OPTIMIZERS = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
 

@@ -10,10 +10,10 @@ if TYPE_CHECKING:
     from hpcdl.nn.layers.base import Layer
     from hpcdl.nn.layers.chain import Chain
     from hpcdl.nn.layers.registry import register_layer
-    from hpcdl.run.training import train
     from hpcdl.study.crossval import crossval
     from hpcdl.study.report import report
     from hpcdl.study.trained import TrainedModel, load
+    from hpcdl.training.api import train
 
 __version__ = "0.1.0"
 __all__ = [
@@ -46,7 +46,7 @@ _HOMES = {
     "load": "hpcdl.study.trained",
     "register_layer": "hpcdl.nn.layers.registry",
     "report": "hpcdl.study.report",
-    "train": "hpcdl.run.training",
+    "train": "hpcdl.training.api",
 }
 
 

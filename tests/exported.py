@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from hpcdl.checkpoint.model import Design, Model, save_model
 from hpcdl.config import load_config
 from hpcdl.data.manifest import Schema
 from hpcdl.data.scaling import Scaling
 from hpcdl.recipes import recipe_path
-from hpcdl.run.model import Design, Model, save_model
 
 CLASSES = ("wake", "é <b>", "c", "d")
 

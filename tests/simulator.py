@@ -11,12 +11,12 @@ from msgspec.structs import replace as changed
 from hpcdl.backends.reference import ReferenceBackend
 from hpcdl.easgd.actions import Answer, Broadcast, Lost, Send
 from hpcdl.easgd.centre import Centre
-from hpcdl.easgd.dealer import Dealer
+from hpcdl.easgd.compression import Full
 from hpcdl.easgd.leader import Leader
 from hpcdl.easgd.ledger import Ledger
+from hpcdl.easgd.membership import TREE, Roll
 from hpcdl.easgd.messages import Gathered, Gone, Lease, Pull, Push, Snapshot, Start, replies_in
-from hpcdl.easgd.precision import Full
-from hpcdl.easgd.roll import TREE, Roll
+from hpcdl.easgd.scheduler import Dealer
 from hpcdl.easgd.scoring import Scoring
 from hpcdl.easgd.server import Server
 from hpcdl.easgd.worker import Step, Worker

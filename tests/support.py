@@ -13,8 +13,8 @@ import numpy as np
 
 from hpcdl import ShardWriter
 from hpcdl.backends.reference.functions import wide
+from hpcdl.monitor.records import read_events
 from hpcdl.mpi.launcher import mpiexec_command
-from hpcdl.run.records import read_events
 
 ROOT = Path(__file__).resolve().parents[1]
 FULL_DISK = """

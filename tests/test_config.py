@@ -6,8 +6,8 @@ import pytest
 from hpcdl import UserError
 from hpcdl.config import load_config, to_toml
 from hpcdl.recipes import recipe_path
-from hpcdl.run.job import Request
-from hpcdl.run.preparation import prepare
+from hpcdl.training.job import Request
+from hpcdl.training.setup import prepare
 from tests.support import blobs
 
 LAYER = '[[layers]]\ntype = "connected"\n'

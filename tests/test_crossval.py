@@ -9,8 +9,8 @@ import pytest
 from sklearn import metrics as oracle
 
 import hpcdl as api
+from hpcdl.checkpoint.model import load_model
 from hpcdl.data.dataset import Dataset
-from hpcdl.run.model import load_model
 from hpcdl.study.folder import run_folder
 from hpcdl.study.splits import Side, Units, deal
 from hpcdl.study.splits_file import read_splits, write_splits
@@ -127,7 +127,7 @@ def test_under_mpi_it_stops_goes_on_and_agrees_with_scikit_learn(tmp_path, data,
     study = tmp_path / "study"
     signal_in_the_second_run = """
         import os, signal
-        from hpcdl.run.folder import RunFolder
+        from hpcdl.checkpoint.run_dir import RunFolder
         event = RunFolder.event
         def signalling(self, kind, **fields):
             event(self, kind, **fields)

@@ -11,13 +11,13 @@ from hpcdl.backends import host_backend
 from hpcdl.backends.base import Backend
 from hpcdl.backends.cuda.compiler import cubin
 from hpcdl.backends.signatures import signatures, source_folder
+from hpcdl.checkpoint.model import load_model
 from hpcdl.cluster.gpu_checks import OPS
 from hpcdl.config import OptimizerSettings
 from hpcdl.data.picks import Picks
 from hpcdl.data.scaling import Scaling
 from hpcdl.nn.layers.base import Capacity
-from hpcdl.run.inlet import UPLOADS_IN_FLIGHT
-from hpcdl.run.model import load_model
+from hpcdl.training.inlet import UPLOADS_IN_FLIGHT
 from tests.cuda_standin import build
 from tests.support import (
     assert_close,
@@ -317,7 +317,7 @@ def test_bfloat16_on_three_ranks_with_pushes_that_leave_between_steps(
 
 COPY_ENDS_AS_THE_LEASE_COMES = """
     from hpcdl.easgd.worker import Worker
-    from hpcdl.run.courier import Courier
+    from hpcdl.transport.courier import Courier
     def has_come(self, kind, plain=Courier.has_come):
         Worker.is_downloading = False
         return plain(self, kind)

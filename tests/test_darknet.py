@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from hpcdl import UserError, load, train
+from hpcdl.checkpoint.model import load_model
 from hpcdl.data.preprocessing import ImageSettings
 from hpcdl.export.darknet.reading import import_darknet, read_design
 from hpcdl.export.formats import export
-from hpcdl.run.model import load_model
 from hpcdl.study.trained import TrainedModel
 from tests.exported import CLASSES, assert_agree, inputs_for, layer, made_up, recipe, saved, softmax
 from tests.support import blobs, hpcdl, refusal, succeeded, write_dataset

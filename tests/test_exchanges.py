@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from hpcdl.config import load_config
+from hpcdl.easgd.compression import Full, Half
 from hpcdl.easgd.ledger import Ledger
 from hpcdl.easgd.messages import Lease, Push, Relayed, Score
-from hpcdl.easgd.precision import Full, Half
 from hpcdl.recipes import recipe_path
-from hpcdl.run.roles import assign_roles
+from hpcdl.training.roles import assign_roles
 from tests.simulator import Free, Simulation
 from tests.test_easgd import climb, evaluations, plan
 

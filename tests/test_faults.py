@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from hpcdl.checkpoint.model import load_model
 from hpcdl.mpi.launcher import hpcdl_command, mpi_vendor, mpiexec_command
-from hpcdl.run.model import load_model
 from tests.support import events, eventually, refusal, run, succeeded, summary, train
 from tests.test_ranks import HIERARCHICAL, NO_MAILBOXES, on_batch
 from tests.test_resume import ALWAYS, finished
@@ -21,7 +21,7 @@ FREEZE, DIE = (f"os.kill(os.getpid(), {each.value})" for each in (signal.SIGSTOP
 DAWDLE = "time.sleep(0.01)"  # so that no worker gets all the leases
 HOST = os.uname().nodename
 TWO_TEAMS = """
-    from hpcdl.run import preparation
+    from hpcdl.training import setup as preparation
     def two_teams(config, nodes, has_scoring, plain=preparation.assign_roles):
         return plain(config, [[0, 1, 2, 3], [4, 5]], has_scoring)
     preparation.assign_roles = two_teams

@@ -11,6 +11,7 @@ import torch
 from hpcdl.backends import host_backend
 from hpcdl.backends.base import ACTIVATIONS
 from hpcdl.backends.reference import ReferenceBackend
+from hpcdl.checkpoint.model import Design
 from hpcdl.config import OptimizerSettings, ScheduleSettings, load_config
 from hpcdl.data.batchers import Batch
 from hpcdl.data.manifest import Schema
@@ -18,11 +19,10 @@ from hpcdl.data.scaling import Scaling
 from hpcdl.nn.layers.base import Capacity
 from hpcdl.nn.schedule import rate_factor
 from hpcdl.recipes import recipe_path
-from hpcdl.run.inlet import Inlet
-from hpcdl.run.model import Design
-from hpcdl.run.placement import limit_threads
-from hpcdl.run.trainer import Trainer
 from hpcdl.tasks.base import real_rows
+from hpcdl.training.devices import limit_threads
+from hpcdl.training.inlet import Inlet
+from hpcdl.training.trainer import Trainer
 from tests.support import assert_close, get, put, python, succeeded
 from tests.twin import Twin, unpadded
 

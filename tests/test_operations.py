@@ -126,7 +126,7 @@ def test_case_21_without_locks_a_run_is_alive_while_it_logs(data, tmp_path, aliv
     train(data, tmp_path, before=at_commit(2, "SIGKILL"))
     before = f"""
         import fcntl, time
-        from hpcdl.run import records
+        from hpcdl.monitor import records
         def no_locks(*_): raise OSError(38, "Function not implemented")
         def meanwhile(seconds):
             if {alive}: open("{tmp_path}/events.jsonl", "a").write("\\n")

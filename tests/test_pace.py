@@ -3,10 +3,10 @@
 import pytest
 
 from hpcdl.config import load_config
-from hpcdl.easgd.pace import pace_for, shortage
+from hpcdl.easgd.scaling_rules import pace_for, shortage
 from hpcdl.recipes import recipe_path
-from hpcdl.run.job import Request
-from hpcdl.run.preparation import prepare
+from hpcdl.training.job import Request
+from hpcdl.training.setup import prepare
 from tests.support import events, succeeded, summary, train, write_dataset
 
 MLP = recipe_path("mlp")

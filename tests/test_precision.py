@@ -14,11 +14,11 @@ from hpcdl.backends import choose_precision, host_backend
 from hpcdl.backends.base import BFLOAT16, Window
 from hpcdl.backends.cpu import CpuBackend
 from hpcdl.backends.reference import ReferenceBackend
+from hpcdl.checkpoint.model import load_model
 from hpcdl.config import OptimizerSettings, load_config
 from hpcdl.errors import UserError
 from hpcdl.nn.layers import registry
 from hpcdl.recipes import recipe_path, recipes
-from hpcdl.run.model import load_model
 from tests.bfloat16 import PRETEND
 from tests.support import (
     ROOT,

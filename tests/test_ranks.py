@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 import hpcdl as api
+from hpcdl.checkpoint.model import load_model
 from hpcdl.data.dataset import Dataset
 from hpcdl.mpi.launcher import srun_plugin
-from hpcdl.run.cores import thread_count
-from hpcdl.run.model import load_model
+from hpcdl.training.cores import thread_count
 from tests.support import (
     ROOT,
     events,
@@ -104,7 +104,7 @@ def test_an_exchange_happens_while_its_worker_trains(data, tmp_path, route):
             reached = len(list(Path("{tmp_path}").glob(f"reached{{rank}}-*")))
             Path("{tmp_path}", f"pulled{{rank}}-{{reached}}").touch()
         Worker._note_distance = note_pull
-        from hpcdl.run.crew import Ranks
+        from hpcdl.transport.server import Ranks
         def receive(crew, plain=Ranks.receive, calls=itertools.count()):
             if next(calls) == 1:  # and the server hears no push until that lease has begun
                 while not Path("{tmp_path}", "reached1-5").exists():
@@ -346,7 +346,7 @@ def test_case_14_the_loss_becomes_nan_on_one_worker(data, tmp_path, ranks, mode)
 
 
 def test_threads_follow_the_cores_that_a_rank_has(monkeypatch):
-    monkeypatch.setattr("hpcdl.run.cores.cpu_quota", lambda: None)
+    monkeypatch.setattr("hpcdl.training.cores.cpu_quota", lambda: None)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     node = list(range(12))
     assert thread_count(node, [node]) == 12
@@ -354,7 +354,7 @@ def test_threads_follow_the_cores_that_a_rank_has(monkeypatch):
     assert thread_count(node[:8], [node[:8], node[8:]]) == 8
     assert thread_count(node[:6], [node[:6], node[:6], node[6:]]) == 3
     assert thread_count(node[:2], [node[:2]] * 5) == 1
-    monkeypatch.setattr("hpcdl.run.cores.cpu_quota", lambda: 4.0)
+    monkeypatch.setattr("hpcdl.training.cores.cpu_quota", lambda: 4.0)
     assert thread_count(node, [node] * 2) == 2
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     assert thread_count(node, [node]) == 1

@@ -11,8 +11,8 @@ import pytest
 import tomli_w
 
 import hpcdl as api
+from hpcdl.checkpoint.model import load_model
 from hpcdl.mpi.launcher import mpi_vendor
-from hpcdl.run.model import load_model
 from tests.support import (
     FULL_DISK,
     blobs,
@@ -100,7 +100,7 @@ def test_recurrent_state_and_dropout_resume_bit_for_bit_after_a_kill(tmp_path, r
     settings = "train.device=cpu", "batch.size=2", "batch.length=4", "easgd.tau=3", ALWAYS
     succeeded(train(tmp_path, tmp_path / "whole", *settings))
     before = """
-        from hpcdl.run.checkpointer import Checkpointer
+        from hpcdl.checkpoint.saver import Checkpointer
         Checkpointer.is_due = lambda self: True  # each then waits for the one before
     """
     killed = train(tmp_path, tmp_path / "parts", *settings, before=before + at_commit(9, "SIGKILL"))
@@ -117,9 +117,9 @@ def test_recurrent_state_and_dropout_resume_bit_for_bit_after_a_kill(tmp_path, r
 @pytest.mark.parametrize(
     "before",
     [
-        signal_at("hpcdl.run.preparation:load_config"),
+        signal_at("hpcdl.training.setup:load_config"),
         signal_at("hpcdl.easgd.scoring:Scoring.commit"),
-        signal_at("hpcdl.run.checkpointer:save_checkpoint"),
+        signal_at("hpcdl.checkpoint.saver:save_checkpoint"),
         at_commit(3, "SIGTERM"),
         at_commit(3, "SIGINT"),
     ],

@@ -13,8 +13,8 @@ import torch
 from PIL import Image
 
 import hpcdl as api
+from hpcdl.checkpoint.model import load_model
 from hpcdl.data.batchers import Batch
-from hpcdl.run.model import load_model
 from tests.support import ROOT, assert_close, events, hpcdl, refusal, succeeded, summary
 from tests.test_media import stages, tone
 from tests.twin import Twin

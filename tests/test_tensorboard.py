@@ -4,7 +4,7 @@ import pytest
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
 from hpcdl import UserError, train
-from hpcdl.run.tensorboard import TensorBoardLog
+from hpcdl.monitor.tensorboard import TensorBoardLog
 from tests.support import events
 
 

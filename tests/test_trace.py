@@ -12,7 +12,7 @@ from tests.support import succeeded, summary
 from tests.test_resume import ALWAYS, signal_at
 
 FLUSH_ALWAYS = """
-        from hpcdl.run.trace import Trace
+        from hpcdl.monitor.trace import Trace
         Trace.note = lambda *arguments, plain=Trace.note: (plain(*arguments), arguments[0].flush())
 """
 
@@ -66,7 +66,7 @@ def train(data, out, trace=True, **options):
 
 
 def test_a_full_trace_ends_and_training_goes_on(data, tmp_path, monkeypatch):
-    monkeypatch.setattr("hpcdl.run.trace.MOST_BYTES", 2000)
+    monkeypatch.setattr("hpcdl.monitor.trace.MOST_BYTES", 2000)
     assert train(data, tmp_path)["status"] == "finished"
     assert trained(tracks(tmp_path / "trace.json")["rank 1"]) < 3 * 1001
     assert (tmp_path / "trace.json").stat().st_size <= 2000

@@ -11,7 +11,7 @@ import click
 from hpcdl.cli.options import PATH, as_json, echo_json, load_plugins
 from hpcdl.cli.training import restarts_option, run_options
 from hpcdl.errors import Interrupted, UserError
-from hpcdl.run.signals import listen
+from hpcdl.training.preemption import listen
 
 COUNT = click.IntRange(min=1)
 
@@ -43,7 +43,7 @@ def submit(plugins: tuple[str, ...], dry_run: bool, **options: Any) -> None:
     from hpcdl.cluster.submission import submit
     from hpcdl.cluster.training_job import training_job
     from hpcdl.config import SlurmSettings
-    from hpcdl.run.job import Request
+    from hpcdl.training.job import Request
 
     def take(*names: str) -> dict[str, Any]:
         return {name: options.pop(name) for name in names}

@@ -45,7 +45,7 @@ def import_group() -> None:
 def _importing(out: Path, skip_bad: bool = False) -> Iterator[Any]:
     """Shows a progress bar, and then what was made."""
     from hpcdl.data.importers.common import Watcher
-    from hpcdl.run.display import Display, printable
+    from hpcdl.monitor.console import Display, printable
     from hpcdl.study.inspection import inspect_dataset
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # unwinds, which removes the draft

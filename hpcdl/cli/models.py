@@ -28,7 +28,7 @@ def evaluate(
     run: Path, dataset: Path, which: str, device: Any, beam: int | None, as_json: bool
 ) -> None:
     """Score a run's model on a dataset."""
-    from hpcdl.run.display import confusion_lines, metrics_line
+    from hpcdl.monitor.console import confusion_lines, metrics_line
     from hpcdl.study.trained import load
 
     metrics = load(run, which, device, beam).evaluate(dataset)

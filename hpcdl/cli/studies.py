@@ -11,7 +11,7 @@ from hpcdl.cli.training import must_launch
 from hpcdl.errors import UserError
 from hpcdl.files import written_whole
 from hpcdl.mpi.launcher import relaunch
-from hpcdl.run.signals import listen
+from hpcdl.training.preemption import listen
 
 SUFFIXES = {
     ".txt": "table",

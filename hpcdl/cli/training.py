@@ -13,7 +13,7 @@ from hpcdl.cli.options import PATH, plugin, set_option
 from hpcdl.errors import UserError
 from hpcdl.mpi.launcher import current_launch, hpcdl_command, mpiexec_command, relaunch
 from hpcdl.recipes import recipe_path, recipes
-from hpcdl.run.signals import listen
+from hpcdl.training.preemption import listen
 
 DEMO_RANKS = 3
 
@@ -94,16 +94,16 @@ def train(ranks: int | None, restarts: int, **options: Any) -> None:
         command = [*mpiexec_command(ranks, survive_deaths=True), *hpcdl_command(*sys.argv[1:])]
         sys.exit(supervise(command, options["out"], restarts, to_resume=["--resume"]))
 
-    from hpcdl.run import training
+    from hpcdl.training import api
 
-    training.train(**options)
+    api.train(**options)
 
 
 @click.command()
 @click.argument("run", type=PATH)
 def checkpoint(run: Path) -> None:
     """Ask a run that is training to write a checkpoint now."""
-    from hpcdl.run.checkpointer import request_checkpoint
+    from hpcdl.checkpoint.saver import request_checkpoint
 
     request_checkpoint(run)
     click.echo(f"Asked for a checkpoint. {run / 'train.log'} will say when it is written.")
@@ -114,7 +114,7 @@ def checkpoint(run: Path) -> None:
 def demo(out: Path | None) -> None:
     """Train on generated data: on three ranks, or in one process where there is no MPI."""
     from hpcdl.data.teacher import TeacherSettings, cached_teacher_data
-    from hpcdl.run import training
+    from hpcdl.training import api
 
     if out is None:
         names = (Path(f"demo-run-{number}" if number > 1 else "demo-run") for number in count(1))
@@ -127,6 +127,4 @@ def demo(out: Path | None) -> None:
             click.echo("No MPI was found, so the demo runs in one process.")
         else:
             relaunch(DEMO_RANKS, ["demo", f"--out={out}"])
-    training.train(
-        recipe_path("teacher"), data / "train", out, valid=data / "valid", test=data / "test"
-    )
+    api.train(recipe_path("teacher"), data / "train", out, valid=data / "valid", test=data / "test")

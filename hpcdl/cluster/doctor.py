@@ -13,6 +13,7 @@ from hpcdl.cluster import slurm
 from hpcdl.cluster.findings import Finding
 from hpcdl.cluster.node_checks import check_cpu, check_folder, check_gpu
 from hpcdl.errors import UserError, some
+from hpcdl.monitor.console import printable
 from hpcdl.mpi.launcher import (
     current_launch,
     hpcdl_command,
@@ -20,7 +21,6 @@ from hpcdl.mpi.launcher import (
     mpiexec_command,
     srun_plugin,
 )
-from hpcdl.run.display import printable
 
 TRIAL_SECONDS = 60
 

@@ -15,6 +15,7 @@ from hpcdl.backends import open_backend
 from hpcdl.backends.base import Array, Backend, HostArray, LstmArrays, Pick
 from hpcdl.backends.cuda.comparison import difference
 from hpcdl.backends.reference import ReferenceBackend
+from hpcdl.checkpoint.model import Design
 from hpcdl.cluster.findings import Finding
 from hpcdl.config import OptimizerSettings, Precision
 from hpcdl.data.batchers import Batch
@@ -22,8 +23,7 @@ from hpcdl.data.manifest import Schema
 from hpcdl.data.picks import Picks
 from hpcdl.data.scaling import Scaling
 from hpcdl.nn.layers.base import Capacity
-from hpcdl.run.model import Design
-from hpcdl.run.trainer import Trainer
+from hpcdl.training.trainer import Trainer
 
 LANES, WIDTH, STEPS, REPEATS = 32, 64, 32, 10
 TOLERANCES: dict[Precision, float] = {"float32": 1e-3, "bfloat16": 3e-2}

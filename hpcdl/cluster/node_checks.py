@@ -16,6 +16,7 @@ import numpy as np
 from hpcdl.backends import host_backend, open_backend
 from hpcdl.backends.base import Backend, HostArray
 from hpcdl.backends.reference import ReferenceBackend
+from hpcdl.checkpoint.model import Design
 from hpcdl.cluster.findings import Finding
 from hpcdl.config import OptimizerSettings
 from hpcdl.data.batchers import Batch
@@ -23,8 +24,7 @@ from hpcdl.data.manifest import Schema
 from hpcdl.data.scaling import Scaling
 from hpcdl.errors import UserError
 from hpcdl.nn.layers.base import Capacity
-from hpcdl.run.model import Design
-from hpcdl.run.trainer import Trainer
+from hpcdl.training.trainer import Trainer
 
 TOLERANCE = 1e-3  # of the largest gradient
 LEAST_FREE_BYTES = 1 << 30

@@ -18,8 +18,8 @@ from hpcdl.errors import some
 from hpcdl.mpi.launcher import Launch
 from hpcdl.mpi.link import Link
 from hpcdl.mpi.world import World
-from hpcdl.run.cores import allowed_cores
-from hpcdl.run.wire import pack, unpack, unpack_all
+from hpcdl.training.cores import allowed_cores
+from hpcdl.transport.serialization import pack, unpack, unpack_all
 
 PAYLOAD_FLOATS = 1 << 20
 PINGS, TRANSFERS = 50, 5

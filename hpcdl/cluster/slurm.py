@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hpcdl.errors import HpcdlError, UserError
-from hpcdl.run.records import is_run, read_events
+from hpcdl.monitor.records import is_run, read_events
 
 TIMEOUT_SECONDS = 120
 IDLE_STARTS = 4  # in a row, after which a job is taken to be too short to get anywhere

@@ -4,12 +4,12 @@ import time
 from pathlib import Path
 from typing import Any
 
+from hpcdl.checkpoint.saver import checkpoint_paths
 from hpcdl.cluster.slurm import queued_jobs
 from hpcdl.errors import UserError
-from hpcdl.run.checkpointer import checkpoint_paths
-from hpcdl.run.display import aligned, duration, metrics_line, printable
-from hpcdl.run.load import server_busy
-from hpcdl.run.records import is_alive, is_run, read_events, read_summary
+from hpcdl.monitor.console import aligned, duration, metrics_line, printable
+from hpcdl.monitor.records import is_alive, is_run, read_events, read_summary
+from hpcdl.monitor.utilization import server_busy
 from hpcdl.study.folder import is_scored, is_study, read_study
 
 SHARES = ("compute", "data", "score")

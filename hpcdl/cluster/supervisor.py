@@ -16,8 +16,8 @@ from pathlib import Path
 
 from hpcdl.errors import HpcdlError, Interrupted, UserError
 from hpcdl.files import explained
-from hpcdl.run.records import EVENTS, SUMMARY, is_run, read_summary
-from hpcdl.run.signals import heard, listening
+from hpcdl.monitor.records import EVENTS, SUMMARY, is_run, read_summary
+from hpcdl.training.preemption import heard, listening
 
 POLL_SECONDS = 0.05
 LEAVING_SECONDS = 30.0  # that ranks get to end, once the outcome is written

@@ -9,16 +9,16 @@ from typing import Any
 import tomli_w
 from msgspec.structs import replace as changed
 
+from hpcdl.checkpoint.restore import with_origin
 from hpcdl.cluster.submission import Submission
 from hpcdl.config import SlurmSettings, load_config
 from hpcdl.errors import UserError
+from hpcdl.monitor.records import is_alive
 from hpcdl.recipes import config_path
-from hpcdl.run.job import Request
-from hpcdl.run.origin import with_origin
-from hpcdl.run.preparation import prepare
-from hpcdl.run.records import is_alive
 from hpcdl.study.crossval import unfinished_runs
 from hpcdl.study.folder import run_folder
+from hpcdl.training.job import Request
+from hpcdl.training.setup import prepare
 
 
 def training_job(

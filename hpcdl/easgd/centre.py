@@ -2,7 +2,7 @@
 
 from hpcdl.backends.base import HostArray
 from hpcdl.config import EasgdSettings, SettingError
-from hpcdl.easgd.precision import Full
+from hpcdl.easgd.compression import Full
 
 
 def elastic_strength(settings: EasgdSettings, workers: int) -> float:

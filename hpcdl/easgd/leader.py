@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from hpcdl.backends.base import HostArray
 from hpcdl.easgd.actions import Answer, Send
 from hpcdl.easgd.centre import Centre
+from hpcdl.easgd.compression import Full
 from hpcdl.easgd.messages import (
     Failed,
     Lease,
@@ -24,7 +25,6 @@ from hpcdl.easgd.messages import (
     TeamLeases,
     diverged,
 )
-from hpcdl.easgd.precision import Full
 
 
 class Leader:

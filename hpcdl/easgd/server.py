@@ -12,8 +12,8 @@ import numpy as np
 from hpcdl.backends.base import HostArray
 from hpcdl.easgd.actions import Action, Broadcast, Committed, Lost, Report, Returned, Send
 from hpcdl.easgd.centre import Centre
-from hpcdl.easgd.dealer import Dealer
 from hpcdl.easgd.ledger import LedgerState
+from hpcdl.easgd.membership import TREE
 from hpcdl.easgd.messages import (
     Failed,
     Gathered,
@@ -31,7 +31,7 @@ from hpcdl.easgd.messages import (
     diverged,
     replies_in,
 )
-from hpcdl.easgd.roll import TREE
+from hpcdl.easgd.scheduler import Dealer
 from hpcdl.easgd.scoring import CentreSnapshot, Evaluated, Scoring
 
 

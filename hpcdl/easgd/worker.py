@@ -9,6 +9,7 @@ import numpy as np
 
 from hpcdl.backends.base import Array, Backend, HostArray
 from hpcdl.easgd.actions import Answer
+from hpcdl.easgd.compression import Full
 from hpcdl.easgd.messages import (
     Examples,
     Failed,
@@ -26,7 +27,6 @@ from hpcdl.easgd.messages import (
     Start,
     diverged,
 )
-from hpcdl.easgd.precision import Full
 from hpcdl.errors import HpcdlError
 
 DISTANCE_EVERY = 16  # exchanges; measuring it costs a pass over the parameters

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from hpcdl.backends.base import NORM_EPSILON, HostArray
-from hpcdl.run.model import Model
+from hpcdl.checkpoint.model import Model
 
 Tensors: TypeAlias = dict[str, HostArray]
 PRODUCTS = ("connected", "conv1d", "conv2d")

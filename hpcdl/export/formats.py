@@ -4,6 +4,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Literal
 
+from hpcdl.checkpoint.model import load_model
+from hpcdl.checkpoint.run_dir import find_model
 from hpcdl.config import SettingError
 from hpcdl.errors import UserError
 from hpcdl.export.darknet.writing import darknet_files
@@ -11,8 +13,6 @@ from hpcdl.export.folding import folded
 from hpcdl.export.npz import npz_files
 from hpcdl.export.onnx import onnx_file
 from hpcdl.files import PathLike, explained, written_whole
-from hpcdl.run.folder import find_model
-from hpcdl.run.model import load_model
 
 
 def export(

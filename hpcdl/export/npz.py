@@ -6,6 +6,7 @@ import msgspec
 import numpy as np
 
 from hpcdl.backends.base import Shape
+from hpcdl.checkpoint.model import Model
 from hpcdl.export.folding import Tensors
 from hpcdl.export.layout import channels_first
 from hpcdl.nn.layers.base import Layer
@@ -16,7 +17,6 @@ from hpcdl.nn.layers.conv import Conv2d
 from hpcdl.nn.layers.lstm import Lstm
 from hpcdl.nn.layers.simple import Flatten
 from hpcdl.nn.layers.sliding import Sliding
-from hpcdl.run.model import Model
 
 
 def npz_files(model: Model) -> tuple[bytes, bytes]:

@@ -14,14 +14,9 @@ from hpcdl.config import Config, load_config
 from hpcdl.data.dataset import Dataset
 from hpcdl.errors import Interrupted, UserError, some
 from hpcdl.files import PathLike
+from hpcdl.monitor.console import Display, printable
+from hpcdl.monitor.records import read_summary
 from hpcdl.mpi.launcher import current_launch
-from hpcdl.run.display import Display, printable
-from hpcdl.run.job import Request
-from hpcdl.run.preparation import prepare
-from hpcdl.run.records import read_summary
-from hpcdl.run.series import in_step
-from hpcdl.run.signals import listening
-from hpcdl.run.training import config_source, run
 from hpcdl.study import folder
 from hpcdl.study.folder import PREDICTIONS, SCORES, Study, is_scored, is_study, run_folder
 from hpcdl.study.inspection import spelt_alike
@@ -33,6 +28,11 @@ from hpcdl.study.splits import Side, Splits, Units, deal
 from hpcdl.study.splits_file import read_splits, write_splits
 from hpcdl.study.tables import terminal
 from hpcdl.study.trained import load
+from hpcdl.training.api import config_source, run
+from hpcdl.training.job import Request
+from hpcdl.training.preemption import listening
+from hpcdl.training.series import in_step
+from hpcdl.training.setup import prepare
 
 USUAL_FOLDS = 5
 # They decide where and whether a run trains, not what it learns, so they may differ between jobs.

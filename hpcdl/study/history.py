@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from hpcdl.run.records import read_events
+from hpcdl.monitor.records import read_events
 
 Event: TypeAlias = dict[str, Any]
 

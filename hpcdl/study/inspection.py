@@ -8,12 +8,12 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from hpcdl.checkpoint.model import load_model
+from hpcdl.checkpoint.run_dir import model_path
 from hpcdl.data.dataset import Dataset
 from hpcdl.errors import some
-from hpcdl.run.display import metrics_line, printable
-from hpcdl.run.folder import model_path
-from hpcdl.run.model import load_model
-from hpcdl.run.records import is_run, read_summary
+from hpcdl.monitor.console import metrics_line, printable
+from hpcdl.monitor.records import is_run, read_summary
 
 ROLES = {
     "weight": "weights",

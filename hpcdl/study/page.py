@@ -11,9 +11,9 @@ import numpy as np
 from rapidfuzz.distance import Levenshtein
 
 from hpcdl import __version__
-from hpcdl.run.display import duration, printable
-from hpcdl.run.load import server_busy
-from hpcdl.run.records import read_summary
+from hpcdl.monitor.console import duration, printable
+from hpcdl.monitor.records import read_summary
+from hpcdl.monitor.utilization import server_busy
 from hpcdl.study import figures
 from hpcdl.study.history import History
 from hpcdl.study.markup import document, table, tag

@@ -11,7 +11,7 @@ from hpcdl.backends.base import HostArray
 from hpcdl.data.dataset import Dataset
 from hpcdl.data.labels import natural_order, storable
 from hpcdl.errors import UserError, some
-from hpcdl.run.records import is_run, read_summary
+from hpcdl.monitor.records import is_run, read_summary
 from hpcdl.study.folder import is_scored, is_study, read_study
 from hpcdl.study.history import History
 from hpcdl.study.records import VERSION

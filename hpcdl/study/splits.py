@@ -11,7 +11,7 @@ from hpcdl.backends.base import HostArray
 from hpcdl.data.dataset import Dataset
 from hpcdl.easgd.messages import Split
 from hpcdl.errors import UserError
-from hpcdl.run.job import Fold
+from hpcdl.training.job import Fold
 
 TARGET_STRATA = 10
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 import msgspec
 from rich.cells import cell_len
 
-from hpcdl.run.display import printable
+from hpcdl.monitor.console import printable
 from hpcdl.study.predictions import as_text
 from hpcdl.study.results import RATES, Result
 

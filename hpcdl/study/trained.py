@@ -13,6 +13,8 @@ from numpy.typing import ArrayLike
 
 from hpcdl.backends import open_backend
 from hpcdl.backends.base import HostArray
+from hpcdl.checkpoint.model import Model, load_model
+from hpcdl.checkpoint.run_dir import find_model
 from hpcdl.config import Device
 from hpcdl.data.dataset import Dataset
 from hpcdl.data.importers.like import import_like
@@ -20,10 +22,8 @@ from hpcdl.data.manifest import MANIFEST
 from hpcdl.data.writer import ShardWriter
 from hpcdl.errors import UserError
 from hpcdl.files import PathLike
-from hpcdl.run.folder import find_model
-from hpcdl.run.model import Model, load_model
-from hpcdl.run.scorer import SCORERS, Scorer
 from hpcdl.tasks import Metrics
+from hpcdl.training.evaluator import SCORERS, Scorer
 
 
 class TrainedModel:

@@ -6,6 +6,8 @@ from pathlib import Path
 import numpy as np
 from msgspec.structs import replace as changed
 
+from hpcdl.checkpoint.model import Design, save_model
+from hpcdl.checkpoint.run_dir import model_path
 from hpcdl.config import Config, SettingError, to_toml
 from hpcdl.data.manifest import Schema, read_manifest
 from hpcdl.data.preprocessing import ImageSettings
@@ -15,9 +17,7 @@ from hpcdl.export.darknet.cfg import DIVISOR, Section, read_lines, read_sections
 from hpcdl.export.darknet.sections import image_of, input_shape, layer_tables
 from hpcdl.export.darknet.weights import read_weights
 from hpcdl.files import refuse_occupied, written_whole
-from hpcdl.run.folder import model_path
-from hpcdl.run.model import Design, save_model
-from hpcdl.run.records import CONFIG
+from hpcdl.monitor.records import CONFIG
 
 MOST_OUTPUTS = 1 << 20
 

@@ -10,6 +10,7 @@ from typing import BinaryIO
 import numpy as np
 
 from hpcdl.backends.base import HostArray
+from hpcdl.checkpoint.model import Design, Model
 from hpcdl.errors import UserError
 from hpcdl.export.darknet.sections import image_of
 from hpcdl.export.layout import channels_last
@@ -17,7 +18,6 @@ from hpcdl.files import explained
 from hpcdl.nn.layers.base import Layer
 from hpcdl.nn.layers.connected import Connected
 from hpcdl.nn.layers.conv import Conv2d
-from hpcdl.run.model import Design, Model
 
 STATISTICS = ["norm.weight", "norm.running_mean", "norm.running_var"]
 

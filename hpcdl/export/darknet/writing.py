@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hpcdl.backends.base import HostArray, Shape
+from hpcdl.checkpoint.model import Model
 from hpcdl.config import SettingError
 from hpcdl.data.preprocessing import ImageSettings
 from hpcdl.export.darknet.cfg import DIVISOR, section_text
@@ -19,7 +20,6 @@ from hpcdl.nn.layers.connected import Connected
 from hpcdl.nn.layers.conv import Conv2d
 from hpcdl.nn.layers.pool import AveragePool, MaxPool
 from hpcdl.nn.layers.simple import Dropout, Flatten
-from hpcdl.run.model import Model
 
 CURE = "Use --format onnx."
 WIDEST_DIAGONAL = 8192

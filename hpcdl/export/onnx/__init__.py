@@ -5,11 +5,11 @@ from importlib.metadata import version
 import msgspec
 import numpy as np
 
+from hpcdl.checkpoint.model import Design, Model
 from hpcdl.config import SettingError
 from hpcdl.export.onnx.graph import Port
 from hpcdl.export.onnx.lanes import Lanes
 from hpcdl.export.onnx.layers import LayerGraph
-from hpcdl.run.model import Design, Model
 
 MOST_BYTES = 2_000_000_000  # a protobuf message holds 2 GiB
 

@@ -3,7 +3,7 @@
 from hpcdl.backends.base import Activation, Array
 from hpcdl.config import Settings
 from hpcdl.nn.layers.base import Capacity, Layer, Pass, Slot
-from hpcdl.nn.layers.finish import Normaliser
+from hpcdl.nn.layers.epilogue import Normaliser
 
 
 class BatchNorm(Layer):

@@ -5,7 +5,7 @@ import math
 from hpcdl.backends.base import Activation, Array
 from hpcdl.config import Count, Settings
 from hpcdl.nn.layers.base import Capacity, Layer, Pass, Slot, uniform
-from hpcdl.nn.layers.finish import Finish
+from hpcdl.nn.layers.epilogue import Finish
 
 
 class Connected(Layer):

@@ -6,7 +6,7 @@ from typing import ClassVar, Literal
 from hpcdl.backends.base import Activation, Array
 from hpcdl.config import Count, CountOrZero, Settings
 from hpcdl.nn.layers.base import Capacity, Pass, Slot, uniform
-from hpcdl.nn.layers.finish import Finish
+from hpcdl.nn.layers.epilogue import Finish
 from hpcdl.nn.layers.sliding import Along, Sliding
 
 

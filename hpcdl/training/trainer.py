@@ -8,6 +8,7 @@ from itertools import cycle
 import numpy as np
 
 from hpcdl.backends.base import Backend
+from hpcdl.checkpoint.model import Design
 from hpcdl.config import OptimizerSettings, Precision
 from hpcdl.data.batchers import Batch
 from hpcdl.data.picks import Picks
@@ -15,8 +16,7 @@ from hpcdl.data.scaling import Scaling
 from hpcdl.nn.layers.base import Capacity
 from hpcdl.nn.network import Network
 from hpcdl.nn.optimizer import Optimizer
-from hpcdl.run.inlet import GatheringInlet, network_rows
-from hpcdl.run.model import Design
+from hpcdl.training.inlet import GatheringInlet, network_rows
 
 
 class Trainer:

@@ -5,16 +5,16 @@ from contextlib import ExitStack
 from typing import Any
 
 from hpcdl.backends.base import HostArray
+from hpcdl.checkpoint.restore import with_origin
+from hpcdl.checkpoint.run_dir import RunFolder
 from hpcdl.easgd.messages import Failed, Gathered, Incoming, Lease, Order, Score, replies_in
 from hpcdl.easgd.worker import Worker
-from hpcdl.run.cores import allowed_cores
-from hpcdl.run.folder import RunFolder
-from hpcdl.run.job import Request
-from hpcdl.run.learner import JobLearner
-from hpcdl.run.origin import with_origin
-from hpcdl.run.placement import place_worker
-from hpcdl.run.preparation import prepare
-from hpcdl.run.serving import new_server, serve
+from hpcdl.training.cores import allowed_cores
+from hpcdl.training.devices import place_worker
+from hpcdl.training.job import Request
+from hpcdl.training.learner import JobLearner
+from hpcdl.training.server_loop import new_server, serve
+from hpcdl.training.setup import prepare
 
 
 class _LoneWorker:

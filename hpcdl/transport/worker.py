@@ -14,8 +14,8 @@ from hpcdl.mpi.link import Link, TransportError, next_caller
 from hpcdl.mpi.tree import Tree
 from hpcdl.mpi.waiting import Unreachable
 from hpcdl.mpi.world import World
-from hpcdl.run.courier import Courier
-from hpcdl.run.wire import pack, unpack
+from hpcdl.transport.courier import Courier
+from hpcdl.transport.serialization import pack, unpack
 
 
 class Follower(ABC):

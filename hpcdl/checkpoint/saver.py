@@ -10,14 +10,14 @@ from typing import Any
 import msgspec
 
 from hpcdl.backends.base import HostArray
+from hpcdl.checkpoint.format import Checkpoint, is_whole, save_checkpoint
+from hpcdl.checkpoint.run_dir import RunFolder
 from hpcdl.easgd.server import Progress
 from hpcdl.errors import HpcdlError, UserError
 from hpcdl.files import explained
-from hpcdl.run.checkpoint import Checkpoint, is_whole, save_checkpoint
-from hpcdl.run.folder import RunFolder
-from hpcdl.run.job import Job
-from hpcdl.run.records import is_run, read_summary
-from hpcdl.run.trace import Trace
+from hpcdl.monitor.records import is_run, read_summary
+from hpcdl.monitor.trace import Trace
+from hpcdl.training.job import Job
 
 FOLDER, REQUEST = "checkpoints", "checkpoint-wanted"
 KEPT = 2

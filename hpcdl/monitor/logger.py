@@ -8,19 +8,26 @@ from typing import Any
 
 import msgspec
 
+from hpcdl.checkpoint.model import Model
+from hpcdl.checkpoint.run_dir import RunFolder
 from hpcdl.easgd.actions import Committed, Lost, Report, Returned
 from hpcdl.easgd.messages import Failed, Incoming, Push, Scored, replies_in
-from hpcdl.easgd.pace import Pace, shortage
+from hpcdl.easgd.scaling_rules import Pace, shortage
 from hpcdl.easgd.scoring import CentreSnapshot, Evaluated
 from hpcdl.easgd.server import Server
 from hpcdl.errors import Interrupted
-from hpcdl.run.display import Display, confusion_lines, duration, flop_rate, metrics_line, printable
-from hpcdl.run.folder import RunFolder
-from hpcdl.run.job import Job
-from hpcdl.run.load import Load
-from hpcdl.run.model import Model
-from hpcdl.run.placement import Placement, describe_placements
-from hpcdl.run.records import VERSION
+from hpcdl.monitor.console import (
+    Display,
+    confusion_lines,
+    duration,
+    flop_rate,
+    metrics_line,
+    printable,
+)
+from hpcdl.monitor.records import VERSION
+from hpcdl.monitor.utilization import Load
+from hpcdl.training.devices import Placement, describe_placements
+from hpcdl.training.job import Job
 
 EVENT_SECONDS = 1.0
 LOAD_SECONDS = 5.0

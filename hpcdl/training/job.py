@@ -9,15 +9,15 @@ import numpy as np
 
 from hpcdl.backends import host_backend
 from hpcdl.backends.base import HostArray
+from hpcdl.checkpoint.model import Design
 from hpcdl.config import Config, ConfigSource
 from hpcdl.data.dataset import Dataset
 from hpcdl.data.manifest import Schema
 from hpcdl.data.plans import Plan, plan_for
 from hpcdl.easgd.centre import elastic_strength
+from hpcdl.easgd.compression import WIRES, Full
 from hpcdl.easgd.messages import Split
-from hpcdl.easgd.pace import Pace, pace_for
-from hpcdl.easgd.precision import WIRES, Full
-from hpcdl.run.model import Design
+from hpcdl.easgd.scaling_rules import Pace, pace_for
 
 
 @dataclass(frozen=True)

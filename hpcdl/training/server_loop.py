@@ -6,26 +6,26 @@ from contextlib import closing, nullcontext, suppress
 from typing import Any, Protocol
 
 from hpcdl.backends.base import HostArray
+from hpcdl.checkpoint.restore import Origin
+from hpcdl.checkpoint.run_dir import RunFolder
+from hpcdl.checkpoint.saver import Checkpointer
 from hpcdl.easgd.actions import Action, Broadcast, Send
 from hpcdl.easgd.centre import Centre
-from hpcdl.easgd.dealer import Dealer
 from hpcdl.easgd.ledger import Ledger
+from hpcdl.easgd.membership import Roll
 from hpcdl.easgd.messages import Failed, Incoming, Order
-from hpcdl.easgd.roll import Roll
+from hpcdl.easgd.scheduler import Dealer
 from hpcdl.easgd.scoring import Scoring
 from hpcdl.easgd.server import Server
 from hpcdl.errors import HpcdlError, Interrupted
+from hpcdl.monitor.console import Display
+from hpcdl.monitor.logger import Reporter
+from hpcdl.monitor.trace import Trace
 from hpcdl.mpi.waiting import Stopwatch, Unreachable
-from hpcdl.run.alarm import Alarm
-from hpcdl.run.checkpointer import Checkpointer
-from hpcdl.run.display import Display
-from hpcdl.run.folder import RunFolder
-from hpcdl.run.job import Job
-from hpcdl.run.origin import Origin
-from hpcdl.run.placement import Placement
-from hpcdl.run.reporter import Reporter
-from hpcdl.run.scorer import SCORERS
-from hpcdl.run.trace import Trace
+from hpcdl.training.alarm import Alarm
+from hpcdl.training.devices import Placement
+from hpcdl.training.evaluator import SCORERS
+from hpcdl.training.job import Job
 
 TICK_SECONDS = 0.1
 DRAIN_SECONDS = 20.0  # well within the warning that a Slurm job gets

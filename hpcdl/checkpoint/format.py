@@ -10,11 +10,11 @@ import h5py
 import msgspec
 
 from hpcdl.backends.base import HostArray
+from hpcdl.checkpoint.model import Design, Model, read_model, write_model
 from hpcdl.easgd.ledger import LedgerState
 from hpcdl.easgd.scoring import CentreSnapshot, Evaluated
 from hpcdl.easgd.server import Progress
 from hpcdl.files import check_version, explained, written_whole
-from hpcdl.run.model import Design, Model, read_model, write_model
 
 FORMAT = "hpcdl-checkpoint"
 VERSION = 1

@@ -9,9 +9,9 @@ from hpcdl.easgd.messages import Failed
 from hpcdl.files import PathLike
 from hpcdl.mpi.launcher import current_launch, load_mpi
 from hpcdl.recipes import config_path
-from hpcdl.run.alone import run_alone
-from hpcdl.run.job import Request
-from hpcdl.run.signals import listening
+from hpcdl.training.job import Request
+from hpcdl.training.preemption import listening
+from hpcdl.training.single_process import run_alone
 
 
 def train(
@@ -59,7 +59,7 @@ def run(request: Request, quiet: bool) -> dict[str, Any] | None:
         outcome = run_alone(request, quiet)
     else:
         load_mpi()
-        from hpcdl.run.ranks import run_rank
+        from hpcdl.training.launch import run_rank
 
         outcome = run_rank(request, launch, quiet)
     if isinstance(outcome, Failed):

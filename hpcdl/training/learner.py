@@ -14,9 +14,9 @@ from hpcdl.easgd.messages import Examples, Lease, Split
 from hpcdl.easgd.worker import Step
 from hpcdl.nn.layers.base import Capacity
 from hpcdl.nn.schedule import rate_factor
-from hpcdl.run.job import Job
-from hpcdl.run.scorer import SCORERS
-from hpcdl.run.trainer import Trainer
+from hpcdl.training.evaluator import SCORERS
+from hpcdl.training.job import Job
+from hpcdl.training.trainer import Trainer
 
 
 class JobLearner:

@@ -17,7 +17,7 @@ from hpcdl.easgd.actions import Action, Broadcast, Lost, Send
 from hpcdl.easgd.messages import Incoming, Lease, Push, Round, Score, Scored, TeamLeases, replies_in
 from hpcdl.errors import HpcdlError
 from hpcdl.files import explained
-from hpcdl.run.placement import Placement
+from hpcdl.training.devices import Placement
 
 TRACE, EARLIER_TRACE = "trace.json", "trace-before.json"
 MOST_BYTES = 64 << 20

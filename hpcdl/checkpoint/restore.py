@@ -5,15 +5,15 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from hpcdl.backends.base import HostArray
+from hpcdl.checkpoint.format import Checkpoint, is_whole, load_checkpoint
+from hpcdl.checkpoint.model import load_model
+from hpcdl.checkpoint.run_dir import find_model
+from hpcdl.checkpoint.saver import checkpoint_paths, identity
 from hpcdl.config import SettingError
 from hpcdl.easgd.server import Progress
 from hpcdl.errors import UserError, some
-from hpcdl.run.checkpoint import Checkpoint, is_whole, load_checkpoint
-from hpcdl.run.checkpointer import checkpoint_paths, identity
-from hpcdl.run.folder import find_model
-from hpcdl.run.job import Job, Request
-from hpcdl.run.model import load_model
-from hpcdl.run.records import is_run
+from hpcdl.monitor.records import is_run
+from hpcdl.training.job import Job, Request
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from hpcdl.backends.base import HostArray
 from hpcdl.easgd.actions import Answer
 from hpcdl.easgd.messages import Order, Pull, Start
 from hpcdl.mpi.link import Link
-from hpcdl.run.wire import pack, unpack
+from hpcdl.transport.serialization import pack, unpack
 
 _Item: TypeAlias = tuple[Order, HostArray | None] | Exception
 

@@ -13,9 +13,9 @@ from hpcdl.easgd.leader import Leader
 from hpcdl.easgd.messages import Message
 from hpcdl.easgd.worker import Worker
 from hpcdl.errors import UserError, some
-from hpcdl.run.cores import thread_count
-from hpcdl.run.job import Job
-from hpcdl.run.learner import JobLearner
+from hpcdl.training.cores import thread_count
+from hpcdl.training.job import Job
+from hpcdl.training.learner import JobLearner
 
 
 class Placement(Message, frozen=True):

@@ -7,6 +7,8 @@ from pathlib import Path
 import numpy as np
 from msgspec.structs import replace as changed
 
+from hpcdl.checkpoint.model import Design
+from hpcdl.checkpoint.run_dir import check_folder
 from hpcdl.config import Config, SettingError, load_config
 from hpcdl.data.augment import check_augmentation
 from hpcdl.data.batchers import choose_batcher
@@ -18,12 +20,10 @@ from hpcdl.easgd.centre import elastic_strength
 from hpcdl.easgd.messages import Split
 from hpcdl.errors import UserError, some
 from hpcdl.nn.architecture import Architecture
-from hpcdl.run.folder import check_folder
-from hpcdl.run.job import Job, Part, Request
-from hpcdl.run.model import Design
-from hpcdl.run.roles import Nodes, assign_roles
 from hpcdl.tasks import Task
 from hpcdl.tasks.transcribe import frames_needed
+from hpcdl.training.job import Job, Part, Request
+from hpcdl.training.roles import Nodes, assign_roles
 
 
 def prepare(request: Request, ranks: int, nodes: Nodes | None = None) -> Job:

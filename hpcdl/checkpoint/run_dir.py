@@ -10,11 +10,11 @@ from typing import IO, Any
 
 import msgspec
 
+from hpcdl.checkpoint.model import Model, save_model
 from hpcdl.config import Config, to_toml
 from hpcdl.errors import UserError
 from hpcdl.files import explained, refuse_occupied, written_whole
-from hpcdl.run.model import Model, save_model
-from hpcdl.run.records import (
+from hpcdl.monitor.records import (
     CONFIG,
     EVENTS,
     LOCK,
@@ -24,7 +24,7 @@ from hpcdl.run.records import (
     is_run,
     read_summary,
 )
-from hpcdl.run.tensorboard import TensorBoardLog
+from hpcdl.monitor.tensorboard import TensorBoardLog
 
 CLAIM_SECONDS = 1.0  # `hpcdl status`, or a job that is just dying, may hold the lock a moment
 

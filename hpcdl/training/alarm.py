@@ -6,7 +6,7 @@ import time
 from contextlib import suppress
 
 from hpcdl.config import CheckpointSettings
-from hpcdl.run.signals import heard
+from hpcdl.training.preemption import heard
 
 
 def slurm_end_time() -> float | None:

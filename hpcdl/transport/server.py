@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 from hpcdl.backends import host_backend
 from hpcdl.backends.base import HostArray
+from hpcdl.easgd.membership import TREE
 from hpcdl.easgd.messages import (
     Failed,
     Gathered,
@@ -17,13 +18,12 @@ from hpcdl.easgd.messages import (
     Reply,
     Stop,
 )
-from hpcdl.easgd.roll import TREE
 from hpcdl.errors import HpcdlError
 from hpcdl.mpi.link import TransportError, next_caller
 from hpcdl.mpi.tree import Tree
 from hpcdl.mpi.waiting import Stopwatch, Unreachable, nap
 from hpcdl.mpi.world import World
-from hpcdl.run.wire import pack, unpack, unpack_all
+from hpcdl.transport.serialization import pack, unpack, unpack_all
 
 
 class Crashed(Message, frozen=True):

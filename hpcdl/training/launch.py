@@ -10,6 +10,8 @@ import time
 from contextlib import ExitStack
 from typing import Any
 
+from hpcdl.checkpoint.restore import with_origin
+from hpcdl.checkpoint.run_dir import RunFolder
 from hpcdl.easgd.messages import Failed
 from hpcdl.easgd.server import Server
 from hpcdl.errors import HpcdlError
@@ -17,17 +19,15 @@ from hpcdl.mpi.launcher import Launch
 from hpcdl.mpi.tree import Tree
 from hpcdl.mpi.waiting import Unreachable
 from hpcdl.mpi.world import World
-from hpcdl.run.alone import run_alone
-from hpcdl.run.cores import allowed_cores
-from hpcdl.run.crew import Crashed, Ranks
-from hpcdl.run.folder import RunFolder
-from hpcdl.run.following import Follower, LeaderRank, WorkerRank
-from hpcdl.run.job import Job, Request
-from hpcdl.run.origin import with_origin
-from hpcdl.run.placement import Placement, limit_threads, place_leader, place_worker
-from hpcdl.run.preparation import prepare
-from hpcdl.run.serving import new_server, serve
-from hpcdl.run.wire import pack, unpack, unpack_all
+from hpcdl.training.cores import allowed_cores
+from hpcdl.training.devices import Placement, limit_threads, place_leader, place_worker
+from hpcdl.training.job import Job, Request
+from hpcdl.training.server_loop import new_server, serve
+from hpcdl.training.setup import prepare
+from hpcdl.training.single_process import run_alone
+from hpcdl.transport.serialization import pack, unpack, unpack_all
+from hpcdl.transport.server import Crashed, Ranks
+from hpcdl.transport.worker import Follower, LeaderRank, WorkerRank
 
 CRASH_SECONDS = 4  # that a crashed worker gives the server to record the failure and end the job
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from hpcdl.easgd.messages import Failed
 from hpcdl.errors import HpcdlError
 from hpcdl.mpi.launcher import current_launch, load_mpi
-from hpcdl.run.job import Request
-from hpcdl.run.wire import pack, unpack
+from hpcdl.training.job import Request
+from hpcdl.transport.serialization import pack, unpack
 
 
 def in_step(requests: Iterator[Request], like: Request) -> Iterator[Request]:

@@ -10,13 +10,13 @@ from typing import Any, ClassVar
 import numpy as np
 
 from hpcdl.backends.base import Backend, HostArray
+from hpcdl.checkpoint.model import Design
 from hpcdl.data.batchers import Batch
 from hpcdl.data.batchers.base import as_rows
 from hpcdl.data.dataset import Dataset
 from hpcdl.nn.layers.base import Capacity
 from hpcdl.nn.network import Network
-from hpcdl.run.inlet import Inlet
-from hpcdl.run.model import Design
+from hpcdl.training.inlet import Inlet
 
 MOST_ROWS, MOST_LAYER_FLOATS = 256, 1 << 22
 

@@ -1,1 +1,0 @@
-"""The wiring of a training run, and what it leaves in its folder."""

@@ -1,0 +1,1 @@
+"""A training run, from the user's request to each rank's loop."""

@@ -1,0 +1,1 @@
+"""EASGD's messages over MPI."""
