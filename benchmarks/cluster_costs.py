@@ -13,7 +13,7 @@ import numpy as np
 
 from hpcdl.backends import host_backend
 from hpcdl.data.plans.samples import SamplePlan
-from hpcdl.easgd.compression import WIRES
+from hpcdl.easgd.compression import CODECS
 from hpcdl.easgd.messages import Lease, Pull, Push, Relayed, Round, replies_in
 from hpcdl.mpi.link import CHUNK_BYTES
 
@@ -30,7 +30,7 @@ class Mode(NamedTuple):
     def simulation(self, plan: Any, workers: int, per_node: int, **options: Any) -> Simulation:
         """Its workers' steps do nothing."""
         team = per_node if self.name == "hierarchical" else 0
-        options |= {"team": team, "synchronous": self.name == "sync", "wire": WIRES[self.wire]}
+        options |= {"team": team, "synchronous": self.name == "sync", "wire": CODECS[self.wire]}
         return Simulation(plan, workers, lambda *batch: None, **options)
 
 

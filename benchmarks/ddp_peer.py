@@ -23,7 +23,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compr
 
 from hpcdl.config import load_config
 from hpcdl.data.dataset import Dataset
-from hpcdl.nn.schedule import rate_factor
+from hpcdl.nn.optimizer import rate_factor
 from hpcdl.recipes import recipe_path
 
 RANKS = 2

@@ -15,7 +15,7 @@ from hpcdl.monitor.records import read_events
 FEATURES = 784
 RECORD_USE = """
 import atexit, json, pathlib, re, time
-from hpcdl.data.batchers.base import Batcher
+from hpcdl.data.batchers import Batcher
 from hpcdl.mpi.launcher import current_launch
 
 use = {"stalled": 0.0}

@@ -16,13 +16,13 @@ from typing import Any
 
 import click
 
-from hpcdl.checkpoint.restore import with_origin
 from hpcdl.cli.options import PATH, set_option
 from hpcdl.training.api import config_source
 from hpcdl.training.devices import place_leader, place_worker
 from hpcdl.training.job import Request
 from hpcdl.training.server_loop import new_server
-from hpcdl.training.setup import prepare
+from hpcdl.training.setup import prepare, starting_point
+from hpcdl.training.trainer import NativeLearner
 
 sys.path.append(str(Path(__file__).parents[1]))
 from tests.simulator import Cluster
@@ -34,11 +34,14 @@ def final_scores(request: Request, workers: int, nodes: int) -> dict[str, float]
     """The final centre's loss and main metric, on each split that there is."""
     ranks = 1 + workers + nodes
     layout = [range(first, ranks, nodes or 1) for first in range(nodes or 1)]
-    job, origin = with_origin(request, prepare(request, ranks, layout))
-    server = new_server(job, origin)
+    job, start = starting_point(request, prepare(request, ranks, layout))
+    server = new_server(job, start)
     with ExitStack() as cleanup:
-        crew = {rank: place_worker(job, rank, {rank: [0]}, cleanup)[0] for rank in job.workers}
-        Cluster(server, crew, {rank: place_leader(job, rank) for rank in job.teams}).run()
+        members = {
+            rank: place_worker(job, NativeLearner, rank, {rank: [0]}, cleanup)[0]
+            for rank in job.workers
+        }
+        Cluster(server, members, {rank: place_leader(job, rank) for rank in job.teams}).run()
     if server.failure:
         raise server.failure.error()
     return {

@@ -27,7 +27,7 @@ from hpcdl.data.manifest import Schema
 from hpcdl.data.scaling import Scaling
 from hpcdl.nn.layers.base import Capacity
 from hpcdl.recipes import recipe_path
-from hpcdl.checkpoint.model import Design
+from hpcdl.checkpoint.model import ModelSpec
 from hpcdl.training.trainer import Trainer
 
 def peak():
@@ -35,11 +35,11 @@ def peak():
 
 config, identity = load_config(recipe_path("cifar"), {}), Scaling.identity()
 schema = Schema((32, 32, 3), "classify", tuple("abcdefghij"))
-design = Design(config.layers, schema, identity, identity)
+spec = ModelSpec(config.layers, schema, identity, identity)
 batch = Batch(np.ones((32, 32, 32, 3), np.float32), np.zeros(32, int))
 ops = CpuBackend(instruction_sets()[-1], bfloat16_build() or "bfloat16_widened")
 before = peak()
-trainer = Trainer(design, config.optimizer, ops, Capacity(32), 1, sys.argv[1])
+trainer = Trainer(spec, config.optimizer, ops, Capacity(32), 1, sys.argv[1])
 trainer.step(batch, 0.01)
 print((peak() - before) / 1e6, 3 * trainer.network.parameters.nbytes / 1e6)
 """

@@ -13,9 +13,8 @@ from common import processor, spread
 
 from hpcdl import ShardWriter
 from hpcdl.config import AugmentSettings
-from hpcdl.data.batchers.samples import SampleBatcher
+from hpcdl.data.batchers import Picks, SampleBatcher
 from hpcdl.data.dataset import Dataset
-from hpcdl.data.picks import Picks
 from hpcdl.data.plans import SamplePlan
 from hpcdl.data.scaling import Scaling
 

@@ -18,15 +18,16 @@ from common import processor
 from matplotlib.figure import Figure
 
 from hpcdl import ShardWriter
-from hpcdl.checkpoint.model import Design
+from hpcdl.checkpoint.model import ModelSpec
 from hpcdl.config import Config, load_config
 from hpcdl.data.manifest import Schema
 from hpcdl.data.plans.samples import SamplePlan
 from hpcdl.data.scaling import Scaling
 from hpcdl.easgd.messages import Lease, Round
-from hpcdl.easgd.scaling_rules import pace_for
+from hpcdl.easgd.scaling_rules import scale_settings
 from hpcdl.mpi.launcher import hpcdl_command
 from hpcdl.recipes import recipe_path
+from hpcdl.training.native import architecture_of
 
 sys.path.append(str(Path(__file__).parents[1]))
 from tests.support import succeeded
@@ -46,13 +47,13 @@ CHECK_STEP, CHECK_GIGABITS = 0.02, 2
 SLEEPING_STEPS = f"""
 import time
 from hpcdl.easgd.worker import Step
-from hpcdl.training.learner import JobLearner
+from hpcdl.training.trainer import NativeLearner
 
 def train(self, lease, between_steps):
     time.sleep({CHECK_STEP} * (lease.stop - lease.start))
     return [Step(1, 0.0, 0.0)] * (lease.stop - lease.start)
 
-JobLearner.train = train
+NativeLearner.train = train
 """
 
 
@@ -67,18 +68,18 @@ def cifar(overrides: dict[str, Any]) -> tuple[Config, SamplePlan]:
 
 def state_size() -> int:
     schema, scaling = Schema(SHAPE, "classify", tuple(map(str, range(CLASSES)))), Scaling.identity()
-    return Design(cifar({})[0].layers, schema, scaling, scaling).architecture().state_size
+    return architecture_of(ModelSpec(cifar({})[0].layers, schema, scaling, scaling)).layout.size
 
 
 def simulated(costs: Costs, step: float, epochs: int) -> float:
     config, plan = cifar(settings(costs.mode, epochs))
-    pace = pace_for(config, costs.workers, plan.batches)
+    scaled = scale_settings(config, costs.workers, plan.batches)
 
     def delay(rank: int, order: Any) -> float:
         lease = order.leases.get(rank) if isinstance(order, Round) else order
         return step * (lease.stop - lease.start) if isinstance(lease, Lease) else 0.0
 
-    options = {"tau": pace.tau, "longest_tau": pace.longest_tau, "overlap": pace.overlap}
+    options = {"tau": scaled.tau, "longest_tau": scaled.longest_tau, "overlap": scaled.overlap}
     cluster = costs.mode.simulation(plan, costs.workers, costs.per_node, epochs=epochs, **options)
     seconds = cluster.run(delay, costs=costs).server.train_seconds
     return float(epochs * plan.batches * step / costs.workers / seconds)

@@ -10,16 +10,16 @@ from common import FASHION_MNIST, hpcdl, import_fashion_mnist, processor, spread
 SLOWED = """
 import time
 from hpcdl.mpi.launcher import current_launch
-from hpcdl.training.learner import JobLearner
+from hpcdl.training.trainer import NativeLearner
 
-def slowed(*arguments, plain=JobLearner.train):
+def slowed(*arguments, plain=NativeLearner.train):
     began = time.perf_counter()
     steps = plain(*arguments)
     time.sleep(3 * (time.perf_counter() - began))
     return steps
 
 if current_launch().rank == {rank}:
-    JobLearner.train = slowed
+    NativeLearner.train = slowed
 """
 
 

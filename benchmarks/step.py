@@ -17,16 +17,16 @@ from common import processor, spread
 from step_peer import peer_steps
 
 from hpcdl.backends import choose_precision, open_backend
-from hpcdl.checkpoint.model import Design
+from hpcdl.checkpoint.model import ModelSpec
 from hpcdl.config import Config, load_config
-from hpcdl.data.batchers import Batch
+from hpcdl.data.batchers import Batch, Picks
 from hpcdl.data.manifest import Schema
-from hpcdl.data.picks import Picks
 from hpcdl.data.scaling import Scaling
 from hpcdl.monitor.console import flop_rate
 from hpcdl.nn.layers.base import Capacity
 from hpcdl.recipes import recipe_path
 from hpcdl.training.devices import limit_threads
+from hpcdl.training.native import architecture_of
 from hpcdl.training.trainer import Trainer
 
 CLASSES, TEXT, FRAMES = tuple("abcdefghij"), "abcdefghij" * 2, 272
@@ -47,7 +47,7 @@ Side = tuple[Callable[[], None], Callable[[], object]]  # a step, and a wait for
 
 class Case(NamedTuple):
     config: Config
-    design: Design
+    spec: ModelSpec
     batch: Batch
     capacity: Capacity
 
@@ -64,21 +64,21 @@ class Case(NamedTuple):
             None if schema.kind == "samples" else np.full(lanes, steps),
             texts=[TEXT] * lanes * (schema.kind == "utterances"),
         )
-        design = Design(config.layers, schema, scaling, scaling, longest_text=len(TEXT))
-        return cls(config, design, batch, Capacity(lanes, steps))
+        spec = ModelSpec(config.layers, schema, scaling, scaling, longest_text=len(TEXT))
+        return cls(config, spec, batch, Capacity(lanes, steps))
 
     def ours(self, ops: Any) -> Side:
         precision = choose_precision("auto", ops)
-        arguments = self.design, self.config.optimizer, ops, self.capacity, MOST_STEPS, precision
+        arguments = self.spec, self.config.optimizer, ops, self.capacity, MOST_STEPS, precision
         trainer = Trainer(*arguments)
-        ops.mirror(trainer.network.state).write(self.design.architecture().initial_state(0))
+        ops.mirror(trainer.network.state).write(architecture_of(self.spec).initial_state(0))
         trainer.network.round_parameters()
         return lambda: trainer.step(self.batch, 1e-5), trainer.take_losses
 
     def theirs(self, device: str) -> dict[str, Side]:
         torch.compiler.reset()
         finish = torch.cuda.synchronize if device == "cuda" else lambda: None
-        arguments = self.design, self.config.optimizer, self.batch, self.capacity.lanes, device
+        arguments = self.spec, self.config.optimizer, self.batch, self.capacity.lanes, device
         return {name: (step, finish) for name, step in peer_steps(*arguments)}
 
 
@@ -104,7 +104,7 @@ def compare(recipe: str, ops: Any) -> str:
     ours, *times = in_turn([case.ours(ops), *peers.values()], ops.steps_per_replay)
     theirs = sorted(zip(peers, times, strict=True), key=lambda pair: np.median(pair[1]))
     lanes, steps, _ = case.capacity
-    flops = lanes * case.design.architecture().chain.training_flops(steps, with_dx=False)
+    flops = lanes * architecture_of(case.spec).chain.training_flops(steps, with_dx=False)
     lines = [
         f"{recipe}: hpcdl {np.median(ours):.3g} ms, {flop_rate(flops / np.median(ours) * 1e3)}"
     ]

@@ -11,9 +11,10 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from hpcdl.checkpoint.model import Design
+from hpcdl.checkpoint.model import ModelSpec
 from hpcdl.config import OptimizerSettings
 from hpcdl.data.batchers import Batch
+from hpcdl.training.native import architecture_of
 
 OPTIMIZERS = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
 
@@ -59,18 +60,18 @@ def peer_modules(layer: Any, kind: str, lanes: int) -> list[nn.Module]:
 
 
 def peer_steps(
-    design: Design, settings: OptimizerSettings, batch: Batch, lanes: int, device: str
+    spec: ModelSpec, settings: OptimizerSettings, batch: Batch, lanes: int, device: str
 ) -> Iterator[tuple[str, Callable[[], None]]]:
     for precision in precisions(device):
         for mode in "eager", "graph" if device == "cuda" else "compiled":
             # PyTorch's CTC loss copies its lengths from the host, which a graph cannot hold.
             if not (mode == "graph" and batch.texts):
-                step = _step(design, settings, batch, lanes, device, precision, mode)
+                step = _step(spec, settings, batch, lanes, device, precision, mode)
                 yield f"{precision} {mode}", _captured(step) if mode == "graph" else step
 
 
 def _step(
-    design: Design,
+    spec: ModelSpec,
     settings: OptimizerSettings,
     batch: Batch,
     lanes: int,
@@ -78,13 +79,13 @@ def _step(
     precision: str,
     mode: str,
 ) -> Callable[[], None]:
-    layers = zip(design.architecture().layers, design.layers, strict=True)
+    layers = zip(architecture_of(spec).layers, spec.layers, strict=True)
     model = nn.Sequential(
         *(m for each, table in layers for m in peer_modules(each, table["type"], lanes))
     )
     model.to(device, memory_format=torch.channels_last)
     x = torch.tensor(batch.x.gathered(), device=device).movedim(-1, 1)
-    y, classes = torch.tensor(batch.y, device=device), design.schema.classes
+    y, classes = torch.tensor(batch.y, device=device), spec.schema.classes
     labels = [[1 + classes.index(each) for each in text] for text in batch.texts]
     labels, counts = torch.tensor(labels, device=device), list(map(len, labels))
     options = {"momentum": settings.momentum, "nesterov": settings.nesterov}

@@ -4,11 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from hpcdl.checkpoint.model import Design, Model, save_model
+from hpcdl.checkpoint.model import Model, ModelSpec, save_model
 from hpcdl.config import load_config
 from hpcdl.data.manifest import Schema
 from hpcdl.data.scaling import Scaling
 from hpcdl.recipes import recipe_path
+from hpcdl.training.native import architecture_of, layers_of
 
 CLASSES = ("wake", "é <b>", "c", "d")
 
@@ -33,9 +34,10 @@ def made_up(layers, shape, task="classify", kind="samples", normalise="channel",
         inputs = scaling(kept)
     names = {"classify": {"classes": CLASSES}, "regress": {"targets": ("u", "v")}}
     schema = Schema(shape, task, kind=kind, **names.get(task, {"classes": tuple(" abé")}), **more)
-    design = Design(tuple(layers), schema, replace(inputs, clip=clip), scaling((2,)), window=5)
-    model = Model(design, design.architecture().initial_state(seed=1), 1.0, 2**33 + 5)
-    for each in model.layers():
+    spec = ModelSpec(tuple(layers), schema, replace(inputs, clip=clip), scaling((2,)), window=5)
+    architecture = architecture_of(spec)
+    model = Model(spec, architecture.layout, architecture.initial_state(seed=1), 1.0, 2**33 + 5)
+    for each in layers_of(model):
         for name, values in each.values().items():
             if name.endswith("running_var"):  # some small enough for a wrong epsilon to show
                 values[...] = np.exp(random.uniform(-7, 1, values.shape))
@@ -48,7 +50,7 @@ def made_up(layers, shape, task="classify", kind="samples", normalise="channel",
 
 
 def inputs_for(model, *counts):
-    shape = (*counts, *model.design.schema.shape)
+    shape = (*counts, *model.spec.schema.shape)
     return np.random.default_rng(2).normal(40, 8, shape).astype(np.float32)
 
 

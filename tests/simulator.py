@@ -9,14 +9,26 @@ import numpy as np
 from msgspec.structs import replace as changed
 
 from hpcdl.backends.reference import ReferenceBackend
-from hpcdl.easgd.actions import Answer, Broadcast, Lost, Send
-from hpcdl.easgd.centre import Centre
-from hpcdl.easgd.compression import Full
+from hpcdl.easgd.centre import Centre, Elastic
+from hpcdl.easgd.compression import Float32Codec
 from hpcdl.easgd.leader import Leader
 from hpcdl.easgd.ledger import Ledger
-from hpcdl.easgd.membership import TREE, Roll
-from hpcdl.easgd.messages import Gathered, Gone, Lease, Pull, Push, Snapshot, Start, replies_in
-from hpcdl.easgd.scheduler import Dealer
+from hpcdl.easgd.membership import TREE, Membership
+from hpcdl.easgd.messages import (
+    Answer,
+    Broadcast,
+    Gathered,
+    Gone,
+    Lease,
+    Lost,
+    Pull,
+    Push,
+    Send,
+    Snapshot,
+    Start,
+    replies_in,
+)
+from hpcdl.easgd.scheduler import Scheduler
 from hpcdl.easgd.scoring import Scoring
 from hpcdl.easgd.server import Server
 from hpcdl.easgd.worker import Step, Worker
@@ -59,23 +71,25 @@ class Cluster:
         the server, as ULFM does.
         """
         self._delay, self._dies, self._costs = delay, dies, costs or Free()
-        server, roll = self.server, self.server.roll
+        server, membership = self.server, self.server.membership
         self._perform(SERVER, server.start())
         for handled in itertools.count():
             if server.done and not server.fault:
                 unheard = (each[3] for each in self._arrivals if each[2] == SERVER)
-                assert {r.rank for message in unheard for r in replies_in(message)} <= roll.lost
+                assert {
+                    r.rank for message in unheard for r in replies_in(message)
+                } <= membership.lost
             if server.done or handled == messages:
                 return self
-            assert roll.owing, "deadlock: the server waits for no one"
+            assert membership.owing, "deadlock: the server waits for no one"
             until_next = self._arrivals[0][0] - self.now if self._arrivals else math.inf
-            if until_next > roll.silent_seconds and TREE in roll.owing:
+            if until_next > membership.silent_seconds and TREE in membership.owing:
                 server.halt("the tree was silent")  # as its transport would
                 return self
-            passed = min(until_next, roll.silent_seconds)
+            passed = min(until_next, membership.silent_seconds)
             assert passed < math.inf, "deadlock: no message is on its way"
             self.now += passed
-            if roll.silent_seconds < math.inf and (actions := server.tick(passed)):
+            if membership.silent_seconds < math.inf and (actions := server.tick(passed)):
                 self._free_at[SERVER] = max(self._free_at[SERVER], self.now)
                 self._perform(SERVER, actions)
             elif passed == until_next:
@@ -120,10 +134,10 @@ class Cluster:
     def _broadcast(self, order, payload, now):
         for leader in self.leaders.values():
             leader.handle(order, payload)
-        crew = sorted(self.server.roll.workers)
-        if all(answers := [self._obey(rank, order, payload, now) for rank in crew]):
+        members = sorted(self.server.membership.workers)
+        if all(answers := [self._obey(rank, order, payload, now) for rank in members]):
             payloads = [answer.payload for answer in answers if answer.payload is not None]
-            done = max(self._free_at[rank] for rank in crew) + self._costs.broadcasting(order)
+            done = max(self._free_at[rank] for rank in members) + self._costs.broadcasting(order)
             gathered = Gathered([answer.reply for answer in answers])
             self._post(done, SERVER, gathered, sum(payloads) if payloads else None)
 
@@ -186,8 +200,8 @@ class Simulation(Cluster):
     def __init__(self, plan, workers, step, *, start=(0.0,), statistics=0, epochs=1, tau=1,
                  alpha=0.5, tester=False, sizes=None, patience=0, progress=None,
                  silent_seconds=math.inf, overlap=False, team=0, local_exchanges=1,
-                 longest_tau=0, wire=Full, ops=None, **options):  # fmt: skip
-        ops = ops or ReferenceBackend(np.float64 if wire is Full else np.float32)
+                 longest_tau=0, wire=Float32Codec, ops=None, **options):  # fmt: skip
+        ops = ops or ReferenceBackend(np.float64 if wire is Float32Codec else np.float32)
         ranks, size = range(1, workers + 1 + tester), len(start) - statistics
         firsts = range(0, workers, team) if team else ()
         teams = {len(ranks) + 1 + n: ranks[:workers][at:][:team] for n, at in enumerate(firsts)}
@@ -196,8 +210,8 @@ class Simulation(Cluster):
             return form(ops, len(start), size), ops.zeros((len(start),))
 
         self.learners = {rank: ToyLearner(ops, rank, size, statistics, step) for rank in ranks}
-        crew = {
-            rank: Worker(rank, learner, alpha, *ends(Full if team else wire))
+        members = {
+            rank: Worker(rank, learner, alpha, *ends(Float32Codec if team else wire))
             for rank, learner in self.learners.items()
         }
         leaders = {
@@ -211,10 +225,13 @@ class Simulation(Cluster):
             lambda m: m["score"],
             patience,
         )
-        roll = Roll(ranks[:workers], ranks[-1] if tester else None, silent_seconds, teams)
-        centre = Centre(np.array(start), ends(wire)[0], roll.live_members, alpha)
+        membership = Membership(
+            ranks[:workers], ranks[-1] if tester else None, silent_seconds, teams
+        )
+        codec = ends(wire)[0]
+        centre = Centre(np.array(start), codec, membership.live_members, Elastic(codec, alpha))
         ledger = Ledger(plan, epochs, tau, progress.ledger if progress else None)
-        dealer = Dealer(ledger, roll, overlap, local_exchanges, longest_tau)
-        super().__init__(Server(centre, dealer, scoring, **options), crew, leaders)
+        scheduler = Scheduler(ledger, membership, overlap, local_exchanges, longest_tau)
+        super().__init__(Server(centre, scheduler, scoring, **options), members, leaders)
         if progress:
             self.server.restore(progress)

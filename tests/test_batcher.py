@@ -11,10 +11,9 @@ from hypothesis import strategies as st
 from hpcdl import ShardWriter
 from hpcdl.config import AugmentSettings
 from hpcdl.data.augment import mask_spectrum, shift_and_flip
-from hpcdl.data.batchers import BATCHERS
+from hpcdl.data.batchers import BATCHERS, Picks
 from hpcdl.data.dataset import Dataset
 from hpcdl.data.manifest import Schema, Source
-from hpcdl.data.picks import Picks
 from hpcdl.data.plans import SamplePlan, UtterancePlan, WindowPlan
 from hpcdl.data.scaling import Scaling
 from tests.simulator import Simulation

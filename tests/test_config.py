@@ -126,6 +126,6 @@ def test_a_layer_that_does_not_fit_is_named(data, layer, words):
 
 
 def test_class_weights_by_name_or_from_the_training_counts(data):
-    assert job(data, **{"loss.class_weights": {"2": 1.5}}).design.class_weights == (1, 1, 1.5)
-    balanced = job(data, **{"loss.class_weights": "balanced"}).design.class_weights
+    assert job(data, **{"loss.class_weights": {"2": 1.5}}).spec.class_weights == (1, 1, 1.5)
+    balanced = job(data, **{"loss.class_weights": "balanced"}).spec.class_weights
     assert balanced == pytest.approx(1001 / 3 / np.bincount(blobs(1001)[1]))

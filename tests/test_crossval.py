@@ -9,11 +9,11 @@ import pytest
 from sklearn import metrics as oracle
 
 import hpcdl as api
-from hpcdl.checkpoint.model import load_model
 from hpcdl.data.dataset import Dataset
 from hpcdl.study.folder import run_folder
 from hpcdl.study.splits import Side, Units, deal
 from hpcdl.study.splits_file import read_splits, write_splits
+from hpcdl.training.native import load_model
 from tests.support import blobs, events, hpcdl, refusal, succeeded, summary, write_dataset
 
 TINY = {"train": {"epochs": 1, "device": "cpu"}, "layers": [{"type": "connected"}]}
@@ -116,10 +116,10 @@ def test_a_fold_learns_its_scaling_and_weights_from_its_training_side(tmp_path):
     api.crossval(TINY, tmp_path / "data", tmp_path / "study", folds=3, overrides=overrides)
     for index, fold in enumerate(json.loads((tmp_path / "study/splits.json").read_text())["folds"]):
         run = run_folder(tmp_path / "study", 3, index)
-        design, own = load_model(run / "best.h5").design, np.isin(groups.astype(str), fold["train"])
+        spec, own = load_model(run / "best.h5").spec, np.isin(groups.astype(str), fold["train"])
         assert events(run, "start")[0]["samples"] == {"train": 150, "valid": 50, "test": 100}
-        assert design.input_scaling.mean == pytest.approx(x[own].mean(axis=0))
-        assert design.class_weights == pytest.approx(50 / np.bincount(y[own]))
+        assert spec.input_scaling.mean == pytest.approx(x[own].mean(axis=0))
+        assert spec.class_weights == pytest.approx(50 / np.bincount(y[own]))
         assert {row["group"] for row in rows_of(run / "predictions.csv")} == {*fold["test"]}
 
 
@@ -127,13 +127,13 @@ def test_under_mpi_it_stops_goes_on_and_agrees_with_scikit_learn(tmp_path, data,
     study = tmp_path / "study"
     signal_in_the_second_run = """
         import os, signal
-        from hpcdl.checkpoint.run_dir import RunFolder
-        event = RunFolder.event
+        from hpcdl.monitor.logger import Logger
+        event = Logger.event
         def signalling(self, kind, **fields):
             event(self, kind, **fields)
-            if (self.path.name, kind) == ("fold-1-seed-0", "progress") and fields["epochs"] >= 1:
+            if (self._run.name, kind) == ("fold-1-seed-0", "progress") and fields["epochs"] >= 1:
                 os.kill(os.getpid(), signal.SIGUSR1)
-        RunFolder.event = signalling
+        Logger.event = signalling
     """
     settings = "--set=train.epochs=20", "--set=batch.size=4"
     stopped = crossval(data, nights, study, *settings, ranks=3, before=signal_in_the_second_run)

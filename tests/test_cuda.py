@@ -11,13 +11,13 @@ from hpcdl.backends import host_backend
 from hpcdl.backends.base import Backend
 from hpcdl.backends.cuda.compiler import cubin
 from hpcdl.backends.signatures import signatures, source_folder
-from hpcdl.checkpoint.model import load_model
 from hpcdl.cluster.gpu_checks import OPS
 from hpcdl.config import OptimizerSettings
-from hpcdl.data.picks import Picks
+from hpcdl.data.batchers import Picks
 from hpcdl.data.scaling import Scaling
 from hpcdl.nn.layers.base import Capacity
-from hpcdl.training.inlet import UPLOADS_IN_FLIGHT
+from hpcdl.training.native import load_model
+from hpcdl.training.trainer import UPLOADS_IN_FLIGHT
 from tests.cuda_standin import build
 from tests.support import (
     assert_close,
@@ -31,7 +31,7 @@ from tests.support import (
     train,
     write_dataset,
 )
-from tests.test_network import MODELS, design, each_model, layer, random_batch, started
+from tests.test_network import MODELS, each_model, layer, model_spec, random_batch, started
 from tests.test_resume import at_commit, finished, interrupted
 
 pytestmark = pytest.mark.cuda
@@ -146,7 +146,7 @@ def test_utterances_of_changing_length_share_a_few_graphs(standin, cuda, random)
 
 def test_an_lstm_pass_takes_as_many_launches_for_any_number_of_steps(standin, cuda, random):
     def launches(steps):
-        model = design([layer("lstm", size=8), layer("connected")], (3,), kind="recordings")
+        model = model_spec([layer("lstm", size=8), layer("connected")], (3,), kind="recordings")
         trainer, _ = started(cuda, model, OptimizerSettings(), Capacity(2, steps))
         for _ in range(2):
             before = counters()["kernel_launches"]
@@ -317,15 +317,15 @@ def test_bfloat16_on_three_ranks_with_pushes_that_leave_between_steps(
 
 COPY_ENDS_AS_THE_LEASE_COMES = """
     from hpcdl.easgd.worker import Worker
-    from hpcdl.transport.courier import Courier
-    def has_come(self, kind, plain=Courier.has_come):
+    from hpcdl.transport.worker import Uplink
+    def has_come(self, kind, plain=Uplink.has_come):
         Worker.is_downloading = False
         return plain(self, kind)
-    def handle(self, *order, plain=Worker.handle):
-        answer = plain(self, *order)
+    def answer(self, plain=Worker.answer):
+        answer = plain(self)
         Worker.is_downloading = self._leaving is not None
         return answer
-    Courier.has_come, Worker.handle = has_come, handle
+    Uplink.has_come, Worker.answer = has_come, answer
 """
 
 

@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from hpcdl import UserError, load, train
-from hpcdl.checkpoint.model import load_model
 from hpcdl.data.preprocessing import ImageSettings
 from hpcdl.export.darknet.reading import import_darknet, read_design
 from hpcdl.export.formats import export
 from hpcdl.study.trained import TrainedModel
+from hpcdl.training.native import layers_of, load_model
 from tests.exported import CLASSES, assert_agree, inputs_for, layer, made_up, recipe, saved, softmax
 from tests.support import blobs, hpcdl, refusal, succeeded, write_dataset
 
@@ -172,16 +172,16 @@ def test_what_is_read_is_evaluated_and_fine_tuned_on_other_classes(tmp_path):
     overrides = {"train.epochs": 1, "optimizer.lr": 1e-9, "train.device": "cpu"}
     train(run / "config.toml", other, tuned, overrides=overrides, init_from=run, quiet=True)
     before, after = (load_model(each / "best.h5") for each in (run, tuned))
-    assert_agree(after.layers()[0].weight.value, before.layers()[0].weight.value)
-    assert (after.design.schema.classes, after.design.input_scaling.deviation) == (("a", "b"), 255)
+    assert_agree(layers_of(after)[0].weight.value, layers_of(before)[0].weight.value)
+    assert (after.spec.schema.classes, after.spec.input_scaling.deviation) == (("a", "b"), 255)
 
 
 def test_the_first_layers_alone_are_read_when_asked(tmp_path):
     with pytest.raises(UserError, match="ends after layer 0: with --partial"):
         imported(tmp_path, floats=np.full(124, 2))
-    layers = load_model(
-        imported(tmp_path, floats=np.full(124, 2), partial=True) / "best.h5"
-    ).layers()
+    layers = layers_of(
+        load_model(imported(tmp_path, floats=np.full(124, 2), partial=True) / "best.h5")
+    )
     assert (layers[0].weight.value == 2).all()
     assert 0 < np.abs(layers[3].weight.value).max() < 1
 

@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 from hpcdl.config import EasgdSettings
 from hpcdl.data.plans import SamplePlan
 from hpcdl.easgd.centre import elastic_strength
-from hpcdl.easgd.messages import Lease, Score
-from hpcdl.easgd.scoring import Evaluated
+from hpcdl.easgd.messages import Evaluated, Lease, Score
 from hpcdl.errors import UserError
 from tests.simulator import Simulation
 
@@ -54,7 +53,7 @@ def test_every_batch_counts_once_whatever_the_delays(batches, pool, workers, see
     assert simulation.server.samples == len(trained)
     for split, size in sizes.items():
         assert {each.metrics["samples"] for each in evaluations(simulation, split)} == {size}
-    assert simulation.server.roll.idle == set(simulation.learners)
+    assert simulation.server.membership.idle == set(simulation.learners)
     leases = [order for _, order in simulation.orders if isinstance(order, Lease)]
     assert [lease.progress for lease in leases] == pytest.approx(
         [lease.step / len(trained) for lease in leases]
@@ -259,7 +258,7 @@ def test_case_17_a_late_push_never_reaches_the_centre():
     simulation = Simulation(plan(100), 2, step, silent_seconds=10).run(delay)
     assert simulation.server.centre.state < 100
     assert [each.rank for each in simulation.losses] == [2]
-    assert (simulation.server.samples, simulation.server.roll.lost) == (100, set())
+    assert (simulation.server.samples, simulation.server.membership.lost) == (100, set())
     assert len(simulation.learners[2].batches) > 30
 
 

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from hpcdl.config import load_config
-from hpcdl.easgd.compression import Full, Half
+from hpcdl.easgd.compression import Bfloat16Codec, Float32Codec
 from hpcdl.easgd.ledger import Ledger
 from hpcdl.easgd.messages import Lease, Push, Relayed, Score
 from hpcdl.recipes import recipe_path
-from hpcdl.training.roles import assign_roles
+from hpcdl.training.setup import assign_roles
 from tests.simulator import Free, Simulation
 from tests.test_easgd import climb, evaluations, plan
 
@@ -48,12 +48,12 @@ def test_overlap_begins_by_itself_if_workers_wait(team, cost, overlaps):
 
     simulation = Simulation(plan(1000), 4, climb, overlap=None, team=team, longest_tau=9)
     server = simulation.run(costs=SlowHubs()).server
-    assert (server.dealer.overlaps, server.ledger.tau) == (overlaps, 1)
+    assert (server.scheduler.overlaps, server.ledger.tau) == (overlaps, 1)
     assert server.train_seconds < 1.03 * 250
 
 
 @pytest.mark.parametrize("overlap", [False, True])
-@pytest.mark.parametrize("wire", [Full, Half])
+@pytest.mark.parametrize("wire", [Float32Codec, Bfloat16Codec])
 def test_exchanges_conserve_the_sum_and_rounding_does_not_build_up(random, wire, overlap):
     # Each step is far below bfloat16's resolution, which is 2 to the -8 here.
     start, steps = random.uniform(1, 2, 33), random.normal(1e-4, 1e-4, (3000, 33))
@@ -72,13 +72,13 @@ def test_the_narrow_wire_halves_the_parameters_and_keeps_the_statistics():
     def step(learner, epoch, batch):
         learner.state[-1] = 10_000.25
 
-    simulation = Simulation(plan(9), 2, step, start=np.ones(102), statistics=1, wire=Half)
+    simulation = Simulation(plan(9), 2, step, start=np.ones(102), statistics=1, wire=Bfloat16Codec)
     assert simulation.run().server.centre.state[-1] == 10_000.25
     assert simulation.workers[1].handle(simulation.orders[2][1]).payload.nbytes == 4 * (51 + 1)
 
 
 @pytest.mark.parametrize(
-    "options", [{"wire": Half}, {"overlap": True}, {"team": 2, "overlap": True}]
+    "options", [{"wire": Bfloat16Codec}, {"overlap": True}, {"team": 2, "overlap": True}]
 )
 def test_a_push_that_is_not_finite_is_kept_out_on_any_route(options):
     def step(learner, epoch, batch):
@@ -144,7 +144,7 @@ def test_the_last_pushes_do_not_try_every_idle_worker():
     assert 600 <= lease.call_count < 1200
 
 
-@pytest.mark.parametrize("wire", [Full, Half])
+@pytest.mark.parametrize("wire", [Float32Codec, Bfloat16Codec])
 def test_the_servers_pull_moves_a_whole_node(wire):
     def step(learner, epoch, batch):  # the first node jumps once, and no one else moves
         learner.state += 90 * (learner.rank <= 8 and len(learner.batches) == 1)

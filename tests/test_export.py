@@ -20,6 +20,7 @@ from hpcdl.nn.layers.registry import LAYERS
 from hpcdl.recipes import recipes
 from hpcdl.study.inspection import inspect
 from hpcdl.study.trained import TrainedModel
+from hpcdl.training.native import layers_of
 from tests.exported import CLASSES, assert_agree, inputs_for, layer, made_up, recipe, saved, softmax
 from tests.support import ROOT, hpcdl, refusal, succeeded
 from tests.test_network import IMAGE_LAYERS, SIGNAL_LAYERS, SPEECH_LAYERS
@@ -62,7 +63,7 @@ def case(name):
 def expected(model, x):
     """What hpcdl gives: scores, or targets in their own units."""
     trained = TrainedModel(model)
-    return trained.predict(x) if model.design.schema.task == "regress" else trained.outputs(x)
+    return trained.predict(x) if model.spec.schema.task == "regress" else trained.outputs(x)
 
 
 def session(model, folder, **options):
@@ -87,7 +88,7 @@ def test_onnx_runtime_agrees_at_any_batch_size_and_length(name, tmp_path, capfd)
     model = case(name)
     runtime = session(model, tmp_path)
     for batch, steps in (1, 23), (3, 10), (2, 3):
-        if model.design.schema.kind == "samples":
+        if model.spec.schema.kind == "samples":
             x = inputs_for(model, batch)
             truth = expected(model, x)
         else:
@@ -129,7 +130,7 @@ def test_onnx_has_the_names_and_no_needless_operator(tmp_path):
 
 
 def test_only_batchnorms_with_no_linear_product_before_them_stay():
-    tables = folded(case("lone batchnorms")).design.layers
+    tables = folded(case("lone batchnorms")).spec.layers
     assert [index for index, each in enumerate(tables) if each["type"] == "batchnorm"] == [0, 4, 6]
     assert not any(each.get("batchnorm") for each in tables)
 
@@ -140,12 +141,12 @@ def test_npz_loads_into_the_twin(name, keep_batchnorm, tmp_path):
     model = case(name)
     export(saved(model, tmp_path), "npz", tmp_path / "m.npz", keep_batchnorm=keep_batchnorm)
     facts, arrays = json.loads((tmp_path / "m.json").read_text()), np.load(tmp_path / "m.npz")
-    schema, x = model.design.schema, inputs_for(model, 5)
+    schema, x = model.spec.schema, inputs_for(model, 5)
     architecture = Architecture(
-        facts["layers"], schema.shape, model.design.task().outputs, schema.kind
+        facts["layers"], schema.shape, model.spec.task().outputs, schema.kind
     )
     assert any("running_var" in key for key in arrays) == (keep_batchnorm or "lone" in name)
-    normalised = model.design.input_scaling.for_utterance(x).apply(x)
+    normalised = model.spec.input_scaling.for_utterance(x).apply(x)
     (outputs,) = Twin.exported(architecture, arrays).eval()(Batch(normalised))
     assert_agree(outputs.detach().numpy(), TrainedModel(model).outputs(x))
 
@@ -226,7 +227,7 @@ def test_a_model_that_claims_more_than_it_holds_is_refused(tmp_path):
 
 def test_inspect_gives_each_tensors_mean_and_variance(tmp_path):
     model = made_up([layer("connected", size=2, batchnorm=True), layer("connected")], (2,))
-    first = model.layers()[0].values()
+    first = layers_of(model)[0].values()
     first["weight"][...], first["norm.weight"][...] = [[1, 2], [3, 6]], [0.5, 1.5]
     facts, lines = inspect(saved(model, tmp_path))
     assert facts["tensors"][0] == {"layer": 0, "name": "weight", "mean": 3, "variance": 3.5}

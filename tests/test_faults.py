@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from hpcdl.checkpoint.model import load_model
 from hpcdl.mpi.launcher import hpcdl_command, mpi_vendor, mpiexec_command
+from hpcdl.training.native import load_model
 from tests.support import events, eventually, refusal, run, succeeded, summary, train
 from tests.test_ranks import HIERARCHICAL, NO_MAILBOXES, on_batch
 from tests.test_resume import ALWAYS, finished

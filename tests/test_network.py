@@ -11,17 +11,18 @@ import torch
 from hpcdl.backends import host_backend
 from hpcdl.backends.base import ACTIVATIONS
 from hpcdl.backends.reference import ReferenceBackend
-from hpcdl.checkpoint.model import Design
+from hpcdl.checkpoint.model import ModelSpec
 from hpcdl.config import OptimizerSettings, ScheduleSettings, load_config
 from hpcdl.data.batchers import Batch
 from hpcdl.data.manifest import Schema
 from hpcdl.data.scaling import Scaling
 from hpcdl.nn.layers.base import Capacity
-from hpcdl.nn.schedule import rate_factor
+from hpcdl.nn.optimizer import rate_factor
 from hpcdl.recipes import recipe_path
 from hpcdl.tasks.base import real_rows
 from hpcdl.training.devices import limit_threads
-from hpcdl.training.inlet import Inlet
+from hpcdl.training.evaluator import HostInputs
+from hpcdl.training.native import architecture_of
 from hpcdl.training.trainer import Trainer
 from tests.support import assert_close, get, put, python, succeeded
 from tests.twin import Twin, unpadded
@@ -33,10 +34,12 @@ def layer(kind, **options):
     return {"type": kind, **options}
 
 
-def design(layers, shape, task="classify", kind="samples", classes="abcd", class_weights=()):
+def model_spec(layers, shape, task="classify", kind="samples", classes="abcd", class_weights=()):
     schema = Schema(shape, task, tuple(classes), kind=kind)
     targets = Scaling(np.zeros(4, np.float32), np.ones(4, np.float32))
-    return Design(tuple(layers), schema, Scaling.identity(), targets, class_weights, longest_text=3)
+    return ModelSpec(
+        tuple(layers), schema, Scaling.identity(), targets, class_weights, longest_text=3
+    )
 
 
 def mlp(activation="tanh", size=9, **options):
@@ -47,7 +50,7 @@ def mlp(activation="tanh", size=9, **options):
         layer("batchnorm", activation=activation),
         layer("connected"),
     ]
-    return design(layers, (3, 5), **options)
+    return model_spec(layers, (3, 5), **options)
 
 
 FUSED = {"batchnorm": True, "activation": "tanh"}
@@ -86,13 +89,15 @@ FUSED_LAYERS = [
     layer("connected"),
 ]
 MODELS = {
-    "fused": design(FUSED_LAYERS, (5, 2), kind="recordings"),
+    "fused": model_spec(FUSED_LAYERS, (5, 2), kind="recordings"),
     "mlp": mlp(),
     "regression": mlp(task="regress"),
-    "images": design(IMAGE_LAYERS, (7, 6)),
-    "recordings": design(SIGNAL_LAYERS, (7, 2), kind="recordings", class_weights=(1, 3, 0.5, 1)),
-    "recorded targets": design(SIGNAL_LAYERS, (7, 2), "regress", "recordings"),
-    "speech": design(SPEECH_LAYERS, (3,), "transcribe", "utterances"),
+    "images": model_spec(IMAGE_LAYERS, (7, 6)),
+    "recordings": model_spec(
+        SIGNAL_LAYERS, (7, 2), kind="recordings", class_weights=(1, 3, 0.5, 1)
+    ),
+    "recorded targets": model_spec(SIGNAL_LAYERS, (7, 2), "regress", "recordings"),
+    "speech": model_spec(SPEECH_LAYERS, (3,), "transcribe", "utterances"),
 }
 each_model = pytest.mark.parametrize("model", MODELS.values(), ids=MODELS)
 
@@ -126,7 +131,7 @@ def random_batch(random, model, capacity=None, full=False):
 
 def started(ops, model, settings, capacity=None, precision="float32"):
     trainer = Trainer(model, settings, ops, capacity or CAPACITY[model.schema.kind], 40, precision)
-    state = model.architecture().initial_state(seed=1)
+    state = architecture_of(model).initial_state(seed=1)
     ops.copy(trainer.network.state, put(ops, state))
     trainer.network.round_parameters()
     return trainer, state
@@ -135,7 +140,7 @@ def started(ops, model, settings, capacity=None, precision="float32"):
 def train_both(ops, model, settings, batches, capacity=None, prepare=lambda twin: None):
     """Trains hpcdl and the twin from the same weights, and returns each with its losses."""
     trainer, state = started(ops, model, settings, capacity)
-    twin = Twin(model.architecture(), state)
+    twin = Twin(architecture_of(model), state)
     prepare(twin)
     options = {"weight_decay": settings.weight_decay}
     if settings.name == "sgd":
@@ -156,9 +161,9 @@ def train_both(ops, model, settings, batches, capacity=None, prepare=lambda twin
 
 
 def assert_same_state(ops, model, trainer, twin):
-    state, architecture = get(ops, trainer.network.state), model.architecture()
+    state, architecture = get(ops, trainer.network.state), architecture_of(model)
     for name in architecture.tensors:
-        assert_close(architecture.view(state, name), twin.state_dict()[name], 1e-4)
+        assert_close(architecture.layout.view(state, name), twin.state_dict()[name], 1e-4)
 
 
 @each_model
@@ -170,8 +175,8 @@ def test_ten_steps_match_a_pytorch_twin(ops, random, model):
     assert_same_state(ops, model, trainer, twin)
 
     network, batch = trainer.network, random_batch(random, model)
-    inlet = Inlet(network)
-    result = network.forward(network.input_pass(inlet.send(batch), training=False))
+    inputs = HostInputs(network)
+    result = network.forward(network.input_pass(inputs.send(batch), training=False))
     lanes = twin.eval()(batch)
     at_outputs = batch._replace(lengths=None if batch.lengths is None else list(map(len, lanes)))
     ours = unpadded(at_outputs, get(ops, network.outputs)[: result.rows])
@@ -208,7 +213,7 @@ def test_large_recipes_match_their_twins_loss(
         pytest.skip("too large for the stand-in driver")
     ops = request.getfixturevalue("cuda") if device == "cuda" else host_backend()
     config = load_config(recipe_path(recipe), {})
-    model = design(
+    model = model_spec(
         config.layers, shape, kind=kind, classes="abcde", class_weights=(1, 1.5, 1, 1, 1)
     )
     batches = [random_batch(random, model, capacity) for _ in range(10)]
@@ -336,7 +341,7 @@ def test_the_flops_are_those_of_the_products_that_a_step_makes(random, name):
     count("lstm_forward", lambda lstm, y, *_: len(y) * lstm.weight.size)
     count("lstm_backward", lambda lstm, dy, *_: len(dy) * lstm.weight.size)
     started(ops, model, OptimizerSettings())[0].step(random_batch(random, model, full=True), 0.0)
-    assert lanes * model.architecture().chain.training_flops(steps, False) == sum(counted)
+    assert lanes * architecture_of(model).chain.training_flops(steps, False) == sum(counted)
 
 
 def test_schedules():

@@ -3,7 +3,7 @@
 import pytest
 
 from hpcdl.config import load_config
-from hpcdl.easgd.scaling_rules import pace_for, shortage
+from hpcdl.easgd.scaling_rules import scale_settings, shortage
 from hpcdl.recipes import recipe_path
 from hpcdl.training.job import Request
 from hpcdl.training.setup import prepare
@@ -28,7 +28,9 @@ MLP = recipe_path("mlp")
     ],
 )
 def test_the_pace_follows_the_workers(workers, batches, settings, expected):
-    assert pace_for(load_config(MLP, settings), workers, batches)[:3] == pytest.approx(expected)
+    assert scale_settings(load_config(MLP, settings), workers, batches)[:3] == pytest.approx(
+        expected
+    )
 
 
 @pytest.mark.parametrize(
@@ -42,14 +44,14 @@ def test_the_pace_follows_the_workers(workers, batches, settings, expected):
 )
 def test_what_is_set_for_one_run_is_not_scaled(data, tmp_path, overrides, expected):
     job = prepare(Request(MLP, data / "train", tmp_path, None, None, overrides), ranks=9)
-    assert job.pace()[:2] == pytest.approx(expected)
+    assert job.scaled_settings()[:2] == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(("optimizer", "lr"), [("sgd", 0.05), ("adamw", 0.1)])
 def test_sgd_on_a_squared_error_keeps_its_rate(tmp_path, random, optimizer, lr):
     rows = write_dataset(tmp_path / "rows", *random.normal(size=(2, 9, 3)), task="regress")
     request = Request(MLP, rows, tmp_path / "run", None, None, {"optimizer.name": optimizer})
-    assert prepare(request, ranks=9).pace()[:2] == pytest.approx((lr, 0.2))
+    assert prepare(request, ranks=9).scaled()[:2] == pytest.approx((lr, 0.2))
 
 
 @pytest.mark.parametrize(
@@ -67,13 +69,13 @@ def test_sgd_on_a_squared_error_keeps_its_rate(tmp_path, random, optimizer, lr):
     ],
 )
 def test_what_may_follow_the_network(workers, settings, longest_tau, overlap):
-    pace = pace_for(load_config(MLP, settings), workers, 469)
-    assert (pace.longest_tau, pace.overlap) == (longest_tau, overlap)
+    scaled = scale_settings(load_config(MLP, settings), workers, 469)
+    assert (scaled.longest_tau, scaled.overlap) == (longest_tau, overlap)
 
 
 def test_too_few_exchanges_are_told_with_a_cure_that_is_left():
     def told(workers, **settings):
-        return shortage(pace_for(load_config(MLP, settings), workers, 469), workers)
+        return shortage(scale_settings(load_config(MLP, settings), workers, 469), workers)
 
     assert told(16) is None
     assert told(1, **{"easgd.tau": 1000}) is None

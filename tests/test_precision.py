@@ -14,11 +14,11 @@ from hpcdl.backends import choose_precision, host_backend
 from hpcdl.backends.base import BFLOAT16, Window
 from hpcdl.backends.cpu import CpuBackend
 from hpcdl.backends.reference import ReferenceBackend
-from hpcdl.checkpoint.model import load_model
 from hpcdl.config import OptimizerSettings, load_config
 from hpcdl.errors import UserError
 from hpcdl.nn.layers import registry
 from hpcdl.recipes import recipe_path, recipes
+from hpcdl.training.native import architecture_of, load_model
 from tests.bfloat16 import PRETEND
 from tests.support import (
     ROOT,
@@ -33,7 +33,7 @@ from tests.support import (
     unset,
 )
 from tests.test_docs import blocks
-from tests.test_network import design, each_model, layer, random_batch, started
+from tests.test_network import each_model, layer, model_spec, random_batch, started
 from tests.test_resume import at_commit, finished, interrupted
 from tests.twin import Twin
 
@@ -114,12 +114,12 @@ def distance(ours, theirs):
 @each_model
 def test_a_step_is_near_pytorchs_and_far_nearer_numpys(ops16, model):
     loss, network, state, batch = one_step(ops16, model, "bfloat16")
-    architecture = model.architecture()
-    twin, true = Twin(architecture, state), np.zeros(architecture.parameter_size)
+    architecture = architecture_of(model)
+    twin, true = Twin(architecture, state), np.zeros(architecture.layout.parameter_size)
     expected = twin.loss(batch, model.schema, model.class_weights)
     expected.backward()
     for name, parameter in twin.named_parameters():
-        architecture.view(true, name)[...] = parameter.grad
+        architecture.layout.view(true, name)[...] = parameter.grad
     gradients = get(ops16, network.gradients)
     assert loss == pytest.approx(expected.item(), rel=0.01)
     assert 1e-3 < distance(gradients, true) < 0.1
@@ -130,7 +130,7 @@ def test_a_step_is_near_pytorchs_and_far_nearer_numpys(ops16, model):
 
 @pytest.mark.parametrize("name", ["sgd", "adamw"])
 def test_the_optimiser_keeps_the_rounded_weights_up_to_date(ops16, name):
-    model = design([layer("connected")], (37,))
+    model = model_spec([layer("connected")], (37,))
     _, network, state, _ = one_step(ops16, model, "bfloat16", OptimizerSettings(name=name))
     parameters = torch.tensor(get(ops16, network.parameters))
     assert parameters.dtype == torch.float32 and (parameters.numpy() != state).any()
@@ -142,7 +142,7 @@ def test_layers_written_for_float32_keep_working(ops16, monkeypatch):
     exec(blocks("python.md", "python")[-1], {"__name__": "my_layers"})
     own = ["residual", *["sine"] * (ops16.device == "cpu")]
     layers = [layer("connected", size=8), *map(layer, own), layer("connected")]
-    model = design(layers, (5,), kind="recordings")
+    model = model_spec(layers, (5,), kind="recordings")
     rounded, true = (one_step(ops16, model, each)[1] for each in ("bfloat16", "float32"))
     assert 1e-4 < distance(get(ops16, rounded.gradients), get(ops16, true.gradients)) < 0.05
 
@@ -161,7 +161,9 @@ def test_a_users_layer_may_ask_for_bfloat16(monkeypatch):
             pass
 
     monkeypatch.setitem(registry.LAYERS, "copying", Copying)
-    one_step(ReferenceBackend(), design([layer("copying"), layer("connected")], (5,)), "bfloat16")
+    one_step(
+        ReferenceBackend(), model_spec([layer("copying"), layer("connected")], (5,)), "bfloat16"
+    )
     assert seen == [BFLOAT16]
 
 

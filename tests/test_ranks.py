@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 import hpcdl as api
-from hpcdl.checkpoint.model import load_model
 from hpcdl.data.dataset import Dataset
 from hpcdl.mpi.launcher import srun_plugin
-from hpcdl.training.cores import thread_count
+from hpcdl.training.devices import thread_count
+from hpcdl.training.native import architecture_of, load_model
 from tests.support import (
     ROOT,
     events,
@@ -104,13 +104,13 @@ def test_an_exchange_happens_while_its_worker_trains(data, tmp_path, route):
             reached = len(list(Path("{tmp_path}").glob(f"reached{{rank}}-*")))
             Path("{tmp_path}", f"pulled{{rank}}-{{reached}}").touch()
         Worker._note_distance = note_pull
-        from hpcdl.transport.server import Ranks
-        def receive(crew, plain=Ranks.receive, calls=itertools.count()):
+        from hpcdl.transport.server import MpiTransport
+        def receive(transport, plain=MpiTransport.receive, calls=itertools.count()):
             if next(calls) == 1:  # and the server hears no push until that lease has begun
                 while not Path("{tmp_path}", "reached1-5").exists():
                     time.sleep(0.01)
-            return plain(crew)
-        Ranks.receive = receive
+            return plain(transport)
+        MpiTransport.receive = receive
     """
     settings = "easgd.overlap=true", "layers.0.size=50000", "optimizer.lr=1e-4", "train.epochs=1"
     before = on_batch("hold(count)") + watch + route
@@ -231,7 +231,7 @@ def test_case_2_uneven_shards_and_a_slow_worker(data, tmp_path):
     watch = f"""
         def record(epoch, batch):
             with open(f"{tmp_path}/seen{{rank}}", "a") as file:
-                file.writelines(f"{{epoch}} {{value}}\\n" for value in batch.x[:, 0])
+                file.writelines(f"{{epoch}} {{value}}\\n" for value in batch.x.gathered()[:, 0])
             while rank == 2 and len(open("{tmp_path}/seen1").readlines()) < 3003 - 4 * 32:
                 time.sleep(0.01)
     """
@@ -326,13 +326,13 @@ def test_case_7_batchnorm_statistics_reach_the_centre(data, tmp_path, mode):
     with Dataset(data / "train") as dataset:
         x = dataset.inputs(np.arange(len(dataset)))
     for name, expected in ("mean", x.mean(axis=0)), ("var", x.var(axis=0)):
-        actual = model.design.architecture().view(model.state, f"0.norm.running_{name}")
+        actual = architecture_of(model.spec).layout.view(model.state, f"0.norm.running_{name}")
         np.testing.assert_allclose(actual, expected, rtol=0.1)
 
 
 @pytest.mark.parametrize(("ranks", "mode"), [(None, "async"), (3, "async"), (3, "sync")])
 def test_case_14_the_loss_becomes_nan_on_one_worker(data, tmp_path, ranks, mode):
-    before = on_batch("if rank != 1 and count == 6: batch.x[0] = np.nan")
+    before = on_batch("if rank != 1 and count == 6: batch.x.mean[:] = np.nan")
     settings = "train.epochs=1000", f"easgd.mode={mode}"
     message = refusal(train(data, tmp_path, *settings, ranks=ranks, before=before), status=1)
     step = {"sync": "14", "async": r"\d+"}[mode] if ranks else "6"
@@ -346,7 +346,7 @@ def test_case_14_the_loss_becomes_nan_on_one_worker(data, tmp_path, ranks, mode)
 
 
 def test_threads_follow_the_cores_that_a_rank_has(monkeypatch):
-    monkeypatch.setattr("hpcdl.training.cores.cpu_quota", lambda: None)
+    monkeypatch.setattr("hpcdl.training.devices.cpu_quota", lambda: None)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     node = list(range(12))
     assert thread_count(node, [node]) == 12
@@ -354,7 +354,7 @@ def test_threads_follow_the_cores_that_a_rank_has(monkeypatch):
     assert thread_count(node[:8], [node[:8], node[8:]]) == 8
     assert thread_count(node[:6], [node[:6], node[:6], node[6:]]) == 3
     assert thread_count(node[:2], [node[:2]] * 5) == 1
-    monkeypatch.setattr("hpcdl.training.cores.cpu_quota", lambda: 4.0)
+    monkeypatch.setattr("hpcdl.training.devices.cpu_quota", lambda: 4.0)
     assert thread_count(node, [node] * 2) == 2
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     assert thread_count(node, [node]) == 1

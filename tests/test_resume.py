@@ -11,8 +11,8 @@ import pytest
 import tomli_w
 
 import hpcdl as api
-from hpcdl.checkpoint.model import load_model
 from hpcdl.mpi.launcher import mpi_vendor
+from hpcdl.training.native import architecture_of, load_model
 from tests.support import (
     FULL_DISK,
     blobs,
@@ -100,8 +100,8 @@ def test_recurrent_state_and_dropout_resume_bit_for_bit_after_a_kill(tmp_path, r
     settings = "train.device=cpu", "batch.size=2", "batch.length=4", "easgd.tau=3", ALWAYS
     succeeded(train(tmp_path, tmp_path / "whole", *settings))
     before = """
-        from hpcdl.checkpoint.saver import Checkpointer
-        Checkpointer.is_due = lambda self: True  # each then waits for the one before
+        from hpcdl.checkpoint.saver import Saver
+        Saver.is_due = lambda self: True  # each then waits for the one before
     """
     killed = train(tmp_path, tmp_path / "parts", *settings, before=before + at_commit(9, "SIGKILL"))
     assert killed.returncode == -9
@@ -232,7 +232,9 @@ def test_case_21_a_folder_in_use_or_finished_is_refused(data, stopped):
 
 
 def test_a_run_that_diverged_goes_on_at_a_lower_rate(data, tmp_path):
-    refusal(train(data, tmp_path, before=on_batch("if count == 40: batch.x[0] = np.nan")), status=1)
+    refusal(
+        train(data, tmp_path, before=on_batch("if count == 40: batch.x.mean[:] = np.nan")), status=1
+    )
     assert "at epoch 1.12" in finished(
         train(data, tmp_path, "optimizer.lr=0.01", resume=True), tmp_path
     )
@@ -249,14 +251,18 @@ def test_fine_tuning_keeps_the_layers_that_fit(data, tmp_path):
             overrides=overrides,
         )
         model = load_model(tmp_path / name / "final.h5")
-        return [model.design.architecture().view(model.state, f"{i}.weight") for i in (0, 1)], model
+        return [
+            architecture_of(model.spec).layout.view(model.state, f"{i}.weight") for i in (0, 1)
+        ], model
 
     api.train(data / "small.toml", data / "train", tmp_path / "a")
     source = load_model(tmp_path / "a/best.h5")
-    weights = [source.design.architecture().view(source.state, f"{i}.weight") for i in (0, 1)]
+    weights = [
+        architecture_of(source.spec).layout.view(source.state, f"{i}.weight") for i in (0, 1)
+    ]
     same, model = tuned("b", data / "test")
     assert list(map(np.array_equal, same, weights)) == [True, True]
-    assert np.array_equal(model.design.input_scaling.mean, source.design.input_scaling.mean)
+    assert np.array_equal(model.spec.input_scaling.mean, source.spec.input_scaling.mean)
     x, y = blobs(50)
     renamed = write_dataset(tmp_path / "renamed", x, y + 1)
     assert list(map(np.array_equal, tuned("c", renamed)[0], weights)) == [True, False]

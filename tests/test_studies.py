@@ -13,8 +13,8 @@ import torch
 from PIL import Image
 
 import hpcdl as api
-from hpcdl.checkpoint.model import load_model
 from hpcdl.data.batchers import Batch
+from hpcdl.training.native import architecture_of, load_model
 from tests.support import ROOT, assert_close, events, hpcdl, refusal, succeeded, summary
 from tests.test_media import stages, tone
 from tests.twin import Twin
@@ -132,7 +132,7 @@ def test_state_is_carried_across_windows(tmp_path, command, random, batcher):
     assert rows[93:343] == rows[461:]
     model, x = load_model(tmp_path / "run/best.h5"), np.load(tmp_path / "test2.npz")["x"]
     whole = Batch((x - x.mean()) / x.std(), lengths=[250])
-    expected = torch.cat(Twin(model.design.architecture(), model.state).eval()(whole))
+    expected = torch.cat(Twin(architecture_of(model.spec), model.state).eval()(whole))
     assert_close(api.load(tmp_path / "run").outputs(x), expected, 1e-4)
 
 

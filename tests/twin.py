@@ -146,7 +146,8 @@ class Twin(nn.ModuleList):
         super().__init__(globals()[type(layer).__name__](layer) for layer in architecture.layers)
         self.double()
         tensors = {
-            name: torch.tensor(architecture.view(state, name)) for name in architecture.tensors
+            name: torch.tensor(architecture.layout.view(state, name))
+            for name in architecture.tensors
         }
         missing, unexpected = self.load_state_dict(tensors, strict=False)
         assert not unexpected

@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -10,11 +11,13 @@ import h5py
 import msgspec
 
 from hpcdl.backends.base import HostArray
-from hpcdl.checkpoint.model import Design, Model, read_model, write_model
+from hpcdl.checkpoint.model import Model, ModelSpec, read_model, read_spec, write_model
 from hpcdl.easgd.ledger import LedgerState
-from hpcdl.easgd.scoring import CentreSnapshot, Evaluated
+from hpcdl.easgd.messages import CentreSnapshot, Evaluated
 from hpcdl.easgd.server import Progress
+from hpcdl.errors import UserError
 from hpcdl.files import check_version, explained, written_whole
+from hpcdl.state import StateLayout
 
 FORMAT = "hpcdl-checkpoint"
 VERSION = 1
@@ -23,7 +26,8 @@ USER_BLOCK = 512  # bytes that HDF5 leaves to us; they begin with the SHA-256 of
 
 @dataclass(frozen=True)
 class Checkpoint:
-    design: Design
+    spec: ModelSpec
+    layout: StateLayout
     identity: dict[str, Any]  # the settings and data that may not change on resuming
     progress: Progress
     private_state: dict[str, HostArray]
@@ -36,6 +40,10 @@ class _Facts(msgspec.Struct):
     best_metrics: dict[str, Any] | None
     scores_without_gain: int
     unscored: int
+
+
+def as_model(spec: ModelSpec, layout: StateLayout, snapshot: CentreSnapshot) -> Model:
+    return Model(spec, layout, snapshot.state, snapshot.epochs, snapshot.samples)
 
 
 def _digest(raw: IO[bytes]) -> bytes:
@@ -66,7 +74,7 @@ def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
             file["progress"] = msgspec.json.encode(facts).decode()
             for name, each in snapshots.items():
                 group = file.create_group(name)
-                write_model(Model(checkpoint.design, each.state, each.epochs, each.samples), group)
+                write_model(as_model(checkpoint.spec, checkpoint.layout, each), group)
                 group.attrs["exchanges"] = each.number
             for name, values in checkpoint.private_state.items():
                 file[f"worker/{name}"] = values
@@ -81,19 +89,25 @@ def is_whole(path: Path) -> bool:
         return raw.read(64) == _digest(raw)
 
 
-def load_checkpoint(path: Path) -> Checkpoint:
+def load_checkpoint(
+    path: Path, layout: StateLayout, check_identity: Callable[[dict[str, Any]], None]
+) -> Checkpoint:
     """Ask `is_whole` first, since HDF5 can crash on a damaged file."""
     with h5py.File(path, "r", locking=False) as file:
         check_version(path, int(file.attrs["version"]), VERSION)
-        return _read(file)
+        facts = msgspec.json.decode(file["progress"][()], type=_Facts)
+        check_identity(facts.identity)
+        try:
+            return _read(file, facts, read_spec(file["centre"]), layout)
+        except (KeyError, ValueError) as error:  # a user's layer has other tensors by now
+            raise UserError(f"{path} does not fit this model ({error}).") from error
 
 
-def _read(file: h5py.File) -> Checkpoint:
+def _read(file: h5py.File, facts: _Facts, spec: ModelSpec, layout: StateLayout) -> Checkpoint:
     def snapshot(name: str) -> CentreSnapshot:
-        model, exchanges = read_model(file[name]), int(file[name].attrs["exchanges"])
+        model, exchanges = read_model(file[name], spec, layout), int(file[name].attrs["exchanges"])
         return CentreSnapshot(exchanges, model.epochs, model.samples, model.state)
 
-    facts = msgspec.json.decode(file["progress"][()], type=_Facts)
     best = (
         Evaluated("valid", snapshot("best"), facts.best_metrics, True, [])
         if facts.best_metrics
@@ -113,4 +127,4 @@ def _read(file: h5py.File) -> Checkpoint:
         file["worker"].visit(names.append)
     nodes = {name: file["worker"][name] for name in names}
     private = {name: node[...] for name, node in nodes.items() if isinstance(node, h5py.Dataset)}
-    return Checkpoint(read_model(file["centre"]).design, facts.identity, progress, private)
+    return Checkpoint(spec, layout, facts.identity, progress, private)

@@ -1,6 +1,7 @@
 """A model, and its HDF5 file. docs/formats.md describes the file."""
 
 import io
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -16,8 +17,7 @@ from hpcdl.data.manifest import Schema
 from hpcdl.data.scaling import Scaling
 from hpcdl.errors import UserError
 from hpcdl.files import check_version, written_whole
-from hpcdl.nn.architecture import Architecture
-from hpcdl.nn.layers.base import Layer
+from hpcdl.state import StateLayout
 from hpcdl.tasks import Classify, Regress, Task, Transcribe
 
 FORMAT = "hpcdl-model"
@@ -26,7 +26,7 @@ MOST_COMPRESSION = 1032  # deflate's best, in case a tool has repacked the file
 
 
 @dataclass(frozen=True)
-class Design:
+class ModelSpec:
     """All of a model but its weights."""
 
     layers: tuple[dict[str, Any], ...]
@@ -45,23 +45,14 @@ class Design:
             return Transcribe(self.schema.classes, self.beam, self.longest_text)
         return Regress(self.target_scaling)
 
-    def architecture(self) -> Architecture:
-        return Architecture(self.layers, self.schema.shape, self.task().outputs, self.schema.kind)
-
 
 @dataclass(frozen=True)
 class Model:
-    design: Design
+    spec: ModelSpec
+    layout: StateLayout
     state: HostArray
     epochs: float  # of training behind it
     samples: int
-
-    def layers(self) -> list[Layer]:
-        """With each tensor's value a view of the state."""
-        architecture = self.design.architecture()
-        for name, tensor in architecture.tensors.items():
-            tensor.value = architecture.view(self.state, name)
-        return architecture.layers
 
 
 def save_model(model: Model, path: Path) -> None:
@@ -73,30 +64,31 @@ def save_model(model: Model, path: Path) -> None:
 
 
 def write_model(model: Model, file: h5py.Group) -> None:
-    design, architecture = model.design, model.design.architecture()
+    spec = model.spec
     file.attrs.update(format=FORMAT, version=VERSION)
     file.attrs.update(epochs=model.epochs, samples=model.samples)
-    file.attrs.update(window=design.window, beam=design.beam, longest_text=design.longest_text)
-    file["class_weights"] = np.array(design.class_weights, np.float64)
-    file["layers"] = msgspec.json.encode(design.layers).decode()
-    file["schema"] = msgspec.json.encode(design.schema).decode()
-    for name, scaling in (("inputs", design.input_scaling), ("targets", design.target_scaling)):
+    file.attrs.update(window=spec.window, beam=spec.beam, longest_text=spec.longest_text)
+    file["class_weights"] = np.array(spec.class_weights, np.float64)
+    file["layers"] = msgspec.json.encode(spec.layers).decode()
+    file["schema"] = msgspec.json.encode(spec.schema).decode()
+    for name, scaling in (("inputs", spec.input_scaling), ("targets", spec.target_scaling)):
         file[f"scaling/{name}/mean"] = scaling.mean
         file[f"scaling/{name}/deviation"] = scaling.deviation
         file[f"scaling/{name}"].attrs.update(clip=scaling.clip, per_sequence=scaling.per_sequence)
-    for name in architecture.tensors:
-        values = architecture.view(model.state, name)
+    for name in model.layout.tensors:
+        values = model.layout.view(model.state, name)
         file.create_dataset(f"state/{name}", data=values, fletcher32=True)
 
 
-def load_model(path: Path) -> Model:
+def read_model_file(path: Path, layout_of: Callable[[ModelSpec], StateLayout]) -> Model:
     try:
         with h5py.File(path, "r", locking=False) as file:
             if file.attrs.get("format") != FORMAT:
                 raise UserError(f"{path} is not an hpcdl model. Give a run's folder.")
             check_version(path, int(file.attrs["version"]), VERSION)
             file.visititems(partial(_check_claim, path.stat().st_size))
-            return read_model(file)
+            spec = read_spec(file)
+            return read_model(file, spec, layout_of(spec))
     except SettingError as error:
         raise error.located(path, {}) from error
     except (OSError, KeyError, ValueError, msgspec.DecodeError) as error:
@@ -108,13 +100,13 @@ def _check_claim(file_bytes: int, name: str, entry: h5py.HLObject) -> None:
         raise ValueError(f"{name} claims {entry.nbytes:,} bytes")
 
 
-def read_model(file: h5py.Group) -> Model:
+def read_spec(file: h5py.Group) -> ModelSpec:
     def scaling(name: str) -> Scaling:
         group = file[f"scaling/{name}"]
         options = float(group.attrs["clip"]), bool(group.attrs["per_sequence"])
         return Scaling(group["mean"][...], group["deviation"][...], *options)
 
-    design = Design(
+    return ModelSpec(
         msgspec.json.decode(file["layers"][()], type=tuple[dict[str, Any], ...]),
         msgspec.json.decode(file["schema"][()], type=Schema),
         scaling("inputs"),
@@ -122,10 +114,12 @@ def read_model(file: h5py.Group) -> Model:
         tuple(file["class_weights"][...].tolist()),
         *(int(file.attrs[name]) for name in ("window", "beam", "longest_text")),
     )
-    architecture = design.architecture()
-    state = np.zeros(architecture.state_size, np.float32)
-    for name, tensor in architecture.tensors.items():
-        if file["state"][name].shape != tensor.shape:
-            raise ValueError(f"{name} should have the shape {tensor.shape}")
-        architecture.view(state, name)[...] = file["state"][name][...]
-    return Model(design, state, float(file.attrs["epochs"]), int(file.attrs["samples"]))
+
+
+def read_model(file: h5py.Group, spec: ModelSpec, layout: StateLayout) -> Model:
+    state = np.zeros(layout.size, np.float32)
+    for name, (_, shape) in layout.tensors.items():
+        if file["state"][name].shape != shape:
+            raise ValueError(f"{name} should have the shape {shape}")
+        layout.view(state, name)[...] = file["state"][name][...]
+    return Model(spec, layout, state, float(file.attrs["epochs"]), int(file.attrs["samples"]))

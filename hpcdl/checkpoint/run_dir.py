@@ -1,16 +1,10 @@
 """A run's folder. Only rank 0 writes to it. docs/formats.md describes its files."""
 
 import fcntl
-import os
 import time
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
-import msgspec
-
-from hpcdl.checkpoint.model import Model, save_model
 from hpcdl.config import Config, to_toml
 from hpcdl.errors import UserError
 from hpcdl.files import explained, refuse_occupied, written_whole
@@ -18,14 +12,13 @@ from hpcdl.monitor.records import (
     CONFIG,
     EVENTS,
     LOCK,
-    LOG,
     SUMMARY,
     has_logged_lately,
     is_run,
     read_summary,
 )
-from hpcdl.monitor.tensorboard import TensorBoardLog
 
+CHECKPOINTS, REQUEST = "checkpoints", "checkpoint-wanted"
 CLAIM_SECONDS = 1.0  # `hpcdl status`, or a job that is just dying, may hold the lock a moment
 
 
@@ -39,14 +32,20 @@ def check_folder(path: Path, resume: bool) -> None:
         raise UserError(f"{path} already exists. Go on with --resume, or choose another --out.")
 
 
-def _claim(path: Path, resume: bool) -> IO[str]:
-    """The open lock file, which is this job's until it is closed or the job dies."""
+def claim_folder(path: Path, config: Config, resume: bool) -> IO[str]:
+    """Makes it ready, and returns its lock, which holds until it is closed or the job dies."""
+    check_folder(path, resume)
     with explained("write", path):
         path.mkdir(parents=True, exist_ok=True)
         lock = (path / LOCK).open("a" if resume else "x")
     if _is_in_use(path, lock):
         lock.close()
         raise UserError(f"{path} is in use by another job. Wait for it, or choose another --out.")
+    with explained("write", path):
+        for leftover in path / SUMMARY, model_path(path, "last"), *path.rglob(".*.partial"):
+            leftover.unlink(missing_ok=True)
+    with written_whole(path / CONFIG) as draft:
+        draft.write_text(to_toml(config), encoding="utf-8")
     return lock
 
 
@@ -70,59 +69,16 @@ def _keeps_logging(path: Path) -> bool:
     return len(sizes) > 1
 
 
-class RunFolder:
-    def __init__(self, path: Path, config: Config, resume: bool) -> None:
-        self.path = path
-        self._board = TensorBoardLog(path) if config.train.tensorboard else None
-        check_folder(path, resume)
-        self._lock = _claim(path, resume)
-        with explained("write", path):
-            for leftover in path / SUMMARY, model_path(path, "last"), *path.rglob(".*.partial"):
-                leftover.unlink(missing_ok=True)
-        self._end_torn_line()
-        with written_whole(path / CONFIG) as draft:
-            draft.write_text(to_toml(config), encoding="utf-8")
-        self._saver = ThreadPoolExecutor(1, thread_name_prefix="hpcdl-save")
-        self._saves: dict[str, Future[None]] = {}
+def checkpoint_paths(run: Path) -> list[Path]:
+    """The newest first."""
+    return sorted((run / CHECKPOINTS).glob("[0-9]" * 6 + ".h5"), reverse=True)
 
-    def _end_torn_line(self) -> None:
-        """Or it would spoil this start's first event."""
-        with suppress(OSError), (self.path / EVENTS).open("r+b") as file:
-            file.seek(-1, os.SEEK_END)
-            if file.read() != b"\n":
-                file.write(b"\n")
 
-    def close(self) -> None:
-        with self._lock:
-            if self._board:
-                self._board.close()
-
-    def log(self, line: str) -> None:
-        self._append(LOG, f"{time.strftime('%Y-%m-%d %H:%M:%S')}  {line}".encode(errors="replace"))
-
-    def event(self, kind: str, **fields: Any) -> None:
-        self._append(EVENTS, msgspec.json.encode({"event": kind, "time": time.time(), **fields}))
-        if self._board:
-            self._board.event(kind, fields)
-
-    def _append(self, name: str, line: bytes) -> None:
-        with explained("write", self.path / name), (self.path / name).open("ab") as file:
-            file.write(line + b"\n")
-
-    def save_model(self, name: str, model: Model) -> None:
-        """Returns at once, so that the server goes on serving. `wait_for_saves` reports errors."""
-        if superseded := self._saves.get(name):
-            superseded.cancel()
-        self._saves[name] = self._saver.submit(save_model, model, model_path(self.path, name))
-
-    def wait_for_saves(self) -> None:
-        self._saver.shutdown()
-        while self._saves:
-            self._saves.popitem()[1].result()
-
-    def write_summary(self, summary: dict[str, Any]) -> None:
-        with written_whole(self.path / SUMMARY) as draft:
-            draft.write_bytes(msgspec.json.format(msgspec.json.encode(summary)) + b"\n")
+def request_checkpoint(run: Path) -> None:
+    if not is_run(run) or read_summary(run):
+        raise UserError(f"{run} is not the folder of a run that is training.")
+    with explained("write", run / REQUEST):
+        (run / REQUEST).touch()
 
 
 def model_path(run: Path, name: str) -> Path:

@@ -9,7 +9,6 @@ import time
 
 import click
 
-from hpcdl import __version__
 from hpcdl.cli import cluster, data, exporting, importing, models, studies, training
 from hpcdl.errors import HpcdlError, Interrupted
 from hpcdl.mpi.launcher import current_launch
@@ -19,7 +18,7 @@ QUIET_RANK_SECONDS = 1.0
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
-@click.version_option(__version__)
+@click.version_option(package_name="hpcdl")
 def hpcdl() -> None:
     """Train neural networks on MPI clusters with elastic averaging SGD.
 

@@ -45,16 +45,17 @@ def import_group() -> None:
 def _importing(out: Path, skip_bad: bool = False) -> Iterator[Any]:
     """Shows a progress bar, and then what was made."""
     from hpcdl.data.importers.common import Watcher
-    from hpcdl.monitor.console import Display, printable
+    from hpcdl.monitor.console import Console
     from hpcdl.study.inspection import inspect_dataset
+    from hpcdl.text import printable
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # unwinds, which removes the draft
-    with Display() as display:
+    with Console() as console:
 
         def skipped(cause: str) -> None:
-            display.line(printable(f"Skipped: {cause}"))
+            console.line(printable(f"Skipped: {cause}"))
 
-        yield Watcher(lambda share: display.bar(share, "importing"), skipped if skip_bad else None)
+        yield Watcher(lambda share: console.bar(share, "importing"), skipped if skip_bad else None)
     click.echo("\n".join(inspect_dataset(out)[1]))
 
 

@@ -103,7 +103,7 @@ def train(ranks: int | None, restarts: int, **options: Any) -> None:
 @click.argument("run", type=PATH)
 def checkpoint(run: Path) -> None:
     """Ask a run that is training to write a checkpoint now."""
-    from hpcdl.checkpoint.saver import request_checkpoint
+    from hpcdl.checkpoint.run_dir import request_checkpoint
 
     request_checkpoint(run)
     click.echo(f"Asked for a checkpoint. {run / 'train.log'} will say when it is written.")

@@ -13,14 +13,8 @@ from hpcdl.cluster import slurm
 from hpcdl.cluster.findings import Finding
 from hpcdl.cluster.node_checks import check_cpu, check_folder, check_gpu
 from hpcdl.errors import UserError, some
-from hpcdl.monitor.console import printable
-from hpcdl.mpi.launcher import (
-    current_launch,
-    hpcdl_command,
-    load_mpi,
-    mpiexec_command,
-    srun_plugin,
-)
+from hpcdl.mpi.launcher import current_launch, hpcdl_command, load_mpi, mpiexec_command, srun_plugin
+from hpcdl.text import printable
 
 TRIAL_SECONDS = 60
 

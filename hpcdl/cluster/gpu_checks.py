@@ -15,14 +15,14 @@ from hpcdl.backends import open_backend
 from hpcdl.backends.base import Array, Backend, HostArray, LstmArrays, Pick
 from hpcdl.backends.cuda.comparison import difference
 from hpcdl.backends.reference import ReferenceBackend
-from hpcdl.checkpoint.model import Design
+from hpcdl.checkpoint.model import ModelSpec
 from hpcdl.cluster.findings import Finding
 from hpcdl.config import OptimizerSettings, Precision
-from hpcdl.data.batchers import Batch
+from hpcdl.data.batchers import Batch, Picks
 from hpcdl.data.manifest import Schema
-from hpcdl.data.picks import Picks
 from hpcdl.data.scaling import Scaling
 from hpcdl.nn.layers.base import Capacity
+from hpcdl.training.native import architecture_of
 from hpcdl.training.trainer import Trainer
 
 LANES, WIDTH, STEPS, REPEATS = 32, 64, 32, 10
@@ -119,12 +119,12 @@ def _models() -> Iterator[tuple[Schema, list[dict[str, Any]], Batch, OptimizerSe
 def _calls(precision: Precision) -> list[_Call]:
     ops, identity = _Recorder(), Scaling.identity()
     for schema, layers, batch, settings in _models():
-        design = Design(
+        spec = ModelSpec(
             (*layers, {"type": "connected"}), schema, identity, identity, longest_text=2
         )
         capacity = Capacity(LANES, len(batch.x) // LANES)
-        trainer = Trainer(design, settings, ops, capacity, 1, precision)
-        trainer.network.state[...] = design.architecture().initial_state(seed=0)
+        trainer = Trainer(spec, settings, ops, capacity, 1, precision)
+        trainer.network.state[...] = architecture_of(spec).initial_state(seed=0)
         trainer.network.round_parameters()
         trainer.step(batch, rate=0.1)
         ops.elastic_move(trainer.network.parameters, trainer.network.gradients, 0.5)

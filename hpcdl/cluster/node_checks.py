@@ -16,7 +16,7 @@ import numpy as np
 from hpcdl.backends import host_backend, open_backend
 from hpcdl.backends.base import Backend, HostArray
 from hpcdl.backends.reference import ReferenceBackend
-from hpcdl.checkpoint.model import Design
+from hpcdl.checkpoint.model import ModelSpec
 from hpcdl.cluster.findings import Finding
 from hpcdl.config import OptimizerSettings
 from hpcdl.data.batchers import Batch
@@ -24,6 +24,7 @@ from hpcdl.data.manifest import Schema
 from hpcdl.data.scaling import Scaling
 from hpcdl.errors import UserError
 from hpcdl.nn.layers.base import Capacity
+from hpcdl.training.native import architecture_of
 from hpcdl.training.trainer import Trainer
 
 TOLERANCE = 1e-3  # of the largest gradient
@@ -56,9 +57,9 @@ def _gradients(ops: Backend) -> Iterator[HostArray]:
         (Schema((4,), "transcribe", classes, kind="utterances"), Capacity(2, 16), speech),
     ):
         layers = *_LAYERS[schema.kind], {"type": "connected"}
-        design = Design(layers, schema, Scaling.identity(), Scaling.identity(), longest_text=2)
-        trainer = Trainer(design, OptimizerSettings(), ops, capacity, most_steps=1)
-        start = design.architecture().initial_state(seed=0)
+        spec = ModelSpec(layers, schema, Scaling.identity(), Scaling.identity(), longest_text=2)
+        trainer = Trainer(spec, OptimizerSettings(), ops, capacity, most_steps=1)
+        start = architecture_of(spec).initial_state(seed=0)
         ops.mirror(trainer.network.state).write(start)
         trainer.step(batch, rate=1.0)
         trainer.flush()

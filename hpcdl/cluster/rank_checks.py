@@ -18,7 +18,7 @@ from hpcdl.errors import some
 from hpcdl.mpi.launcher import Launch
 from hpcdl.mpi.link import Link
 from hpcdl.mpi.world import World
-from hpcdl.training.cores import allowed_cores
+from hpcdl.training.devices import allowed_cores
 from hpcdl.transport.serialization import pack, unpack, unpack_all
 
 PAYLOAD_FLOATS = 1 << 20

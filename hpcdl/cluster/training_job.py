@@ -9,7 +9,6 @@ from typing import Any
 import tomli_w
 from msgspec.structs import replace as changed
 
-from hpcdl.checkpoint.restore import with_origin
 from hpcdl.cluster.submission import Submission
 from hpcdl.config import SlurmSettings, load_config
 from hpcdl.errors import UserError
@@ -18,7 +17,7 @@ from hpcdl.recipes import config_path
 from hpcdl.study.crossval import unfinished_runs
 from hpcdl.study.folder import run_folder
 from hpcdl.training.job import Request
-from hpcdl.training.setup import prepare
+from hpcdl.training.setup import prepare, starting_point
 
 
 def training_job(
@@ -51,7 +50,7 @@ def training_job(
     if check:
         if is_alive(request.out):
             raise UserError(f"{request.out} is in use by another job. Choose another --out.")
-        with_origin(request, prepare(request, submission.ranks))
+        starting_point(request, prepare(request, submission.ranks))
     return submission
 
 

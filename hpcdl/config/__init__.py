@@ -1,6 +1,13 @@
 """A training run's settings: TOML in, frozen and validated structures out."""
 
-from hpcdl.config.parsing import ConfigSource, SettingError, load_config, parse_table, to_toml
+from hpcdl.config.parsing import (
+    ConfigSource,
+    SettingError,
+    flat_settings,
+    load_config,
+    parse_table,
+    to_toml,
+)
 from hpcdl.config.settings import (
     AugmentSettings,
     BatchSettings,
@@ -17,6 +24,7 @@ from hpcdl.config.settings import (
     ScheduleSettings,
     Settings,
     SlurmSettings,
+    TrainSettings,
 )
 
 __all__ = [
@@ -37,6 +45,8 @@ __all__ = [
     "SettingError",
     "Settings",
     "SlurmSettings",
+    "TrainSettings",
+    "flat_settings",
     "load_config",
     "parse_table",
     "to_toml",

@@ -66,6 +66,13 @@ def to_toml(config: Config) -> str:
     return "\n".join(blocks)
 
 
+def flat_settings(config: Config) -> dict[str, Any]:
+    """Every value as JSON holds it, by its dotted key. "layers" stays one list."""
+    tables = msgspec.json.decode(msgspec.json.encode(config, order="sorted"))
+    layers = {"layers": tables.pop("layers")}
+    return {f"{name}.{k}": v for name, table in tables.items() for k, v in table.items()} | layers
+
+
 def _set_keys(table: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in table.items() if value is not None}
 

@@ -1,8 +1,10 @@
 """The centre, and the elastic rules that move it."""
 
+from typing import Protocol
+
 from hpcdl.backends.base import HostArray
 from hpcdl.config import EasgdSettings, SettingError
-from hpcdl.easgd.compression import Full
+from hpcdl.easgd.compression import Float32Codec
 
 
 def elastic_strength(settings: EasgdSettings, workers: int) -> float:
@@ -20,14 +22,40 @@ def elastic_strength(settings: EasgdSettings, workers: int) -> float:
     return alpha
 
 
+class OuterOptimizer(Protocol):
+    """How the centre's parameters move."""
+
+    def exchange(self, centre: HostArray, pushed: HostArray, payload: HostArray) -> None:
+        """For one push. Leaves in `payload` what the pusher must subtract."""
+
+    def round(self, centre: HostArray, moves: HostArray) -> None:
+        """For a synchronous round, given the sum of the moves that the workers made."""
+
+
+class Elastic:
+    """EASGD's own rule: the centre makes the opposite of each worker's move."""
+
+    def __init__(self, codec: Float32Codec, alpha: float) -> None:
+        self._codec, self._alpha = codec, alpha
+
+    def exchange(self, centre: HostArray, pushed: HostArray, payload: HostArray) -> None:
+        self._codec.elastic_move(centre, pushed, self._alpha, payload)
+
+    def round(self, centre: HostArray, moves: HostArray) -> None:
+        self._codec.ops.add(centre, moves, -1.0)
+
+
 class Centre:
     """`state` is the parameters, then batchnorm's running statistics, which are only averaged.
 
     What is not finite never touches it: both `absorb` methods then return False.
     """
 
-    def __init__(self, state: HostArray, wire: Full, members: int, alpha: float) -> None:
-        self._ops, self._split, self._wire, self._alpha = wire.ops, wire.split, wire, alpha
+    def __init__(
+        self, state: HostArray, codec: Float32Codec, members: int, optimizer: OuterOptimizer
+    ) -> None:
+        self._ops, self._split, self._codec = codec.ops, codec.split, codec
+        self._optimizer = optimizer
         self.members = members  # the live workers and leaders that push to it
         self.state: HostArray = self._ops.zeros(state.shape)
         self.state[...] = state
@@ -35,14 +63,14 @@ class Centre:
 
     def absorb_push(self, payload: HostArray) -> bool:
         """Leaves in `payload` what the pusher must subtract, unless that is the only member."""
-        pushed, split = self._wire.unpack(payload), self._split
+        pushed, split = self._codec.unpack(payload), self._split
         if not self._ops.all_finite(pushed):
             return False
         self._pushes += 1
         if self.members == 1:  # averaging would throw away half of a lone worker's progress
             self.state[...] = pushed
         else:
-            self._wire.elastic_move(self.state, pushed, self._alpha, payload)
+            self._optimizer.exchange(self.state[:split], pushed[:split], payload)
             weight = 1 / min(self._pushes, self.members)
             self.state[split:] += weight * (pushed[split:] - self.state[split:])
         return True
@@ -51,6 +79,6 @@ class Centre:
         """`total` is the sum of the workers' moves, then of `trained` workers' statistics."""
         if not self._ops.all_finite(total):
             return False
-        self._ops.add(self.state[: self._split], total[: self._split], -1.0)
+        self._optimizer.round(self.state[: self._split], total[: self._split])
         self.state[self._split :] = total[self._split :] / trained
         return True

@@ -1,4 +1,4 @@
-"""The forms in which a push and its pull travel."""
+"""How a push and its pull are encoded: the key easgd.wire."""
 
 import numpy as np
 
@@ -6,7 +6,7 @@ from hpcdl.backends.base import HostArray
 from hpcdl.backends.reference import ReferenceBackend
 
 
-class Full:
+class Float32Codec:
     """The state as it is: `split` parameters, then running statistics."""
 
     def __init__(self, ops: ReferenceBackend, size: int, split: int) -> None:
@@ -28,7 +28,7 @@ class Full:
         self.ops.elastic_move(centre[: self.split], pushed[: self.split], alpha)
 
 
-class Half(Full):
+class Bfloat16Codec(Float32Codec):
     """Parameters as bfloat16, two to a word. Statistics stay whole, as a mean can dwarf its spread.
 
     No error builds up. The pusher keeps its exact parameters, and the centre makes the very move
@@ -65,4 +65,4 @@ class Half(Full):
         return payload.view(np.int16)[: self.split]
 
 
-WIRES = {"float32": Full, "bfloat16": Half}
+CODECS = {"float32": Float32Codec, "bfloat16": Bfloat16Codec}

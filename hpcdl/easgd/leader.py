@@ -9,10 +9,10 @@ from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 
 from hpcdl.backends.base import HostArray
-from hpcdl.easgd.actions import Answer, Send
-from hpcdl.easgd.centre import Centre
-from hpcdl.easgd.compression import Full
+from hpcdl.easgd.centre import Centre, Elastic
+from hpcdl.easgd.compression import Float32Codec
 from hpcdl.easgd.messages import (
+    Answer,
     Failed,
     Lease,
     Order,
@@ -21,6 +21,7 @@ from hpcdl.easgd.messages import (
     Relayed,
     Reply,
     Revoke,
+    Send,
     Start,
     TeamLeases,
     diverged,
@@ -34,19 +35,20 @@ class Leader:
         self,
         rank: int,
         team: Sequence[int],
-        wire: Full,
+        codec: Float32Codec,
         outbox: HostArray,
         alpha: float,
         local_exchanges: int = 1,
     ) -> None:
-        self._rank, self._wire, self._outbox = rank, wire, outbox
-        self._ops, self._split = wire.ops, wire.split
+        self._rank, self._codec, self._outbox = rank, codec, outbox
+        self._ops, self._split = codec.ops, codec.split
         self._depth, self._local_exchanges = 1, local_exchanges
-        self.centre = Centre(outbox, Full(wire.ops, len(outbox), wire.split), len(team), alpha)
+        local = Float32Codec(codec.ops, len(outbox), codec.split)
+        self.centre = Centre(outbox, local, len(team), Elastic(local, alpha))
         self._leases: dict[int, deque[Lease]] = {worker: deque() for worker in team}
         self._handed_on: Counter[int] = Counter()  # of the leases, counted from the oldest
         self._moves_due: dict[int, HostArray] = {}  # those who are due the same share a buffer
-        self._buffers = [wire.ops.zeros((wire.split,)) for _ in range(len(team) + 1)]
+        self._buffers = [codec.ops.zeros((codec.split,)) for _ in range(len(team) + 1)]
         self._unrelayed: list[Reply] = []
         self._awaits_pull = False
 
@@ -63,7 +65,7 @@ class Leader:
             case Pull():
                 self._awaits_pull = False
                 if payload is not None:
-                    self._move_node(self._wire.unpack(payload)[: self._split])
+                    self._move_node(self._codec.unpack(payload)[: self._split])
             case Revoke(rank):
                 del self._leases[rank]
                 self._unrelayed = [reply for reply in self._unrelayed if reply.rank != rank]
@@ -119,5 +121,5 @@ class Leader:
 
     def _relay(self) -> Answer:
         replies, self._unrelayed, self._awaits_pull = self._unrelayed, [], True
-        payload = self._wire.pack(self.centre.state, self._outbox)
+        payload = self._codec.pack(self.centre.state, self._outbox)
         return Answer(Relayed(self._rank, replies), payload)

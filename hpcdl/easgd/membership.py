@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 TREE = 0  # stands for all workers, while they owe their joint answer to a broadcast
 
 
-class Roll:
+class Membership:
     """`teams` has each leader's workers. A leader owes nothing itself: its silence is theirs."""
 
     def __init__(

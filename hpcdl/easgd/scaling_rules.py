@@ -17,7 +17,7 @@ LONGEST_WARMUP = 0.4
 MOST_OVERLAPPED_ALPHA = 0.5
 
 
-class Pace(NamedTuple):
+class ScaledSettings(NamedTuple):
     lr: float
     warmup: float
     tau: int
@@ -26,7 +26,9 @@ class Pace(NamedTuple):
     overlap: bool | None  # None is once they do
 
 
-def pace_for(config: Config, workers: int, batches_per_epoch: int, regresses: bool = False) -> Pace:
+def scale_settings(
+    config: Config, workers: int, batches_per_epoch: int, regresses: bool = False
+) -> ScaledSettings:
     schedule, steps = config.schedule, config.train.epochs * batches_per_epoch // workers
     growth = min(max(workers / (schedule.tuned_for or workers), 1), MOST_GROWTH)
     # So the warm-up keeps its number of steps on each worker.
@@ -38,7 +40,9 @@ def pace_for(config: Config, workers: int, batches_per_epoch: int, regresses: bo
     lr = config.optimizer.lr * (1 if is_capped else math.sqrt(growth))
     is_fixed = config.easgd.tau or config.train.repeatable or config.easgd.mode == "sync"
     longest = tau if is_fixed or workers == 1 else min(steps // ENOUGH_EXCHANGES, LONGEST_TAU)
-    return Pace(lr, warmup, tau, steps // tau, max(longest, tau), _overlap(config, workers, tau))
+    return ScaledSettings(
+        lr, warmup, tau, steps // tau, max(longest, tau), _overlap(config, workers, tau)
+    )
 
 
 def _overlap(config: Config, workers: int, tau: int) -> bool | None:
@@ -52,12 +56,12 @@ def _overlap(config: Config, workers: int, tau: int) -> bool | None:
     return None if is_safe and not config.train.repeatable else False
 
 
-def shortage(pace: Pace, workers: int) -> str | None:
+def shortage(scaled: ScaledSettings, workers: int) -> str | None:
     """What to tell a user whose settings leave too few exchanges."""
-    if workers == 1 or pace.exchanges >= ENOUGH_EXCHANGES:
+    if workers == 1 or scaled.exchanges >= ENOUGH_EXCHANGES:
         return None
     return (
-        f"Each worker gets only about {pace.exchanges} exchanges, and below {ENOUGH_EXCHANGES} the "
-        f"centre tends to lag. Lower {'easgd.tau or ' * (pace.tau > 1)}batch.size, raise "
+        f"Each worker gets only about {scaled.exchanges} exchanges, and below {ENOUGH_EXCHANGES} "
+        f"the centre tends to lag. Lower {'easgd.tau or ' * (scaled.tau > 1)}batch.size, raise "
         "train.epochs, or use fewer workers."
     )

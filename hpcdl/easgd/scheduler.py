@@ -4,17 +4,16 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from hpcdl.easgd.actions import Send
 from hpcdl.easgd.ledger import Ledger
-from hpcdl.easgd.membership import Roll
-from hpcdl.easgd.messages import Lease, Push, TeamLeases
+from hpcdl.easgd.membership import Membership
+from hpcdl.easgd.messages import Lease, Push, Send, TeamLeases
 
 LEAST_PUSHES = 16  # from which to judge the workers' waiting
 TOO_IDLE, HARDLY_IDLE = 0.1, 0.05  # as shares of the time that they trained
 LONGEST_RELAY = 8  # leases of each worker; its reserve holds up a stop, and the end of the run
 
 
-class Dealer:
+class Scheduler:
     """A worker holds two leases if exchanges overlap with training, and otherwise one.
 
     One in a team has a reserve at its leader, to last while the leader waits for the server.
@@ -25,12 +24,12 @@ class Dealer:
     def __init__(
         self,
         ledger: Ledger,
-        roll: Roll,
+        membership: Membership,
         overlap: bool | None = False,
         local_exchanges: int = 1,
         longest_tau: int = 0,
     ) -> None:
-        self.ledger, self.roll = ledger, roll
+        self.ledger, self.membership = ledger, membership
         self.overlaps, self._may_overlap = bool(overlap), overlap is None
         self._local_exchanges = local_exchanges
         self._just_committed: Counter[int] = Counter()
@@ -38,7 +37,7 @@ class Dealer:
         self._shortest_tau, self._longest_tau = ledger.tau, max(longest_tau, ledger.tau)
         self._recent: list[Push] = []
 
-    def deal(self, ranks: list[int]) -> Iterator[Send]:
+    def assign(self, ranks: list[int]) -> Iterator[Send]:
         """Goes round, so that each has one lease before any has two."""
         if self.ledger.all_leased:  # or each of the last pushes would try every idle worker
             return
@@ -46,10 +45,10 @@ class Dealer:
             rank, count = self._just_committed.popitem()
             self._per_relay[rank] = min(max(count, self._per_relay[rank] - 1), LONGEST_RELAY)
         for_teams: dict[int, list[tuple[int, Lease]]] = defaultdict(list)
-        while dealt := [(rank, lease) for rank in ranks if (lease := self._lease(rank))]:
-            ranks = [rank for rank, _ in dealt]
-            for rank, lease in dealt:
-                if leader := self.roll.leader_of.get(rank):
+        while given := [(rank, lease) for rank in ranks if (lease := self._lease(rank))]:
+            ranks = [rank for rank, _ in given]
+            for rank, lease in given:
+                if leader := self.membership.leader_of.get(rank):
                     for_teams[leader].append((rank, lease))
                 else:
                     yield Send(rank, lease)
@@ -59,7 +58,7 @@ class Dealer:
     def note(self, push: Push) -> None:
         self._just_committed[push.rank] += 1
         self._recent.append(push)
-        if len(self._recent) < max(LEAST_PUSHES, 2 * len(self.roll.workers)):
+        if len(self._recent) < max(LEAST_PUSHES, 2 * len(self.membership.workers)):
             return
         idle = sum(each.idle_seconds for each in self._recent)
         busy = sum(each.compute_seconds + each.data_seconds for each in self._recent)
@@ -72,18 +71,18 @@ class Dealer:
             self.ledger.tau = min(math.ceil(tau * (1 + idle / busy)), 2 * tau, self._longest_tau)
 
     def _depth(self, rank: int) -> int:
-        if rank not in self.roll.leader_of:
+        if rank not in self.membership.leader_of:
             return 1 + self.overlaps
         # One relay's worth waits for the server, one is trained meanwhile, and one lets it grow.
         return 3 * max(self._per_relay[rank], self._local_exchanges)
 
     def _lease(self, rank: int) -> Lease | None:
-        ledger, roll, held = self.ledger, self.roll, self.roll.owed[rank]
+        ledger, membership, held = self.ledger, self.membership, self.membership.owed[rank]
         if held >= self._depth(rank):
             return None
         # Near the end, a lease that waited behind a slow worker's would hold up the whole run.
-        if held and ledger.unleased < held * ledger.tau * len(roll.workers):
+        if held and ledger.unleased < held * ledger.tau * len(membership.workers):
             return None
         if lease := ledger.lease(rank):
-            roll.ask(rank)
+            membership.ask(rank)
         return lease

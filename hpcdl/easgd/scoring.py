@@ -3,30 +3,10 @@
 import math
 from collections import deque
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 from hpcdl.backends.base import HostArray
-from hpcdl.easgd.messages import Examples, Score, Split
-
-Metrics: TypeAlias = dict[str, Any]
-
-
-@dataclass(frozen=True, eq=False)
-class CentreSnapshot:
-    number: int  # of exchanges so far
-    epochs: float
-    samples: int
-    state: HostArray
-
-
-@dataclass(frozen=True)
-class Evaluated:
-    split: Split
-    snapshot: CentreSnapshot
-    metrics: Metrics
-    is_best: bool
-    examples: Examples
+from hpcdl.easgd.messages import CentreSnapshot, Evaluated, Examples, Metrics, Score, Split
 
 
 class _Evaluation:

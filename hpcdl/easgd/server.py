@@ -10,29 +10,37 @@ from dataclasses import dataclass
 import numpy as np
 
 from hpcdl.backends.base import HostArray
-from hpcdl.easgd.actions import Action, Broadcast, Committed, Lost, Report, Returned, Send
 from hpcdl.easgd.centre import Centre
 from hpcdl.easgd.ledger import LedgerState
 from hpcdl.easgd.membership import TREE
 from hpcdl.easgd.messages import (
+    Action,
+    Broadcast,
+    CentreSnapshot,
+    Committed,
+    Evaluated,
     Failed,
     Gathered,
     Gone,
     Incoming,
+    Lost,
     Pull,
     Push,
     Relayed,
+    Report,
+    Returned,
     Revoke,
     Round,
     Scored,
+    Send,
     Snapshot,
     Split,
     Start,
     diverged,
     replies_in,
 )
-from hpcdl.easgd.scheduler import Dealer
-from hpcdl.easgd.scoring import CentreSnapshot, Evaluated, Scoring
+from hpcdl.easgd.scheduler import Scheduler
+from hpcdl.easgd.scoring import Scoring
 
 
 @dataclass(frozen=True)
@@ -51,21 +59,23 @@ class Server:
     def __init__(
         self,
         centre: Centre,
-        dealer: Dealer,
+        scheduler: Scheduler,
         scoring: Scoring,
         synchronous: bool = False,
         score_every: int = 0,
     ) -> None:
-        self.centre, self.dealer, self.scoring = centre, dealer, scoring
-        self.ledger = dealer.ledger
-        self.roll = roll = dealer.roll
+        self.centre, self.scheduler, self.scoring = centre, scheduler, scoring
+        self.ledger = scheduler.ledger
+        self.membership = membership = scheduler.membership
         self._score_every = score_every
-        self._in_rounds = synchronous and len(roll.workers) > 1
+        self._in_rounds = synchronous and len(membership.workers) > 1
         self._snapshot_on: dict[int, CentreSnapshot] = {}
         self._first_lease_time: float | None = None
         self._unscored: list[Split] = [s for s in ("valid", "test") if s in scoring.sizes]
         # Without validation data a tester watches the test data, which then chooses nothing.
-        self._watched = self._unscored[:1] if roll.live_tester or "valid" in scoring.sizes else []
+        self._watched = (
+            self._unscored[:1] if membership.live_tester or "valid" in scoring.sizes else []
+        )
         self.samples = self.exchanges = 0
         self.train_seconds = self._earlier_seconds = 0.0
         self.final: CentreSnapshot | None = None
@@ -103,12 +113,12 @@ class Server:
             self.scoring.request("valid", snapshot)
 
     def start(self) -> list[Action]:
-        self.roll.ask(TREE)
+        self.membership.ask(TREE)
         return [Broadcast(Start(), self.centre.state)]
 
     def interrupt(self, cause: str) -> None:
         """Leases nothing more, and is done once all that is out has come in."""
-        self.interruption, self.done = cause, not self.roll.owing
+        self.interruption, self.done = cause, not self.membership.owing
 
     def halt(self, fault: str) -> None:
         """Is done at once. `progress` still holds every commit."""
@@ -116,25 +126,25 @@ class Server:
 
     def tick(self, seconds_passed: float) -> list[Action]:
         """Gives up on the ranks that have been silent for too long."""
-        how = f"was silent for {self.roll.silent_seconds:g} s"
-        return self._lose(self.roll.overdue(seconds_passed), how)
+        how = f"was silent for {self.membership.silent_seconds:g} s"
+        return self._lose(self.membership.overdue(seconds_passed), how)
 
     def handle(self, message: Incoming, payload: HostArray | None, now: float) -> list[Action]:
-        roll = self.roll
+        membership = self.membership
         if isinstance(message, Gone):
-            if team := roll.teams.get(message.rank):
+            if team := membership.teams.get(message.rank):
                 return self._lose(
                     team, f"lost its leader, rank {message.rank}, which {message.how}"
                 )
             return self._lose([message.rank], message.how)
         sender = TREE if isinstance(message, Gathered) else message.rank
-        if sender in roll.lost:
+        if sender in membership.lost:
             # A leader has forgotten its lost workers, and one that failed may have more to say.
-            is_back = sender not in roll.leader_of and not isinstance(message, Failed)
+            is_back = sender not in membership.leader_of and not isinstance(message, Failed)
             return self._take_back(sender) if is_back else []
-        replies = [reply for reply in replies_in(message) if reply.rank not in roll.lost]
+        replies = [reply for reply in replies_in(message) if reply.rank not in membership.lost]
         for rank in [TREE] if sender == TREE else [reply.rank for reply in replies]:
-            roll.heard(rank)
+            membership.heard(rank)
         if self._first_lease_time is None:
             self._first_lease_time = now
         seconds = self._earlier_seconds + now - self._first_lease_time
@@ -162,27 +172,29 @@ class Server:
         return CentreSnapshot(self.exchanges, epochs, self.samples, self.centre.state.copy())
 
     def _lose(self, ranks: Iterable[int], how: str) -> list[Action]:
-        roll = self.roll
-        if not (ranks := [rank for rank in ranks if rank not in roll.lost]):
+        membership = self.membership
+        if not (ranks := [rank for rank in ranks if rank not in membership.lost]):
             return []
         # The tree has a fixed place for each worker.
-        needs_tree = TREE in roll.owing or (self._in_rounds and not self.final)
+        needs_tree = TREE in membership.owing or (self._in_rounds and not self.final)
         for rank in ranks:
-            roll.lose(rank)
+            membership.lose(rank)
             self.ledger.release(rank)
             self.scoring.release(rank)
-            if rank in roll.workers and (needs_tree or not roll.live_workers):
+            if rank in membership.workers and (needs_tree or not membership.live_workers):
                 self.halt(f"rank {rank} {how}")
-        self.centre.members = roll.live_members
-        revoked = [Send(roll.leader_of[r], Revoke(r)) for r in ranks if r in roll.leader_of]
+        self.centre.members = membership.live_members
+        revoked = [
+            Send(membership.leader_of[r], Revoke(r)) for r in ranks if r in membership.leader_of
+        ]
         orders = () if self.done else (*revoked, *self._assign())
         return [*orders, *(Lost(rank, how) for rank in ranks)]
 
     def _take_back(self, rank: int) -> list[Action]:
         """Another rank has its leases by now, so its reply is dropped and it starts afresh."""
-        self.roll.lost.remove(rank)
-        self.roll.ask(rank)
-        self.centre.members = self.roll.live_members
+        self.membership.lost.remove(rank)
+        self.membership.ask(rank)
+        self.centre.members = self.membership.live_members
         return [Send(rank, Start(), self.centre.state), Returned(rank)]
 
     def _absorb(self, pushes: list[Push], payload: HostArray | None) -> bool:
@@ -204,7 +216,7 @@ class Server:
         self.train_seconds = seconds
         for push in pushes:
             self.ledger.commit(push.rank)
-            self.dealer.note(push)
+            self.scheduler.note(push)
             self.samples += push.samples
             yield Committed(push, float(self.ledger.epochs_committed), self.samples, seconds)
         if self._marks() > marks and self._watched and not self.ledger.finished:
@@ -217,9 +229,9 @@ class Server:
 
     def _assign(self, pushed: Iterable[int] = ()) -> Iterator[Action]:
         """Gives out what there is to do: scoring to idle ranks first, then training."""
-        roll = self.roll
+        membership = self.membership
         if self.failure or self.interruption:
-            self.done = not roll.owing
+            self.done = not membership.owing
             return
         self.ledger.closed = self.scoring.has_stalled
         if self.ledger.finished and not self.final:
@@ -227,45 +239,47 @@ class Server:
         if self.final and not self.scoring.busy:
             yield from self._conclude(self.final)
             return
-        trainers = (roll.idle & roll.workers).union(pushed)
-        for rank in sorted(roll.idle):
-            may_score = roll.live_tester in (None, rank) or self.final
+        trainers = (membership.idle & membership.workers).union(pushed)
+        for rank in sorted(membership.idle):
+            may_score = membership.live_tester in (None, rank) or self.final
             if may_score and (snapshot := self.scoring.offered):
                 yield from self._lease_scoring(rank, snapshot)
                 trainers.discard(rank)
         if not self._in_rounds:
-            yield from self.dealer.deal(sorted(trainers - self._wanted_for_scoring()))
-        elif roll.workers <= roll.idle and not self.final:
-            offers = {rank: self.ledger.lease(rank) for rank in sorted(roll.workers)}
+            yield from self.scheduler.assign(sorted(trainers - self._wanted_for_scoring()))
+        elif membership.workers <= membership.idle and not self.final:
+            offers = {rank: self.ledger.lease(rank) for rank in sorted(membership.workers)}
             leases = {rank: lease for rank, lease in offers.items() if lease}
-            roll.ask(TREE)
+            membership.ask(TREE)
             yield Broadcast(Round(leases), self.centre.state)
 
     def _wanted_for_scoring(self) -> set[int]:
         """A worker that is always given its next lease in advance would never become idle."""
-        if self.roll.live_tester or not self.scoring.offered:
+        if self.membership.live_tester or not self.scoring.offered:
             return set()
-        return set(sorted(self.roll.live_workers)[: self.scoring.pieces])
+        return set(sorted(self.membership.live_workers)[: self.scoring.pieces])
 
     def _lease_scoring(self, rank: int, snapshot: CentreSnapshot) -> Iterator[Action]:
         if self._snapshot_on.get(rank) is not snapshot:
             self._snapshot_on[rank] = snapshot
             yield Send(rank, Snapshot(broadcast=False), snapshot.state)
-        self.roll.ask(rank)
+        self.membership.ask(rank)
         yield Send(rank, self.scoring.lease(rank))
 
     def _conclude(self, final: CentreSnapshot) -> Iterator[Action]:
         """Scores the final centre on the validation data, then the best on the test data."""
-        roll = self.roll
+        membership = self.membership
         if not self._unscored:
-            self.done = not roll.owing
-        elif roll.live_workers <= roll.idle:
+            self.done = not membership.owing
+        elif membership.live_workers <= membership.idle:
             split = self._unscored.pop(0)
             snapshot = final if split == "valid" else self.chosen or final
             self.scoring.request(split, snapshot)
-            if roll.lost:  # the tree may have a gap, so each is sent the snapshot with its lease
+            if (
+                membership.lost
+            ):  # the tree may have a gap, so each is sent the snapshot with its lease
                 yield from self._assign()
                 return
-            self._snapshot_on.update(dict.fromkeys(roll.workers, snapshot))
-            roll.ask(TREE)
+            self._snapshot_on.update(dict.fromkeys(membership.workers, snapshot))
+            membership.ask(TREE)
             yield Broadcast(Snapshot(broadcast=True), snapshot.state)

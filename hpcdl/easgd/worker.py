@@ -2,15 +2,16 @@
 
 import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
 from hpcdl.backends.base import Array, Backend, HostArray
-from hpcdl.easgd.actions import Answer
-from hpcdl.easgd.compression import Full
+from hpcdl.easgd.compression import Float32Codec
 from hpcdl.easgd.messages import (
+    Answer,
     Examples,
     Failed,
     Lease,
@@ -66,21 +67,22 @@ class Learner(Protocol):
 
 
 class Worker:
-    """It may train on a second lease before the pull for its first push has come.
+    """For each order: `receive` it, train on the lease that this may return, and `answer`.
 
-    The later a pull is applied, the more accuracy it costs, so `poll` is asked between steps. The
-    second push waits for that pull, or the centre would see the same distance twice.
+    It may get a second lease before the pull for its first push has come. The later a pull is
+    applied, the more accuracy it costs, so `poll` is asked between steps. The second push waits
+    for that pull, or the centre would see the same distance twice.
 
-    Given a way to `send`, it does not wait for a push to leave the GPU either: `handle` returns
+    Given a way to `send`, it does not wait for a push to leave the GPU either: `answer` returns
     nothing, and the push goes in `send_push`, or between the steps of the next lease.
     """
 
     def __init__(
-        self, rank: int, learner: Learner, alpha: float, wire: Full, outbox: HostArray
+        self, rank: int, learner: Learner, alpha: float, codec: Float32Codec, outbox: HostArray
     ) -> None:
         self._rank, self._learner, self._alpha = rank, learner, alpha
         self._ops, self._split = learner.ops, learner.parameter_size
-        self._wire, self._outbox = wire, outbox
+        self._codec, self._outbox = codec, outbox
         self._state = self._ops.transfer(learner.state)
         self._payload = self._ops.zeros(learner.state.shape)
         self._payload_mirror = self._ops.transfer(self._payload)
@@ -91,19 +93,47 @@ class Worker:
         self.send: Callable[[Answer], None] | None = None
         self._unsent: Reply | _Queued | None = None
         self._leaving: Push | _Queued | None = None
+        self._lease: Lease | None = None
+        self._centre: Array | None = None  # during a synchronous round
         self._notices_sent = len(self._ops.notices)
         self._moves = 0
         self._distance: float | None = None
         self._idle_since = time.perf_counter()
 
     def handle(self, order: Order, payload: HostArray | None = None) -> Answer | None:
-        with np.errstate(all="ignore"):  # NaN is reported once, with its step, not warned of
-            try:
-                if isinstance(order, Round):
-                    return self._round(order.leases.get(self._rank), self._on_device(payload))
-                self._unsent = self._obey(order, payload) or self._unsent
-            except HpcdlError as error:
-                self._unsent = Failed(self._rank, f"rank {self._rank}: {error}", error.exit_status)
+        if lease := self.receive(order, payload):
+            self.train(lease)
+        return self.answer()
+
+    def receive(self, order: Order, payload: HostArray | None) -> Lease | None:
+        self._lease = None
+        with self._reporting_errors():
+            self._unsent = self._obey(order, payload) or self._unsent
+        self._began = time.perf_counter()
+        return self._lease
+
+    def train(self, lease: Lease) -> None:
+        """With the learner. Another loop can itself call `between_steps`, and then `trained`."""
+        with self._reporting_errors():
+            self.trained(lease, self._learner.train(lease, self.between_steps))
+
+    def between_steps(self) -> bool:
+        """True if a pull has changed the state."""
+        if not self.is_downloading:
+            self.send_push()
+        pull = self.poll() if self.awaits_pull and not self._leaving else None
+        if pull:
+            self._obey(*pull)
+        return pull is not None
+
+    def trained(self, lease: Lease, steps: Iterable[Step]) -> None:
+        queued = _Queued(lease, steps if self.send else [*steps], time.perf_counter() - self._began)
+        self._unsent = queued if self.send and self._centre is None else self._report(queued)
+
+    def answer(self) -> Answer | None:
+        if self._centre is not None:
+            with self._reporting_errors():
+                return self._end_round(self._centre)
         self.send_push()
         if self.awaits_pull or not self._unsent:
             return None
@@ -119,7 +149,7 @@ class Worker:
         return self._leaving is not None and not self._state.is_done()
 
     def send_push(self) -> None:
-        """Sends a push that `handle` has left, once it is on the host."""
+        """Sends a push that `answer` has left, once it is on the host."""
         if self._leaving and self.send:
             self.send(self._take_push())
 
@@ -131,9 +161,18 @@ class Worker:
         if isinstance(reply, Failed):
             self.awaits_pull = False
             return Answer(reply)
-        return Answer(reply, self._wire.pack(self._state.host, self._outbox))
+        return Answer(reply, self._codec.pack(self._state.host, self._outbox))
 
-    def _obey(self, order: Order, payload: HostArray | None) -> Reply | _Queued | None:
+    @contextmanager
+    def _reporting_errors(self) -> Iterator[None]:
+        try:
+            with np.errstate(all="ignore"):  # NaN is reported once, with its step, not warned of
+                yield
+        except HpcdlError as error:
+            self._unsent = Failed(self._rank, f"rank {self._rank}: {error}", error.exit_status)
+            self._centre = None
+
+    def _obey(self, order: Order, payload: HostArray | None) -> Reply | None:
         learner, split = self._learner, self._split
         match order:
             case Start():
@@ -141,12 +180,13 @@ class Worker:
                 self.awaits_pull, self._idle_since = False, time.perf_counter()
                 return Ready(self._rank)
             case Lease():
-                queued = self._train(order)
-                return queued if self.send else self._report(queued)
+                self._lease = order
+            case Round():
+                self._centre, self._lease = self._on_device(payload), order.leases.get(self._rank)
             case Pull():
                 self.awaits_pull = False
                 if payload is not None:
-                    pull = self._wire.unpack(payload)
+                    pull = self._codec.unpack(payload)
                     move = self._on_device(pull) if self.is_on_gpu else pull
                     self._ops.add(learner.state[:split], move[:split], -1.0)
                     self._note_distance(pull)
@@ -171,19 +211,6 @@ class Worker:
             self._distance = float(np.linalg.norm(move[: self._split])) / self._alpha
         self._moves += 1
 
-    def _between_steps(self) -> bool:
-        if not self.is_downloading:
-            self.send_push()
-        pull = self.poll() if self.awaits_pull and not self._leaving else None
-        if pull:
-            self._obey(*pull)
-        return pull is not None
-
-    def _train(self, lease: Lease) -> _Queued:
-        began = time.perf_counter()
-        steps = self._learner.train(lease, self._between_steps)
-        return _Queued(lease, steps if self.send else list(steps), time.perf_counter() - began)
-
     def _report(self, queued: _Queued) -> Push | Failed:
         steps = list(queued.steps)
         for index, step in enumerate(steps):
@@ -201,10 +228,11 @@ class Worker:
         first, self._notices_sent = self._notices_sent, len(self._ops.notices)
         return tuple(self._ops.notices[first:])
 
-    def _round(self, lease: Lease | None, centre: Array) -> Answer:
-        """Steps first, then moves towards the centre. A worker with no lease only moves."""
-        state, split = self._learner.state, self._split
-        reply = self._report(self._train(lease)) if lease else Ready(self._rank)
+    def _end_round(self, centre: Array) -> Answer:
+        """After its steps it moves towards the centre. A worker with no lease only moves."""
+        state, split, lease = self._learner.state, self._split, self._lease
+        reply, self._unsent, self._centre = self._unsent or Ready(self._rank), None, None
+        assert not isinstance(reply, _Queued)
         self._ops.elastic_move(state[:split], centre[:split], self._alpha)
         if split < state.size:
             self._ops.copy(centre[split:], state[split:])

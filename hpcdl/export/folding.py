@@ -7,6 +7,7 @@ import numpy as np
 
 from hpcdl.backends.base import NORM_EPSILON, HostArray
 from hpcdl.checkpoint.model import Model
+from hpcdl.training.native import architecture_of, layers_of
 
 Tensors: TypeAlias = dict[str, HostArray]
 PRODUCTS = ("connected", "conv1d", "conv2d")
@@ -33,7 +34,7 @@ def fused(product: Tensors) -> Tensors:
 def folded(model: Model) -> Model:
     """The same function. A batchnorm stays only where no linear product comes before it."""
     kept: list[tuple[dict[str, Any], Tensors]] = []
-    for table, layer in zip(model.design.architecture().tables(), model.layers(), strict=True):
+    for table, layer in zip(architecture_of(model.spec).tables(), layers_of(model), strict=True):
         if table["type"] in PRODUCTS:
             kept.append((table | {"batchnorm": False}, fused(layer.values())))
         elif table["type"] == "batchnorm" and (product := _linear_product(kept)):
@@ -41,10 +42,10 @@ def folded(model: Model) -> Model:
             product[1].update(scaled(product[1], *gain_and_offset(layer.values())))
         else:
             kept.append((table, layer.values()))
-    design = replace(model.design, layers=tuple(table for table, _ in kept))
-    state = np.zeros(design.architecture().state_size, np.float32)
-    result = replace(model, design=design, state=state)
-    for layer, (_, tensors) in zip(result.layers(), kept, strict=True):
+    spec = replace(model.spec, layers=tuple(table for table, _ in kept))
+    layout = architecture_of(spec).layout
+    result = replace(model, spec=spec, layout=layout, state=np.zeros(layout.size, np.float32))
+    for layer, (_, tensors) in zip(layers_of(result), kept, strict=True):
         for name, values in tensors.items():
             layer.tensors[name].value[...] = values
     return result

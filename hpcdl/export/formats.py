@@ -4,7 +4,6 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Literal
 
-from hpcdl.checkpoint.model import load_model
 from hpcdl.checkpoint.run_dir import find_model
 from hpcdl.config import SettingError
 from hpcdl.errors import UserError
@@ -13,6 +12,7 @@ from hpcdl.export.folding import folded
 from hpcdl.export.npz import npz_files
 from hpcdl.export.onnx import onnx_file
 from hpcdl.files import PathLike, explained, written_whole
+from hpcdl.training.native import load_model
 
 
 def export(
@@ -33,7 +33,7 @@ def export(
     source = find_model(Path(run), which)
     model = load_model(source)
     model = model if keep_batchnorm else folded(model)
-    if padded and model.design.schema.kind == "samples":
+    if padded and model.spec.schema.kind == "samples":
         raise UserError(f"--padded is for sequences, but {source} takes separate samples.")
     try:
         if format == "onnx":

@@ -17,13 +17,14 @@ from hpcdl.nn.layers.conv import Conv2d
 from hpcdl.nn.layers.lstm import Lstm
 from hpcdl.nn.layers.simple import Flatten
 from hpcdl.nn.layers.sliding import Sliding
+from hpcdl.training.native import layers_of
 
 
 def npz_files(model: Model) -> tuple[bytes, bytes]:
     archive = io.BytesIO()
-    np.savez(archive, **_state_dict(model.layers())[0])  # type: ignore[arg-type]
-    design = msgspec.json.encode(model.design, enc_hook=np.ndarray.tolist)
-    return archive.getvalue(), msgspec.json.format(design) + b"\n"
+    np.savez(archive, **_state_dict(layers_of(model))[0])  # type: ignore[arg-type]
+    spec = msgspec.json.encode(model.spec, enc_hook=np.ndarray.tolist)
+    return archive.getvalue(), msgspec.json.format(spec) + b"\n"
 
 
 def _state_dict(layers: list[Layer], image: Shape = ()) -> tuple[Tensors, Shape]:

@@ -5,16 +5,17 @@ import sys
 from collections.abc import Sequence
 from typing import Self
 
-from rich.console import Console
+from rich.console import Console as RichConsole
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
 from hpcdl.mpi.launcher import terminal_width
 from hpcdl.tasks import Metrics
+from hpcdl.text import aligned, printable
 
 MOST_CLASSES_SHOWN = 20
 
 
-class Display:
+class Console:
     def __init__(self, quiet: bool = False) -> None:
         self._quiet = quiet
         width = None if quiet or os.environ.get("TERM") == "dumb" else terminal_width()
@@ -24,7 +25,7 @@ class Display:
             BarColumn(bar_width=None),
             TaskProgressColumn(),
             TextColumn("{task.fields[details]}", markup=False),
-            console=Console(stderr=True, force_terminal=self.has_bar, width=width),
+            console=RichConsole(stderr=True, force_terminal=self.has_bar, width=width),
             transient=True,
             refresh_per_second=2,
             redirect_stdout=False,
@@ -81,13 +82,3 @@ def confusion_lines(metrics: Metrics) -> list[str]:
     rows = [["true \\ predicted", *names]]
     rows += [[name, *map(str, row)] for name, row in zip(names, metrics["confusion"], strict=True)]
     return aligned(rows)
-
-
-def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.rjust, row, widths)) for row in rows]
-
-
-def printable(text: str) -> str:
-    """Users' names must not steer the terminal."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)

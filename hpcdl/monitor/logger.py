@@ -1,33 +1,37 @@
-"""Turns what the server does into the display, the log, the events, the models and the summary."""
+"""Turns what the server does into the console's lines, the log, the events and the summary."""
 
 import os
+import time
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from hpcdl.checkpoint.model import Model
-from hpcdl.checkpoint.run_dir import RunFolder
-from hpcdl.easgd.actions import Committed, Lost, Report, Returned
-from hpcdl.easgd.messages import Failed, Incoming, Push, Scored, replies_in
-from hpcdl.easgd.scaling_rules import Pace, shortage
-from hpcdl.easgd.scoring import CentreSnapshot, Evaluated
+from hpcdl.config import TrainSettings
+from hpcdl.easgd.messages import (
+    Committed,
+    Evaluated,
+    Failed,
+    Incoming,
+    Lost,
+    Push,
+    Report,
+    Returned,
+    Scored,
+    replies_in,
+)
 from hpcdl.easgd.server import Server
 from hpcdl.errors import Interrupted
-from hpcdl.monitor.console import (
-    Display,
-    confusion_lines,
-    duration,
-    flop_rate,
-    metrics_line,
-    printable,
-)
-from hpcdl.monitor.records import VERSION
-from hpcdl.monitor.utilization import Load
-from hpcdl.training.devices import Placement, describe_placements
-from hpcdl.training.job import Job
+from hpcdl.files import explained, written_whole
+from hpcdl.monitor.console import Console, confusion_lines, duration, flop_rate, metrics_line
+from hpcdl.monitor.records import EVENTS, LOG, SUMMARY, VERSION
+from hpcdl.monitor.tensorboard import TensorBoardLog
+from hpcdl.monitor.utilization import Placement, Utilization
+from hpcdl.text import printable
 
 EVENT_SECONDS = 1.0
 LOAD_SECONDS = 5.0
@@ -50,84 +54,66 @@ class _Interval:
         return self._loss / self.samples
 
 
-def _crew_line(job: Job, pace: Pace) -> str:
-    easgd, leaders = job.config.easgd, len(job.teams)
-    if len(job.workers) == 1:
-        return "1 worker, which the centre copies"
-    facts = [
-        f"{len(job.workers)} workers"
-        + f" under {leaders} leader{'s' * (leaders > 1)}" * bool(leaders),
-        f"{easgd.mode} EASGD",
-        f"tau {pace.tau}" + f" to {pace.longest_tau}" * (pace.longest_tau > pace.tau),
-        f"alpha {job.alpha:.3g}",
-        {True: "overlapped", None: "overlapped if they wait", False: ""}[pace.overlap],
-        f"in {easgd.wire}" * (easgd.wire != "float32"),
-    ]
-    return ", ".join(filter(None, facts))
-
-
 def _common(values: set[str]) -> str:
     return values.pop() if len(values) == 1 else "mixed"
 
 
-class Reporter:
+class Logger:
     def __init__(
-        self, job: Job, placements: Sequence[Placement], folder: RunFolder, display: Display
+        self,
+        run: Path,
+        console: Console,
+        settings: TrainSettings,
+        placements: Sequence[Placement],
+        workers: Sequence[int],
+        flops_per_sample: float,
     ) -> None:
-        self._job, self._placements = job, placements
-        self._folder, self._display = folder, display
+        self._run, self._console, self._all_epochs = run, console, settings.epochs
+        self._placements, self._workers = placements, workers
+        self._board = TensorBoardLog(run) if settings.tensorboard else None
         self._worker_samples: Counter[int] = Counter()
         self._hosts = {each.rank: each.host for each in placements}
-        self.load = Load(list(self._hosts))
-        trainers = [each for each in placements if each.rank != job.tester]
+        self.utilization = Utilization(list(self._hosts))
+        trainers = [each for each in placements if each.rank in workers]
         self._device = _common({each.device for each in trainers})
         self._precision = _common({each.precision for each in trainers})
-        self._flops_per_sample = job.flops_per_sample()
+        self._flops_per_sample = flops_per_sample
         self._gpu_seconds = 0.0
         self._notices: set[str] = set()
 
     def say(self, *lines: str) -> None:
         for line in lines:
-            self._display.line(line)
-            self._folder.log(line)
+            self._console.line(line)
+            self._log(line)
 
-    def start(self, server: Server) -> None:
+    def event(self, kind: str, **fields: Any) -> None:
+        self._append(EVENTS, msgspec.json.encode({"event": kind, "time": time.time(), **fields}))
+        if self._board:
+            self._board.event(kind, fields)
+
+    def start(self, server: Server, **fields: Any) -> None:
         self._epochs = int(server.ledger.epochs_committed)
         self._earlier_seconds = server.train_seconds
         self._since_event = _Interval(server.train_seconds)
         self._since_line = _Interval(server.train_seconds)
-        if server.scoring.best:  # the file may be from after the checkpoint
-            self._save("best", server.scoring.best.snapshot)
-        job, pace = self._job, self._job.pace()
-        sizes = {"train": job.train.samples} | {k: v.samples for k, v in job.scored.items()}
-        rate = f"rate {pace.lr:.3g}, warm-up {pace.warmup:.3g} of the run"
-        if (pace.lr, pace.warmup) != (job.config.optimizer.lr, job.config.schedule.warmup):
-            rate += f", scaled up since schedule.tuned_for is {job.config.schedule.tuned_for}"
-        notices = filter(None, [*job.notices, shortage(pace, len(job.workers))])
-        self._folder.event(
+        with suppress(OSError), (self._run / EVENTS).open("r+b") as file:
+            file.seek(-1, os.SEEK_END)
+            if file.read() != b"\n":  # a killed job's half line would spoil the next event
+                file.write(b"\n")
+        self.event(
             "start",
             version=VERSION,
             hpcdl=version("hpcdl"),
-            datasets={"train": job.train.path} | {k: v.path for k, v in job.scored.items()},
-            samples=sizes,
-            epochs=job.config.train.epochs,
+            epochs=self._all_epochs,
             slurm_job=os.environ.get("SLURM_JOB_ID"),
             from_epoch=float(server.ledger.epochs_committed),
-            alpha=job.alpha,
-            **pace._asdict(),
-            tester=job.tester,
-            teams={str(leader): team for leader, team in job.teams.items()},
             ranks=[msgspec.structs.asdict(each) for each in self._placements],
+            **fields,
         )
-        self.say(
-            *job.design.architecture().describe(),
-            "",
-            "samples: " + ", ".join(f"{name} {count:,}" for name, count in sizes.items()),
-            _crew_line(job, pace) + (f"; rank {job.tester} tests" if job.tester else ""),
-            rate,
-            *describe_placements(self._placements),
-            *(printable(f"Note: {notice}") for notice in notices),
-        )
+
+    def close(self) -> None:
+        if self._board:
+            self._board.close()
 
     def report(self, report: Report) -> None:
         match report:
@@ -136,31 +122,38 @@ class Reporter:
             case Evaluated():
                 self._evaluated(report)
             case Lost(rank, how):
-                self._folder.event("lost", rank=rank, how=how)
+                self.event("lost", rank=rank, how=how)
                 self.say(f"Warning: {self._name(rank)} {how}. What it was leased is taken back.")
             case Returned(rank):
-                self._folder.event("returned", rank=rank)
+                self.event("returned", rank=rank)
                 self.say(f"{self._name(rank)} is back. Its late work is dropped, and it goes on.")
 
     def heard(self, message: Incoming) -> None:
-        self.load.add(message)
+        self.utilization.add(message)
         for reply in replies_in(message):
             for notice in reply.notices if isinstance(reply, Push | Scored) else ():
                 if notice not in self._notices:
                     self._notices.add(notice)
                     self.say(f"Note: on {self._name(reply.rank)}, {notice}")
 
+    def _log(self, line: str) -> None:
+        self._append(LOG, f"{time.strftime('%Y-%m-%d %H:%M:%S')}  {line}".encode(errors="replace"))
+
+    def _append(self, name: str, line: bytes) -> None:
+        with explained("write", self._run / name), (self._run / name).open("ab") as file:
+            file.write(line + b"\n")
+
     def _name(self, rank: int) -> str:
         return f"rank {rank} on {self._hosts[rank]}"
 
     def tick(self, server: Server) -> None:
-        if self.load.seconds >= LOAD_SECONDS:
+        if self.utilization.seconds >= LOAD_SECONDS:
             self._write_load(server)
 
     def _write_load(self, server: Server) -> None:
-        in_force = {"tau": server.ledger.tau, "overlap": server.dealer.overlaps}
-        self._folder.event("load", seconds=server.train_seconds, **in_force, **self.load.fields())
-        self.load = Load(list(self._hosts))
+        in_force = {"tau": server.ledger.tau, "overlap": server.scheduler.overlaps}
+        self.event("load", seconds=server.train_seconds, **in_force, **self.utilization.fields())
+        self.utilization = Utilization(list(self._hosts))
 
     def _committed(self, commit: Committed) -> None:
         self._worker_samples[commit.push.rank] += commit.push.samples
@@ -172,10 +165,9 @@ class Reporter:
         is_first = self._worker_samples.total() == commit.push.samples
         if ends_epoch or is_first or recent.seconds >= EVENT_SECONDS:
             self._since_event = _Interval(commit.seconds)
-            self._display.bar(
-                commit.epochs / self._job.config.train.epochs, *self._state(commit, recent)
-            )
-            self._folder.event(
+            title, loss, _, left = self._state(commit, recent)  # all would leave the bar no room
+            self._console.bar(commit.epochs / self._all_epochs, title, f"{loss}  {left}")
+            self.event(
                 "progress",
                 epochs=commit.epochs,
                 samples=commit.samples,
@@ -188,13 +180,14 @@ class Reporter:
             self._since_line = _Interval(commit.seconds)
             self.say("  ".join(self._state(commit, whole)))
 
-    def _state(self, commit: Committed, interval: _Interval) -> tuple[str, str]:
-        epochs = self._job.config.train.epochs
+    def _state(self, commit: Committed, interval: _Interval) -> tuple[str, ...]:
+        epochs = self._all_epochs
         left = commit.seconds * (epochs / commit.epochs - 1)
         speed = interval.samples / interval.seconds
         return (
             f"epoch {commit.epochs:.1f}/{epochs}",
-            f"loss {interval.loss:.4f}  {speed:,.0f} samples/s  {self._arithmetic(speed)}  "
+            f"loss {interval.loss:.4f}  {speed:,.0f} samples/s",
+            self._arithmetic(speed),
             f"{duration(left)} left",
         )
 
@@ -203,7 +196,7 @@ class Reporter:
 
     def _evaluated(self, result: Evaluated) -> None:
         snapshot = result.snapshot
-        self._folder.event(
+        self.event(
             "evaluation",
             split=result.split,
             exchanges=snapshot.number,
@@ -217,51 +210,38 @@ class Reporter:
         for truth, guess in result.examples:
             self.say(printable(f"    true     {truth}"), printable(f"    decoded  {guess}"))
         for line in confusion_lines(result.metrics):
-            self._folder.log(line)
-        if result.is_best:
-            self._save("best", snapshot)
+            self._log(line)
 
     def finish(self, server: Server) -> dict[str, Any]:
         assert server.final
-        self._save("final", server.final)
-        if not server.scoring.best:
-            self._save("best", server.final)
-        self._folder.wait_for_saves()
-        stopped_early = server.final.epochs < self._job.config.train.epochs
+        stopped_early = server.final.epochs < self._all_epochs
         summary = self._summarise(server, "finished", exit_status=0, stopped_early=stopped_early)
         if stopped_early:
             self.say(f"stopped early: {server.scoring.scores_without_gain} scores brought no gain")
         for line in confusion_lines(summary.get("test") or summary.get("valid") or {}):
-            self._display.line(line)
+            self._console.line(line)
         speed = summary["samples_per_second"]
         self.say(
             f"finished: {server.samples:,} samples in {server.train_seconds:.1f} s "
-            f"({speed:,.0f} a second, {self._arithmetic(speed)}). The run is in {self._folder.path}"
+            f"({speed:,.0f} a second, {self._arithmetic(speed)}). The run is in {self._run}"
         )
         return summary
 
     def end_early(self, server: Server, ending: Failed) -> None:
-        """Keeps the centre, which is always finite, under a name that no command takes unasked."""
         stopped = ending.exit_status == Interrupted.exit_status
         status = "interrupted" if stopped else "failed"
         fault = server.fault if stopped and not server.interruption else None
         self._summarise(
             server, status, exit_status=ending.exit_status, error=ending.text, fault=fault
         )
-        self._folder.log(f"{status}: {ending.text}")
-        self._save("last", server.snapshot())
-        self._folder.wait_for_saves()
-
-    def _save(self, name: str, snapshot: CentreSnapshot) -> None:
-        model = Model(self._job.design, snapshot.state, snapshot.epochs, snapshot.samples)
-        self._folder.save_model(name, model)
+        self._log(f"{status}: {ending.text}")
 
     def _summarise(self, server: Server, status: str, **more: Any) -> dict[str, Any]:
         speed = server.samples / max(server.train_seconds, 1e-9)
         summary = {
             "version": VERSION,
             "status": status,
-            "workers": len(self._job.workers),
+            "workers": len(self._workers),
             "device": self._device,
             "precision": self._precision,
             "samples": server.samples,
@@ -270,17 +250,18 @@ class Reporter:
             "train_seconds": server.train_seconds,
             "samples_per_second": speed,
             "flops_per_second": speed * self._flops_per_sample,
-            "worker_samples": {str(r): self._worker_samples[r] for r in self._job.workers},
-            "lost_ranks": sorted(server.roll.lost),
+            "worker_samples": {str(r): self._worker_samples[r] for r in self._workers},
+            "lost_ranks": sorted(server.membership.lost),
             **more,
         }
         if self._device == "cuda" and (seconds := server.train_seconds - self._earlier_seconds):
-            summary["gpu_busy"] = self._gpu_seconds / len(self._job.workers) / seconds
+            summary["gpu_busy"] = self._gpu_seconds / len(self._workers) / seconds
         if best := server.scoring.best:
             summary |= {"best_epoch": best.snapshot.epochs, "valid": best.metrics}
         if status == "finished" and "test" in server.scoring.latest:
             summary["test"] = server.scoring.latest["test"].metrics
-        self._folder.write_summary(summary)
+        with written_whole(self._run / SUMMARY) as draft:
+            draft.write_bytes(msgspec.json.format(msgspec.json.encode(summary)) + b"\n")
         self._write_load(server)
-        self._folder.event("end", status=status, samples=server.samples, **more)
+        self.event("end", status=status, samples=server.samples, **more)
         return summary

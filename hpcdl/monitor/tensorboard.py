@@ -17,7 +17,6 @@ class TensorBoardLog:
     """Writes as it is called. SummaryWriter's thread dies of a full disk, and then blocks."""
 
     def __init__(self, run: Path) -> None:
-        """Fails if the extra is missing, and touches no file before the start event."""
         self._library = import_extra("tensorboardX", "tensorboard")
         self._folder = run.absolute() / FOLDER
         self._file: Any = None

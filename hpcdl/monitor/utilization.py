@@ -1,14 +1,48 @@
-"""Where the server's and each worker's time goes, over a few seconds at a time."""
+"""Where each rank runs, and where its time goes."""
 
 import time
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from hpcdl.easgd.messages import Incoming, Push, Scored, replies_in
+from hpcdl.easgd.messages import Incoming, Message, Push, Scored, replies_in
+from hpcdl.errors import some
+
+
+class Placement(Message, frozen=True):
+    rank: int
+    host: str
+    device: str
+    description: str
+    hardware_id: str
+    threads: int
+    notices: list[str]
+    precision: str = "float32"
+
+
+def describe_placements(placements: Sequence[Placement]) -> list[str]:
+    """One line for each kind of worker, then one for each thing that the user should know."""
+    kinds = Counter(
+        (each.description, each.device, each.precision, each.threads) for each in placements
+    )
+    lines = [
+        f"{count} x {device} ({description}; {precision}; {threads} thread{'s' * (threads > 1)})"
+        for (description, device, precision, threads), count in kinds.items()
+    ]
+    notices = list(dict.fromkeys(notice for each in placements for notice in each.notices))
+    gpu_users = defaultdict(list)
+    for each in placements:
+        if each.hardware_id:
+            gpu_users[each.host, each.hardware_id].append(str(each.rank))
+    for (host, gpu), ranks in gpu_users.items():
+        if len(ranks) > 1:
+            notices.append(f"Ranks {some(ranks)} share one GPU, at {gpu} on {host}.")
+    return lines + [f"Note: {notice}" for notice in notices]
 
 
 @dataclass
-class _WorkerLoad:
+class _WorkerTime:
     rank: int
     samples: int = 0
     compute_seconds: float = 0.0
@@ -17,10 +51,10 @@ class _WorkerLoad:
     distance: float | None = None
 
 
-class Load:
+class Utilization:
     def __init__(self, ranks: list[int]) -> None:
         self._began = time.monotonic()
-        self._workers = {rank: _WorkerLoad(rank) for rank in ranks}
+        self._workers = {rank: _WorkerTime(rank) for rank in ranks}
         self.server_waited = 0.0
 
     @property

@@ -19,11 +19,10 @@ from mpi4py import MPI
 from hpcdl.backends.base import HostArray
 from hpcdl.errors import HpcdlError, Interrupted, UserError
 from hpcdl.mpi.launcher import Launch, srun_plugin
-from hpcdl.mpi.link import Link
+from hpcdl.mpi.link import Link, Watchdog
 from hpcdl.mpi.mailbox import Address, new_mailbox, open_mailbox
 from hpcdl.mpi.tree import Tree, split_levels
 from hpcdl.mpi.waiting import wait_until
-from hpcdl.mpi.watch import Watchdog
 
 ULFM_VARIABLE = "OMPI_MCA_mpi_ft_enable"
 OUTPUT_SECONDS = 0.3  # for the launcher to forward a last message before an abort
@@ -43,7 +42,7 @@ def _initialise(launch: Launch) -> None:
             os.environ.setdefault("OMPI_MCA_async_mpi_finalize", "1")
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "suspicious MPI")  # mpi4py's, once for each process
-            MPI.Init_thread(MPI.THREAD_SERIALIZED)  # a worker and its courier take turns
+            MPI.Init_thread(MPI.THREAD_SERIALIZED)  # a worker's two threads take turns
     if not matches or (MPI.COMM_WORLD.size == 1 and (launch.rank or launch.size)):
         raise UserError(
             f"the launcher started {launch.size or 'several'} processes, but they cannot find each "

@@ -1,4 +1,4 @@
-"""A network's shapes, and where each tensor lies in the flat state buffer. It holds no arrays."""
+"""A network's layers, their shapes and the layout of their state. It holds no arrays."""
 
 import math
 import os
@@ -10,13 +10,14 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from hpcdl.backends.base import Array, HostArray, Shape
+from hpcdl.backends.base import HostArray, Shape
 from hpcdl.config import SettingError
 from hpcdl.errors import UserError
 from hpcdl.nn.layers.base import Slot, is_built_in
 from hpcdl.nn.layers.chain import Chain
+from hpcdl.state import StateLayout
+from hpcdl.text import aligned
 
-ALIGNMENT = 16  # floats: a cache line, and more than cuBLAS's fast paths need
 MOST_STATE = 1 << 32  # floats
 MOST_OUTPUTS = 1 << 28  # floats from one layer, for one sample or step
 MOST_LAYERS = 1000
@@ -26,8 +27,6 @@ _UNREMARKABLE = [("activation", "linear"), ("padding", "same"), ("stride", 1), (
 
 
 class Architecture:
-    """The state is all parameters, then all running statistics. Padding between them stays 0."""
-
     def __init__(
         self, tables: Sequence[Mapping[str, Any]], shape: Shape, outputs: int, kind: str = "samples"
     ) -> None:
@@ -37,22 +36,16 @@ class Architecture:
         self.layers, self.tensors = self.chain.layers, self.chain.tensors
         self._check_sizes()
         self._check_outputs()
-        self._offsets: dict[str, int] = {}
-        self.parameter_size = self._place(0, trainable=True)
-        self.state_size = self._place(self.parameter_size, trainable=False)
-        if self.state_size > MOST_STATE:
+        self.layout = StateLayout.of(
+            {name: each.shape for name, each in self.tensors.items() if each.trainable},
+            {name: each.shape for name, each in self.tensors.items() if not each.trainable},
+        )
+        if self.layout.size > MOST_STATE:
             raise SettingError(
                 "layers",
-                f"hold {self.state_size:,} numbers, over the limit of {MOST_STATE:,}. "
+                f"hold {self.layout.size:,} numbers, over the limit of {MOST_STATE:,}. "
                 "Lower their sizes.",
             )
-
-    def _place(self, offset: int, trainable: bool) -> int:
-        for name, tensor in self.tensors.items():
-            if tensor.trainable == trainable:
-                self._offsets[name] = offset
-                offset += math.ceil(math.prod(tensor.shape) / ALIGNMENT) * ALIGNMENT
-        return offset
 
     def _check_sizes(self) -> None:
         for layer in self.chain.walk():
@@ -106,21 +99,16 @@ class Architecture:
             for table, layer in zip(self._tables, self.layers, strict=True)
         )
 
-    def view(self, flat: Array, name: str) -> Array:
-        """One tensor's part of the state, or of the gradients."""
-        start, shape = self._offsets[name], self.tensors[name].shape
-        return flat[start : start + math.prod(shape)].reshape(*shape)
-
     def initial_state(self, seed: int) -> HostArray:
-        if (needed := SERVER_COPIES * 4 * self.state_size) > (memory := _host_memory()):
+        if (needed := SERVER_COPIES * 4 * self.layout.size) > (memory := _host_memory()):
             raise UserError(
-                f"the model's {self.state_size:,} numbers need at least {needed / 2**30:,.1f} GiB "
+                f"the model's {self.layout.size:,} numbers need at least {needed / 2**30:,.1f} GiB "
                 f"to train, and there are {memory / 2**30:,.1f}. Lower the layers' sizes."
             )
-        state = np.zeros(self.state_size, np.float32)
+        state = np.zeros(self.layout.size, np.float32)
         random = np.random.default_rng(seed)
         for name, tensor in self.tensors.items():
-            self.view(state, name)[...] = tensor.initialise(random, tensor.shape)
+            self.layout.view(state, name)[...] = tensor.initialise(random, tensor.shape)
         return state
 
     def describe(self) -> list[str]:
@@ -132,8 +120,7 @@ class Architecture:
             total += size
             rows.append((f"{index} {_summary(table)}", _sides(layer.output_shape), f"{size:,}"))
         rows.append(("total", "", f"{total:,}"))
-        left, middle, right = (max(map(len, column)) for column in zip(*rows, strict=True))
-        return [f"{a:<{left}}  {b:>{middle}}  {c:>{right}}".rstrip() for a, b, c in rows]
+        return [line.rstrip() for line in aligned(rows, left=1)]
 
 
 def _check_depth(tables: Sequence[Mapping[str, Any]]) -> None:

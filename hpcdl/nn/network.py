@@ -25,16 +25,16 @@ class Network:
         dtype = BFLOAT16 if precision == "bfloat16" else None
         self.least_steps = architecture.least_steps()
         self.capacity = capacity = capacity._replace(steps=max(capacity.steps, self.least_steps))
-        self.state = ops.zeros((architecture.state_size,))
-        self.parameters = self.state[: architecture.parameter_size]
+        self.state = ops.zeros((architecture.layout.size,))
+        self.parameters = self.state[: architecture.layout.parameter_size]
         self.gradients = ops.zeros(self.parameters.shape) if capacity.trainable else None
         self.rounded = None if dtype is None else ops.zeros(self.parameters.shape, dtype)
         for name, tensor in self._chain.tensors.items():
-            tensor.value = architecture.view(self.state, name)
+            tensor.value = architecture.layout.view(self.state, name)
             if capacity.trainable and tensor.trainable:
-                tensor.gradient = architecture.view(self.gradients, name)
+                tensor.gradient = architecture.layout.view(self.gradients, name)
             if dtype is not None and tensor.trainable:
-                tensor.rounded = architecture.view(self.rounded, name)
+                tensor.rounded = architecture.layout.view(self.rounded, name)
         self._chain.ops, self._chain.activation_dtype = ops, dtype
         self._chain.allocate(capacity)
         self.carried = [array for layer in self._chain.walk() for array in layer.carried]
@@ -54,6 +54,13 @@ class Network:
     def round_parameters(self) -> None:
         if self.rounded is not None:
             self.ops.copy(self.rounded, self.parameters)
+
+    def padded_rows(self, rows: int) -> int:
+        """How many rows it takes for a batch of `rows`. The others are padding."""
+        if not self.is_sequences:
+            return rows
+        lanes, most_steps, _ = self.capacity
+        return lanes * min(self.ops.padded_steps(max(rows // lanes, self.least_steps)), most_steps)
 
     def input_pass(
         self, rows: int, training: bool, delta_limit: float = 0.0, control: Array | None = None

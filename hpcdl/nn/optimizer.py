@@ -1,7 +1,9 @@
-"""SGD, Adam and AdamW over a flat parameter buffer. Their state stays on the worker."""
+"""SGD, Adam and AdamW over a flat parameter buffer, and the learning rate's schedule."""
+
+import math
 
 from hpcdl.backends.base import Array, Backend, StepScalars
-from hpcdl.config import OptimizerSettings
+from hpcdl.config import OptimizerSettings, ScheduleSettings
 
 
 class Optimizer:
@@ -55,3 +57,13 @@ class Optimizer:
                 decoupled=settings.name == "adamw",
                 rounded=self._rounded,
             )
+
+
+def rate_factor(settings: ScheduleSettings, progress: float) -> float:
+    """The share of the peak rate at `progress`, which runs from 0 to 1."""
+    factor = min(1.0, progress / settings.warmup) if settings.warmup else 1.0
+    if settings.kind == "step":
+        factor *= settings.factor ** sum(progress >= step for step in settings.steps)
+    elif settings.kind == "cosine" and progress > settings.warmup:
+        factor *= (1 + math.cos(math.pi * (progress - settings.warmup) / (1 - settings.warmup))) / 2
+    return factor

@@ -7,14 +7,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import numpy as np
 
-from hpcdl.config import Config, load_config
+from hpcdl.config import Config, flat_settings, load_config
 from hpcdl.data.dataset import Dataset
 from hpcdl.errors import Interrupted, UserError, some
 from hpcdl.files import PathLike
-from hpcdl.monitor.console import Display, printable
+from hpcdl.monitor.console import Console
 from hpcdl.monitor.records import read_summary
 from hpcdl.mpi.launcher import current_launch
 from hpcdl.study import folder
@@ -28,10 +27,10 @@ from hpcdl.study.splits import Side, Splits, Units, deal
 from hpcdl.study.splits_file import read_splits, write_splits
 from hpcdl.study.tables import terminal
 from hpcdl.study.trained import load
-from hpcdl.training.api import config_source, run
+from hpcdl.text import printable
+from hpcdl.training.api import config_source, in_step, run
 from hpcdl.training.job import Request
 from hpcdl.training.preemption import listening
-from hpcdl.training.series import in_step
 from hpcdl.training.setup import prepare
 
 USUAL_FOLDS = 5
@@ -72,7 +71,7 @@ def crossval(
     finished, rank 0 returns what `report` gives as JSON. Otherwise the result is None.
     """
     like = Request(config_source(config), Path(data), Path(out), None, None, overrides or {})
-    schedule = _Schedule(like, folds, seeds, splits, split_seed, only, Display(quiet))
+    schedule = _Schedule(like, folds, seeds, splits, split_seed, only, Console(quiet))
     with listening():
         for request in in_step(schedule.requests(), like):
             try:
@@ -86,7 +85,7 @@ def unfinished_runs(
     like: Request, ranks: int, folds: int, seeds: int, splits: Path | None, split_seed: int
 ) -> list[int]:
     """Makes the study, or checks it against these settings, and trains nothing."""
-    schedule = _Schedule(like, folds, seeds, splits, split_seed, None, Display())
+    schedule = _Schedule(like, folds, seeds, splits, split_seed, None, Console())
     with Dataset(like.data) as dataset:
         return list(schedule.open(dataset, load_config(like.config, like.overrides), ranks)[2])
 
@@ -101,7 +100,7 @@ class _Schedule:
     splits_file: PathLike | None
     split_seed: int
     only: int | None
-    display: Display
+    console: Console
     result: dict[str, Any] | None = None
 
     def requests(self) -> Iterator[Request]:
@@ -112,11 +111,11 @@ class _Schedule:
             splits, runs, unfinished = self.open(dataset, config, current_launch().size or 3)
             for index in unfinished:
                 request = self._request(splits, config, index)
-                self.display.line(f"{runs[index].name}: run {index + 1} of {len(runs)}")
+                self.console.line(f"{runs[index].name}: run {index + 1} of {len(runs)}")
                 if (read_summary(request.out) or {}).get("status") != "finished":
                     yield request
                 _score(request.out, splits, index)
-                self.display.line("")
+                self.console.line("")
         self._finish(runs)
 
     def open(
@@ -140,12 +139,12 @@ class _Schedule:
         else:
             splits = read_splits(Path(self.splits_file), units)
         for note in spelt_alike("groups", units.dataset.manifest.groups):
-            self.display.line(printable(note))
+            self.console.line(printable(note))
         if self.folds not in (None, len(splits)):
             raise UserError(f"{self.splits_file} has {len(splits)} folds, not {self.folds}.")
         if len(untested := np.flatnonzero((splits.sides != Side.TEST).all(axis=0))):
             names = some(str(units.names[each]) for each in untested.tolist())
-            self.display.line(printable(f"Note: no fold tests these {units.noun}: {names}."))
+            self.console.line(printable(f"Note: no fold tests these {units.noun}: {names}."))
         return splits.with_validation(config.validation.fraction, self.split_seed)
 
     def _indices(self, count: int) -> range:
@@ -168,12 +167,12 @@ class _Schedule:
     def _finish(self, runs: list[Path]) -> None:
         out = self.like.out
         if missing := sum(not is_scored(each) for each in runs):
-            self.display.line(f"{len(runs) - missing} of the {len(runs)} runs in {out} are done.")
+            self.console.line(f"{len(runs) - missing} of the {len(runs)} runs in {out} are done.")
             return
         folder.pool_predictions(out, runs)
         result = result_of(out)
         self.result = result.facts()
-        self.display.line(f"{terminal([result])}The predictions are in {out / PREDICTIONS}")
+        self.console.line(f"{terminal([result])}The predictions are in {out / PREDICTIONS}")
 
 
 def _score(run: Path, splits: Splits, index: int) -> None:
@@ -185,11 +184,7 @@ def _score(run: Path, splits: Splits, index: int) -> None:
 
 
 def _identity(config: Config, splits: Splits) -> dict[str, Any]:
-    tables = msgspec.json.decode(msgspec.json.encode(config, order="sorted"))
-    layers = tables.pop("layers")
-    keys = {f"{name}.{k}": v for name, table in tables.items() for k, v in table.items()}
-    return {key: value for key, value in keys.items() if not key.startswith(FREE_KEYS)} | {
-        "layers": layers,
+    return {k: v for k, v in flat_settings(config).items() if not k.startswith(FREE_KEYS)} | {
         "data": splits.units.dataset.fingerprint(),
         "folds or splits": hashlib.sha256(splits.sides.tobytes()).hexdigest(),
     }

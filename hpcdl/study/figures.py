@@ -13,9 +13,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, PercentFormatter
 
-from hpcdl.monitor.console import printable
 from hpcdl.study.history import History
 from hpcdl.study.scores import Examples
+from hpcdl.text import printable
 
 BLUE, ORANGE, GREEN, GREY = "#0072b2", "#d55e00", "#009e73", "#c4c9d0"  # safe for colour blindness
 PALETTE = BLUE, ORANGE, GREEN, "#cc79a7", "#e69f00", "#56b4e9", "#6f4e9c", "#555555"

@@ -8,12 +8,13 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from hpcdl.checkpoint.model import load_model
 from hpcdl.checkpoint.run_dir import model_path
 from hpcdl.data.dataset import Dataset
 from hpcdl.errors import some
-from hpcdl.monitor.console import metrics_line, printable
+from hpcdl.monitor.console import metrics_line
 from hpcdl.monitor.records import is_run, read_summary
+from hpcdl.text import aligned, printable
+from hpcdl.training.native import architecture_of, layers_of, load_model
 
 ROLES = {
     "weight": "weights",
@@ -107,14 +108,12 @@ def _inspect_model(path: Path) -> tuple[dict[str, Any], list[str]]:
             "mean": float(values.mean(dtype=np.float64)),
             "variance": float(values.var(dtype=np.float64)),
         }
-        for index, layer in enumerate(model.layers())
+        for index, layer in enumerate(layers_of(model))
         for name, values in layer.values().items()
     ]
     rows = [(f"layer in {path.name}", "tensor", "mean", "variance")]
     for index, name, mean, variance in map(dict.values, tensors):
-        title = f"{index} {model.design.layers[index]['type']}"
+        title = f"{index} {model.spec.layers[index]['type']}"
         rows.append((title, ROLES.get(name, name), f"{mean:.4g}", f"{variance:.4g}"))
-    left, middle = (max(len(row[column]) for row in rows) for column in range(2))
-    table = [f"{a:<{left}}  {b:<{middle}}  {c:>10}  {d:>10}" for a, b, c, d in rows]
-    facts = {"model": path.name, "layers": model.design.layers, "tensors": tensors}
-    return facts, [*model.design.architecture().describe(), "", *table]
+    facts = {"model": path.name, "layers": model.spec.layers, "tensors": tensors}
+    return facts, [*architecture_of(model.spec).describe(), "", *aligned(rows, left=2)]

@@ -11,7 +11,7 @@ import numpy as np
 from rapidfuzz.distance import Levenshtein
 
 from hpcdl import __version__
-from hpcdl.monitor.console import duration, printable
+from hpcdl.monitor.console import duration
 from hpcdl.monitor.records import read_summary
 from hpcdl.monitor.utilization import server_busy
 from hpcdl.study import figures
@@ -20,6 +20,7 @@ from hpcdl.study.markup import document, table, tag
 from hpcdl.study.results import RATES, Result
 from hpcdl.study.tables import grid, legend, number, title
 from hpcdl.tasks import Metrics
+from hpcdl.text import printable
 
 MOST_CLASSES, MOST_ROWS = 30, 12  # a longer table is folded away
 HALF, WHOLE = 5.2, 10.7  # inches

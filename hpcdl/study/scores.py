@@ -76,7 +76,7 @@ def score(
         also(piece, outputs)
         labels = piece.all_labels()
         if is_regression:
-            outputs = common.apply(model.design.target_scaling.undo(outputs))
+            outputs = common.apply(model.spec.target_scaling.undo(outputs))
         owners = piece.per_sample(bundles[units.of_items[piece.selection]])
         for owner in np.unique(owners).tolist():
             own = np.flatnonzero(owners == owner)

@@ -3,14 +3,13 @@
 import csv
 import io
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import msgspec
-from rich.cells import cell_len
 
-from hpcdl.monitor.console import printable
 from hpcdl.study.predictions import as_text
 from hpcdl.study.results import RATES, Result
+from hpcdl.text import aligned, printable
 
 TITLES = {"macro_f1": "macro-F1", "mse": "MSE", "r2": "R2", "cer": "CER", "wer": "WER"}
 LATEX = {each: f"\\{each}" for each in "#$%&_{}"} | {
@@ -57,16 +56,18 @@ def legend(results: Sequence[Result], plus_or_minus: str = "+/-") -> list[str]:
 
 
 def terminal(results: Sequence[Result]) -> str:
-    return _lines(*map("  ".join, _aligned(grid(results))), "", *legend(results))
+    return _lines(*aligned(grid(results), left=1), "", *legend(results))
 
 
 def markdown(results: Sequence[Result]) -> str:
     def text(name: str) -> str:
         return re.sub(r"[\\`*_\[\]<>|~&$#@]", r"\\\g<0>", name)
 
-    header, *rows = _aligned([[text(name), *rest] for name, *rest in grid(results, "±")])
-    rule = ["-" * len(header[0]), *("-" * (len(each) - 1) + ":" for each in header[1:])]
-    table = (f"| {' | '.join(row)} |" for row in (header, rule, *rows))
+    cells = [[text(name), *rest] for name, *rest in grid(results, "±")]
+    header, *rows = (f"| {line} |" for line in aligned(cells, 1, " | "))
+    first, *widths = map(len, header[2:-2].split(" | "))
+    rule = " | ".join(["-" * first, *("-" * (each - 1) + ":" for each in widths)])
+    table = header, f"| {rule} |", *rows
     return _lines(*table, "", text(" ".join(legend(results, "±"))))
 
 
@@ -79,7 +80,7 @@ def latex(results: Sequence[Result]) -> str:
         [text(name), *(re.sub(r"(?<!\w)-(?=\d)", "$-$", each) for each in rest)]
         for name, *rest in grid(results, r"$\pm$")
     ]
-    header, *rows = (" & ".join(row) + r" \\" for row in _aligned(cells))
+    header, *rows = (line + r" \\" for line in aligned(cells, 1, " & "))
     return _lines(
         r"% Needs \usepackage{booktabs}.",
         *(f"% {line}" for line in legend(results)),
@@ -125,13 +126,6 @@ def _cell(result: Result, rate: str, plus_or_minus: str) -> str:
     if rate in result.intervals:
         cell += " ({}, {})".format(*(number(rate, each) for each in result.intervals[rate]))
     return cell
-
-
-def _aligned(rows: list[list[str]]) -> Iterable[list[str]]:
-    """Names to the left, numbers to the right."""
-    first, *widths = (max(map(cell_len, column)) for column in zip(*rows, strict=True))
-    for name, *rest in rows:
-        yield [name + " " * (first - cell_len(name)), *map(str.rjust, rest, widths)]
 
 
 def _lines(*lines: str) -> str:

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 
 from hpcdl.backends import open_backend
 from hpcdl.backends.base import HostArray
-from hpcdl.checkpoint.model import Model, load_model
+from hpcdl.checkpoint.model import Model
 from hpcdl.checkpoint.run_dir import find_model
 from hpcdl.config import Device
 from hpcdl.data.dataset import Dataset
@@ -23,19 +23,20 @@ from hpcdl.data.writer import ShardWriter
 from hpcdl.errors import UserError
 from hpcdl.files import PathLike
 from hpcdl.tasks import Metrics
-from hpcdl.training.evaluator import SCORERS, Scorer
+from hpcdl.training.evaluator import EVALUATORS, Evaluator
+from hpcdl.training.native import architecture_of, load_model
 
 
 class TrainedModel:
     """`x` is as it would be imported: a batch of samples, one recording, or one utterance."""
 
     def __init__(self, model: Model, device: Device = "cpu") -> None:
-        self.schema = model.design.schema
-        self._model, self.design, self.task = model, model.design, model.design.task()
-        if device == "cuda" and model.design.architecture().needs_numpy:
+        self.schema = model.spec.schema
+        self._model, self.spec, self.task = model, model.spec, model.spec.task()
+        if device == "cuda" and architecture_of(model.spec).needs_numpy:
             raise UserError('the device is "cuda", but a layer of yours needs NumPy arrays.')
-        self._ops = open_backend("cpu" if model.design.architecture().needs_numpy else device)
-        self._scorer: Scorer | None = None
+        self._ops = open_backend("cpu" if architecture_of(model.spec).needs_numpy else device)
+        self._evaluator: Evaluator | None = None
         self._longest = 0
 
     @property
@@ -71,17 +72,17 @@ class TrainedModel:
     def evaluate(self, path: PathLike) -> Metrics:
         """In the same pieces as during training, so that the figures are the same."""
         with self._checked(Path(path), labelled=True) as dataset:
-            scorer = self._scorer_for(dataset)
-            tallies = (scorer.score(dataset, *piece)[0] for piece in _pieces(scorer, dataset))
+            evaluator = self._evaluator_for(dataset)
+            tallies = (evaluator.score(dataset, *piece)[0] for piece in _pieces(evaluator, dataset))
             metrics = self.task.metrics(np.asarray(sum(tallies)))
         self._warn_of_fallbacks()
         return metrics
 
     def pieces(self, dataset: Dataset) -> Iterator[tuple[Dataset, Any]]:
         """A few items at a time, with their outputs. The dataset must be conformed to `schema`."""
-        scorer = self._scorer_for(dataset)
-        for start, stop in _pieces(scorer, dataset):
-            yield dataset.select(np.arange(start, stop)), scorer.outputs(dataset, start, stop)
+        evaluator = self._evaluator_for(dataset)
+        for start, stop in _pieces(evaluator, dataset):
+            yield dataset.select(np.arange(start, stop)), evaluator.outputs(dataset, start, stop)
         self._warn_of_fallbacks()
 
     def _warn_of_fallbacks(self) -> None:
@@ -91,13 +92,13 @@ class TrainedModel:
     def _outputs(self, dataset: Dataset) -> Iterator[Any]:
         return (outputs for _, outputs in self.pieces(dataset))
 
-    def _scorer_for(self, dataset: Dataset) -> Scorer:
+    def _evaluator_for(self, dataset: Dataset) -> Evaluator:
         longest = int(dataset.lengths.max()) if self.schema.kind == "utterances" else 1
-        if self._scorer is None or longest > self._longest:
+        if self._evaluator is None or longest > self._longest:
             self._longest = max(longest, 2 * self._longest)  # so that it is seldom made again
-            self._scorer = SCORERS[self.schema.kind](self.design, self._ops, self._longest)
-            self._ops.mirror(self._scorer.network.state).write(self._model.state)
-        return self._scorer
+            self._evaluator = EVALUATORS[self.schema.kind](self.spec, self._ops, self._longest)
+            self._ops.mirror(self._evaluator.network.state).write(self._model.state)
+        return self._evaluator
 
     def _checked(self, path: Path, labelled: bool, name: object = None) -> Dataset:
         dataset = Dataset(path)
@@ -128,8 +129,8 @@ class TrainedModel:
                 yield dataset
 
 
-def _pieces(scorer: Scorer, dataset: Dataset) -> Iterator[tuple[int, int]]:
-    size = scorer.items_per_piece
+def _pieces(evaluator: Evaluator, dataset: Dataset) -> Iterator[tuple[int, int]]:
+    size = evaluator.items_per_piece
     return ((start, min(start + size, len(dataset))) for start in range(0, len(dataset), size))
 
 
@@ -141,5 +142,5 @@ def load(
     `beam` replaces the width that a speech model decodes with.
     """
     model = load_model(find_model(Path(run), which))
-    design = replace(model.design, beam=beam or model.design.beam)
-    return TrainedModel(replace(model, design=design), device)
+    spec = replace(model.spec, beam=beam or model.spec.beam)
+    return TrainedModel(replace(model, spec=spec), device)

@@ -1,17 +1,22 @@
-"""`hpcdl.train`."""
+"""`hpcdl.train`, and several runs in one job. Under MPI every rank calls these."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from hpcdl.config import ConfigSource
 from hpcdl.easgd.messages import Failed
+from hpcdl.errors import HpcdlError
 from hpcdl.files import PathLike
 from hpcdl.mpi.launcher import current_launch, load_mpi
 from hpcdl.recipes import config_path
-from hpcdl.training.job import Request
+from hpcdl.training.job import LearnerFactory, Request
 from hpcdl.training.preemption import listening
 from hpcdl.training.single_process import run_alone
+from hpcdl.training.trainer import NativeLearner
+from hpcdl.transport.serialization import pack, unpack
 
 
 def train(
@@ -51,17 +56,52 @@ def config_source(config: PathLike | Mapping[str, Any]) -> ConfigSource:
     return config if isinstance(config, Mapping) else config_path(Path(config))
 
 
-def run(request: Request, quiet: bool) -> dict[str, Any] | None:
+def run(
+    request: Request, quiet: bool, new_learner: LearnerFactory = NativeLearner
+) -> dict[str, Any] | None:
     """Alone or as one of the launcher's ranks."""
     launch = current_launch()
     outcome: dict[str, Any] | Failed | None
     if launch.size == 1:
-        outcome = run_alone(request, quiet)
+        outcome = run_alone(request, new_learner, quiet)
     else:
         load_mpi()
         from hpcdl.training.launch import run_rank
 
-        outcome = run_rank(request, launch, quiet)
+        outcome = run_rank(request, launch, new_learner, quiet)
     if isinstance(outcome, Failed):
         raise outcome.error()
     return outcome
+
+
+def in_step(requests: Iterator[Request], like: Request) -> Iterator[Request]:
+    """Only rank 0 advances `requests`, while the others sleep. Its refusal is raised on all.
+
+    The others get `like`, with the run's folder, as they are sent the rest when the run starts.
+    """
+    launch = current_launch()
+    if launch.size == 1:
+        yield from requests
+        return
+    load_mpi()
+    from hpcdl.mpi.world import World
+
+    while True:
+        world, request = World(launch), None
+        with world.ending_on_crash():
+            answer: bytes | Failed | None
+            if world.rank == 0:
+                try:
+                    request = next(requests, None)
+                    answer = bytes(request.out) if request else None
+                except HpcdlError as error:
+                    answer = Failed(0, str(error), error.exit_status)
+                world.tree(2).broadcast(pack(answer))
+            else:
+                answer = unpack(world.tree(2).relay(), bytes | Failed | None)
+            world.close()
+        if isinstance(answer, Failed):
+            raise answer.error()
+        if answer is None:
+            return
+        yield request or replace(like, out=Path(os.fsdecode(answer)))

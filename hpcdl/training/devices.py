@@ -1,32 +1,58 @@
-"""Puts a worker on its device and cores, and tells where all of them ended up."""
+"""Puts a worker on its device, with its share of the cores that it is really allowed."""
 
+import os
 import socket
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, suppress
+from pathlib import Path
 
 from threadpoolctl import threadpool_limits
 
 from hpcdl.backends import host_backend, open_backend
 from hpcdl.backends.base import HostArray
 from hpcdl.easgd.leader import Leader
-from hpcdl.easgd.messages import Message
 from hpcdl.easgd.worker import Worker
-from hpcdl.errors import UserError, some
-from hpcdl.training.cores import thread_count
-from hpcdl.training.job import Job
-from hpcdl.training.learner import JobLearner
+from hpcdl.errors import UserError
+from hpcdl.monitor.utilization import Placement
+from hpcdl.training.job import Job, JobLearner, LearnerFactory
+
+CPUS = Path("/sys/devices/system/cpu")
+CGROUPS = Path("/sys/fs/cgroup")
 
 
-class Placement(Message, frozen=True):
-    rank: int
-    host: str
-    device: str
-    description: str
-    hardware_id: str
-    threads: int
-    notices: list[str]
-    precision: str = "float32"
+def allowed_cores() -> list[int]:
+    """Each physical core that this process may run on. Hyperthreads do not speed up products."""
+    if not hasattr(os, "sched_getaffinity"):
+        return list(range(os.cpu_count() or 1))
+    return sorted({_first_sibling(cpu) for cpu in os.sched_getaffinity(0)})
+
+
+def _first_sibling(cpu: int) -> int:
+    with suppress(OSError, ValueError):
+        siblings = (CPUS / f"cpu{cpu}/topology/thread_siblings_list").read_text()
+        return int(siblings.replace("-", ",").split(",")[0])
+    return cpu
+
+
+def cpu_quota() -> float | None:
+    """A container's limit, in cores, which the affinity mask does not show."""
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with suppress(OSError, ValueError):
+            quota, period = map(int, " ".join((CGROUPS / n).read_text() for n in names).split())
+            return quota / period if quota > 0 else None
+    return None
+
+
+def thread_count(mine: Sequence[int], on_node: Sequence[Sequence[int]]) -> int:
+    """`on_node` has the cores of each rank on this node that computes, this one included."""
+    users = Counter(core for cores in on_node for core in cores)
+    share = sum(1 / users[core] for core in mine)
+    if quota := cpu_quota():
+        share = min(share, quota / len(on_node))
+    if (asked := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
+        share = min(share, int(asked))
+    return max(1, int(share + 1e-6))
 
 
 def limit_threads(threads: int) -> AbstractContextManager[object]:
@@ -37,6 +63,7 @@ def limit_threads(threads: int) -> AbstractContextManager[object]:
 
 def place_worker(
     job: Job,
+    new_learner: LearnerFactory,
     rank: int,
     cores_on_node: dict[int, list[int]],
     cleanup: ExitStack,
@@ -52,8 +79,10 @@ def place_worker(
     if job.config.train.tf32:
         ops.allow_tf32()
     try:
-        learner = JobLearner(job, ops, rank != job.tester, cleanup)
-        worker = Worker(rank, learner, job.alpha, job.wire(job.hub_of(rank)), _outbox(job, mailbox))
+        learner = new_learner(job, ops, rank != job.tester, cleanup)
+        worker = Worker(
+            rank, learner, job.alpha, job.codec(job.hub_of(rank)), _outbox(job, mailbox)
+        )
     except MemoryError as error:
         raise UserError(
             f"the model and its batch do not fit in memory ({error}). "
@@ -65,29 +94,8 @@ def place_worker(
 
 def place_leader(job: Job, rank: int, mailbox: HostArray | None = None) -> Leader:
     easgd, outbox = job.config.easgd, _outbox(job, mailbox)
-    return Leader(rank, job.teams[rank], job.wire(), outbox, job.alpha, easgd.local_exchanges)
+    return Leader(rank, job.teams[rank], job.codec(), outbox, job.alpha, easgd.local_exchanges)
 
 
 def _outbox(job: Job, mailbox: HostArray | None) -> HostArray:
-    size = job.design.architecture().state_size
-    return host_backend().zeros((size,)) if mailbox is None else mailbox
-
-
-def describe_placements(placements: Sequence[Placement]) -> list[str]:
-    """One line for each kind of worker, then one for each thing that the user should know."""
-    kinds = Counter(
-        (each.description, each.device, each.precision, each.threads) for each in placements
-    )
-    lines = [
-        f"{count} x {device} ({description}; {precision}; {threads} thread{'s' * (threads > 1)})"
-        for (description, device, precision, threads), count in kinds.items()
-    ]
-    notices = list(dict.fromkeys(notice for each in placements for notice in each.notices))
-    gpu_users = defaultdict(list)
-    for each in placements:
-        if each.hardware_id:
-            gpu_users[each.host, each.hardware_id].append(str(each.rank))
-    for (host, gpu), ranks in gpu_users.items():
-        if len(ranks) > 1:
-            notices.append(f"Ranks {some(ranks)} share one GPU, at {gpu} on {host}.")
-    return lines + [f"Note: {notice}" for notice in notices]
+    return host_backend().zeros((job.layout.size,)) if mailbox is None else mailbox

@@ -10,31 +10,48 @@ from typing import Any, ClassVar
 import numpy as np
 
 from hpcdl.backends.base import Backend, HostArray
-from hpcdl.checkpoint.model import Design
-from hpcdl.data.batchers import Batch
-from hpcdl.data.batchers.base import as_rows
+from hpcdl.checkpoint.model import ModelSpec
+from hpcdl.data.batchers import Batch, as_rows
 from hpcdl.data.dataset import Dataset
 from hpcdl.nn.layers.base import Capacity
 from hpcdl.nn.network import Network
-from hpcdl.training.inlet import Inlet
+from hpcdl.training.native import architecture_of
 
 MOST_ROWS, MOST_LAYER_FLOATS = 256, 1 << 22
 
 
-class Scorer(ABC):
+class HostInputs:
+    """For a batch whose inputs the host has made."""
+
+    def __init__(self, network: Network) -> None:
+        self._network = network
+        self._inputs = network.ops.mirror(network.inputs)
+        self._control = network.ops.mirror(network.control)
+
+    def send(self, batch: Batch) -> int:
+        """Queues the copies, and returns how many rows the network should take."""
+        self._control.wait()  # it is uploaded last, so the inputs' memory is free as well
+        self._inputs.host[: len(batch.x)] = batch.x
+        self._inputs.upload(len(batch.x))
+        batch.write_control(self._control.host)
+        self._control.upload()
+        return self._network.padded_rows(len(batch.x))
+
+
+class Evaluator(ABC):
     """Fill `network.state` first. `longest` is the most rows that an item will have."""
 
     items_per_piece: ClassVar[int]  # the unit of a scoring lease
 
-    def __init__(self, design: Design, ops: Backend, longest: int) -> None:
-        self.task, self._scaling = design.task(), design.input_scaling
-        self._architecture = design.architecture()
-        lanes, steps = self._shape(design, longest)
+    def __init__(self, spec: ModelSpec, ops: Backend, longest: int) -> None:
+        self.task, self._scaling = spec.task(), spec.input_scaling
+        self._architecture = architecture_of(spec)
+        lanes, steps = self._shape(spec, longest)
         self.network = Network(self._architecture, ops, Capacity(lanes, steps, trainable=False))
-        self._inlet, self._outputs = Inlet(self.network), ops.mirror(self.network.outputs)
+        self._inputs, self._outputs = HostInputs(self.network), ops.mirror(self.network.outputs)
 
     @abstractmethod
-    def _shape(self, design: Design, longest: int) -> tuple[int, int]: ...
+    def _shape(self, spec: ModelSpec, longest: int) -> tuple[int, int]: ...
 
     @abstractmethod
     def outputs(self, dataset: Dataset, start: int, stop: int) -> Any:
@@ -49,7 +66,7 @@ class Scorer(ABC):
         return self.task.tally(*results), [] if start else self.task.examples(*results)
 
     def _run(self, batch: Batch) -> HostArray:
-        rows = self._inlet.send(batch)
+        rows = self._inputs.send(batch)
         result = self.network.forward(self.network.input_pass(rows, training=False))
         return self._outputs.read()[: result.rows]
 
@@ -65,10 +82,10 @@ class Scorer(ABC):
         return [outputs[index::width][: steps[index]].copy() for index in range(len(lanes))]
 
 
-class SampleScorer(Scorer):
+class SampleEvaluator(Evaluator):
     items_per_piece = 1024
 
-    def _shape(self, design: Design, longest: int) -> tuple[int, int]:
+    def _shape(self, spec: ModelSpec, longest: int) -> tuple[int, int]:
         widest = max(math.prod(layer.output_shape) for layer in self._architecture.chain.walk())
         return min(max(MOST_LAYER_FLOATS // widest, 1), MOST_ROWS), 1
 
@@ -81,13 +98,13 @@ class SampleScorer(Scorer):
         return np.concatenate([self._run(Batch(x)).copy() for x in inputs])
 
 
-class RecordingScorer(Scorer):
+class RecordingEvaluator(Evaluator):
     """A recording to a lane, from its first step to its last, with the state carried along."""
 
     items_per_piece = 4
 
-    def _shape(self, design: Design, longest: int) -> tuple[int, int]:
-        return self.items_per_piece, design.window
+    def _shape(self, spec: ModelSpec, longest: int) -> tuple[int, int]:
+        return self.items_per_piece, spec.window
 
     def outputs(self, dataset: Dataset, start: int, stop: int) -> HostArray:
         steps = self.network.capacity.steps
@@ -107,10 +124,10 @@ class RecordingScorer(Scorer):
         return self._scaling.for_recording(dataset.sequences[item]).apply(dataset.inputs(rows))
 
 
-class UtteranceScorer(Scorer):
+class UtteranceEvaluator(Evaluator):
     items_per_piece = 64
 
-    def _shape(self, design: Design, longest: int) -> tuple[int, int]:
+    def _shape(self, spec: ModelSpec, longest: int) -> tuple[int, int]:
         return 16, longest
 
     def outputs(self, dataset: Dataset, start: int, stop: int) -> list[HostArray]:
@@ -123,8 +140,8 @@ class UtteranceScorer(Scorer):
         return [outputs[place] for place in np.argsort(order)]
 
 
-SCORERS: dict[str, type[Scorer]] = {
-    "samples": SampleScorer,
-    "recordings": RecordingScorer,
-    "utterances": UtteranceScorer,
+EVALUATORS: dict[str, type[Evaluator]] = {
+    "samples": SampleEvaluator,
+    "recordings": RecordingEvaluator,
+    "utterances": UtteranceEvaluator,
 }

@@ -1,23 +1,29 @@
 """What the user asks for, and the job that every rank is sent once that has been checked."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Protocol, Self, TypeAlias
 
 import numpy as np
 
 from hpcdl.backends import host_backend
-from hpcdl.backends.base import HostArray
-from hpcdl.checkpoint.model import Design
-from hpcdl.config import Config, ConfigSource
+from hpcdl.backends.base import Backend, HostArray
+from hpcdl.checkpoint.model import ModelSpec
+from hpcdl.checkpoint.restore import identity
+from hpcdl.config import Config, ConfigSource, Precision
 from hpcdl.data.dataset import Dataset
 from hpcdl.data.manifest import Schema
 from hpcdl.data.plans import Plan, plan_for
 from hpcdl.easgd.centre import elastic_strength
-from hpcdl.easgd.compression import WIRES, Full
+from hpcdl.easgd.compression import CODECS, Float32Codec
 from hpcdl.easgd.messages import Split
-from hpcdl.easgd.scaling_rules import Pace, pace_for
+from hpcdl.easgd.scaling_rules import ScaledSettings, scale_settings, shortage
+from hpcdl.easgd.worker import Learner
+from hpcdl.monitor.utilization import Placement, describe_placements
+from hpcdl.state import StateLayout
+from hpcdl.text import printable
 
 
 @dataclass(frozen=True)
@@ -76,7 +82,10 @@ class Part:
 @dataclass(frozen=True)
 class Job:
     config: Config  # with every default filled in
-    design: Design
+    spec: ModelSpec
+    layout: StateLayout
+    model_table: list[str]
+    flops_per_sample: float
     train: Part
     scored: dict[Split, Part]
     row_bytes: int
@@ -93,22 +102,75 @@ class Job:
         """The rank that this one pushes to."""
         return next((leader for leader, team in self.teams.items() if rank in team), 0)
 
-    def wire(self, hub: int = 0) -> Full:
+    def codec(self, hub: int = 0) -> Float32Codec:
         """Narrowing is for the network, and so not for a leader's team or a lone worker."""
         narrows = hub == 0 and len(self.workers) > 1
-        form = WIRES[self.config.easgd.wire] if narrows else Full
-        architecture = self.design.architecture()
-        return form(host_backend(), architecture.state_size, architecture.parameter_size)
+        kind = CODECS[self.config.easgd.wire] if narrows else Float32Codec
+        return kind(host_backend(), self.layout.size, self.layout.parameter_size)
 
-    def flops_per_sample(self) -> float:
-        """Of the products in training. An utterance counts as one of the mean length."""
-        is_spoken = self.design.schema.kind == "utterances"
-        steps = round(self.train.lengths.mean()) if is_spoken else 1
-        return self.design.architecture().chain.training_flops(steps, with_dx=False)
+    def identity(self) -> dict[str, Any]:
+        valid = self.scored.get("valid")
+        return identity(self.config, self.train.fingerprint, valid.fingerprint if valid else None)
 
-    def pace(self) -> Pace:
-        batches, task = self.plan().spans(0)[-1].stop, self.design.schema.task
-        return pace_for(self.config, len(self.workers), batches, regresses=task == "regress")
+    def scaled_settings(self) -> ScaledSettings:
+        batches, task = self.plan().spans(0)[-1].stop, self.spec.schema.task
+        return scale_settings(self.config, len(self.workers), batches, regresses=task == "regress")
 
     def plan(self) -> Plan:
         return plan_for(self.config, self.train.items, self.train.lengths, self.row_bytes)
+
+    def facts(self) -> dict[str, Any]:
+        """For the start event."""
+        parts = {"train": self.train, **self.scored}
+        return self.scaled_settings()._asdict() | {
+            "datasets": {name: part.path for name, part in parts.items()},
+            "samples": {name: part.samples for name, part in parts.items()},
+            "alpha": self.alpha,
+            "tester": self.tester,
+            "teams": {str(leader): team for leader, team in self.teams.items()},
+        }
+
+    def describe(self, placements: Sequence[Placement]) -> list[str]:
+        """The run's first lines."""
+        config, scaled, sizes = self.config, self.scaled_settings(), self.facts()["samples"]
+        rate = f"rate {scaled.lr:.3g}, warm-up {scaled.warmup:.3g} of the run"
+        if (scaled.lr, scaled.warmup) != (config.optimizer.lr, config.schedule.warmup):
+            rate += f", scaled up since schedule.tuned_for is {config.schedule.tuned_for}"
+        notices = filter(None, [*self.notices, shortage(scaled, len(self.workers))])
+        return [
+            *self.model_table,
+            "",
+            "samples: " + ", ".join(f"{name} {count:,}" for name, count in sizes.items()),
+            self._workers_line(scaled) + (f"; rank {self.tester} tests" if self.tester else ""),
+            rate,
+            *describe_placements(placements),
+            *(printable(f"Note: {notice}") for notice in notices),
+        ]
+
+    def _workers_line(self, scaled: ScaledSettings) -> str:
+        easgd, leaders = self.config.easgd, len(self.teams)
+        if len(self.workers) == 1:
+            return "1 worker, which the centre copies"
+        facts = [
+            f"{len(self.workers)} workers"
+            + f" under {leaders} leader{'s' * (leaders > 1)}" * bool(leaders),
+            f"{easgd.mode} EASGD",
+            f"tau {scaled.tau}" + f" to {scaled.longest_tau}" * (scaled.longest_tau > scaled.tau),
+            f"alpha {self.alpha:.3g}",
+            {True: "overlapped", None: "overlapped if they wait", False: ""}[scaled.overlap],
+            f"in {easgd.wire}" * (easgd.wire != "float32"),
+        ]
+        return ", ".join(filter(None, facts))
+
+
+class JobLearner(Learner, Protocol):
+    precision: Precision
+
+    def private_state(self) -> dict[str, HostArray]:
+        """What a worker has beyond the centre. One process needs it to resume bit for bit."""
+
+    def restore_private_state(self, state: dict[str, HostArray]) -> None: ...
+
+
+# Called on each worker with its device, whether it trains or only scores, and what closes it.
+LearnerFactory: TypeAlias = Callable[[Job, Backend, bool, ExitStack], JobLearner]

@@ -1,37 +1,46 @@
-"""Rank 0's loop: receive, call the server, act."""
+"""Rank 0's run: receive, call the server and act, until the models can be saved."""
 
 import time
 from collections.abc import Sequence
 from contextlib import closing, nullcontext, suppress
+from pathlib import Path
 from typing import Any, Protocol
 
 from hpcdl.backends.base import HostArray
-from hpcdl.checkpoint.restore import Origin
-from hpcdl.checkpoint.run_dir import RunFolder
-from hpcdl.checkpoint.saver import Checkpointer
-from hpcdl.easgd.actions import Action, Broadcast, Send
-from hpcdl.easgd.centre import Centre
+from hpcdl.checkpoint.format import Checkpoint, as_model
+from hpcdl.checkpoint.saver import Saver
+from hpcdl.easgd.centre import Centre, Elastic
 from hpcdl.easgd.ledger import Ledger
-from hpcdl.easgd.membership import Roll
-from hpcdl.easgd.messages import Failed, Incoming, Order
-from hpcdl.easgd.scheduler import Dealer
+from hpcdl.easgd.membership import Membership
+from hpcdl.easgd.messages import (
+    Action,
+    Broadcast,
+    CentreSnapshot,
+    Evaluated,
+    Failed,
+    Incoming,
+    Order,
+    Send,
+)
+from hpcdl.easgd.scheduler import Scheduler
 from hpcdl.easgd.scoring import Scoring
 from hpcdl.easgd.server import Server
 from hpcdl.errors import HpcdlError, Interrupted
-from hpcdl.monitor.console import Display
-from hpcdl.monitor.logger import Reporter
+from hpcdl.monitor.console import Console
+from hpcdl.monitor.logger import Logger
 from hpcdl.monitor.trace import Trace
+from hpcdl.monitor.utilization import Placement
 from hpcdl.mpi.waiting import Stopwatch, Unreachable
-from hpcdl.training.alarm import Alarm
-from hpcdl.training.devices import Placement
-from hpcdl.training.evaluator import SCORERS
+from hpcdl.training.evaluator import EVALUATORS
 from hpcdl.training.job import Job
+from hpcdl.training.preemption import Preemption
+from hpcdl.training.setup import StartingPoint
 
 TICK_SECONDS = 0.1
 DRAIN_SECONDS = 20.0  # well within the warning that a Slurm job gets
 
 
-class Crew(Protocol):
+class Transport(Protocol):
     """The server's way to its workers."""
 
     def send(self, rank: int, order: Order, payload: HostArray | None) -> None: ...
@@ -50,19 +59,20 @@ class Crew(Protocol):
         """What a checkpoint should keep of the workers: nothing, unless this is one process."""
 
 
-def new_server(job: Job, origin: Origin) -> Server:
-    config, task, pace, progress = job.config, job.design.task(), job.pace(), origin.progress
+def new_server(job: Job, start: StartingPoint) -> Server:
+    config, task, scaled, codec = job.config, job.spec.task(), job.scaled_settings(), job.codec()
+    progress = start.checkpoint.progress if start.checkpoint else None
     metric, easgd = str(config.validation.metric), config.easgd
     ledger = Ledger(
-        job.plan(), config.train.epochs, pace.tau, progress.ledger if progress else None
+        job.plan(), config.train.epochs, scaled.tau, progress.ledger if progress else None
     )
-    roll = Roll(job.workers, job.tester, config.faults.silent_seconds, job.teams)
+    membership = Membership(job.workers, job.tester, config.faults.silent_seconds, job.teams)
     server = Server(
-        Centre(origin.state, job.wire(), roll.live_members, job.alpha),
-        Dealer(ledger, roll, pace.overlap, easgd.local_exchanges, pace.longest_tau),
+        Centre(start.state, codec, membership.live_members, Elastic(codec, job.alpha)),
+        Scheduler(ledger, membership, scaled.overlap, easgd.local_exchanges, scaled.longest_tau),
         Scoring(
             sizes={split: part.items for split, part in job.scored.items()},
-            piece=SCORERS[job.design.schema.kind].items_per_piece,
+            piece=EVALUATORS[job.spec.schema.kind].items_per_piece,
             to_metrics=task.metrics,
             merit=lambda metrics: task.criteria[metric] * metrics[metric],
             patience=config.validation.patience,
@@ -78,103 +88,97 @@ def new_server(job: Job, origin: Origin) -> Server:
 def serve(
     server: Server,
     job: Job,
-    crew: Crew,
+    transport: Transport,
     placements: Sequence[Placement],
-    folder: RunFolder,
+    run: Path,
     quiet: bool,
 ) -> dict[str, Any] | Failed:
     """The run's summary, or why it ended early. The workers are left waiting."""
-    with closing(folder), Display(quiet) as display:
-        reporter = Reporter(job, placements, folder, display)
-        trace = Trace(folder.path, placements, reporter.say) if job.config.train.trace else None
-        checkpointer = Checkpointer(
-            job, folder, server.progress, crew.private_state, reporter.say, trace
-        )
+    with Console(quiet) as console:
+        settings = job.config.train
+        logger = Logger(run, console, settings, placements, job.workers, job.flops_per_sample)
+        trace = Trace(run, placements, logger.say) if settings.trace else None
+        with closing(logger):
+            return _Loop(server, job, transport, run, logger, trace).run(placements)
+
+
+class _Loop:
+    def __init__(
+        self,
+        server: Server,
+        job: Job,
+        transport: Transport,
+        run: Path,
+        logger: Logger,
+        trace: Trace | None,
+    ) -> None:
+        self._server, self._job, self._transport = server, job, transport
+        self._logger, self._trace, settings = logger, trace, job.config.checkpoint
+        self._saver = Saver(run, self._checkpoint, settings.every_seconds, logger.say, trace)
+        self._preemption = Preemption(settings.deadline_seconds, settings.margin_seconds)
+        self._next_tick = self._drained_for = 0.0
+
+    def run(self, placements: Sequence[Placement]) -> dict[str, Any] | Failed:
+        server = self._server
         try:
-            reporter.start(server)
-            _Service(job, server, crew, reporter, checkpointer, trace).run()
+            self._logger.start(server, **self._job.facts())
+            self._logger.say(*self._job.describe(placements))
+            if server.scoring.best:  # the file may be from after the checkpoint
+                self._save_model("best", server.scoring.best.snapshot)
+            self._train()
         except Unreachable as error:
             server.halt(str(error))
         except BaseException as error:
             kind = Interrupted if isinstance(error, KeyboardInterrupt) else HpcdlError
-            crash = Failed(0, str(error) or type(error).__name__, kind.exit_status)
-            with suppress(HpcdlError):  # the first error is the one to show
-                reporter.end_early(server, crash)
+            self._end_early(Failed(0, str(error) or type(error).__name__, kind.exit_status))
             raise
         finally:
-            checkpointer.wait()
-            if trace:
+            self._saver.wait()
+            if self._trace:
                 with suppress(HpcdlError):  # even its warning may find the disk full
-                    trace.flush()
+                    self._trace.flush()
         ending = server.failure or _stopped(server)
         try:
             if not ending:
-                return reporter.finish(server)
-            checkpointer.save_now(with_workers=not server.failure)
+                return self._finish()
+            self._saver.save_now(with_workers=not server.failure)
         except HpcdlError as error:
             ending = server.failure or Failed(0, str(error))
-        with suppress(HpcdlError):
-            reporter.end_early(server, ending)
+        self._end_early(ending)
         return ending
 
-
-def _stopped(server: Server) -> Failed | None:
-    if server.interruption:
-        text = f"stopped by {server.interruption}, at a checkpoint. Run it again with --resume."
-    elif server.fault:
-        slow = " If it was only slow, raise faults.silent_seconds." * ("silent" in server.fault)
-        text = f"stopped at a checkpoint, as {server.fault}. Run it again with --resume.{slow}"
-    else:
-        return None
-    return Failed(0, text, Interrupted.exit_status)
-
-
-class _Service:
-    def __init__(
-        self,
-        job: Job,
-        server: Server,
-        crew: Crew,
-        reporter: Reporter,
-        checkpointer: Checkpointer,
-        trace: Trace | None,
-    ) -> None:
-        self._server, self._crew, self._trace = server, crew, trace
-        self._reporter, self._checkpointer = reporter, checkpointer
-        self._alarm, self._takes_turns = Alarm(job.config.checkpoint), job.config.train.repeatable
-        self._stopwatch, self._next_tick, self._drained_for = Stopwatch(), 0.0, 0.0
-
-    def run(self) -> None:
-        server = self._server
+    def _train(self) -> None:
+        server, self._stopwatch = self._server, Stopwatch()
         self._perform(server.start())
         while not server.done:
-            if not server.interruption and (cause := self._alarm.reason()):
-                self._checkpointer.save()  # before the drain too: SIGKILL may soon follow
+            if not server.interruption and (cause := self._preemption.reason()):
+                self._saver.save()  # before the drain too: SIGKILL may soon follow
                 server.interrupt(cause)
             elif time.monotonic() >= self._next_tick:
                 self._tick()
             else:
-                if self._checkpointer.is_due() and not server.failure:
-                    self._checkpointer.save()
+                if self._saver.is_due() and not server.failure:
+                    self._saver.save()
                 self._serve_one()
 
     def _serve_one(self) -> None:
         server, began = self._server, time.monotonic()
-        called = self._crew.wait(TICK_SECONDS, server.roll.owing[0] if self._takes_turns else None)
+        turn = server.membership.owing[0] if self._job.config.train.repeatable else None
+        called = self._transport.wait(TICK_SECONDS, turn)
         now = time.monotonic()
-        self._reporter.load.server_waited += now - began
+        self._logger.utilization.server_waited += now - began
         if called:
-            message, payload = self._crew.receive()
+            message, payload = self._transport.receive()
             with self._trace.handling(message, now) if self._trace else nullcontext():
                 self._perform(server.handle(message, payload, time.monotonic()))
-            self._reporter.heard(message)
+            self._logger.heard(message)
 
     def _tick(self) -> None:
         server, seconds = self._server, self._stopwatch.lap()
         self._next_tick = time.monotonic() + TICK_SECONDS
-        self._crew.tick()
+        self._transport.tick()
         self._perform(server.tick(seconds))
-        self._reporter.tick(server)
+        self._logger.tick(server)
         if self._trace:
             self._trace.flush()
         self._drained_for += seconds if server.interruption else 0
@@ -187,8 +191,42 @@ class _Service:
                 self._trace.note(action)
             match action:
                 case Send():
-                    self._crew.send(action.rank, action.order, action.payload)
+                    self._transport.send(action.rank, action.order, action.payload)
                 case Broadcast():
-                    self._crew.broadcast(action.order, action.payload)
+                    self._transport.broadcast(action.order, action.payload)
                 case _:
-                    self._reporter.report(action)
+                    self._logger.report(action)
+                    if isinstance(action, Evaluated) and action.is_best:
+                        self._save_model("best", action.snapshot)
+
+    def _finish(self) -> dict[str, Any]:
+        assert self._server.final
+        for name in ["final"] if self._server.scoring.best else ["final", "best"]:
+            self._save_model(name, self._server.final)
+        self._saver.wait_for_models()
+        return self._logger.finish(self._server)
+
+    def _end_early(self, ending: Failed) -> None:
+        """Keeps the centre, which is always finite, under a name that no command takes unasked."""
+        with suppress(HpcdlError):  # the first error is the one to show
+            self._logger.end_early(self._server, ending)
+            self._save_model("last", self._server.snapshot())
+            self._saver.wait_for_models()
+
+    def _save_model(self, name: str, snapshot: CentreSnapshot) -> None:
+        self._saver.save_model(name, as_model(self._job.spec, self._job.layout, snapshot))
+
+    def _checkpoint(self, with_workers: bool) -> Checkpoint:
+        job, private = self._job, self._transport.private_state() if with_workers else {}
+        return Checkpoint(job.spec, job.layout, job.identity(), self._server.progress(), private)
+
+
+def _stopped(server: Server) -> Failed | None:
+    if server.interruption:
+        text = f"stopped by {server.interruption}, at a checkpoint. Run it again with --resume."
+    elif server.fault:
+        slow = " If it was only slow, raise faults.silent_seconds." * ("silent" in server.fault)
+        text = f"stopped at a checkpoint, as {server.fault}. Run it again with --resume.{slow}"
+    else:
+        return None
+    return Failed(0, text, Interrupted.exit_status)

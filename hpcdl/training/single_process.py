@@ -5,19 +5,16 @@ from contextlib import ExitStack
 from typing import Any
 
 from hpcdl.backends.base import HostArray
-from hpcdl.checkpoint.restore import with_origin
-from hpcdl.checkpoint.run_dir import RunFolder
+from hpcdl.checkpoint.run_dir import claim_folder
 from hpcdl.easgd.messages import Failed, Gathered, Incoming, Lease, Order, Score, replies_in
 from hpcdl.easgd.worker import Worker
-from hpcdl.training.cores import allowed_cores
-from hpcdl.training.devices import place_worker
-from hpcdl.training.job import Request
-from hpcdl.training.learner import JobLearner
+from hpcdl.training.devices import allowed_cores, place_worker
+from hpcdl.training.job import JobLearner, LearnerFactory, Request
 from hpcdl.training.server_loop import new_server, serve
-from hpcdl.training.setup import prepare
+from hpcdl.training.setup import prepare, starting_point
 
 
-class _LoneWorker:
+class _LocalTransport:
     def __init__(self, worker: Worker, learner: JobLearner) -> None:
         self._worker, self._learner = worker, learner
 
@@ -47,13 +44,16 @@ class _LoneWorker:
         return Gathered(replies_in(reply)) if self._was_broadcast else reply, payload
 
 
-def run_alone(request: Request, quiet: bool) -> dict[str, Any] | Failed:
-    job, origin = with_origin(request, prepare(request, ranks=1))
+def run_alone(
+    request: Request, new_learner: LearnerFactory, quiet: bool
+) -> dict[str, Any] | Failed:
+    job, start = starting_point(request, prepare(request, ranks=1))
     with ExitStack() as cleanup:
-        worker, learner, placement = place_worker(job, 1, {1: allowed_cores()}, cleanup)
-        if origin.private_state:
-            learner.restore_private_state(origin.private_state)
-        folder = RunFolder(request.out, job.config, request.resume)
-        server = new_server(job, origin)
-        server.roll.silent_seconds = math.inf  # however slow, this worker is there
-        return serve(server, job, _LoneWorker(worker, learner), [placement], folder, quiet)
+        cores = {1: allowed_cores()}
+        worker, learner, placement = place_worker(job, new_learner, 1, cores, cleanup)
+        if start.checkpoint and start.checkpoint.private_state:
+            learner.restore_private_state(start.checkpoint.private_state)
+        cleanup.enter_context(claim_folder(request.out, job.config, request.resume))
+        server = new_server(job, start)
+        server.membership.silent_seconds = math.inf  # however slow, this worker is there
+        return serve(server, job, _LocalTransport(worker, learner), [placement], request.out, quiet)

@@ -1,22 +1,113 @@
-"""The training step."""
+"""Training with hpcdl's own layers, from a lease down to one step.
 
-from collections.abc import Callable
+`NativeLearner.train` takes a lease's batches. `Trainer.step` queues each one, and `Trainer._steps`
+is what the device then does: forward, loss, backward and update.
+"""
+
+import math
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from itertools import cycle
+from itertools import accumulate, cycle
 
 import numpy as np
+from msgspec.structs import replace as changed
 
-from hpcdl.backends.base import Backend
-from hpcdl.checkpoint.model import Design
+from hpcdl.backends import choose_precision
+from hpcdl.backends.base import Array, Backend, HostArray, Pick
+from hpcdl.checkpoint.model import ModelSpec
 from hpcdl.config import OptimizerSettings, Precision
-from hpcdl.data.batchers import Batch
-from hpcdl.data.picks import Picks
+from hpcdl.data.batchers import BATCHERS, Batch, Picks
 from hpcdl.data.scaling import Scaling
+from hpcdl.easgd.messages import Examples, Lease, Split
+from hpcdl.easgd.worker import Step
 from hpcdl.nn.layers.base import Capacity
 from hpcdl.nn.network import Network
-from hpcdl.nn.optimizer import Optimizer
-from hpcdl.training.inlet import GatheringInlet, network_rows
+from hpcdl.nn.optimizer import Optimizer, rate_factor
+from hpcdl.training.evaluator import EVALUATORS
+from hpcdl.training.job import Job
+from hpcdl.training.native import architecture_of
+
+ALIGNMENT = 64  # bytes
+UPLOADS_IN_FLIGHT = 4  # how far the host may run ahead of a GPU
+
+
+class NativeLearner:
+    """All memory is taken here, so that a job too large for its device fails at the start."""
+
+    def __init__(self, job: Job, ops: Backend, trains: bool, cleanup: ExitStack) -> None:
+        self.ops = ops
+        config, scaled = job.config, job.scaled_settings()
+        # Scores are always computed in float32, so that they do not depend on the hardware.
+        self.precision = choose_precision(config.train.precision if trains else "float32", ops)
+        self._lr, self._schedule = scaled.lr, changed(config.schedule, warmup=scaled.warmup)
+        spec, schema = job.spec, job.spec.schema
+        self._layout, self.parameter_size = job.layout, job.layout.parameter_size
+        self._scored = {s: cleanup.enter_context(p.open(schema)) for s, p in job.scored.items()}
+        if self._scored:
+            longest = max(int(part.lengths.max(initial=1)) for part in job.scored.values())
+            self._evaluator = EVALUATORS[schema.kind](spec, ops, longest)
+            self.state = self._evaluator.network.state
+        if trains:
+            plan, dataset = job.plan(), cleanup.enter_context(job.train.open(schema))
+            batcher = BATCHERS[config.batch.batcher]
+            self._batcher = batcher(
+                dataset, plan, spec.input_scaling, config.augment, gathers=False
+            )
+            cleanup.callback(self._batcher.close)
+            steps = min(scaled.longest_tau, plan.longest_span)
+            capacity = Capacity(plan.lanes, plan.steps)
+            self._trainer = Trainer(spec, config.optimizer, ops, capacity, steps, self.precision)
+            self.state = self._trainer.network.state
+
+    def train(self, lease: Lease, between_steps: Callable[[], bool]) -> Iterable[Step]:
+        sizes, rates, waits = [], [], []
+        for done, index in enumerate(range(lease.start, lease.stop)):
+            if between_steps() or not done:
+                self._trainer.network.round_parameters()
+            # Taken in mid-batch, so that neither the first rate nor the last is 0.
+            progress = lease.progress + (done + 0.5) * lease.progress_per_batch
+            rates.append(self._lr * rate_factor(self._schedule, progress))
+            asked = time.perf_counter()
+            batch = self._batcher.batch(lease.epoch, index)
+            waits.append(time.perf_counter() - asked)
+            sizes.append(batch.samples)
+            self._trainer.step(batch, rates[-1])
+        results = self._trainer.flush()
+        if lease.upcoming:
+            self._batcher.prefetch(*lease.upcoming)
+
+        def steps() -> Iterator[Step]:
+            losses, seconds = results()
+            yield from map(Step, sizes, losses, rates, waits, [seconds / len(sizes)] * len(sizes))
+
+        return steps()
+
+    def private_state(self) -> dict[str, HostArray]:
+        counters = np.array([self._trainer.optimizer.steps, *self._batcher.last_served])
+        arrays = {k: self.ops.mirror(v).read().copy() for k, v in self._private_arrays().items()}
+        return {"counters": counters, **arrays}
+
+    def restore_private_state(self, state: dict[str, HostArray]) -> None:
+        self._trainer.optimizer.steps, epoch, batch = state["counters"].tolist()
+        self._batcher.last_served = epoch, batch
+        for name, array in self._private_arrays().items():
+            self.ops.mirror(array).write(state[name])
+
+    def _private_arrays(self) -> dict[str, Array]:
+        arrays = {f"carried/{i}": each for i, each in enumerate(self._trainer.network.carried)}
+        names = [name for name, (at, _) in self._layout.tensors.items() if at < self.parameter_size]
+        for index, moment in enumerate(self._trainer.optimizer.moments):
+            arrays |= {f"moment{index}/{name}": self._layout.view(moment, name) for name in names}
+        return arrays
+
+    def load_snapshot(self, state: Array) -> None:
+        self.ops.copy(self._evaluator.network.state, state)
+
+    def score(self, split: Split, start: int, stop: int) -> tuple[HostArray, Examples]:
+        return self._evaluator.score(self._scored[split], start, stop)
 
 
 class Trainer:
@@ -27,21 +118,21 @@ class Trainer:
 
     def __init__(
         self,
-        design: Design,
+        spec: ModelSpec,
         settings: OptimizerSettings,
         ops: Backend,
         capacity: Capacity,
         most_steps: int,
         precision: Precision = "float32",
     ) -> None:
-        self._ops, self._settings, self._task = ops, settings, design.task()
-        architecture, batches = design.architecture(), min(ops.steps_per_replay, most_steps)
+        self._ops, self._settings, self._task = ops, settings, spec.task()
+        architecture, batches = architecture_of(spec), min(ops.steps_per_replay, most_steps)
         self.network = network = Network(architecture, ops, capacity, precision, batches)
         arrays = network.parameters, network.gradients, network.rounded
         self.optimizer = Optimizer(settings, ops, *arrays)
         targets = self._task.new_targets(ops, network.output_capacity)
-        scaling_size = max(design.input_scaling.mean.size, *design.schema.shape[-1:], 1)
-        self._inlet = GatheringInlet(network, scaling_size, [self.optimizer.scalars, *targets])
+        scaling_size = max(spec.input_scaling.mean.size, *spec.schema.shape[-1:], 1)
+        self._queue = InputQueue(network, scaling_size, [self.optimizer.scalars, *targets])
         self._in_order = Picks.of(np.empty(0), np.arange(capacity.rows), [Scaling.identity()])
         self._most_losses = len(targets[-1])
         self._losses = ops.zeros((batches, self._most_losses))
@@ -56,21 +147,21 @@ class Trainer:
             self._add_replay(network.capacity.rows, 1)
 
     def step(self, batch: Batch, rate: float) -> None:
-        picks, rows = batch.x, network_rows(self.network, batch)
+        picks, rows = batch.x, self.network.padded_rows(len(batch.x))
         if not isinstance(picks, Picks):
             pool = np.ascontiguousarray(picks, np.float32).view()  # a view counts as a new pool
             picks = replace(self._in_order, pool=pool, table=self._in_order.table[: len(pool)])
-        if not self._inlet.admits(picks, rows):
+        if not self._queue.admits(picks, rows):
             self._launch()
-        scalars, *targets = self._inlet.add(batch, picks, rows)
+        scalars, *targets = self._queue.add(batch, picks, rows)
         scalars[:] = self.optimizer.next_scalars(rate)
         self._task.encode(batch, targets)
-        if self._inlet.count == self._inlet.batches:
+        if self._queue.count == self._queue.batches:
             self._launch()
 
     def flush(self) -> Callable[[], tuple[list[float], float]]:
         """Queues all steps so far. The function waits, and gives their losses and a GPU's time."""
-        if self._inlet.count:
+        if self._queue.count:
             self._launch()
         mirror, counts, self._loss_counts = next(self._history_mirrors), self._loss_counts, []
         seconds = self._ops.replay_seconds()
@@ -88,10 +179,10 @@ class Trainer:
         return self.flush()()[0]
 
     def _launch(self) -> None:
-        rows, count, done = self._inlet.rows, self._inlet.count, len(self._loss_counts)
+        rows, count, done = self._queue.rows, self._queue.count, len(self._loss_counts)
         if (rows, count) not in self._replays and self._ops.device == "cuda":
             self._add_replay(rows, count)
-        self._inlet.send()
+        self._queue.send()
         self._replays.get((rows, count), partial(self._steps, rows, count))()
         self._ops.copy(self._history[done : done + count], self._losses[:count])
         self._loss_counts += [min(rows, self._most_losses)] * count
@@ -103,7 +194,7 @@ class Trainer:
         network = self.network
         # The deltas are of the batch's mean loss, and the limit is on one sample's.
         limit = self._settings.clip_delta / min(rows, self._most_losses)
-        for index, (control, scalars, *targets) in enumerate(self._inlet.slots[:count]):
+        for index, (control, scalars, *targets) in enumerate(self._queue.slots[:count]):
             batch = network.input_pass(rows, True, limit, control)
             result = network.forward(batch, index)
             outputs, delta = network.outputs[: result.rows], network.output_delta[: result.rows]
@@ -111,3 +202,74 @@ class Trainer:
             self._task.loss(self._ops, outputs, result, targets, losses, delta)
             network.backward(batch, index)
             self.optimizer.step(scalars)
+
+
+class InputQueue:
+    """For a few batches of one pool and size, whose inputs the device makes.
+
+    All that they need goes up in one copy: their picks and, for each, the network's control and
+    an array like each of `extras`. `slots` has those on the device.
+    """
+
+    def __init__(self, network: Network, scaling_size: int, extras: Sequence[Array]) -> None:
+        self._network, self._ops = network, network.ops
+        self.batches = len(network.inputs) // network.capacity.rows
+        self._scalings = network.capacity.lanes if network.is_sequences else 1  # in a batch
+        self._layout = [
+            ((len(network.inputs), len(Pick)), np.dtype(np.int32)),
+            *[((self.batches * self._scalings * scaling_size,), np.dtype(np.float32))] * 2,
+            *[(each.shape, each.dtype) for each in (network.control, *extras)] * self.batches,
+        ]
+        self._sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in self._layout]
+        self._starts = [0, *accumulate(size + -size % ALIGNMENT for size in self._sizes)]
+        buffer = self._ops.zeros((self._starts[-1],), np.uint8)
+        self._on_device, self.slots = self._views(buffer)
+        mirrors = (self._ops.mirror(buffer) for _ in range(UPLOADS_IN_FLIGHT))
+        self._stagings = cycle([(each, *self._views(each.host)) for each in mirrors])
+        self._stored: HostArray | None = None
+        self.count = self.rows = 0  # of the batches that wait for `send`
+
+    def _views(self, buffer: Array) -> tuple[list[Array], list[list[Array]]]:
+        views = [
+            buffer[start : start + size].view(dtype).reshape(*shape)
+            for start, size, (shape, dtype) in zip(
+                self._starts, self._sizes, self._layout, strict=False
+            )
+        ]
+        width = (len(views) - 3) // self.batches
+        return views[:3], [views[first : first + width] for first in range(3, len(views), width)]
+
+    def admits(self, picks: Picks, rows: int) -> bool:
+        return not self.count or (rows == self.rows and picks.pool is self._stored)
+
+    def add(self, batch: Batch, picks: Picks, rows: int) -> list[HostArray]:
+        """Returns the batch's `extras`, for the caller to fill."""
+        if not self.count:
+            self._mirror, self._on_host, self._host_slots = next(self._stagings)
+            self._mirror.wait()
+        if picks.pool is not self._stored:
+            self._stored, self._pool = picks.pool, self._ops.load_pool(picks.pool)
+        self.rows, self._period, self._clip = rows, picks.mean.shape[1], picks.clip
+        table, mean, deviation = self._shaped(self._on_host)
+        own, first = table[self.count * rows :][:rows], self.count * self._scalings
+        own[: len(picks)], own[len(picks) :] = picks.table, (-1, *[0] * (len(Pick) - 1))
+        own[:, Pick.SCALING] += first
+        mean[first : first + len(picks.mean)] = picks.mean
+        deviation[first : first + len(picks.mean)] = picks.deviation
+        control, *extras = self._host_slots[self.count]
+        batch.write_control(control)
+        self.count += 1
+        return extras
+
+    def send(self) -> None:
+        """Queues the copy, and the op that fills the network's inputs."""
+        self._mirror.upload()
+        (table, mean, deviation), rows = self._shaped(self._on_device), self.count * self.rows
+        inputs = self._network.inputs[:rows]
+        self._ops.gather(self._pool, table[:rows], mean, deviation, self._clip, inputs)
+        self.count = 0
+
+    def _shaped(self, arrays: list[Array]) -> list[Array]:
+        table, *scaling = arrays
+        shape = self.batches * self._scalings, self._period
+        return [table, *(each[: math.prod(shape)].reshape(*shape) for each in scaling)]

@@ -1,4 +1,4 @@
-"""The server's way to its workers over MPI."""
+"""The server's end: it sends orders to workers and leaders, and takes their replies in turn."""
 
 import time
 from collections.abc import Iterator
@@ -30,7 +30,7 @@ class Crashed(Message, frozen=True):
     summary: str
 
 
-class Ranks:
+class MpiTransport:
     def __init__(self, world: World, tree: Tree | None, floats: int) -> None:
         assert tree
         self._world, self._tree = world, tree

@@ -1,108 +1,203 @@
-"""The loops of the other ranks: receive, call the worker or the leader, send."""
+"""The other ranks' end: it takes orders, hands them to a worker or a leader, and sends replies."""
 
-from abc import ABC, abstractmethod
-from contextlib import closing
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from queue import SimpleQueue
+from typing import TypeAlias
 
 import numpy as np
 
 from hpcdl.backends.base import HostArray
-from hpcdl.easgd.actions import Answer, Send
 from hpcdl.easgd.leader import Leader
-from hpcdl.easgd.messages import Failed, Lease, Order, Reply, Stop
+from hpcdl.easgd.messages import Answer, Failed, Lease, Order, Pull, Reply, Send, Start, Stop
 from hpcdl.easgd.worker import Worker
 from hpcdl.mpi.link import Link, TransportError, next_caller
 from hpcdl.mpi.tree import Tree
 from hpcdl.mpi.waiting import Unreachable
 from hpcdl.mpi.world import World
-from hpcdl.transport.courier import Courier
 from hpcdl.transport.serialization import pack, unpack
 
+_Received: TypeAlias = tuple[Order, HostArray | None]
 
-class Follower(ABC):
+
+class _Client:
     def __init__(self, world: World, tree: Tree | None) -> None:
         self._world, self._tree, self._server = world, tree, world.link(0)
+        self._dead: set[int] = set()
+        self._is_stopped = False
+        self.failure: Failed | None = None  # the run's, once the server has stopped this rank
 
-    def run(self) -> Failed | None:
-        """Until the server dismisses this rank. Returns the run's failure, if there was one."""
-        while True:
-            try:
-                if stop := self._take_one():
-                    self._server.send(b"")
-                    return stop.failure
-            except TransportError as error:  # under ULFM
-                dead = self._world.dead_ranks()
-                if not dead or 0 in dead:
-                    raise Unreachable("the server died") from error
-                self._tree = None  # the server no longer uses one that has a gap
-                self._note_deaths(dead)
+    def _stop(self, order: Stop) -> None:
+        self._server.send(b"")
+        self._is_stopped, self.failure = True, order.failure
 
-    @abstractmethod
-    def _take_one(self) -> Stop | None: ...
-
-    def _note_deaths(self, dead: set[int]) -> None:  # noqa: B027
-        pass
+    @contextmanager
+    def _surviving_deaths(self) -> Iterator[None]:
+        try:
+            yield
+        except TransportError as error:  # under ULFM
+            self._dead = self._world.dead_ranks()
+            if not self._dead or 0 in self._dead:
+                raise Unreachable("the server died") from error
+            self._tree = None  # the server no longer uses one that has a gap
 
     def _calling_parent(self) -> Link | None:
         parent = self._tree and self._tree.parent
         return parent if parent and parent.has_header() else None
 
 
-class WorkerRank(Follower):
-    """Leases and pulls come from its hub, broadcasts down the tree, and the rest from rank 0."""
+class WorkerClient(_Client):
+    """Iterating gives each lease to train on. The exchanges, and all else, happen in between.
+
+    Leases and pulls come from its hub, which is the server or its leader. Broadcasts come down the
+    tree, and the rest from rank 0.
+    """
 
     def __init__(
         self, world: World, tree: Tree | None, worker: Worker, hub: int, repeatable: bool
     ) -> None:
         super().__init__(world, tree)
-        self._worker = worker
-        self._courier = Courier(
-            world.link(hub) if hub else self._server, worker.inbox, world.allows_threads
-        )
+        self.worker, self._hub = worker, world.link(hub) if hub else self._server
+        self._links = list(dict.fromkeys([self._hub, self._server]))
+        self._uplink = Uplink(self._hub, worker.inbox, world.allows_threads)
         if not repeatable:
-            worker.poll = self._courier.early_pull
-            worker.send = self._courier.send if worker.is_on_gpu else None
-        self._links = list(dict.fromkeys([self._courier.hub, self._server]))
+            worker.poll = self._early_pull
+            worker.send = self._send if worker.is_on_gpu else None
 
-    def run(self) -> Failed | None:
-        with closing(self._courier):
-            return super().run()
+    def __iter__(self) -> Iterator[Lease]:
+        while not self._is_stopped:
+            with self._surviving_deaths():
+                caller = self._next_caller()
+                order, payload = self._receive(caller)
+                if isinstance(order, Stop):
+                    return self._stop(order)
+                if lease := self.worker.receive(order, payload):
+                    yield lease
+                if answer := self.worker.answer():
+                    self._reply(caller, answer)
 
-    def _take_one(self) -> Stop | None:
-        worker, courier, tree = self._worker, self._courier, self._tree
+    def close(self) -> None:
+        """Waits for the exchange that is under way."""
+        self._uplink.close()
+
+    def _next_caller(self) -> Link:
+        worker, uplink = self.worker, self._uplink
         # The GPU can go on to the next lease while the push for the last one is copied off it.
         if worker.is_downloading:
-            self._server.wait_until(lambda: not worker.is_downloading or courier.has_come(Lease))
-        if not (worker.is_downloading and courier.has_come(Lease)):
+            self._server.wait_until(lambda: not worker.is_downloading or uplink.has_come(Lease))
+        if not (worker.is_downloading and uplink.has_come(Lease)):
             worker.send_push()
-        hub_is_next = worker.awaits_pull or courier.holds_order
-        caller = self._links[0] if hub_is_next else self._server.wait_until(self._caller)
-        if tree and caller is tree.parent:
-            answer = worker.handle(unpack(tree.relay(worker.inbox), Order), worker.inbox)
-            assert answer
-            tree.gather(pack(answer.reply), answer.payload, total=worker.inbox)
-            return None
-        if caller is courier.hub:
-            order, payload = courier.receive()
-        else:
-            header, payload = caller.receive(worker.inbox)
-            order = unpack(header, Order)
-        if isinstance(order, Stop):
-            return order
-        if answer := worker.handle(order, payload):
-            courier.send(answer) if caller is courier.hub else caller.send(pack(answer.reply))
-        return None
-
-    def _caller(self) -> Link | None:
-        return (
-            next((link for link in self._links if link.has_header()), None)
-            or self._calling_parent()
+        links = [link for link in self._links if link.rank not in self._dead]
+        if worker.awaits_pull or uplink.holds_order:
+            return links[0]
+        return self._server.wait_until(
+            lambda: next(filter(Link.has_header, links), None) or self._calling_parent()
         )
 
-    def _note_deaths(self, dead: set[int]) -> None:
-        self._links = [link for link in self._links if link.rank not in dead]
+    def _receive(self, caller: Link) -> _Received:
+        inbox = self.worker.inbox
+        if caller is self._hub:
+            return self._uplink.receive()
+        if self._tree and caller is self._tree.parent:
+            return unpack(self._tree.relay(inbox), Order), inbox
+        header, payload = caller.receive(inbox)
+        return unpack(header, Order), payload
+
+    def _reply(self, caller: Link, answer: Answer) -> None:
+        if caller is self._hub:
+            self._uplink.send(answer)
+        elif self._tree and caller is self._tree.parent:
+            self._tree.gather(pack(answer.reply), answer.payload, total=self.worker.inbox)
+        else:
+            caller.send(pack(answer.reply))
+
+    def _send(self, answer: Answer) -> None:
+        with self._surviving_deaths():
+            self._uplink.send(answer)
+
+    def _early_pull(self) -> _Received | None:
+        with self._surviving_deaths():
+            return self._uplink.receive() if self._uplink.has_come(Pull) else None
+        return None
 
 
-class LeaderRank(Follower):
+class Uplink:
+    """A worker's link to its hub. A thread sends the push while the worker trains on.
+
+    MPI moves a large message only while its rank is inside MPI. From the push until its answer
+    only that thread calls MPI, and so it passes on the orders too. A push in a mailbox needs none.
+    """
+
+    def __init__(self, hub: Link, inbox: HostArray, allows_threads: bool) -> None:
+        self._hub, self._inbox = hub, inbox
+        self._thread = ThreadPoolExecutor(1, "hpcdl-push") if allows_threads else None
+        self._orders: SimpleQueue[_Received | Exception] = SimpleQueue()
+        self._peeked: _Received | Exception | None = None
+        self._is_away = False
+
+    def send(self, answer: Answer) -> None:
+        if (payload := self._hub.offer(pack(answer.reply), answer.payload)) is not None:
+            self._is_away = True
+            self._thread.submit(self._carry, payload) if self._thread else self._carry(payload)
+
+    def receive(self) -> _Received:
+        """The hub's next order."""
+        item, self._peeked = self._peeked or self._next(), None
+        if isinstance(item, Exception):
+            raise item
+        return item
+
+    @property
+    def holds_order(self) -> bool:
+        """One that has come, and that the link therefore no longer shows."""
+        return self._peeked is not None
+
+    def has_come(self, kind: type[Order]) -> bool:
+        """Whether the next order is here, and of that kind."""
+        if not self._peeked and (self._orders.qsize() if self._is_away else self._hub.has_header()):
+            self._peeked = self._next()
+        return isinstance(self._peeked, tuple) and isinstance(self._peeked[0], kind)
+
+    def close(self) -> None:
+        if self._thread:
+            self._thread.shutdown()
+
+    def _next(self) -> _Received | Exception:
+        if not self._is_away:
+            return self._from_hub()
+        item = self._orders.get()
+        self._is_away = not (isinstance(item, Exception) or _ends_exchange(item[0]))
+        return item
+
+    def _carry(self, payload: HostArray) -> None:
+        def is_granted() -> bool:
+            while self._hub.has_header():
+                self._pass_on()
+            return self._hub.take_grant()
+
+        try:
+            self._hub.wait_until(is_granted)
+            self._hub.deliver(payload)
+            while not _ends_exchange(self._pass_on()):
+                pass
+        except Exception as error:
+            self._orders.put(error)
+
+    def _pass_on(self) -> Order:
+        self._orders.put(item := self._from_hub())
+        return item[0]
+
+    def _from_hub(self) -> _Received:
+        header, payload = self._hub.receive(self._inbox)
+        return unpack(header, Order), payload
+
+
+def _ends_exchange(order: Order) -> bool:
+    return isinstance(order, Pull | Start)
+
+
+class LeaderClient(_Client):
     """Its push waits for the server's grant without holding up the team."""
 
     def __init__(self, world: World, tree: Tree | None, leader: Leader) -> None:
@@ -111,19 +206,24 @@ class LeaderRank(Follower):
         self._offered: HostArray | None = None
         self._unperformed: list[Send | Answer] = []
 
-    def _take_one(self) -> Stop | None:
+    def run(self) -> None:
+        while not self._is_stopped:
+            with self._surviving_deaths():
+                self._take_order()
+
+    def _take_order(self) -> None:
         self._perform()
         tree, caller = self._tree, self._server.wait_until(self._caller)
         if tree and caller is tree.parent:
             self._leader.handle(unpack(tree.relay(self._inbox), Order), self._inbox)
             tree.gather(b"", None)
-            return None
+            return
         header, payload = caller.receive(self._inbox)
         message: Order | Reply = unpack(header, Order | Reply)
         if isinstance(message, Stop):
-            return message
-        self._unperformed = self._leader.handle(message, payload)
-        return None
+            self._stop(message)
+        else:
+            self._unperformed = self._leader.handle(message, payload)
 
     def _perform(self) -> None:
         """If one fails, as its rank has died, the rest are left for the next call."""

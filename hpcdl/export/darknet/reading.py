@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from msgspec.structs import replace as changed
 
-from hpcdl.checkpoint.model import Design, save_model
+from hpcdl.checkpoint.model import ModelSpec, save_model
 from hpcdl.checkpoint.run_dir import model_path
 from hpcdl.config import Config, SettingError, to_toml
 from hpcdl.data.manifest import Schema, read_manifest
@@ -18,6 +18,7 @@ from hpcdl.export.darknet.sections import image_of, input_shape, layer_tables
 from hpcdl.export.darknet.weights import read_weights
 from hpcdl.files import refuse_occupied, written_whole
 from hpcdl.monitor.records import CONFIG
+from hpcdl.training.native import architecture_of
 
 MOST_OUTPUTS = 1 << 20
 
@@ -35,18 +36,18 @@ def import_darknet(
     refuse_occupied(out)
     if not names and cfg.name and (beside := cfg.with_suffix(".names")).is_file():
         names = beside
-    design = read_design(cfg, names, like, divisor)
-    lines, model = design.architecture().describe(), None
+    spec = read_design(cfg, names, like, divisor)
+    lines, model = architecture_of(spec).describe(), None
     if weights:
-        model, held = read_weights(weights, design, partial)
-        lines.append(f"Inputs are divided by {design.input_scaling.deviation[0]:g}.")
-        if design.schema.task == "classify":
+        model, held = read_weights(weights, spec, partial)
+        lines.append(f"Inputs are divided by {spec.input_scaling.deviation[0]:g}.")
+        if spec.schema.task == "classify":
             lines.append(f"Classes are {f'from {names or like}' if names or like else 'numbers'}.")
-        if held < len(design.layers):
+        if held < len(spec.layers):
             lines.append(f"The layers after {held - 1} start afresh.")
     with written_whole(out) as draft:
         draft.mkdir()
-        (draft / CONFIG).write_text(to_toml(_config(design)), encoding="utf-8")
+        (draft / CONFIG).write_text(to_toml(_config(spec)), encoding="utf-8")
         if model:
             save_model(model, model_path(draft, "best"))
     return lines
@@ -54,7 +55,7 @@ def import_darknet(
 
 def read_design(
     cfg: Path, names: Path | None = None, like: Path | None = None, divisor: float | None = None
-) -> Design:
+) -> ModelSpec:
     net, *sections = read_sections(cfg)
     if all(section.name in ("softmax", "cost") for section in sections):
         raise net.refusal("has no layers after it.")
@@ -72,17 +73,17 @@ def read_design(
     schema = _labelled(schema, outputs, names, has_softmax)
     if (count := len(schema.classes or schema.targets)) != outputs:
         raise UserError(f"{names or like} names {count:,} outputs, but {cfg} has {outputs:,}.")
-    design = Design(
+    spec = ModelSpec(
         tuple(tables),
         schema,
         Scaling(np.zeros(1, np.float32), np.full(1, divisor, np.float32)),
         Scaling(np.zeros(outputs, np.float32), np.ones(outputs, np.float32)),
     )
     try:
-        design.architecture()
+        architecture_of(spec)
     except SettingError as error:
         raise error.located(cfg, {}) from error
-    return design
+    return spec
 
 
 def _schema_of(dataset: Path, net: Section, ours: Schema) -> Schema:
@@ -120,7 +121,7 @@ def _class_names(path: Path) -> tuple[str, ...]:
     return tuple(names)
 
 
-def _config(design: Design) -> Config:
+def _config(spec: ModelSpec) -> Config:
     """A last connected layer loses its size, so that the config fits data with other classes."""
-    *body, last = design.layers
+    *body, last = spec.layers
     return Config(layers=(*body, last | {"size": None} if last["type"] == "connected" else last))

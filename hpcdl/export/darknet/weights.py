@@ -10,7 +10,7 @@ from typing import BinaryIO
 import numpy as np
 
 from hpcdl.backends.base import HostArray
-from hpcdl.checkpoint.model import Design, Model
+from hpcdl.checkpoint.model import Model, ModelSpec
 from hpcdl.errors import UserError
 from hpcdl.export.darknet.sections import image_of
 from hpcdl.export.layout import channels_last
@@ -18,6 +18,7 @@ from hpcdl.files import explained
 from hpcdl.nn.layers.base import Layer
 from hpcdl.nn.layers.connected import Connected
 from hpcdl.nn.layers.conv import Conv2d
+from hpcdl.training.native import architecture_of, layers_of
 
 STATISTICS = ["norm.weight", "norm.running_mean", "norm.running_var"]
 
@@ -30,9 +31,9 @@ def weights_file(arrays: Iterable[HostArray], seen: int, old_header: bool) -> by
     return b"".join([header, *(array.astype("<f4").tobytes() for array in arrays)])
 
 
-def read_weights(path: Path, design: Design, partial: bool) -> tuple[Model, int]:
+def read_weights(path: Path, spec: ModelSpec, partial: bool) -> tuple[Model, int]:
     """With `partial`, the file may end after any layer. Also returns how many layers it holds."""
-    architecture = design.architecture()
+    architecture = architecture_of(spec)
     with explained("read", path):
         if path.exists() and not path.is_file():
             raise UserError(f"{path} is not a file. Give the .weights file.")
@@ -42,9 +43,10 @@ def read_weights(path: Path, design: Design, partial: bool) -> tuple[Model, int]
             starts = [file.tell(), file.tell() + 4] if transposed else [file.tell()]
             start, stored = _contents(path, architecture.layers, starts, partial)
             file.seek(start)
-            zeros = np.zeros(architecture.state_size, np.float32)
-            model = Model(design, architecture.initial_state(0) if partial else zeros, 0.0, seen)
-            for layer, names in zip(model.layers(), stored, strict=False):
+            zeros = np.zeros(architecture.layout.size, np.float32)
+            state = architecture.initial_state(0) if partial else zeros
+            model = Model(spec, architecture.layout, state, 0.0, seen)
+            for layer, names in zip(layers_of(model), stored, strict=False):
                 for name in names:
                     _read_tensor(path, file, layer, name, transposed)
     return model, len(stored)

@@ -20,6 +20,7 @@ from hpcdl.nn.layers.connected import Connected
 from hpcdl.nn.layers.conv import Conv2d
 from hpcdl.nn.layers.pool import AveragePool, MaxPool
 from hpcdl.nn.layers.simple import Dropout, Flatten
+from hpcdl.training.native import layers_of
 
 CURE = "Use --format onnx."
 WIDEST_DIAGONAL = 8192
@@ -29,7 +30,7 @@ def darknet_files(
     model: Model, divisor: float | None = None, old_header: bool = False
 ) -> dict[str, bytes]:
     """By suffix. The network takes the imported inputs divided by `divisor`."""
-    schema, scaling = model.design.schema, model.design.input_scaling
+    schema, scaling = model.spec.schema, model.spec.input_scaling
     if schema.kind != "samples" or schema.shape[3:]:
         rows = f"{schema.kind} of shape {list(schema.shape)}"
         raise SettingError("the model", f"takes {rows}, not vectors or images. {CURE}")
@@ -42,7 +43,7 @@ def darknet_files(
     writer = _Writer(schema.shape, net | {"inputs": math.prod(schema.shape), DIVISOR: divisor})
     deviation = scaling.deviation.astype(np.float64)
     writer.rescale(schema.shape, divisor / deviation, -scaling.mean / deviation)
-    for layer in model.layers():
+    for layer in layers_of(model):
         writer.add(layer)
     writer.finish(model)
 
@@ -103,8 +104,8 @@ class _Writer:
             raise SettingError(slot.key, f"is a {name}, which Darknet lacks. {CURE}")
 
     def finish(self, model: Model) -> None:
-        schema, targets = model.design.schema, model.design.target_scaling
-        slot = Slot("the last layer", (model.design.task().outputs,), outputs=0)
+        schema, targets = model.spec.schema, model.spec.target_scaling
+        slot = Slot("the last layer", (model.spec.task().outputs,), outputs=0)
         self._settle(slot)
         last = self.sections[-1]
         if schema.task == "classify":

@@ -5,33 +5,34 @@ from importlib.metadata import version
 import msgspec
 import numpy as np
 
-from hpcdl.checkpoint.model import Design, Model
+from hpcdl.checkpoint.model import Model, ModelSpec
 from hpcdl.config import SettingError
 from hpcdl.export.onnx.graph import Port
 from hpcdl.export.onnx.lanes import Lanes
 from hpcdl.export.onnx.layers import LayerGraph
+from hpcdl.training.native import layers_of
 
 MOST_BYTES = 2_000_000_000  # a protobuf message holds 2 GiB
 
 
 def onnx_file(model: Model, padded: bool = False) -> bytes:
     """With `padded`, sequences come with their lengths, and may differ in them."""
-    design, schema, graph = model.design, model.design.schema, LayerGraph()
+    spec, schema, graph = model.spec, model.spec.schema, LayerGraph()
     if model.state.nbytes > MOST_BYTES:
         raise SettingError("layers", "hold over 2 GB, the limit of ONNX. Use --format npz.")
-    width, is_sequences = design.task().outputs, schema.kind != "samples"
+    width, is_sequences = spec.task().outputs, schema.kind != "samples"
     axes: list[int | str] = ["batch", "steps"] if is_sequences else ["batch"]
     inputs = [Port("x", [*axes, *schema.shape])]
     if padded:
         inputs.append(Port("lengths", ["batch"], np.int64))
     if is_sequences:
-        window = design.window if schema.kind == "recordings" else None
+        window = spec.window if schema.kind == "recordings" else None
         graph.lanes = Lanes(graph, "x", "lengths" if padded else None, window)
 
-    y = graph.chain(model.layers(), _normalised(graph, design, "x"))
+    y = graph.chain(layers_of(model), _normalised(graph, spec, "x"))
     graph.scope = "outputs"
     if schema.task == "regress":
-        scaling = design.target_scaling
+        scaling = spec.target_scaling
         y = graph.op("Add", graph.op("Mul", y, scaling.deviation), scaling.mean)
     if is_sequences:
         y = graph.lanes.masked(graph.lanes.split(y, width))
@@ -44,14 +45,14 @@ def onnx_file(model: Model, padded: bool = False) -> bytes:
 
     proto = graph.model(inputs, outputs)
     proto.producer_name, proto.producer_version = "hpcdl", version("hpcdl")
-    for key, value in _metadata(design).items():
+    for key, value in _metadata(spec).items():
         proto.metadata_props.add(key=key, value=value)
     return bytes(proto.SerializeToString())
 
 
-def _normalised(graph: LayerGraph, design: Design, x: str) -> str:
+def _normalised(graph: LayerGraph, spec: ModelSpec, x: str) -> str:
     """A row for each sample or step. The operations are those of `Scaling`, to round alike."""
-    scaling, shape = design.input_scaling, design.schema.shape
+    scaling, shape = spec.input_scaling, spec.schema.shape
     if scaling.per_sequence:
         mean, deviation = graph.lanes.moments(x, shape[-1])
         x = graph.op("Div", graph.op("Sub", graph.lanes.split(x, shape[-1]), mean), deviation)
@@ -59,13 +60,13 @@ def _normalised(graph: LayerGraph, design: Design, x: str) -> str:
         x = graph.op("Div", graph.op("Sub", x, scaling.mean), scaling.deviation)
     if scaling.clip:
         x = graph.op("Clip", x, -float(scaling.clip), float(scaling.clip))
-    return x if design.schema.kind == "samples" else graph.op("Reshape", x, [-1, *shape])
+    return x if spec.schema.kind == "samples" else graph.op("Reshape", x, [-1, *shape])
 
 
-def _metadata(design: Design) -> dict[str, str]:
+def _metadata(spec: ModelSpec) -> dict[str, str]:
     """The schema, as words or JSON."""
-    facts = msgspec.structs.asdict(design.schema)
-    if design.schema.task == "transcribe":
+    facts = msgspec.structs.asdict(spec.schema)
+    if spec.schema.task == "transcribe":
         facts["alphabet"], facts["classes"] = "".join(facts["classes"]), ["", *facts["classes"]]
     return {
         key: value if isinstance(value, str) else msgspec.json.encode(value).decode()

@@ -5,7 +5,7 @@ import math
 from hpcdl.backends.base import Activation, Array
 from hpcdl.config import Count, Settings
 from hpcdl.nn.layers.base import Capacity, Layer, Pass, Slot, uniform
-from hpcdl.nn.layers.epilogue import Finish
+from hpcdl.nn.layers.epilogue import Epilogue
 
 
 class Connected(Layer):
@@ -21,21 +21,21 @@ class Connected(Layer):
         fan_in, size = math.prod(slot.input_shape), options.size or slot.outputs
         self.output_shape = (size,)
         self.weight = self.add("weight", (size, fan_in), uniform(fan_in))
-        self.finish = Finish(self, size, fan_in, options.batchnorm, options.activation)
+        self.epilogue = Epilogue(self, size, fan_in, options.batchnorm, options.activation)
 
     def training_flops(self, steps: int, with_dx: bool) -> int:
         return 2 * (2 + with_dx) * steps * math.prod(self.weight.shape)
 
     def allocate(self, capacity: Capacity) -> None:
-        self.finish.allocate(capacity.rows)
+        self.epilogue.allocate(capacity.rows)
 
     def forward(self, x: Array, y: Array, batch: Pass) -> None:
         x = x.reshape(len(x), -1)
-        self.ops.matmul(x, self.operand(self.weight), self.finish.product(y), transpose_b=True)
-        self.finish.forward(y, batch)
+        self.ops.matmul(x, self.operand(self.weight), self.epilogue.product(y), transpose_b=True)
+        self.epilogue.forward(y, batch)
 
     def backward(self, x: Array, y: Array, dy: Array, dx: Array | None, batch: Pass) -> None:
-        self.finish.backward(y, dy, batch)
+        self.epilogue.backward(y, dy, batch)
         self.ops.matmul(dy, x.reshape(len(x), -1), self.weight.gradient, transpose_a=True)
         if dx is not None:
             self.ops.matmul(dy, self.operand(self.weight), dx.reshape(len(x), -1))

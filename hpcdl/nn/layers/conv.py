@@ -6,7 +6,7 @@ from typing import ClassVar, Literal
 from hpcdl.backends.base import Activation, Array
 from hpcdl.config import Count, CountOrZero, Settings
 from hpcdl.nn.layers.base import Capacity, Pass, Slot, uniform
-from hpcdl.nn.layers.epilogue import Finish
+from hpcdl.nn.layers.epilogue import Epilogue
 from hpcdl.nn.layers.sliding import Along, Sliding
 
 
@@ -31,7 +31,7 @@ class Conv2d(Sliding):
         self.output_shape = (*self.output_sides, filters)
         fan_in = math.prod(self.kernel) * self.channels
         self.weight = self.add("weight", (filters, *self.kernel, self.channels), uniform(fan_in))
-        self.finish = Finish(self, filters, fan_in, options.batchnorm, options.activation)
+        self.epilogue = Epilogue(self, filters, fan_in, options.batchnorm, options.activation)
 
     def training_flops(self, steps: int, with_dx: bool) -> int:
         windows = self.output_steps(steps) * math.prod(self.output_sides)
@@ -39,18 +39,18 @@ class Conv2d(Sliding):
 
     def allocate(self, capacity: Capacity) -> None:
         super().allocate(capacity)
-        self.finish.allocate(self.largest_window.windows)
+        self.epilogue.allocate(self.largest_window.windows)
         self._workspace = self.ops.conv_workspace(self.largest_window)
 
     def forward(self, x: Array, y: Array, batch: Pass) -> None:
         self.shorten_lanes(batch)
         y = y.reshape(-1, self._filters)
-        self.convolve(x, self.finish.product(y), batch)
-        self.finish.forward(y, self.output_pass(batch))
+        self.convolve(x, self.epilogue.product(y), batch)
+        self.epilogue.forward(y, self.output_pass(batch))
 
     def backward(self, x: Array, y: Array, dy: Array, dx: Array | None, batch: Pass) -> None:
         y, dy = y.reshape(-1, self._filters), dy.reshape(-1, self._filters)
-        self.finish.backward(y, dy, self.output_pass(batch))
+        self.epilogue.backward(y, dy, self.output_pass(batch))
         self.convolve_backward(x, dy, dx, batch)
 
     def convolve(self, x: Array, product: Array, batch: Pass) -> None:

@@ -38,7 +38,7 @@ class Normaliser:
         )
 
 
-class Finish:
+class Epilogue:
     """All arrays here are matrices of `width` columns."""
 
     def __init__(

@@ -26,8 +26,8 @@ class ConvPool(Layer):
     def allocate(self, capacity: Capacity) -> None:
         self._conv.allocate(capacity)
         self._pool.allocate(capacity)
-        assert self._conv.finish.norm
-        self._norm = self._conv.finish.norm.arrays, self.options.activation
+        assert self._conv.epilogue.norm
+        self._norm = self._conv.epilogue.norm.arrays, self.options.activation
 
     def forward(self, x: Array, y: Array, batch: Pass) -> None:
         product, pooling = self._arrays(y, batch)
@@ -42,7 +42,7 @@ class ConvPool(Layer):
         self._conv.convolve_backward(x, product, dx, batch)
 
     def _arrays(self, y: Array, batch: Pass) -> tuple[Array, Pooling]:
-        product = self._conv.finish.products[: self._conv.window(batch).windows]
+        product = self._conv.epilogue.products[: self._conv.window(batch).windows]
         return product, Pooling(self._pool.window(batch), self._pool.choices(y))
 
 

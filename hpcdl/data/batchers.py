@@ -1,0 +1,231 @@
+"""Each worker's reader of training batches, for each kind of dataset."""
+
+import zlib
+from abc import ABC, abstractmethod
+from collections import OrderedDict
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, Self, TypeVar
+
+import numpy as np
+
+from hpcdl.backends import host_backend
+from hpcdl.backends.base import HostArray, Pick
+from hpcdl.config import AugmentSettings, SettingError
+from hpcdl.data.augment import mask_spectrum, shift_and_flip
+from hpcdl.data.dataset import Dataset
+from hpcdl.data.manifest import Kind
+from hpcdl.data.plans import Plan, SamplePlan, UtterancePlan, WindowPlan
+from hpcdl.data.scaling import Scaling
+
+POOLS_HELD = 2  # the one in use, and the one being read ahead
+
+P = TypeVar("P", bound=Plan)
+S = TypeVar("S", bound=SamplePlan)
+
+
+@dataclass(frozen=True)
+class Picks:
+    """A batch's inputs before they are made. The device makes them, with the op `gather`."""
+
+    pool: HostArray  # rows as they are stored
+    table: HostArray  # int32 [row][Pick]
+    mean: HostArray  # [scaling][the numbers over which it repeats]
+    deviation: HostArray
+    clip: float = 0.0
+
+    @classmethod
+    def of(cls, pool: HostArray, sources: HostArray, scalings: Sequence[Scaling]) -> Self:
+        """With several `scalings`, the rows take them in turn, as lanes do."""
+        table = np.zeros((sources.size, len(Pick)), np.int32)
+        table[:, Pick.SOURCE] = sources.ravel()
+        if len(scalings) > 1:
+            table.reshape(-1, len(scalings), len(Pick))[..., Pick.SCALING] = range(len(scalings))
+        mean = np.array([each.mean.ravel() for each in scalings], np.float32)
+        deviation = np.array([each.deviation.ravel() for each in scalings], np.float32)
+        return cls(pool, table, mean, deviation, scalings[0].clip)
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def gathered(self) -> HostArray:
+        x = np.empty((len(self), *self.pool.shape[1:]), np.float32)
+        host_backend().gather(self.pool, self.table, self.mean, self.deviation, self.clip, x)
+        return x
+
+
+class Batch(NamedTuple):
+    """Sequences lie side by side: row `step * lanes + lane`."""
+
+    x: HostArray | Picks  # normalised float32, or how to make that; padding is 0
+    y: HostArray | None = None  # one per row; padding is -1
+    lengths: HostArray | None = None  # of each lane
+    reset: HostArray | None = None  # lanes whose recurrent state starts again; None is all
+    texts: Sequence[str] = ()  # of the leading lanes
+    key: int = 0  # for dropout
+
+    @property
+    def samples(self) -> int:
+        return len(self.texts) or (len(self.x) if self.lengths is None else int(self.lengths.sum()))
+
+    def write_control(self, control: HostArray) -> None:
+        """As `Network.control` is laid out."""
+        control[0] = self.key
+        if self.lengths is not None:
+            lanes = len(control) // 2
+            control[1 : 1 + lanes] = self.lengths
+            control[1 + lanes :] = True if self.reset is None else self.reset
+
+
+class Pool(NamedTuple):
+    rows: HostArray
+    x: HostArray
+    y: HostArray
+
+
+class Batcher(ABC, Generic[P]):
+    """Serves any batch of a plan. A thread reads the next pool while this one is trained on."""
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        plan: P,
+        scaling: Scaling,
+        augment: AugmentSettings,
+        gathers: bool = True,
+    ) -> None:
+        """Unless it `gathers` them, a batch's inputs are `Picks`, for a device to gather."""
+        self._gathers = gathers
+        self._dataset, self._plan, self._scaling, self._augment = dataset, plan, scaling, augment
+        self._reader = ThreadPoolExecutor(1, thread_name_prefix="hpcdl-prefetch")
+        self._pools: OrderedDict[tuple[int, int], Future[Pool]] = OrderedDict()
+        self.last_served = -1, -1  # epoch and batch
+        if len(plan.spans(0)) == 1:
+            self.prefetch(0, 0)
+
+    def prefetch(self, epoch: int, batch: int) -> Future[Pool]:
+        """Starts reading the pool that holds a batch, unless it is already here."""
+        key = self._plan.pool_of(epoch, batch)
+        if key not in self._pools:
+            old = self._pools.popitem(last=False)[1] if len(self._pools) == POOLS_HELD else None
+            self._pools[key] = self._reader.submit(self._read, self._plan.rows(*key), old)
+        self._pools.move_to_end(key)
+        return self._pools[key]
+
+    def batch(self, epoch: int, index: int) -> Batch:
+        """Valid while its pool is held. Its randomness follows from the batch, not the rank."""
+        batch = self._assemble(self.prefetch(epoch, index).result(), epoch, index)
+        self.last_served = epoch, index
+        if self._gathers and isinstance(batch.x, Picks):
+            batch = batch._replace(x=batch.x.gathered())
+        return batch._replace(key=zlib.crc32(f"{self._plan.seed} {epoch} {index}".encode()) >> 1)
+
+    def close(self) -> None:
+        self._reader.shutdown(cancel_futures=True)
+
+    @abstractmethod
+    def _assemble(self, pool: Pool, epoch: int, index: int) -> Batch: ...
+
+    def _random(self, epoch: int, index: int) -> np.random.Generator:
+        """For a batch's augmentation. Making one takes as long as gathering the batch."""
+        return np.random.default_rng([self._plan.seed, epoch, index, 1])
+
+    def _read(self, rows: HostArray, old: Future[Pool] | None) -> Pool:
+        # Touching fresh memory costs more than the read itself, so the old pool's is used again.
+        spare = old.result().x if old and len(old.result().x) >= len(rows) else None
+        has_labels = self._dataset.schema.kind != "utterances"
+        labels = self._dataset.labels(rows) if has_labels else np.empty(0)
+        return Pool(rows, self._dataset.inputs(rows, spare), labels)
+
+
+def as_rows(array: HostArray) -> HostArray:
+    """[step][lane][...] as [row][...]"""
+    return array.reshape(-1, *array.shape[2:])
+
+
+class _Shuffled(Batcher[S]):
+    _shuffled: tuple[int, int] | None = None
+
+    def _places(self, epoch: int, index: int) -> HostArray:
+        """Where the batch's items are among the pool's."""
+        pool, within = divmod(index, self._plan.pool_batches)
+        if self._shuffled != (epoch, pool):
+            self._shuffled = epoch, pool
+            self._items, self._order = self._plan.items(epoch, pool), self._plan.order(epoch, pool)
+        return self._order[within * self._plan.lanes :][: self._plan.lanes]
+
+
+class SampleBatcher(_Shuffled[SamplePlan]):
+    def _assemble(self, pool: Pool, epoch: int, index: int) -> Batch:
+        places = self._places(epoch, index)
+        picks = Picks.of(pool.x, places, [self._scaling])
+        if self._augment.shift or self._augment.flip:
+            shift_and_flip(picks.table, self._augment, self._random(epoch, index))
+        return Batch(picks, pool.y[places])
+
+
+class UtteranceBatcher(_Shuffled[UtterancePlan]):
+    def _assemble(self, pool: Pool, epoch: int, index: int) -> Batch:
+        places, dataset = self._places(epoch, index), self._dataset
+        random = self._random(epoch, index)
+        items = self._items[places]
+        lengths = np.zeros(self._plan.lanes, np.int32)
+        lengths[: len(items)] = dataset.lengths[items]
+        sources = np.full((lengths.max(), len(lengths)), -1)
+        scalings, bands = [], np.ones(pool.x.shape[-1], np.float32)
+        for lane, start in enumerate(np.searchsorted(pool.rows, dataset.starts[items])):
+            frames = sources[: lengths[lane], lane]
+            frames[...] = range(start, start + len(frames))
+            own = self._scaling.for_utterance(pool.x[start : start + len(frames)])
+            scalings.append(Scaling(own.mean * bands, own.deviation * bands, own.clip))
+            mask_spectrum(frames, scalings[-1].deviation, self._augment, random)
+        scalings += scalings[:1] * (len(lengths) - len(items))  # for the idle lanes
+        texts = [dataset.sequences[item].text or "" for item in items]
+        return Batch(Picks.of(pool.x, sources, scalings), lengths=lengths, texts=texts)
+
+
+class WindowBatcher(Batcher[WindowPlan]):
+    def _assemble(self, pool: Pool, epoch: int, index: int) -> Batch:
+        windows, dataset = self._plan.windows(epoch, index), self._dataset
+        depth = np.arange(self._plan.steps)[:, None]
+        is_real, steps = depth < windows.length, windows.start + depth
+        # A window's rows lie side by side in the pool, with the one before and the one after.
+        places = np.searchsorted(pool.rows, dataset.starts[windows.item] + windows.start) + depth
+        items = windows.item if self._scaling.per_sequence else windows.item[:1]
+        scalings = [self._scaling.for_recording(dataset.sequences[item]) for item in items]
+        picks = Picks.of(pool.x, np.where(is_real, places, -1), scalings)
+        if self._augment.time_shift:
+            shifts = np.array([self._shift(epoch, item) for item in windows.item.tolist()])
+            beside = (steps - np.sign(shifts)).clip(0, dataset.lengths[windows.item] - 1)
+            picks.table[:, Pick.NEIGHBOUR] = ((places + beside - steps) * is_real).ravel()
+            picks.table[:, Pick.DELAY] = (shifts * pool.x[0, 0].size * is_real).ravel()
+        y = pool.y[places * is_real]
+        y[~is_real] = -1
+        # This rank holds the lanes' state only if it also trained on the batch before.
+        reset = windows.fresh | (self.last_served != (epoch, index - 1))
+        return Batch(picks, as_rows(y), windows.length, reset)
+
+    def _shift(self, epoch: int, item: int) -> int:
+        """A recording keeps one shift for the whole epoch, so that its windows still join up."""
+        most = int(self._augment.time_shift * self._dataset.schema.shape[0])
+        random = np.random.default_rng([self._plan.seed, epoch, item, 2])
+        return int(random.integers(-most, most + 1))
+
+
+BATCHERS: dict[str, type[Batcher[Any]]] = {
+    "samples": SampleBatcher,
+    "recordings": WindowBatcher,
+    "stream": WindowBatcher,
+    "utterances": UtteranceBatcher,
+}
+
+
+def choose_batcher(wanted: str, kind: Kind) -> str:
+    """Resolves the key batch.batcher."""
+    if wanted == "auto":
+        return kind
+    if BATCHERS[wanted] is not BATCHERS[kind]:
+        cure = "Import it with --sequence." if kind == "samples" else "Remove the key."
+        raise SettingError("batch.batcher", f'is "{wanted}", but the dataset holds {kind}. {cure}')
+    return wanted

@@ -1,0 +1,21 @@
+"""Text for a terminal or a log."""
+
+from collections.abc import Sequence
+
+from rich.cells import cell_len
+
+
+def printable(text: str) -> str:
+    """Users' names must not steer the terminal."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def aligned(rows: Sequence[Sequence[str]], left: int = 0, separator: str = "  ") -> list[str]:
+    """A table's lines. Its first `left` columns are set to the left, and the rest to the right."""
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+
+    def padded(column: int, cell: str) -> str:
+        gap = " " * (widths[column] - cell_len(cell))
+        return cell + gap if column < left else gap + cell
+
+    return [separator.join(padded(*each) for each in enumerate(row)) for row in rows]
