@@ -57,6 +57,7 @@ setup(
     package_data={
         "hpcdl": ["py.typed"],
         "hpcdl.recipes": ["*.toml"],
+        "hpcdl.study": ["templates/*"],
         "hpcdl.kernels": ["shared.h", "cpu/*", "cuda/*"],
         "hpcdl.jobs": ["*.sh", "*.sbatch", "*.template"],
     },

@@ -4,9 +4,12 @@ import codecs
 import os
 import re
 import shutil
+import sys
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache, partial
 from pathlib import Path
 from typing import TextIO
 
@@ -14,10 +17,10 @@ from hpcdl.errors import UserError, WriteError
 
 PathLike = str | os.PathLike[str]
 
+text_encoding: ContextVar[str | None] = ContextVar("text_encoding", default=None)  # --encoding
+_DETECTED = ("utf-8", "utf-8-sig", "utf-16", "cp1252")  # a wider guess would misread short files
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # NUL, and what a byte that does not decode becomes
-_ONLY_BY_UTF_8 = re.compile(
-    "[\xa0-\xff\u2010-\u203a\ufeff]"
-)  # Windows-1252 text never spells these
+_ONLY_BY_UTF_8 = re.compile("[\xa0-\xff\u2010-\u203a\ufeff]")  # Windows-1252 never spells these
 
 
 def cache_folder(purpose: str) -> Path:
@@ -80,34 +83,47 @@ def refuse_occupied(folder: Path) -> None:
 
 
 @contextmanager
-def open_text(path: Path) -> Iterator[TextIO]:
-    """Opens UTF-8, UTF-16 or Windows-1252 text, with any line ending."""
+def open_text(path: Path, is_ours: bool = False) -> Iterator[TextIO]:
+    """Opens text with any line ending. --encoding does not apply to a file that hpcdl wrote."""
     with explained("read", path):
         if path.exists() and not path.is_file() and not path.is_dir():
             raise UserError(f"{path} is a pipe or device. Save its text to a file first.")
+        given, status = None if is_ours else text_encoding.get(), path.stat()
         try:
-            with path.open(encoding=_encoding(path)) as file:
+            encoding = given or _encoding(path, (status.st_ino, status.st_size, status.st_ctime_ns))
+            with path.open(encoding="utf-8-sig" if encoding == "utf-8" else encoding) as file:
                 yield file
         except UnicodeError as error:
-            raise UserError(f"{path} is not text in a known encoding. Save it as UTF-8.") from error
+            raise UserError(
+                f"{path} is not text in {given or 'a known encoding'}. Save it as UTF-8, or give "
+                "its --encoding."
+            ) from error
 
 
-def _encoding(path: Path) -> str:
+@cache  # for each version of a file, as a table is opened several times
+def _encoding(path: Path, version: object) -> str:
+    import chardet
+
     with path.open("rb") as file:
-        is_utf_16 = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    if not is_utf_16 and not (odd := _line_with(_NOT_TEXT, path, "utf-8")):
-        return "utf-8-sig"
-    encoding = "utf-16" if is_utf_16 else "cp1252"
+        blocks = iter(partial(file.read, 1 << 16), b"")
+        sample = next((each for each in blocks if not each.isascii()), b"") + next(blocks, b"")
+    sample = re.sub(b"[\0-\x1f]", b" ", sample + b" ")  # or a Ctrl-Z would make it binary
+    found = chardet.detect(sample, max_bytes=100_000, include_encodings=_DETECTED)["encoding"]
+    encoding = codecs.lookup(found or "utf-8").name
+    # The guess rests on a sample, and a wrong one would change labels in silence.
+    odd = encoding != "utf-16" and _line_with(_NOT_TEXT, path, "utf-8")
+    if odd and (line := _line_with(_ONLY_BY_UTF_8, path, "utf-8")):
+        raise UserError(
+            f"{path} mixes encodings: line {line} has UTF-8, and line {odd} has another. "
+            "Mend the accents and save it as UTF-8, or give its --encoding."
+        )
     if line := _line_with(_NOT_TEXT, path, encoding):
         raise UserError(
             f"{path} is not a text file: line {line} is not UTF-8, Windows-1252, or UTF-16 with a "
-            "byte-order mark. Save it as UTF-8 text."
+            "byte-order mark. Save it as UTF-8 text, or give its --encoding."
         )
-    if not is_utf_16 and (line := _line_with(_ONLY_BY_UTF_8, path, "utf-8")):
-        raise UserError(
-            f"{path} mixes encodings: line {line} has UTF-8, and line {odd} has another. "
-            "Mend the accents, and save it as UTF-8."
-        )
+    if not encoding.startswith("utf-8"):
+        print(f"Note: {path} is read as {found}. If it is not, give --encoding.", file=sys.stderr)
     return encoding
 
 

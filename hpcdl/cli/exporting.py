@@ -7,7 +7,7 @@ import click
 
 from hpcdl.cli.importing import import_group
 from hpcdl.cli.models import which
-from hpcdl.cli.options import PATH, plugin
+from hpcdl.cli.options import PATH, encoding, plugin
 
 FORMAT_OF = {
     "padded": "onnx",
@@ -60,6 +60,7 @@ def export(**options: Any) -> None:
 @click.option("--like", type=PATH, metavar="DATASET", help="Take its shape, classes and columns.")
 @click.option("--partial", is_flag=True, help="The weights hold only the first layers.")
 @divisor
+@encoding
 def darknet(out: Path, weights: Path | None, **options: Any) -> None:
     """A Darknet network, as a config and a model.
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from hpcdl.cli.options import PATH
+from hpcdl.cli.options import PATH, encoding
 
 POSITIVE = click.FloatRange(0, 1e6, min_open=True)
 
@@ -127,6 +127,7 @@ def hdf5(**options: Any) -> None:
 @click.option("--decimal", type=click.Choice([".", ","]), help="Where the file leaves it unclear.")
 @task
 @no_labels
+@encoding
 def csv(file: Path, out: Path, no_labels: bool, **options: Any) -> None:
     """A table with a header, and one sample in each row."""
     from hpcdl.data.importers.csv import import_csv
@@ -177,6 +178,7 @@ def images(
 @click.option("--hop-ms", type=click.FloatRange(1, 1000), default=10.0)
 @no_labels
 @skip_bad
+@encoding
 def audio(
     manifest: Path, out: Path, rate: int | None, no_labels: bool, skip_bad: bool, **settings: Any
 ) -> None:
@@ -222,6 +224,7 @@ def _label_changes(context: object, option: object, pairs: tuple[str, ...]) -> d
 @trim_wake
 @no_labels
 @skip_bad
+@encoding
 def edf(
     files: tuple[Path, ...], out: Path, no_labels: bool, skip_bad: bool, **options: Any
 ) -> None:

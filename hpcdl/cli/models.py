@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from hpcdl.cli.options import PATH, as_json, echo_json, plugin
+from hpcdl.cli.options import PATH, as_json, echo_json, encoding, plugin
 
 which = click.option(
     "--model", "which", type=click.Choice(["best", "final"]), default="best", show_default=True
@@ -49,6 +49,7 @@ def evaluate(
 @device
 @beam
 @plugin
+@encoding
 def predict(
     run: Path,
     inputs: tuple[Path, ...],

@@ -1,5 +1,6 @@
 """Options and output that several commands share."""
 
+import codecs
 import importlib.util
 import runpy
 import tomllib
@@ -7,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import click
+
+from hpcdl.files import text_encoding
 
 # Paths are checked where they are opened, on one rank, with a message that gives the cure.
 PATH = click.Path(path_type=Path, readable=False)
@@ -39,6 +42,24 @@ plugin = click.option(
     callback=lambda context, option, names: load_plugins(names),
     expose_value=False,
     help="Python code to run first, which registers layers of your own.",
+)
+
+
+def _set_encoding(context: click.Context, option: object, name: str | None) -> None:
+    try:
+        "".encode(name or "utf-8")
+    except (LookupError, ValueError) as error:
+        raise click.BadParameter(f"{name!r} is not an encoding such as cp1251.") from error
+    token = text_encoding.set(name and codecs.lookup(name).name)
+    context.call_on_close(lambda: text_encoding.reset(token))
+
+
+encoding = click.option(
+    "--encoding",
+    metavar="NAME",
+    callback=_set_encoding,
+    expose_value=False,
+    help="Of its text files, such as cp1251.  [default: UTF-8, UTF-16 or Windows-1252]",
 )
 
 

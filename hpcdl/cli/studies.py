@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from hpcdl.cli.options import PATH, as_json, plugin, set_option
+from hpcdl.cli.options import PATH, as_json, encoding, plugin, set_option
 from hpcdl.cli.training import must_launch
 from hpcdl.errors import UserError
 from hpcdl.files import written_whole
@@ -36,6 +36,7 @@ SUFFIXES = {
 @click.option("-n", "ranks", type=click.IntRange(min=1), metavar="RANKS", help="As for train.")
 @click.option("--resume", is_flag=True, hidden=True, expose_value=False)  # it always does
 @plugin
+@encoding
 def crossval(ranks: int | None, **options: Any) -> None:
     """Cross-validate: alone, with -n, or under mpirun or srun.
 

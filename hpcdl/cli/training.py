@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from hpcdl.cli.options import PATH, plugin, set_option
+from hpcdl.cli.options import PATH, encoding, plugin, set_option
 from hpcdl.errors import UserError
 from hpcdl.mpi.launcher import current_launch, hpcdl_command, mpiexec_command, relaunch
 from hpcdl.recipes import recipe_path, recipes
@@ -32,6 +32,7 @@ _RUN_OPTIONS = (
     click.option("--test", type=PATH, help="Scored at the end, on the best model."),
     click.option("--out", type=PATH, required=True, help="A new folder for the run."),
     set_option,
+    encoding,
     click.option("--trace", is_flag=True, help="Write RUN/trace.json, a timeline for Perfetto."),
     click.option(
         "--resume", is_flag=True, help="Go on from the run's checkpoint, if it has begun."

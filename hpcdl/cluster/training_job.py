@@ -12,6 +12,7 @@ from msgspec.structs import replace as changed
 from hpcdl.cluster.submission import Submission
 from hpcdl.config import SlurmSettings, load_config
 from hpcdl.errors import UserError
+from hpcdl.files import text_encoding
 from hpcdl.monitor.records import is_alive
 from hpcdl.recipes import config_path
 from hpcdl.study.crossval import unfinished_runs
@@ -41,6 +42,7 @@ def training_job(
         *([f"--{k.replace('_', '-')}", str(v)] for k, v in {**paths, **study}.items() if v),
         *(["--set", f"{key}={_inline_toml(value)}"] for key, value in request.overrides.items()),
         *(["--plugin", name] for name in plugins),
+        *(["--encoding", name] for name in [text_encoding.get()] if name),
     ]
     sizes["has_leaders"] = config.easgd.mode == "hierarchical"
     submission = Submission(arguments, request.out.absolute(), settings=settings, **sizes)

@@ -13,8 +13,9 @@ from hpcdl.files import explained, open_text
 MOST_BYTES = 1 << 20
 MOST_NESTING = 32
 
-# Strings and comments come whole, so that the marks inside them do not count.
-_TOKEN = re.compile(r""""(?:[^"\\\n]|\\.)*"?|'[^'\n]*'?|#.*|[][{}.,=\n]""")
+_STRING_OR_COMMENT = re.compile(r""""(?:[^"\\\n]|\\.)*"?|'[^'\n]*'?|#.*""")
+# tomllib's time and memory grow with the square of a dotted key's depth.
+_TOO_DEEP = re.compile(r"(\.[^.,=\n]*+){33}|([\[{][^][{}]*+){33}")
 _CURES = {
     r"=\s*[+-]?\d+,\d": "Write numbers with a decimal point, and no commas.",
     "[\u2018\u2019\u201c-\u201e]": "Write straight quotes.",
@@ -62,19 +63,7 @@ def _text(path: Path) -> str:
     with open_text(path) as file:
         # As class names are stored: text that was pasted often has other spaces and accents.
         text = unicodedata.normalize("NFC", file.read()).replace("\xa0", " ")
-    _check_nesting(path, text)
+    if deep := _TOO_DEEP.search(_STRING_OR_COMMENT.sub("", text)):
+        line = deep.string.count("\n", 0, deep.start()) + 1
+        raise UserError(f"{path}: line {line} nests over the limit of {MOST_NESTING} levels.")
     return text
-
-
-def _check_nesting(path: Path, text: str) -> None:
-    """tomllib's time and memory grow with the square of a dotted key's depth."""
-    line, brackets, dots = 1, 0, 0
-    for token in _TOKEN.findall(text):
-        line += token == "\n"
-        brackets += (token in "[{") - (token in "]}")
-        dots = 0 if token in ",=\n" else dots + (token == ".")
-        if max(brackets, dots) > MOST_NESTING:
-            raise UserError(
-                f"{path} is not valid TOML for a config: line {line} nests over the limit of "
-                f"{MOST_NESTING} levels."
-            )

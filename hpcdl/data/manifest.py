@@ -85,7 +85,7 @@ def read_manifest(folder: Path) -> Manifest:
         if not path.exists():
             state = f"has no {MANIFEST}" if folder.exists() else "does not exist"
             raise UserError(f"the dataset {folder} {state}. `hpcdl import` makes datasets.")
-    with open_text(path) as file:
+    with open_text(path, is_ours=True) as file:
         text = file.read()
     try:
         header = msgspec.json.decode(text, type=_Header)

@@ -33,7 +33,7 @@ def write_record(record: Record, path: Path, indent: int = 2) -> None:
 
 
 def read_record(kind: type[R], path: Path, cure: str) -> R:
-    with open_text(path) as file:
+    with open_text(path, is_ours=True) as file:
         text = file.read()
     try:
         tables = json.loads(text, object_pairs_hook=_without_repeats)

@@ -12,6 +12,7 @@ from hpcdl.study.results import Result, result_of
 
 def _html(results: Sequence[Result]) -> str:
     import_extra("matplotlib", "plots")
+    import_extra("jinja2", "plots")
     from hpcdl.study.page import page
 
     return page(results)
