@@ -20,9 +20,9 @@ from hpcdl import UserError
 from hpcdl.config import load_config
 from hpcdl.data.dataset import Dataset
 from hpcdl.nn.architecture import Architecture
+from tests.data.test_media import GREY, tone
+from tests.data.test_untidy import imported, saved
 from tests.support import blobs, refusal, train, write_dataset
-from tests.test_media import GREY, tone
-from tests.test_untidy import imported, saved
 
 
 @contextmanager

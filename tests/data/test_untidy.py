@@ -13,8 +13,8 @@ from hpcdl import UserError
 from hpcdl.cli import hpcdl as command
 from hpcdl.config import load_config
 from hpcdl.data.dataset import Dataset
+from tests.data.test_media import GREY, save, tone, write_night
 from tests.support import hpcdl, succeeded, write_dataset
-from tests.test_media import GREY, save, tone, write_night
 
 
 def imported(folder, *arguments):

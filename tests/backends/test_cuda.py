@@ -18,7 +18,9 @@ from hpcdl.data.scaling import Scaling
 from hpcdl.nn.layers.base import Capacity
 from hpcdl.training.native import load_model
 from hpcdl.training.trainer import UPLOADS_IN_FLIGHT
+from tests.checkpoint.test_resume import at_commit, finished, interrupted
 from tests.cuda_standin import build
+from tests.nn.test_network import MODELS, each_model, layer, model_spec, random_batch, started
 from tests.support import (
     assert_close,
     events,
@@ -31,8 +33,6 @@ from tests.support import (
     train,
     write_dataset,
 )
-from tests.test_network import MODELS, each_model, layer, model_spec, random_batch, started
-from tests.test_resume import at_commit, finished, interrupted
 
 pytestmark = pytest.mark.cuda
 ON_CUDA = "train.device=cuda", "train.epochs=1"

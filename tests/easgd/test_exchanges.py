@@ -11,8 +11,8 @@ from hpcdl.easgd.ledger import Ledger
 from hpcdl.easgd.messages import Lease, Push, Relayed, Score
 from hpcdl.recipes import recipe_path
 from hpcdl.training.setup import assign_roles
+from tests.easgd.test_server import climb, evaluations, plan
 from tests.simulator import Free, Simulation
-from tests.test_easgd import climb, evaluations, plan
 
 
 class SlowServer(Free):

@@ -8,8 +8,8 @@ import pytest
 
 import hpcdl
 from tests import support
+from tests.checkpoint.test_resume import ALWAYS, signal_at
 from tests.support import succeeded, summary
-from tests.test_resume import ALWAYS, signal_at
 
 FLUSH_ALWAYS = """
         from hpcdl.monitor.trace import Trace

@@ -13,6 +13,7 @@ import tomli_w
 import hpcdl as api
 from hpcdl.mpi.launcher import mpi_vendor
 from hpcdl.training.native import architecture_of, load_model
+from tests.nn.test_network import SIGNAL_LAYERS
 from tests.support import (
     FULL_DISK,
     blobs,
@@ -24,8 +25,7 @@ from tests.support import (
     train,
     write_dataset,
 )
-from tests.test_network import SIGNAL_LAYERS
-from tests.test_ranks import on_batch
+from tests.training.test_launch import on_batch
 
 pytestmark = pytest.mark.mpi
 ALWAYS = "checkpoint.every_seconds=1e-9"

@@ -21,9 +21,18 @@ from hpcdl.recipes import recipes
 from hpcdl.study.inspection import inspect
 from hpcdl.study.trained import TrainedModel
 from hpcdl.training.native import layers_of
-from tests.exported import CLASSES, assert_agree, inputs_for, layer, made_up, recipe, saved, softmax
+from tests.export.models import (
+    CLASSES,
+    assert_agree,
+    inputs_for,
+    layer,
+    made_up,
+    recipe,
+    saved,
+    softmax,
+)
+from tests.nn.test_network import IMAGE_LAYERS, SIGNAL_LAYERS, SPEECH_LAYERS
 from tests.support import ROOT, hpcdl, refusal, succeeded
-from tests.test_network import IMAGE_LAYERS, SIGNAL_LAYERS, SPEECH_LAYERS
 from tests.twin import Twin
 
 RECORDINGS = {"kind": "recordings", "normalise": "recording"}

@@ -21,8 +21,8 @@ import hpcdl as api
 from hpcdl.study import figures
 from hpcdl.study.history import History
 from hpcdl.study.predictions import write_predictions
+from tests.study.test_crossval import TINY, column, rows_of
 from tests.support import blobs, hpcdl, refusal, succeeded, write_dataset
-from tests.test_crossval import TINY, column, rows_of
 
 NASTY = "=<script>alert(1)</script> | *a_b* $\\frac{x$ & 50% [1](x) #~^ é"
 

@@ -20,7 +20,7 @@ from hpcdl.data.importers.common import Watcher
 from hpcdl.data.importers.edf import EdfOptions, import_edf
 from hpcdl.data.importers.images import import_images
 from hpcdl.data.preprocessing import AudioSettings
-from tests.test_importers import contents
+from tests.data.test_importers import contents
 
 GREY = (np.arange(24).reshape(4, 6) * 10).astype(np.uint8)
 

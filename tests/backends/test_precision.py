@@ -20,6 +20,8 @@ from hpcdl.nn.layers import registry
 from hpcdl.recipes import recipe_path, recipes
 from hpcdl.training.native import architecture_of, load_model
 from tests.bfloat16 import PRETEND
+from tests.checkpoint.test_resume import at_commit, finished, interrupted
+from tests.nn.test_network import each_model, layer, model_spec, random_batch, started
 from tests.support import (
     ROOT,
     assert_close,
@@ -33,8 +35,6 @@ from tests.support import (
     unset,
 )
 from tests.test_docs import blocks
-from tests.test_network import each_model, layer, model_spec, random_batch, started
-from tests.test_resume import at_commit, finished, interrupted
 from tests.twin import Twin
 
 WITHOUT = "import hpcdl.backends; hpcdl.backends.bfloat16_build = lambda: None\n"

@@ -29,9 +29,9 @@ from hpcdl.data.dataset import Dataset
 from hpcdl.nn.architecture import Architecture
 from hpcdl.recipes import recipe_path, recipes
 from hpcdl.study.inspection import inspect_dataset
-from tests.test_importers import X, Y, idx
-from tests.test_media import GREY, stages, tone
-from tests.test_untidy import imported, saved
+from tests.data.test_importers import X, Y, idx
+from tests.data.test_media import GREY, stages, tone
+from tests.data.test_untidy import imported, saved
 
 pytestmark = pytest.mark.filterwarnings("error", "ignore::ResourceWarning")
 search = settings(max_examples=int(os.environ.get("HPCDL_FUZZ_EXAMPLES", 20)))

@@ -11,9 +11,9 @@ import pytest
 
 from hpcdl.mpi.launcher import hpcdl_command, mpi_vendor, mpiexec_command
 from hpcdl.training.native import load_model
+from tests.checkpoint.test_resume import ALWAYS, finished
 from tests.support import events, eventually, refusal, run, succeeded, summary, train
-from tests.test_ranks import HIERARCHICAL, NO_MAILBOXES, on_batch
-from tests.test_resume import ALWAYS, finished
+from tests.training.test_launch import HIERARCHICAL, NO_MAILBOXES, on_batch
 
 pytestmark = pytest.mark.mpi
 IMPATIENT = "faults.silent_seconds=2"

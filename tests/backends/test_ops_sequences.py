@@ -7,8 +7,8 @@ from torch.nn import functional
 
 from hpcdl.backends.base import LstmArrays, Padding, Pick, Pooling, Transcripts, Window
 from hpcdl.backends.reference import ReferenceBackend
+from tests.backends.test_ops import leaf, norm_arrays, normal
 from tests.support import assert_close, get, put, unset
-from tests.test_ops import leaf, norm_arrays, normal
 
 
 def window_for(x, y, kernel, stride, padding=(0, 0)):

@@ -15,8 +15,8 @@ from PIL import Image
 import hpcdl as api
 from hpcdl.data.batchers import Batch
 from hpcdl.training.native import architecture_of, load_model
+from tests.data.test_media import stages, tone
 from tests.support import ROOT, assert_close, events, hpcdl, refusal, succeeded, summary
-from tests.test_media import stages, tone
 from tests.twin import Twin
 
 PITCH = {"a": 400, "b": 1100, "c": 2500, " ": 0}

@@ -16,7 +16,16 @@ from hpcdl.export.darknet.reading import import_darknet, read_design
 from hpcdl.export.formats import export
 from hpcdl.study.trained import TrainedModel
 from hpcdl.training.native import layers_of, load_model
-from tests.exported import CLASSES, assert_agree, inputs_for, layer, made_up, recipe, saved, softmax
+from tests.export.models import (
+    CLASSES,
+    assert_agree,
+    inputs_for,
+    layer,
+    made_up,
+    recipe,
+    saved,
+    softmax,
+)
 from tests.support import blobs, hpcdl, refusal, succeeded, write_dataset
 
 AWKWARD = [

@@ -13,9 +13,9 @@ import numpy as np
 import pytest
 
 from hpcdl.mpi.launcher import hpcdl_command, srun_plugin
+from tests.checkpoint.test_resume import at_commit
 from tests.conftest import lacking
 from tests.support import ROOT, events, eventually, hpcdl, refusal, succeeded, summary
-from tests.test_resume import at_commit
 from tests.testbed import three_hosts
 
 pytestmark = pytest.mark.mpi

@@ -10,10 +10,10 @@ import pytest
 from hpcdl.cli.options import parse_overrides
 from hpcdl.cluster.slurm import parse_time
 from hpcdl.mpi.launcher import srun_plugin
+from tests.checkpoint.test_resume import at_commit
+from tests.cli.test_cli import NO_MPI
 from tests.support import ROOT, hpcdl, refusal, run, succeeded, train
-from tests.test_cli import NO_MPI
-from tests.test_ranks import on_batch
-from tests.test_resume import at_commit
+from tests.training.test_launch import on_batch
 
 
 def dry_run(*arguments, config="mlp", **options):
