@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q --numprocesses=2 --dist=loadfile
 BUILD_INPUTS := pyproject.toml setup.py kernels/shared.h $(wildcard kernels/cpu/*)
 
-.PHONY: demo test test-openmpi lint cuda-standin gpu-check benchmark clean
+.PHONY: demo test test-openmpi lint site reference cuda-standin gpu-check benchmark clean
 
 demo: $(VENV)/.installed
 	$(BIN)/hpcdl demo
@@ -22,6 +22,12 @@ lint: $(VENV)/.test-tools
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+site: $(VENV)/.test-tools
+	$(BIN)/mkdocs build
+
+reference: $(VENV)/.test-tools
+	$(BIN)/python -m tests.reference_pages
 
 # Lets `make test` run the CUDA path with no GPU. Needs nvcc and g++.
 cuda-standin: $(VENV)/.test-tools

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hpcdl.backends import host_backend
-from hpcdl.data.plans.samples import SamplePlan
+from hpcdl.data.plans import SamplePlan
 from hpcdl.easgd.compression import CODECS
 from hpcdl.easgd.messages import Lease, Pull, Push, Relayed, Round, replies_in
 from hpcdl.mpi.link import CHUNK_BYTES

@@ -21,7 +21,7 @@ from hpcdl import ShardWriter
 from hpcdl.checkpoint.model import ModelSpec
 from hpcdl.config import Config, load_config
 from hpcdl.data.manifest import Schema
-from hpcdl.data.plans.samples import SamplePlan
+from hpcdl.data.plans import SamplePlan
 from hpcdl.data.scaling import Scaling
 from hpcdl.easgd.messages import Lease, Round
 from hpcdl.easgd.scaling_rules import scale_settings

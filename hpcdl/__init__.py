@@ -4,33 +4,21 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from hpcdl.config import Settings
-    from hpcdl.data.writer import ShardWriter
-    from hpcdl.errors import HpcdlError, Interrupted, UserError
-    from hpcdl.nn.layers.base import Layer
-    from hpcdl.nn.layers.chain import Chain
-    from hpcdl.nn.layers.registry import register_layer
-    from hpcdl.study.crossval import crossval
-    from hpcdl.study.report import report
-    from hpcdl.study.trained import TrainedModel, load
-    from hpcdl.training.api import train
+    from hpcdl.config import Settings as Settings
+    from hpcdl.data.writer import ShardWriter as ShardWriter
+    from hpcdl.errors import HpcdlError as HpcdlError
+    from hpcdl.errors import Interrupted as Interrupted
+    from hpcdl.errors import UserError as UserError
+    from hpcdl.nn.layers.base import Layer as Layer
+    from hpcdl.nn.layers.chain import Chain as Chain
+    from hpcdl.nn.layers.registry import register_layer as register_layer
+    from hpcdl.study.crossval import crossval as crossval
+    from hpcdl.study.report import report as report
+    from hpcdl.study.trained import TrainedModel as TrainedModel
+    from hpcdl.study.trained import load as load
+    from hpcdl.training.api import train as train
 
 __version__ = "0.1.0"
-__all__ = [
-    "Chain",
-    "HpcdlError",
-    "Interrupted",
-    "Layer",
-    "Settings",
-    "ShardWriter",
-    "TrainedModel",
-    "UserError",
-    "crossval",
-    "load",
-    "register_layer",
-    "report",
-    "train",
-]
 
 # Loaded on first use, so that `hpcdl --help` does not wait for NumPy and HDF5.
 _HOMES = {
@@ -48,6 +36,7 @@ _HOMES = {
     "report": "hpcdl.study.report",
     "train": "hpcdl.training.api",
 }
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

@@ -1,5 +1,6 @@
 """Helpers that tests share."""
 
+import ast
 import json
 import os
 import signal
@@ -98,6 +99,17 @@ def eventually(condition, seconds=100):
     return result
 
 
+class _CheckPatches(ast.NodeTransformer):
+    def visit_Assign(self, node):
+        patched = (e for t in node.targets for e in ast.walk(t) if isinstance(e, ast.Attribute))
+        return [*(ast.parse(ast.unparse(each)).body[0] for each in patched), node]
+
+
+def strict(code):
+    """Reads each attribute before setting it, so that a patch of a renamed one fails."""
+    return ast.unparse(_CheckPatches().visit(ast.parse(textwrap.dedent(code))))
+
+
 def python(code, *arguments, ranks=None, **options):
     launcher = mpiexec_command(ranks) if ranks else []
     return run([*launcher, sys.executable, "-c", textwrap.dedent(code), *arguments], **options)
@@ -109,7 +121,7 @@ def hpcdl(*arguments, ranks=None, before="", **options):
     `before` is code that each rank runs first, with `rank` set: a way to script a fault.
     """
     start = "from hpcdl.mpi.launcher import current_launch\nrank = current_launch().rank\n"
-    code = f"{start}{textwrap.dedent(before)}\nfrom hpcdl.cli import main\nmain()"
+    code = f"{start}{strict(before)}\nfrom hpcdl.cli import main\nmain()"
     return python(code, *arguments, ranks=ranks, **options)
 
 

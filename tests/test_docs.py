@@ -1,7 +1,9 @@
 """The manual agrees with the code."""
 
+import gzip
 import re
 import shlex
+import sys
 from os.path import expandvars
 from pathlib import Path
 
@@ -12,9 +14,12 @@ from click.testing import CliRunner
 
 from hpcdl.cli import hpcdl
 from hpcdl.config import Config
+from hpcdl.mpi.launcher import mpiexec_command
 from hpcdl.nn.layers.registry import LAYERS
 from hpcdl.recipes import recipes
-from tests.support import ROOT, blobs, python, succeeded
+from tests.data.test_importers import idx
+from tests.reference_pages import pages
+from tests.support import ROOT, blobs, run, succeeded, user_environment
 
 
 def page(name):
@@ -35,14 +40,45 @@ def expanded(word):
     return sorted(map(str, Path().glob(word))) if "*" in word else [expandvars(word)]
 
 
+def example(name, *arguments, ranks=None, **options):
+    command = [sys.executable, ROOT / "examples" / name, *arguments]
+    return succeeded(run([*(mpiexec_command(ranks) if ranks else []), *command], **options))
+
+
 def test_the_python_examples_run(tmp_path):
-    training, study, _ = blocks("python.md", "python")  # test_studies.py plugs the layers in
-    accuracy, predictions = succeeded(python(training, cwd=tmp_path)).splitlines()[-2:]
+    accuracy, predictions = example("train_on_arrays.py", cwd=tmp_path).splitlines()[-2:]
     assert float(accuracy) > 0.9
     assert predictions == "['left' 'left' 'right']"
-    lines = succeeded(python(study, cwd=tmp_path)).splitlines()
+    lines = example("cross_validate.py", cwd=tmp_path).splitlines()
     assert lines[2].startswith("| study |   2,400 |")
     assert float(lines[-1]) > 0.8
+    words = example("train_with_mpi.py", "train", "big", ranks=3, cwd=tmp_path).splitlines()[-1]
+    assert words.startswith("2 workers") and float(words.split()[-1]) > 0.9
+
+
+def test_the_manual_shows_each_example_as_it_is():
+    shown = blocks("python.md", "python") + blocks("models.md", "python")
+    assert sorted(shown) == sorted(each.read_text() for each in ROOT.glob("examples/*.py"))
+
+
+def test_the_reference_is_fresh():
+    assert {name: page(name) for name in pages()} == pages(), "run `make reference`"
+
+
+def test_the_tutorial_runs(tmp_path):
+    """On a few made-up images, under Fashion-MNIST's names."""
+    y = np.arange(200, dtype=np.uint8) % 2
+    x = (
+        np.random.default_rng(0).integers(99, size=(200, 4, 4), dtype=np.uint8)
+        + 99 * y[:, None, None]
+    )
+    for split in "train", "t10k":
+        for name, values in ("images-idx3", x), ("labels-idx1", y):
+            (tmp_path / f"{split}-{name}-ubyte.gz").write_bytes(gzip.compress(idx(values)))
+    script = "\n".join(re.findall(r"^    (hpcdl .*)", page("tutorial.md"), re.M))
+    env = user_environment() | {"F": str(tmp_path)}
+    assert "#SBATCH --nodes=2" in succeeded(run(["bash", "-ec", script], env=env, cwd=tmp_path))
+    assert "Validation accuracy" in (tmp_path / "report.html").read_text()
 
 
 def test_the_examples_of_studies_run(tmp_path, monkeypatch):
@@ -64,8 +100,8 @@ def test_the_examples_of_studies_run(tmp_path, monkeypatch):
 
 
 def test_every_command_in_the_manual_has_its_options():
-    pages = ROOT / "README.md", *ROOT.glob("docs/*.md")
-    for arguments in commands("\n".join(each.read_text() for each in pages)):
+    paths = {ROOT / "README.md", *ROOT.glob("docs/*.md")} - {ROOT / "docs/commands.md"}
+    for arguments in commands("\n".join(each.read_text() for each in paths)):
         command = hpcdl
         while isinstance(command, click.Group):
             command = command.commands[arguments.pop(0)]
@@ -77,7 +113,7 @@ def test_every_command_in_the_manual_has_its_options():
 def test_every_key_layer_and_recipe_is_in_the_manual():
     tables = msgspec.to_builtins(Config())
     keys = [(name, key) for name, table in tables.items() for key in table]
-    text = page("training.md")
+    text = page("config.md")
     assert [each for each in keys if not re.search(r"`{}\.(.*`\.)?{}`".format(*each), text)] == []
     assert [name for name in LAYERS if f"`{name}`" not in text] == []
     assert [name for name in recipes() if f"| `{name}` |" not in page("recipes.md")] == []

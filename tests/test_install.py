@@ -40,13 +40,13 @@ def demo(folder, requirement, env=None):
     return printed
 
 
-def test_a_wheel_built_from_the_sdist(checkout, tmp_path):
+def test_a_wheel_built_from_the_sdist_trains(checkout, tmp_path):
     succeeded(run([sys.executable, "-m", "build", "--no-isolation", checkout], timeout=250))
     (wheel,) = (checkout / "dist").glob("*.whl")
     assert "C kernels, " in demo(tmp_path, wheel)
 
 
-def test_a_git_url_on_a_machine_with_no_compiler(checkout, tmp_path):
+def test_a_git_url_installs_and_trains_with_no_compiler(checkout, tmp_path):
     git = ["git", "-C", checkout, "-c", "user.name=test", "-c", "user.email=test@example.org"]
     for arguments in ["init"], ["add", "."], ["commit", "-m", "Test"]:
         succeeded(run([*git, *arguments]))

@@ -174,8 +174,8 @@ def images(
 @click.option("--features", type=click.Choice(["log-mel", "mfcc"]), default="log-mel")
 @click.option("--bands", type=click.IntRange(1, 512), default=40, help="Of the mel scale.")
 @click.option("--coefficients", type=click.IntRange(1), default=13, help="Of MFCC.")
-@click.option("--frame-ms", type=click.FloatRange(1, 1000), default=25.0)
-@click.option("--hop-ms", type=click.FloatRange(1, 1000), default=10.0)
+@click.option("--frame-ms", type=click.FloatRange(1, 1000), default=25.0, help="A frame's length.")
+@click.option("--hop-ms", type=click.FloatRange(1, 1000), default=10.0, help="Between frames.")
 @no_labels
 @skip_bad
 @encoding

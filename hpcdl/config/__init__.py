@@ -26,28 +26,3 @@ from hpcdl.config.settings import (
     SlurmSettings,
     TrainSettings,
 )
-
-__all__ = [
-    "AugmentSettings",
-    "BatchSettings",
-    "CheckpointSettings",
-    "Config",
-    "ConfigSource",
-    "Count",
-    "CountOrZero",
-    "DataSettings",
-    "Device",
-    "EasgdSettings",
-    "Fraction",
-    "OptimizerSettings",
-    "Precision",
-    "ScheduleSettings",
-    "SettingError",
-    "Settings",
-    "SlurmSettings",
-    "TrainSettings",
-    "flat_settings",
-    "load_config",
-    "parse_table",
-    "to_toml",
-]

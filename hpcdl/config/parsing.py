@@ -118,7 +118,7 @@ def _parse_value(kind: Any, value: Any, key: str) -> Any:
             raise msgspec.ValidationError
         parsed = msgspec.convert(value, kind)
     except msgspec.ValidationError as error:
-        wanted = _described(inspect.type_info(kind))
+        wanted = described(inspect.type_info(kind))
         raise SettingError(key, f"must be {wanted}, not {_shown(value)}.") from error
     if isinstance(parsed, int) and parsed > LARGEST_WHOLE:
         raise SettingError(key, f"is over the limit of {LARGEST_WHOLE:,}.")
@@ -146,7 +146,7 @@ def _shown(value: Any) -> str:
         return "something too large to show"
 
 
-def _described(kind: inspect.Type) -> str:
+def described(kind: inspect.Type) -> str:
     match kind:
         case inspect.IntType() | inspect.FloatType():
             noun = "a whole number" if isinstance(kind, inspect.IntType) else "a number"
@@ -157,16 +157,16 @@ def _described(kind: inspect.Type) -> str:
             return "one of " + ", ".join(map(_shown, kind.values))
         case inspect.UnionType():
             members = [each for each in kind.types if not isinstance(each, inspect.NoneType)]
-            return " or ".join(map(_described, members))
+            return " or ".join(map(described, members))
         case inspect.TupleType():
-            return f"a list of {len(kind.item_types)}, each {_described(kind.item_types[0])}"
+            return f"a list of {len(kind.item_types)}, each {described(kind.item_types[0])}"
         case inspect.VarTupleType():
-            return f"a list, each item {_described(kind.item_type)}"
+            return f"a list, each item {described(kind.item_type)}"
         case inspect.BoolType():
             return "true or false"
         case inspect.DictType(value_type=inspect.AnyType()):
             return "a table, as [[double brackets]] start one"
         case inspect.DictType():
-            return f"a table, each value {_described(kind.value_type)}"
+            return f"a table, each value {described(kind.value_type)}"
         case _:
             return "text in quotes"

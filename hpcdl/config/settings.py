@@ -1,4 +1,4 @@
-"""Every config key, with its type, range and default. Layers keep theirs beside their code."""
+"""Every config key, with its type, range and default. Its comment goes into docs/config.md."""
 
 from typing import Annotated, Any, Literal
 
@@ -18,18 +18,19 @@ class Settings(Struct, frozen=True):
 
 
 class TrainSettings(Settings, frozen=True):
-    epochs: Count = 5
-    seed: Annotated[int, Meta(ge=0, lt=2**31)] = 0
-    device: Device = "auto"
+    epochs: Count = 5  # passes over the data, by all workers together
+    seed: Annotated[int, Meta(ge=0, lt=2**31)] = 0  # of first weights, order and augmentation
+    device: Device = "auto"  # "auto" takes a GPU if there is one
     threads: CountOrZero = 0  # per worker; 0 follows the cores that the rank has
-    tf32: bool = False  # on a GPU, products may round their inputs to 10 bits
+    tf32: bool = False  # on an A100 or later, float32 products may round their inputs to 10 bits
     repeatable: bool = False  # ranks take turns, so that a seed gives the same bits
-    tensorboard: bool = False
-    trace: bool = False  # write a timeline of all ranks
-    precision: Precision = "float32"  # "auto" is bfloat16 where the hardware has it
+    tensorboard: bool = False  # also write RUN/tensorboard; needs the extra of that name
+    trace: bool = False  # write a timeline of all ranks, as --trace does
+    precision: Precision = "float32"  # "auto", as in the recipes, is bfloat16 where there is that
 
 
 class DataSettings(Settings, frozen=True):
+    # By the training set's statistics, or by each recording's or utterance's own.
     normalise: Literal["auto", "feature", "channel", "global", "recording", "none"] = "auto"
     clip: PositiveOrZero = 0.0  # on the normalised inputs; 0 is off
     skip_short: bool = False  # leave out utterances that have too few frames for their text
@@ -37,86 +38,88 @@ class DataSettings(Settings, frozen=True):
 
 class BatchSettings(Settings, frozen=True):
     size: Count = 128  # samples, utterances or lanes, on each worker
+    # "auto" follows the dataset, and "stream" walks recordings in order as one sequence.
     batcher: Literal["auto", "samples", "recordings", "stream", "utterances"] = "auto"
     length: Count = 20  # steps in a window of a recording or stream
-    segment: Count = 8  # windows that a lane follows a recording for
+    segment: Count = 8  # windows that a lane follows a recording for, before its state is reset
 
 
 class AugmentSettings(Settings, frozen=True):
     shift: CountOrZero = 0  # images: up to so many pixels each way
     flip: bool = False  # images: left to right
-    skip: CountOrZero = 0  # recordings: leave out up to so many leading steps
+    skip: CountOrZero = 0  # recordings: leave out up to so many leading steps each epoch
     time_shift: Fraction = 0.0  # recordings: move the signal by up to this share of a step
     time_masks: CountOrZero = 0  # utterances: how many stretches of frames to zero
-    time_mask_width: Count = 10
+    time_mask_width: Count = 10  # frames, at most
     frequency_masks: CountOrZero = 0  # utterances: how many bands to zero
-    frequency_mask_width: Count = 6
+    frequency_mask_width: Count = 6  # bands, at most
 
 
 class LossSettings(Settings, frozen=True):
-    # By class name or position. Classes that are left out weigh 1.
+    # By class name or position, and for training only. Classes that are left out weigh 1.
     class_weights: dict[str, PositiveOrZero] | Literal["balanced"] | None = None
 
 
 class DecodeSettings(Settings, frozen=True):
-    beam: Annotated[int, Meta(ge=1, le=1024)] = 1  # 1 is greedy
+    beam: Annotated[int, Meta(ge=1, le=1024)] = 1  # CTC: 1 is greedy, and more is a beam search
 
 
 class OptimizerSettings(Settings, frozen=True):
-    name: Literal["sgd", "adam", "adamw"] = "sgd"
-    lr: Positive = 0.05
+    name: Literal["sgd", "adam", "adamw"] = "sgd"  # the arithmetic is PyTorch's
+    lr: Positive = 0.05  # the peak rate
     momentum: Fraction = 0.9  # SGD only
-    nesterov: bool = False
+    nesterov: bool = False  # SGD only
     betas: tuple[Fraction, Fraction] = (0.9, 0.999)  # Adam and AdamW only
-    epsilon: Positive = 1e-8
-    weight_decay: PositiveOrZero = 0.0
+    epsilon: Positive = 1e-8  # Adam and AdamW only
+    weight_decay: PositiveOrZero = 0.0  # on all parameters
     clip_norm: PositiveOrZero = 0.0  # of all gradients together; 0 is off
     clip_delta: PositiveOrZero = 0.0  # of each sample's gradient at each layer's output; 0 is off
 
 
 class ScheduleSettings(Settings, frozen=True):
-    kind: Literal["constant", "step", "cosine"] = "cosine"
-    warmup: Fraction = 0.05  # of the whole run
+    kind: Literal["constant", "step", "cosine"] = "cosine"  # of the rate after the warm-up
+    warmup: Fraction = 0.05  # the share of the run over which the rate rises
     steps: tuple[Fraction, ...] = (0.5, 0.75)  # where in the run "step" applies `factor`
-    factor: Positive = 0.1
+    factor: Positive = 0.1  # by which "step" multiplies the rate
     tuned_for: CountOrZero = 0  # workers; with more, the rate and warm-up grow. 0 is never
 
 
 class EasgdSettings(Settings, frozen=True):
-    mode: Literal["async", "sync", "hierarchical"] = "async"
+    mode: Literal["async", "sync", "hierarchical"] = "async"  # "sync" is in lockstep rounds
     tau: Count | None = None  # steps between exchanges; unset, it follows the run and the network
     alpha: Annotated[float, Meta(gt=0, le=1)] | None = None  # async: 0.5; sync: 0.9 / workers
     base: Annotated[int, Meta(ge=2, le=2**20)] = 4  # the broadcast tree's fan-out
     overlap: bool | None = None  # of exchanges with training; unset, once workers are seen to wait
     wire: Literal["float32", "bfloat16"] = "float32"  # of exchanges with the server
-    local_exchanges: Annotated[int, Meta(ge=1, le=1000)] = 1  # at least, for one with the server
+    # Hierarchical: each worker's exchanges with its leader, at least, for one with the server.
+    local_exchanges: Annotated[int, Meta(ge=1, le=1000)] = 1
 
 
 class ValidationSettings(Settings, frozen=True):
     fraction: Fraction = 0.0  # of the training data, held out when there is no --valid
     every: CountOrZero = 0  # exchanges between scores of the centre; 0 is once an epoch
     tester: bool = False  # the last rank scores and does not train
-    metric: str | None = None  # chooses the best model; by default accuracy, mse or cer
+    metric: str | None = None  # chooses the best model; unset, it is accuracy, mse or cer
     patience: CountOrZero = 0  # stop after so many scores in a row with no gain; 0 never stops
 
 
 class CheckpointSettings(Settings, frozen=True):
-    every_seconds: Positive = 300.0
+    every_seconds: Positive = 300.0  # between checkpoints
     deadline_seconds: PositiveOrZero = 0.0  # stop so long after the command began; 0 is never
     margin_seconds: PositiveOrZero = 60.0  # stop so long before a Slurm job's end
 
 
 class FaultSettings(Settings, frozen=True):
-    silent_seconds: Positive = 300.0  # that a rank may take over one lease
+    silent_seconds: Positive = 300.0  # that a rank may take over one lease, before it is taken back
 
 
 class SlurmSettings(Settings, frozen=True):
     """For `hpcdl submit`, whose flags come first."""
 
-    account: str | None = None
-    partition: str | None = None
+    account: str | None = None  # to charge
+    partition: str | None = None  # to queue in
     gpus_per_node: str | CountOrZero = 0  # a count, or a type and a count as in "a100:4"
-    cores_per_worker: Count = 1
+    cores_per_worker: Count = 1  # to ask Slurm for
     setup: tuple[str, ...] = ()  # shell lines to run first, such as "module load cuda"
     sbatch: tuple[str, ...] = ()  # more options, such as "--qos=long"
 

@@ -1,4 +1,4 @@
-"""A study's folder, which many jobs may share. docs/studies.md describes its files."""
+"""A study's folder, which many jobs may share. docs/formats.md describes its files."""
 
 import csv
 import json

@@ -1,4 +1,4 @@
-"""The predictions file. docs/studies.md describes it."""
+"""The predictions file. docs/formats.md describes it."""
 
 import csv
 from collections.abc import Callable, Iterator, Sequence

@@ -22,6 +22,7 @@ from tests.checkpoint.test_resume import at_commit, finished, interrupted
 from tests.cuda_standin import build
 from tests.nn.test_network import MODELS, each_model, layer, model_spec, random_batch, started
 from tests.support import (
+    ROOT,
     assert_close,
     events,
     get,
@@ -75,6 +76,18 @@ def test_launch_signatures_are_those_that_nvrtc_compiled(nvrtc):
 def test_each_family_of_ops_has_a_file_on_both_sides():
     cpu = {path.stem for path in source_folder("cpu").glob("*.c")} - {"all", "machine"}
     assert cpu == {path.stem.split("_")[0] for path in source_folder("cuda").glob("*.cu")}
+
+
+def test_a_kernel_with_one_launcher_has_the_same_parameters_on_both_sides():
+    launched = re.findall(r'_launch\(\s*"(\w+)"', (ROOT / "hpcdl/backends/compiled.py").read_text())
+    assert len(launched) > 15
+    for name in launched:
+        assert signatures("cpu")[name] == signatures("cuda")[name], name
+
+
+def test_every_cuda_kernel_has_a_launcher():
+    launchers = "".join(each.read_text() for each in (ROOT / "hpcdl/backends").rglob("*.py"))
+    assert [name for name in signatures("cuda") if f'"{name}"' not in launchers] == []
 
 
 def from_one_pool(batches):
@@ -200,7 +213,7 @@ def test_a_run_resumes_on_the_other_device(cuda_environment, data, tmp_path):
     assert summary(tmp_path)["test"]["accuracy"] > 0.9
 
 
-def test_case_11_more_workers_than_gpus(standin, data, tmp_path):
+def test_workers_that_share_a_gpu_are_named(standin, data, tmp_path):
     log, out = tmp_path / "contexts", tmp_path / "run"
     env = standin | {"STANDIN_DEVICES": "2", "STANDIN_CONTEXT_LOG": str(log)}
     printed = succeeded(train(data, out, *ON_CUDA, ranks=4, env=env))
@@ -210,7 +223,7 @@ def test_case_11_more_workers_than_gpus(standin, data, tmp_path):
     assert sorted(log.read_text().split()) == ["1", "2", "3"]
 
 
-def test_case_11_one_gpu_for_each_task_and_none_for_rank_0(standin, data, tmp_path):
+def test_each_task_takes_its_one_gpu_and_rank_0_none(standin, data, tmp_path):
     before = "import os; os.environ['CUDA_VISIBLE_DEVICES'] = str(rank) if rank else ''"
     env = standin | {"STANDIN_DEVICES": "3"}
     printed = succeeded(train(data, tmp_path, *ON_CUDA, ranks=3, env=env, before=before))
@@ -220,7 +233,7 @@ def test_case_11_one_gpu_for_each_task_and_none_for_rank_0(standin, data, tmp_pa
 
 
 @pytest.mark.parametrize("locks", [True, False])
-def test_case_12_many_ranks_meet_a_cold_kernel_cache(nvrtc, tmp_path, locks):
+def test_many_ranks_can_fill_a_cold_kernel_cache_at_once(nvrtc, tmp_path, locks):
     code = f"""
         import fcntl, hashlib, os
         from hpcdl.backends.cuda.compiler import cubin
@@ -369,7 +382,7 @@ def test_the_doctor_finds_a_wrong_op_and_a_fallback(standin):
 
 
 @pytest.mark.parametrize("ranks", [None, 3])
-def test_case_13_a_fault_shows_its_own_error(standin, data, tmp_path, ranks):
+def test_a_fault_shows_its_own_error(standin, data, tmp_path, ranks):
     result = train(data, tmp_path, *ON_CUDA, ranks=ranks, env=standin | {"STANDIN_FAULT_AT": "3"})
     assert result.returncode == 1
     assert "an illegal memory access was encountered" in result.stderr

@@ -32,7 +32,7 @@ def norm_arrays(ops, scale, shift, mean, variance):
 @pytest.mark.parametrize(
     ("m", "k", "n"), [(1, 1, 1), (33, 1, 7), (1, 33, 257), (5, 257, 33), (31, 129, 257)]
 )
-def test_matmul(ops, random, m, k, n, transposed):
+def test_matmul_matches_numpy(ops, random, m, k, n, transposed):
     a, b, out = normal(random, m, k), normal(random, k, n), unset(ops, m, n)
     stored = [put(ops, x.T if flip else x) for x, flip in zip((a, b), transposed, strict=True)]
     ops.matmul(*stored, out, *transposed)
@@ -59,7 +59,7 @@ def test_matmul_on_the_cpu_takes_large_strided_and_overlapping_arrays(ops, rando
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 @pytest.mark.parametrize("shape", SHAPES)
-def test_bias(ops, random, shape, activation):
+def test_bias_and_activation_match_pytorch(ops, random, shape, activation):
     x, bias, upstream = normal(random, *shape), normal(random, shape[1]), normal(random, *shape)
     leaves = leaf(x), leaf(bias)
     expected = twin.ACTIVATIONS[activation](leaves[0] + leaves[1])
@@ -86,7 +86,7 @@ def test_activations_hold_at_every_scale_and_keep_nan(ops, activation):
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 @pytest.mark.parametrize("shape", [(5, 33), (33, 257), (257, 1), (7, 600), (300, 36)])
-def test_batchnorm(ops, random, shape, activation):
+def test_batchnorm_matches_pytorch(ops, random, shape, activation):
     x, upstream = normal(random, *shape) * 2 + 1, normal(random, *shape)
     scale, shift, mean, variance = normal(random, 4, shape[1])
     variance = variance**2 + 0.5
@@ -133,7 +133,7 @@ def test_batchnorm_of_one_row_leaves_the_running_statistics(ops):
 
 @pytest.mark.parametrize("spread", [1, 300])
 @pytest.mark.parametrize("shape", SHAPES)
-def test_cross_entropy(ops, random, shape, spread):
+def test_cross_entropy_matches_pytorch(ops, random, shape, spread):
     scores = (normal(random, *shape) * spread).astype(np.float32).astype(float)
     labels, x = random.integers(-1, shape[1], size=shape[0]), leaf(scores)
     class_weights = random.uniform(0.5, 2, shape[1])
@@ -166,7 +166,7 @@ def test_cross_entropy_shows_a_bad_score_in_any_column(ops, bad):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-def test_squared_error(ops, random, shape):
+def test_squared_error_matches_pytorch(ops, random, shape):
     outputs, targets = normal(random, 2, *shape)
     x = leaf(outputs)
     expected = functional.mse_loss(x, torch.tensor(targets), reduction="none").mean(1)
@@ -194,7 +194,7 @@ def test_squared_error(ops, random, shape):
         ("adamw", {"weight_decay": 0.1, "betas": (0.8, 0.99)}),
     ],
 )
-def test_optimizer(ops, random, name, options, clip, size):
+def test_optimizer_steps_match_pytorch(ops, random, name, options, clip, size):
     start = normal(random, size)
     theirs = leaf(start)
     oracle = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}[name](
@@ -216,7 +216,7 @@ def test_optimizer(ops, random, name, options, clip, size):
 
 
 @pytest.mark.parametrize("size", [1, 33, 257])
-def test_elastic_move_and_add(ops, random, size):
+def test_elastic_move_and_add_follow_their_formulas(ops, random, size):
     centre, worker = normal(random, 2, size)
     moved, step, x = put(ops, centre), put(ops, worker), put(ops, worker)
     ops.elastic_move(moved, step, 0.3)
@@ -235,7 +235,7 @@ def test_narrow_and_widen_round_as_bfloat16_does(ops, random):
     np.testing.assert_array_equal(back, torch.tensor(x).bfloat16().float())
 
 
-def test_clamp(ops):
+def test_clamp_limits_both_signs(ops):
     values = np.resize([-np.inf, -2, -0.25, 0, 0.5, 3, np.nan], 257)
     x = put(ops, values)
     ops.clamp(x, 0.5)
@@ -244,7 +244,7 @@ def test_clamp(ops):
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
 @pytest.mark.parametrize("ops", ["numpy", "generic", "avx2", "avx512"], indirect=True)
-def test_all_finite(ops, bad):
+def test_all_finite_finds_a_bad_value_anywhere(ops, bad):
     values = np.full(67, 3e38)
     assert ops.all_finite(put(ops, values))
     for place in range(len(values)):

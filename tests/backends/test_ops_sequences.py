@@ -29,7 +29,7 @@ def window_for(x, y, kernel, stride, padding=(0, 0)):
         ((1, 4, 5, 15), 130, (3, 3), (1, 1), (1, 1)),  # a patch in two pieces
     ],
 )
-def test_conv(ops, random, shape, filters, kernel, stride, padding):
+def test_conv_matches_pytorch(ops, random, shape, filters, kernel, stride, padding):
     x, weight = normal(random, *shape), normal(random, filters, *kernel, shape[-1])
     leaves = leaf(x), leaf(weight)
     expected = functional.conv2d(*(t.movedim(-1, 1) for t in leaves), None, stride, padding)
@@ -64,7 +64,7 @@ def test_conv(ops, random, shape, filters, kernel, stride, padding):
         ((2, 1, 257, 3), (1, 8), (1, 11)),
     ],
 )
-def test_pool(ops, random, shape, kernel, stride, kind):
+def test_pooling_matches_pytorch(ops, random, shape, kernel, stride, kind):
     x = normal(random, *shape).round()  # with ties, as after a ReLU
     theirs = leaf(x)
     pool = getattr(functional, f"{kind}_pool2d")
@@ -94,7 +94,7 @@ def test_pool(ops, random, shape, kernel, stride, kind):
         ((9, 8, 8, 8), (2, 2)),
     ],
 )
-def test_batchnorm_fused_with_pooling(ops, random, shape, kernel, activation):
+def test_fusing_batchnorm_with_pooling_changes_no_result(ops, random, shape, kernel, activation):
     x, (scale, shift) = normal(random, *shape) + 3, normal(random, 2, shape[-1])
     leaves = leaf(x), leaf(scale), leaf(shift)
     normalised = functional.batch_norm(leaves[0].movedim(-1, 1), None, None, *leaves[1:], True)
@@ -116,7 +116,7 @@ def test_batchnorm_fused_with_pooling(ops, random, shape, kernel, activation):
 
 @pytest.mark.parametrize("stored", [np.uint8, np.float32])
 @pytest.mark.parametrize("period", [1, 3, 60])
-def test_gather(ops, random, stored, period):
+def test_gather_picks_moves_and_normalises_rows(ops, random, stored, period):
     pool = random.integers(256, size=(6, 5, 4, 3)).astype(stored)
     mean, deviation = random.uniform(50, 150, (2, 2, period)).astype(np.float32)
     picks = np.zeros((40, len(Pick)), np.int32)
@@ -181,7 +181,7 @@ def test_batchnorm_does_not_read_padding(ops, random):
 @pytest.mark.parametrize(
     ("lengths", "size"), [([1], 1), ([7, 0, 3], 33), ([2, 4], 70), ([5, 0, 2], 20), ([2], 256)]
 )
-def test_lstm(ops, random, lengths, size, reverse):
+def test_lstm_matches_pytorch(ops, random, lengths, size, reverse):
     steps, lanes = max(lengths) + 1, len(lengths)
     products, upstream = (
         normal(random, steps, lanes, 4 * size),
@@ -229,7 +229,7 @@ def test_lstm(ops, random, lengths, size, reverse):
         (3, [290, 0], [[1, 2] * 65, []]),  # more states than a block has threads
     ],
 )
-def test_ctc(ops, random, classes, lengths, texts):
+def test_ctc_matches_pytorch(ops, random, classes, lengths, texts):
     steps, lanes, counts = max(lengths) + 1, len(lengths), list(map(len, texts))
     scores, weights = normal(random, steps, lanes, classes) * 2, 1 + np.arange(lanes) / 2
     labels = np.array([text + [0] * (max(counts) + 1 - len(text)) for text in texts])

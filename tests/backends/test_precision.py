@@ -2,6 +2,7 @@
 
 import json
 import re
+import runpy
 import shutil
 from textwrap import dedent
 
@@ -34,7 +35,6 @@ from tests.support import (
     train,
     unset,
 )
-from tests.test_docs import blocks
 from tests.twin import Twin
 
 WITHOUT = "import hpcdl.backends; hpcdl.backends.bfloat16_build = lambda: None\n"
@@ -139,7 +139,7 @@ def test_the_optimiser_keeps_the_rounded_weights_up_to_date(ops16, name):
 
 def test_layers_written_for_float32_keep_working(ops16, monkeypatch):
     monkeypatch.setattr(registry, "LAYERS", dict(registry.LAYERS))
-    exec(blocks("python.md", "python")[-1], {"__name__": "my_layers"})
+    runpy.run_path(str(ROOT / "tests/released/layers.py"))
     own = ["residual", *["sine"] * (ops16.device == "cpu")]
     layers = [layer("connected", size=8), *map(layer, own), layer("connected")]
     model = model_spec(layers, (5,), kind="recordings")

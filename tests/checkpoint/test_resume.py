@@ -61,7 +61,7 @@ def finished(result, run, samples=3003):
     return printed
 
 
-def test_case_20_through_4_2_and_7_workers_every_batch_counts_once(data, tmp_path):
+def test_through_4_2_and_7_workers_every_batch_counts_once(data, tmp_path):
     run, log = tmp_path / "run", tmp_path / "batches"
     record = on_batch(f"open('{log}', 'a').write(f'{{epoch}},{{index}} ')")
     options = {"splits": ["valid", "test"], "resume": True}
@@ -77,7 +77,7 @@ def test_case_20_through_4_2_and_7_workers_every_batch_counts_once(data, tmp_pat
 
 
 @pytest.mark.parametrize("commit", [3, 8, 24], ids=["mid-epoch", "epoch's end", "run's end"])
-def test_case_20_one_process_resumes_bit_for_bit(data, tmp_path, commit):
+def test_one_process_resumes_bit_for_bit(data, tmp_path, commit):
     settings, options = ["optimizer.name=adamw", "optimizer.lr=0.01"], {"splits": ["valid"]}
     whole, parts = tmp_path / "whole", tmp_path / "parts"
     succeeded(train(data, whole, *settings, **options))
@@ -125,7 +125,7 @@ def test_recurrent_state_and_dropout_resume_bit_for_bit_after_a_kill(tmp_path, r
     ],
     ids=["start-up", "evaluation", "checkpoint", "SIGTERM", "SIGINT"],
 )
-def test_case_18_a_signal_at_any_time_checkpoints_and_exits_75(data, tmp_path, before):
+def test_a_signal_at_any_time_checkpoints_and_exits_75(data, tmp_path, before):
     options = {"splits": ["valid"], "ranks": 3, "resume": True}
     interrupted(
         train(data, tmp_path, "train.epochs=20", ALWAYS, before=before, **options), tmp_path
@@ -152,7 +152,7 @@ def test_a_deadline_stops_the_run(data, tmp_path, setting, slurm, words):
     assert words in interrupted(result, tmp_path)["error"]
 
 
-def test_a_checkpoint_on_demand(data, tmp_path):
+def test_a_checkpoint_is_written_on_demand(data, tmp_path):
     ask = f"os.system('{sys.executable} -m hpcdl checkpoint {tmp_path}'); time.sleep(1)"
     printed = succeeded(train(data, tmp_path, before=on_batch(f"if count == 9: {ask}")))
     assert printed.count("checkpoint at epoch") == 1
@@ -172,7 +172,7 @@ def stopped(stopped_once, tmp_path):
     return shutil.copytree(stopped_once, tmp_path / "run")
 
 
-def test_case_19_sigkill_while_a_checkpoint_is_written(data, stopped):
+def test_sigkill_during_a_checkpoint_leaves_the_one_before(data, stopped):
     before = signal_at("hpcdl.files:flush_to_disk", "SIGKILL", call=2)  # the first is the config
     assert (
         train(data, stopped, ALWAYS, "train.epochs=3", resume=True, before=before).returncode == -9
@@ -182,7 +182,7 @@ def test_case_19_sigkill_while_a_checkpoint_is_written(data, stopped):
     assert not list(stopped.rglob("*.partial"))
 
 
-def test_case_19_a_full_disk_while_a_checkpoint_is_written(data, stopped):
+def test_a_full_disk_during_a_checkpoint_leaves_the_one_before(data, stopped):
     result = train(data, stopped, resume=True, before=FULL_DISK + at_commit(2))
     assert "The checkpoint before it still holds" in result.stdout
     assert re.search(r"cannot write .*000003\.h5: File too large", refusal(result, status=1))
@@ -215,7 +215,7 @@ def test_a_changed_model_or_dataset_is_refused_by_name(data, stopped, tmp_path):
     finished(train(other, stopped, "optimizer.lr=0.01", "easgd.tau=7", resume=True), stopped)
 
 
-def test_case_21_a_folder_in_use_or_finished_is_refused(data, stopped):
+def test_a_folder_in_use_or_finished_is_refused(data, stopped):
     def contents():
         return {path: path.read_bytes() for path in stopped.rglob("*") if path.is_file()}
 
@@ -270,7 +270,7 @@ def test_fine_tuning_keeps_the_layers_that_fit(data, tmp_path):
         tuned("d", renamed, **{"layers.0.size": 4})
 
 
-def test_early_stopping(data, tmp_path):
+def test_a_run_with_no_gain_stops_early(data, tmp_path):
     settings = "train.epochs=500", "validation.patience=2"
     assert "stopped early" in succeeded(train(data, tmp_path, *settings, splits=["valid"], ranks=3))
     result = summary(tmp_path)

@@ -19,7 +19,7 @@ from tests.support import blobs, events, hpcdl, python, refusal, succeeded, summ
 NO_MPI = "import sys; sys.modules['mpi4py'] = None"
 
 
-def test_from_a_table_to_predictions_with_no_mpi(tmp_path):
+def test_a_table_becomes_predictions_with_no_mpi(tmp_path):
     def command(*arguments):
         return succeeded(hpcdl(*arguments, cwd=tmp_path, before=NO_MPI))
 
@@ -43,7 +43,7 @@ def test_from_a_table_to_predictions_with_no_mpi(tmp_path):
     assert "has no labels" in refusal(hpcdl("evaluate", "run", "new", cwd=tmp_path))
 
 
-def test_what_a_run_leaves(data, tmp_path):
+def test_a_run_leaves_its_config_log_events_and_models(data, tmp_path):
     printed = succeeded(train(data, tmp_path, "optimizer.lr=.02", splits=["valid"]))
     names = {"best.h5", "final.h5", "config.toml", "events.jsonl", "summary.json", "train.log"}
     assert {path.name for path in tmp_path.iterdir()} == names | {".lock"}

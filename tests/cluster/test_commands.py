@@ -70,7 +70,7 @@ def test_users_text_stays_text(tmp_path):
         ("--set=slurm.acount=x", "Did you mean slurm.account?"),
     ],
 )
-def test_what_submit_refuses(option, words):
+def test_submit_refuses_bad_options_by_name(option, words):
     assert words in refusal(dry_run(option))
 
 
@@ -79,7 +79,7 @@ def test_submit_checks_the_data_before_the_job_waits_in_the_queue(tmp_path):
     assert "nowhere does not exist" in refusal(result)
 
 
-def test_slurms_forms_of_time():
+def test_slurms_forms_of_time_are_understood():
     forms = "90", "90:00", "1:30:00", "0-1:30", "0-1:30:0", "1h30m", "1H 30 m", "5400s"
     assert {parse_time(each) for each in forms} == {5400}
     assert parse_time("2-3") == parse_time("2d3h") == 51 * 3600
@@ -93,7 +93,7 @@ def test_the_gpu_script_differs_from_the_tested_one_only_in_its_sizes_and_device
     assert gpu == cpu.replace("device=cpu", "device=cuda")
 
 
-def test_status_of_a_run_that_trains_is_killed_and_finishes(data, tmp_path):
+def test_status_follows_a_run_that_trains_is_killed_and_finishes(data, tmp_path):
     def status(*options):
         return succeeded(hpcdl("status", folder, *options))
 
@@ -122,7 +122,7 @@ def test_status_of_a_run_that_trains_is_killed_and_finishes(data, tmp_path):
 
 
 @pytest.mark.parametrize("alive", [True, False])
-def test_case_21_without_locks_a_run_is_alive_while_it_logs(data, tmp_path, alive):
+def test_without_locks_a_run_is_alive_while_it_logs(data, tmp_path, alive):
     train(data, tmp_path, before=at_commit(2, "SIGKILL"))
     before = f"""
         import fcntl, time

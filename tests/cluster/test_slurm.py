@@ -106,7 +106,7 @@ def test_a_hierarchy_across_hosts_spares_the_links_and_resumes(hosts, data, tmp_
     assert summary(run)["test"]["accuracy"] > 0.9
 
 
-def test_the_doctor_across_hosts(hosts, tmp_path):
+def test_the_doctor_sees_every_host(hosts, tmp_path):
     def doctor(folder):
         return hosts.run(*hosts.mpiexec(4), *hpcdl_command("doctor", "--json", "--folder", folder))
 
@@ -188,7 +188,7 @@ def test_a_hierarchical_job_gets_a_leader_on_each_node(slurm, data, tmp_path):
     assert (ranks_per_host(start), len(start["teams"])) == ([1, 1, 1], 3)
 
 
-def test_the_job_script_for_cpu_nodes(slurm, data, tmp_path):
+def test_the_job_script_for_cpu_nodes_finishes_a_run(slurm, data, tmp_path):
     sizes = "--nodes=3", "--ntasks-per-node=1", f"--export=ALL,HPCDL_SRUN_MPI={srun_plugin()}"
     arguments = tmp_path / AWKWARD, data / "small.toml", "--data", data / "train"
     succeeded(slurm.run("sbatch", *sizes, ROOT / "jobs/cpu.sbatch", *arguments, cwd=tmp_path))

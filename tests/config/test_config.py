@@ -30,7 +30,7 @@ def test_the_resolved_config_reads_back_the_same(data, tmp_path):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
-def test_a_config_saved_on_windows(tmp_path, encoding):
+def test_a_config_saved_on_windows_reads_the_same(tmp_path, encoding):
     text = "# café\n" + recipe_path("mlp").read_text()
     (tmp_path / "a.toml").write_text(text, encoding=encoding, newline="\r\n")
     assert load_config(tmp_path / "a.toml", {}) == load_config(recipe_path("mlp"), {})
@@ -125,7 +125,7 @@ def test_a_layer_that_does_not_fit_is_named(data, layer, words):
         job(data, {"layers": [layer, {"type": "connected"}]})
 
 
-def test_class_weights_by_name_or_from_the_training_counts(data):
+def test_class_weights_come_by_name_or_from_the_training_counts(data):
     assert job(data, **{"loss.class_weights": {"2": 1.5}}).spec.class_weights == (1, 1, 1.5)
     balanced = job(data, **{"loss.class_weights": "balanced"}).spec.class_weights
     assert balanced == pytest.approx(1001 / 3 / np.bincount(blobs(1001)[1]))

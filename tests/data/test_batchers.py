@@ -93,7 +93,7 @@ def test_prefetch_reads_on_another_thread_and_only_once():
 
 
 @pytest.mark.parametrize("pool_bytes", [8 << 20, 64 << 20])
-def test_case_10_shuffled_rows_are_read_in_large_pieces(tmp_path, monkeypatch, pool_bytes):
+def test_shuffled_rows_are_read_in_large_pieces(tmp_path, monkeypatch, pool_bytes):
     """The speed itself is in benchmarks/reading.py."""
     rows = 400_000
     x = np.zeros((rows, 100), np.uint8)

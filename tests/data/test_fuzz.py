@@ -44,11 +44,12 @@ BYTES = st.binary(min_size=1, max_size=4) | st.sampled_from(
 
 
 @contextmanager
-def scratch():
+def scratch(may_refuse=True):
+    """Each search also has a case that must be read, or refusing everything would pass."""
     with tempfile.TemporaryDirectory() as name:
-        with suppress(UserError):
+        with suppress(*[UserError] * may_refuse):
             yield Path(name)
-        assert not list(Path(name).glob("*.partial"))
+        assert not list(Path(name).rglob("*.partial"))
 
 
 def written(write):
@@ -82,20 +83,31 @@ FILES = {
 }
 
 
+def import_file(kind, content, may_refuse):
+    with scratch(may_refuse) as folder:
+        saved(folder / "a.csv", "path,text\na,b\n")
+        path = saved(folder / "a", bytes(content))
+        x, *_ = imported(folder, *(each.format(path) for each in FILES[kind][1].split()))
+        assert len(x) and np.isfinite(x).all()
+
+
+@pytest.mark.parametrize("kind", FILES)
+def test_the_files_are_read_before_they_are_damaged(kind):
+    import_file(kind, FILES[kind][0], may_refuse=False)
+
+
 @pytest.mark.parametrize("kind", FILES)
 @search
 @given(data=st.data())
-def test_damaged_files(kind, data):
-    content, arguments = bytearray(FILES[kind][0]), FILES[kind][1].split()
+def test_a_damaged_file_is_read_or_refused(kind, data):
+    content = bytearray(FILES[kind][0])
     edits = st.lists(st.tuples(st.sampled_from(range(len(content))), BYTES), min_size=1, max_size=3)
     for place, new in data.draw(edits):
         content[place : place + len(new)] = new
-    with scratch() as folder:
-        saved(folder / "a.csv", "path,text\na,b\n")
-        path = saved(folder / "a", bytes(content))
-        imported(folder, *(each.format(path) for each in arguments))
+    import_file(kind, content, may_refuse=True)
 
 
+SOUND_HEADER = "{'descr': 'u1', 'fortran_order': False, 'shape': (6, 2)}"
 SHAPES = st.lists(st.sampled_from([0, 1, 2, 3, 6, -1, -6, True, 2**64]), max_size=3).map(tuple)
 TYPES = st.sampled_from(["u1", ">f2", "?", "<U1", "S0", "O", "2u1", "a,b", [("a", "u1")], (), 1])
 
@@ -110,29 +122,32 @@ TYPES = st.sampled_from(["u1", ">f2", "?", "<U1", "S0", "O", "2u1", "a,b", [("a"
 @example("{'descr': (), 'fortran_order': False, 'shape': ()}")
 @example("{'descr': 'u1', 'fortran_order': False, 'shape': (12, True)}")
 @example("{[]: 1}")
-def test_npy_headers(header):
+@example(SOUND_HEADER)
+def test_any_npy_header_is_read_or_refused(header):
     member = b"\x93NUMPY\1\0" + len(header).to_bytes(2, "little") + header.encode() + b"\xff" * 12
-    with scratch() as folder:
+    with scratch(header != SOUND_HEADER) as folder:
         with zipfile.ZipFile(folder / "a", "w") as archive:
             archive.writestr("x.npy", member)
         imported(folder, "npz", folder / "a", "--y=x")
 
 
-def test_a_zip_whose_names_do_not_decode(tmp_path):
+def test_a_zip_whose_names_do_not_decode_is_refused(tmp_path):
     with zipfile.ZipFile(path := tmp_path / "a.npz", "w") as archive:
         archive.writestr("é.npy", "")
     with pytest.raises(UserError, match="not a whole npz file"):
         imported(tmp_path, "npz", saved(path, path.read_bytes().replace("é".encode(), b"\xff\xff")))
 
 
-def test_labels_that_are_not_unicode(tmp_path):
+def test_labels_that_are_not_unicode_are_refused(tmp_path):
     np.savez(tmp_path / "a.npz", x=X, y=np.frombuffer(b"\xff" * 40, "U1"))
     with pytest.raises(UserError, match=r"a\.npz\[y\] has text that is not Unicode"):
         imported(tmp_path, "npz", tmp_path / "a.npz")
 
 
 def replace_some(tree, data):
-    """Puts odd values at one or two places in nested tables and lists."""
+    """Puts odd values at one or two places in nested tables and lists, if there is `data`."""
+    if data is None:
+        return tree
 
     def places(node):
         for key, child in node.items() if isinstance(node, dict) else enumerate(node):
@@ -148,19 +163,21 @@ def replace_some(tree, data):
 
 @search
 @given(st.sampled_from(list(recipes())), st.data())
-def test_configs(recipe, data):
+@example("speech", None)
+def test_a_config_with_odd_values_is_read_or_refused(recipe, data):
     table = replace_some(tomllib.loads(to_toml(load_config(recipe_path(recipe), {}))), data)
     inputs = {"speech": ((40,), "utterances"), "sleep": ((3000, 1), "recordings")}
     shape, kind = inputs.get(recipe.partition("-")[0], ((32, 32, 3), "samples"))
-    with scratch() as folder:
+    with scratch(data is not None) as folder:
         config = load_config(saved(folder / "a.toml", tomli_w.dumps(table)), {})
         assert Architecture(config.layers, shape, 3, kind).least_steps() > 0
 
 
 @search
 @given(st.sampled_from(["append", "append_recording", "append_utterance"]), st.data())
-def test_dataset_manifests(method, data):
-    with scratch() as folder:
+@example("append", None)
+def test_a_manifest_with_odd_values_gives_the_same_rows_or_is_refused(method, data):
+    with scratch(data is not None) as folder:
         with ShardWriter(folder / "set") as writer:
             getattr(writer, method)(X[:, 0], "ab" if "utter" in method else Y, group="ann")
         path = folder / "set/manifest.json"

@@ -56,7 +56,7 @@ def from_idx(folder, images, labels):
 @pytest.mark.parametrize(
     "images", [idx(X), gzip.compress(idx(X), mtime=0), idx(X.astype(">f8"), 0x0E)]
 )
-def test_idx(tmp_path, images):
+def test_idx_files_keep_their_pixels_and_labels(tmp_path, images):
     assert from_idx(tmp_path, images, idx(Y)) == (X.tolist(), list(map(str, Y)))
 
 
@@ -75,7 +75,7 @@ def test_idx(tmp_path, images):
     ],
     ids=range(9),
 )
-def test_bad_idx(tmp_path, images, labels, words):
+def test_a_bad_idx_file_is_refused(tmp_path, images, labels, words):
     with pytest.raises(UserError, match=words):
         from_idx(tmp_path, images, labels)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["images", "labels"]
@@ -91,13 +91,13 @@ def test_bad_idx(tmp_path, images, labels, words):
         {"x": X, "y": np.eye(3)[Y]},
     ],
 )
-def test_npz(tmp_path, save, named):
+def test_npz_files_keep_their_arrays(tmp_path, save, named):
     save(tmp_path / "a.npz", **named)
     import_npz([tmp_path / "a.npz"], tmp_path / "set")
     assert contents(tmp_path / "set") == (X.tolist(), list(map(str, Y)))
 
 
-def test_npz_files_with_groups_and_targets(tmp_path):
+def test_npz_files_keep_their_groups_and_targets(tmp_path):
     paths = [tmp_path / f"{name}.npz" for name in ("s1_a", "s2_a", "s1_b")]
     for path in paths:
         np.savez(path, signal=X, price=Y + 0.5)
@@ -118,7 +118,7 @@ def test_npz_files_with_groups_and_targets(tmp_path):
         (None, "not a whole npz file"),
     ],
 )
-def test_bad_npz(tmp_path, named, words):
+def test_a_bad_npz_file_is_refused(tmp_path, named, words):
     np.savez(tmp_path / "a.npz", **named) if named else (tmp_path / "a.npz").write_text("PK")
     with pytest.raises(UserError, match=words):
         import_npz([tmp_path / "a.npz"], tmp_path / "set")
@@ -189,14 +189,14 @@ def write_compressed(file):
 
 
 @pytest.mark.parametrize("write", [write_table, write_matlab, write_netcdf, write_compressed])
-def test_hdf5_from_other_tools(tmp_path, write):
+def test_hdf5_from_other_tools_is_read(tmp_path, write):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         options = ArrayOptions(**write(file))
     import_arrays([tmp_path / "a.h5"], tmp_path / "set", open_hdf5, options)
     assert contents(tmp_path / "set") == (X.tolist(), list(map(str, Y)))
 
 
-def test_bad_hdf5(tmp_path):
+def test_a_bad_hdf5_file_is_refused(tmp_path):
     def refused(words, **options):
         with pytest.raises(UserError, match=words):
             import_arrays([tmp_path / "a.h5"], tmp_path / "set", open_hdf5, ArrayOptions(**options))
@@ -260,7 +260,7 @@ def from_csv(folder, content, **options):
         ",width,height,kind\n0,1.5,-2,café\n1,1234.25,0.125,tea\n",
     ],
 )
-def test_csv_as_people_save_it(tmp_path, content):
+def test_csv_reads_the_same_as_people_save_it(tmp_path, content):
     assert from_csv(tmp_path, content) == ([[1.5, -2], [1234.25, 0.125]], ["café", "tea"])
 
 
@@ -281,13 +281,13 @@ def test_csv_as_people_save_it(tmp_path, content):
         (b"PK\3\4\0\0", "not a text file"),
     ],
 )
-def test_bad_csv(tmp_path, content, words):
+def test_a_bad_csv_file_is_refused(tmp_path, content, words):
     with pytest.raises(UserError, match=words):
         from_csv(tmp_path, content)
     assert [path.name for path in tmp_path.iterdir()] == ["a.csv"]
 
 
-def test_csv_with_several_targets_a_group_and_a_dropped_column(tmp_path):
+def test_csv_takes_several_targets_a_group_and_a_dropped_column(tmp_path):
     content = "id;who;a;u;v\nx1;ann;1,234;1;2\nx2;bo;5;3;4\n"
     options = {"labels": ["v", "u"], "drop": ["id"], "group": "who", "decimal": ","}
     assert from_csv(tmp_path, content, **options) == ([[np.float32(1.234)], [5]], [[2, 1], [4, 3]])

@@ -53,7 +53,7 @@ def overwrite(path, place, new):
     ],
     ids=range(6),
 )
-def test_configs(tmp_path, text, words):
+def test_a_config_over_a_limit_is_refused(tmp_path, text, words):
     with refused_in_little_memory(words):
         load_config(saved(tmp_path / "a.toml", text), {})
 
@@ -74,12 +74,12 @@ def test_dots_and_brackets_in_comments_lists_and_strings_are_no_nesting(tmp_path
         ([{"type": "maxpool", "size": 2000}] * 2, "over the limit of 1,048,576 steps"),
     ],
 )
-def test_models(layers, words):
+def test_a_model_over_a_limit_is_refused(layers, words):
     with refused_in_little_memory(words):
         Architecture([*layers, {"type": "connected"}], (7,), 3, "utterances")
 
 
-def test_a_model_that_is_too_large_for_the_machine(data, tmp_path):
+def test_a_model_too_large_for_the_machine_is_refused(data, tmp_path):
     before = "import resource; resource.setrlimit(resource.RLIMIT_AS, (4 << 30, 4 << 30))"
     env = {"OPENBLAS_NUM_THREADS": "1"}  # each thread reserves memory of its own
     result = train(data, tmp_path / "run", "layers.0.size=100000000", before=before, env=env)
@@ -88,14 +88,14 @@ def test_a_model_that_is_too_large_for_the_machine(data, tmp_path):
 
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
-def test_idx(tmp_path, pack):
+def test_an_idx_file_that_claims_too_much_is_refused(tmp_path, pack):
     images = saved(tmp_path / "x", pack(struct.pack(">4B2I", 0, 0, 8, 2, 1, 1 << 30)))
     labels = saved(tmp_path / "y", struct.pack(">4BIB", 0, 0, 8, 1, 1, 0))
     with refused_in_little_memory("x is cut short"):
         imported(tmp_path, "idx", images, labels)
 
 
-def test_npz_whose_directory_backs_its_headers_claim(tmp_path):
+def test_an_npz_file_whose_directory_backs_a_false_claim_is_refused(tmp_path):
     header = io.BytesIO()
     claim = {"descr": "u1", "fortran_order": False, "shape": (1, 1 << 30)}
     np.lib.format.write_array_header_1_0(header, claim)
@@ -115,7 +115,7 @@ def test_npz_whose_directory_backs_its_headers_claim(tmp_path):
         ({"shape": (10**9, 4), "chunks": (5 * 10**8, 4)}, "chunks of .* over the limit"),
     ],
 )
-def test_hdf5(tmp_path, layout, words):
+def test_an_hdf5_file_that_claims_too_much_is_refused(tmp_path, layout, words):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         array = file.create_dataset("x", dtype="u1", **layout)
         if array.chunks == (1, 4):
@@ -135,7 +135,7 @@ def test_hdf5(tmp_path, layout, words):
         (360, b"nan     ", "no finite range for 'EEG'"),
     ],
 )
-def test_edf(tmp_path, place, claim, words):
+def test_an_edf_file_that_claims_too_much_is_refused(tmp_path, place, claim, words):
     edfio.Edf([edfio.EdfSignal(tone(1, 100, 30), 100, label="EEG")]).write(tmp_path / "a.edf")
     with refused_in_little_memory(words):
         imported(tmp_path, "edf", overwrite(tmp_path / "a.edf", place, claim), "--no-labels")
@@ -150,7 +150,7 @@ def test_edf(tmp_path, place, claim, words):
         ("a.flac", 22, struct.pack(">I", 599 * 48_000), "is cut short|is not a whole"),
     ],
 )
-def test_audio(tmp_path, name, place, claim, words):
+def test_audio_that_claims_too_much_is_refused(tmp_path, name, place, claim, words):
     soundfile.write(tmp_path / name, tone(440, 48_000, 0.01), 48_000)
     overwrite(tmp_path / name, place, claim)
     with refused_in_little_memory(f"line 2: .*({words})"):
@@ -158,7 +158,7 @@ def test_audio(tmp_path, name, place, claim, words):
 
 
 @pytest.mark.parametrize("side", [12_000, 1 << 30])
-def test_images(tmp_path, side):
+def test_an_image_that_claims_too_much_is_refused(tmp_path, side):
     Image.fromarray(GREY).save(path := tmp_path / "a.png")
     header = overwrite(path, 16, struct.pack(">2I", side, side)).read_bytes()[12:29]
     overwrite(path, 29, struct.pack(">I", zlib.crc32(header)))
@@ -166,7 +166,7 @@ def test_images(tmp_path, side):
         imported(tmp_path, "images", path, "--no-labels")
 
 
-def test_a_table_with_an_endless_line(tmp_path):
+def test_a_table_with_an_endless_line_is_refused(tmp_path):
     path = saved(tmp_path / "a.csv", "a,y\n" + "1," * (1 << 21) + "1")
     with refused_in_little_memory("line 2 is over the limit"):
         imported(tmp_path, "csv", "--label=y", path)
@@ -186,7 +186,7 @@ def test_a_table_with_an_endless_line(tmp_path):
     ],
     ids=range(8),
 )
-def test_dataset_manifests(tmp_path, old, new, words):
+def test_a_manifest_that_claims_too_much_is_refused(tmp_path, old, new, words):
     path = write_dataset(tmp_path / "set", *blobs(9)) / "manifest.json"
     saved(path, json.dumps(json.loads(path.read_text())).replace(old, new))
     with refused_in_little_memory(words):

@@ -66,13 +66,13 @@ def test_images_are_resized_only_on_request_and_bad_ones_skipped_only_on_request
     assert len(skipped) == 1
 
 
-def test_names_that_are_not_utf_8(tmp_path):
+def test_names_that_are_not_utf_8_are_imported(tmp_path):
     save(Image.fromarray(GREY), tmp_path / "in" / os.fsdecode(b"caf\xe9/\xe9.png"))
     import_images([tmp_path / "in"], tmp_path / "set")
     assert contents(tmp_path / "set")[1] == ["caf\\udce9"]
 
 
-def test_cifar_10_binary_files(tmp_path, random):
+def test_cifar_10_binary_files_keep_their_pixels_and_labels(tmp_path, random):
     planes = random.integers(256, size=(2, 3, 32, 32), dtype=np.uint8)
     records = b"\x09" + planes[0].tobytes() + b"\x03" + planes[1].tobytes()
     (tmp_path / "test_batch.bin").write_bytes(records)
@@ -195,7 +195,7 @@ def test_edf_nights_are_paired_resampled_mapped_and_trimmed(tmp_path):
     np.testing.assert_allclose(x[:, 50:, 0], np.tile(wave(100, 1)[50:], (14, 1)), atol=0.05)
 
 
-def test_edf_channels_window_and_label_map(tmp_path):
+def test_edf_follows_the_channels_window_and_label_map(tmp_path):
     write_night(tmp_path / "a.edf", 8, annotations=NIGHT[:8])
     changes = {"Sleep stage 4": "N4", "R": ""}
     options = EdfOptions(["pz-oz", "EEG Fpz-Cz"], 50, 15, label_changes=changes)
@@ -206,7 +206,7 @@ def test_edf_channels_window_and_label_map(tmp_path):
     np.testing.assert_allclose(x[3], np.outer(wave(50, 1)[:750], [-1, 1]), atol=0.05)
 
 
-def test_bad_edf(tmp_path):
+def test_a_bad_edf_file_is_refused(tmp_path):
     def refused(words, **options):
         with pytest.raises(UserError, match=words):
             import_edf([tmp_path / "night1.edf"], tmp_path / "set", EdfOptions(**options))

@@ -139,7 +139,7 @@ def test_a_newer_format_is_refused(tmp_path):
         Dataset(tmp_path / "set")
 
 
-def test_case_8_a_file_system_with_no_locks_and_a_read_only_dataset(data, tmp_path):
+def test_a_read_only_dataset_opens_on_a_file_system_with_no_locks(data, tmp_path):
     if not shutil.which("cc"):
         pytest.skip("needs a C compiler")
     source, library = tmp_path / "no_locks.c", tmp_path / "no_locks.so"
@@ -164,7 +164,7 @@ def test_case_8_a_file_system_with_no_locks_and_a_read_only_dataset(data, tmp_pa
         (lambda path: path.write_bytes(bytes(path.stat().st_size)), "cannot be read"),
     ],
 )
-def test_case_9_one_bad_shard_of_hundreds_is_named_before_training(data, tmp_path, damage, words):
+def test_one_bad_shard_of_hundreds_is_named_before_training(data, tmp_path, damage, words):
     write_dataset(tmp_path / "train", *blobs(300), shard_bytes=1)
     shutil.copy(data / "small.toml", tmp_path)
     damage(tmp_path / "train/shard-00217.h5")

@@ -3,6 +3,7 @@
 import os
 import unicodedata
 
+import click
 import h5py
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from hpcdl import UserError
 from hpcdl.cli import hpcdl as command
 from hpcdl.config import load_config
 from hpcdl.data.dataset import Dataset
+from hpcdl.files import open_text
 from tests.data.test_media import GREY, save, tone, write_night
 from tests.support import hpcdl, succeeded, write_dataset
 
@@ -83,7 +85,7 @@ def hypnogram(folder):
 
 
 @pytest.mark.parametrize("kind", [table, unlabelled_table, audio_manifest, hypnogram])
-def test_a_table_however_it_was_saved(tmp_path, kind):
+def test_a_table_reads_the_same_however_it_was_saved(tmp_path, kind):
     text, arguments = kind(tmp_path)
     clean = imported(tmp_path, *arguments, saved(tmp_path / "a.csv", text))
     for name, change in ANY_TABLE.items():
@@ -92,14 +94,14 @@ def test_a_table_however_it_was_saved(tmp_path, kind):
         )
 
 
-def test_a_config_however_it_was_saved(tmp_path):
+def test_a_config_reads_the_same_however_it_was_saved(tmp_path):
     text = '[loss]\nclass_weights = { "café noir" = 1.5, b = 2 }\n[[layers]]\ntype = "connected"\n'
     clean = load_config(saved(tmp_path / "a.toml", text), {})
     for name, change in ANY_TEXT.items():
         assert load_config(saved(tmp_path / "a.toml", change(text)), {}) == clean, name
 
 
-def test_a_datasets_manifest_that_was_edited_on_windows(tmp_path):
+def test_a_manifest_edited_on_windows_reads_the_same(tmp_path):
     path = write_dataset(tmp_path / "set", [[1]], ["café"]) / "manifest.json"
     clean, text = Dataset(path.parent).manifest, path.read_text("utf-8")
     for name in "byte-order mark", "UTF-16", "Windows-1252", "CRLF":
@@ -107,7 +109,7 @@ def test_a_datasets_manifest_that_was_edited_on_windows(tmp_path):
         assert Dataset(path.parent).manifest == clean, name
 
 
-def test_paths_as_windows_takes_them(tmp_path):
+def test_paths_as_windows_takes_them_find_their_files(tmp_path):
     text, _ = audio_manifest(tmp_path)
     clean = imported(tmp_path, "audio", saved(tmp_path / "a.csv", text))
     for old, new in ("wav/", ".\\wav\\"), (".wav", ".WAV"), ("wav/é", "Wav\\É"):
@@ -118,7 +120,7 @@ def test_paths_as_windows_takes_them(tmp_path):
         imported(tmp_path, "audio", saved(tmp_path / "a.csv", text.replace("wav/", "C:\\wav\\")))
 
 
-def test_paths_with_accents_in_an_ascii_locale(tmp_path):
+def test_paths_with_accents_work_in_an_ascii_locale(tmp_path):
     saved(tmp_path / "a.csv", audio_manifest(tmp_path)[0])
     env = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     result = hpcdl("import", "audio", "a.csv", "-o", "set", cwd=tmp_path, env=env)
@@ -168,13 +170,13 @@ def test_a_first_row_of_data_is_not_taken_for_the_header(tmp_path):
         imported(tmp_path, "csv", "--no-labels", saved(path, "5.1,3.5,4\n1,2,3\n"))
 
 
-def test_a_row_longer_than_the_longest_cell(tmp_path):
+def test_a_row_may_be_longer_than_the_longest_cell(tmp_path):
     values = [f"{index:0100}" for index in range(1400)]
     path = saved(tmp_path / "a.csv", f"y,c{',c'.join(values)}\nb,{','.join(values)}\n")
     assert imported(tmp_path, "csv", "--label=y", path)[0] == [list(range(1400))]
 
 
-def test_a_folder_of_images_however_it_was_saved(tmp_path):
+def test_a_folder_of_images_reads_the_same_however_it_was_saved(tmp_path):
     def folder(name, mode, file="a.png", label="café"):
         save(Image.fromarray(GREY).convert(mode), tmp_path / name / label / file)
         return tmp_path / name
@@ -198,7 +200,7 @@ def write_hdf5(path, **arrays):
 
 
 @pytest.mark.parametrize(("kind", "write"), [("npz", np.savez), ("hdf5", write_hdf5)])
-def test_arrays_of_any_byte_order_and_number_type(tmp_path, kind, write):
+def test_arrays_read_the_same_in_any_byte_order_and_number_type(tmp_path, kind, write):
     def result(dtype):
         x, y = np.arange(12).reshape(6, 2), np.arange(6) % 2
         write(tmp_path / "a.npz", x=x.astype(dtype), y=y.astype(dtype))
@@ -227,7 +229,7 @@ def test_a_nan_is_located_in_the_file_and_not_in_what_is_kept_of_it(tmp_path):
         ({"scale_factor": "half"}, "has a scale, offset or fill value that does not fit"),
     ],
 )
-def test_hdf5_numbers_that_are_no_data(tmp_path, attributes, words):
+def test_hdf5_numbers_that_are_no_data_are_not_taken_for_it(tmp_path, attributes, words):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file.create_dataset("x", (2,), "f4", fillvalue=9.969209968386869e36)[0] = 1
         file["x"].attrs.update(attributes)
@@ -235,8 +237,46 @@ def test_hdf5_numbers_that_are_no_data(tmp_path, attributes, words):
         imported(tmp_path, "hdf5", tmp_path / "a.h5", "--no-labels")
 
 
-def test_an_edf_file_whose_recorder_never_counted_its_records(tmp_path):
+def test_an_edf_file_whose_records_were_never_counted_is_read(tmp_path):
     write_night(path := tmp_path / "a.edf", windows=2)
     clean, content = imported(tmp_path, "edf", path, "--no-labels"), path.read_bytes()
     saved(path, content[:236] + b"-1      " + content[244:])
     assert imported(tmp_path, "edf", path, "--no-labels") == clean
+
+
+@pytest.mark.parametrize(
+    ("encoding", "said"), [("utf-8", ""), ("utf-8-sig", ""), ("cp1252", "1252"), ("utf-16", "16")]
+)
+def test_an_encoding_other_than_utf_8_is_named_once(tmp_path, capsys, encoding, said):
+    path = saved(tmp_path / "a.csv", "a,y\n1,é\n2,b\n\x1a".encode(encoding))
+    assert imported(tmp_path, "csv", "--label=y", path)[3] == ("b", "é")
+    notes = capsys.readouterr().err.splitlines()
+    assert [f"{said}. If it is not, give --encoding" in note for note in notes] == [True] * bool(
+        said
+    )
+
+
+@pytest.mark.parametrize("encoding", ["cp1251", "shift_jis", "utf-16-le", "utf-8-sig"])
+def test_a_given_encoding_is_used_for_that_command_alone(tmp_path, encoding):
+    path = saved(tmp_path / "a.csv", "a,y\n1,да\n2,нет\n".encode(encoding))
+    given = f"--encoding={encoding.removesuffix('-sig')}"
+    assert imported(tmp_path, "csv", "--label=y", given, path)[3] == ("да", "нет")
+    assert imported(tmp_path, "csv", "--label=y", saved(path, "a,y\n1,é\n"))[3] == ("é",)
+
+
+def test_a_wrong_or_unknown_encoding_is_refused(tmp_path):
+    path = saved(tmp_path / "a.csv", "a,y\n1,é\n".encode("cp1252"))
+    with pytest.raises(UserError, match="is not text in utf-8"):
+        imported(tmp_path, "csv", "--label=y", "--encoding=utf8", path)
+    for name in "klingon", "rot13":
+        with pytest.raises(click.BadParameter, match="is not an encoding"):
+            imported(tmp_path, "csv", "--label=y", f"--encoding={name}", path)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16"])
+@pytest.mark.parametrize("start", [0, (1 << 16) - 1, 300_000])
+def test_text_is_decoded_wherever_its_first_accent_is(tmp_path, random, encoding, start):
+    for length in 1, 3, 50, 200_000:
+        text = "a" * start + "é" + "".join(random.choice(list("éü€“° a,\n"), length - 1))
+        with open_text(saved(tmp_path / f"{length}", text.encode(encoding))) as file:
+            assert file.read() == text

@@ -27,7 +27,7 @@ MLP = recipe_path("mlp")
         (8, 469, {"schedule.warmup": 0.7}, (0.1, 0.7, 2)),
     ],
 )
-def test_the_pace_follows_the_workers(workers, batches, settings, expected):
+def test_rate_warmup_and_tau_follow_the_workers(workers, batches, settings, expected):
     assert scale_settings(load_config(MLP, settings), workers, batches)[:3] == pytest.approx(
         expected
     )
@@ -68,7 +68,7 @@ def test_sgd_on_a_squared_error_keeps_its_rate(tmp_path, random, optimizer, lr):
         (2, {"easgd.mode": "sync", "easgd.overlap": True}, 4, False),
     ],
 )
-def test_what_may_follow_the_network(workers, settings, longest_tau, overlap):
+def test_tau_and_overlap_adapt_only_where_they_may(workers, settings, longest_tau, overlap):
     scaled = scale_settings(load_config(MLP, settings), workers, 469)
     assert (scaled.longest_tau, scaled.overlap) == (longest_tau, overlap)
 

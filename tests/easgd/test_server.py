@@ -7,9 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hpcdl.backends.reference import ReferenceBackend
 from hpcdl.config import EasgdSettings
 from hpcdl.data.plans import SamplePlan
-from hpcdl.easgd.centre import elastic_strength
+from hpcdl.easgd.centre import Centre, elastic_strength
+from hpcdl.easgd.compression import Float32Codec
 from hpcdl.easgd.messages import Evaluated, Lease, Score
 from hpcdl.errors import UserError
 from tests.simulator import Simulation
@@ -248,7 +250,7 @@ def test_crashes_deaths_stalls_late_pushes_and_restarts_lose_nothing(first_seed)
     assert min(seen[each] for each in faults) > 30, seen
 
 
-def test_case_17_a_late_push_never_reaches_the_centre():
+def test_a_late_push_never_reaches_the_centre():
     def step(learner, epoch, batch):
         learner.state += 1e9 if learner.rank == 2 and len(learner.batches) == 1 else 1
 
@@ -278,3 +280,17 @@ def test_early_stopping_and_the_best_model_survive_a_restart(messages):
     progress = before.server.progress()
     server = Simulation(plan(10), 1, rise_then_fall, progress=progress, **options).run().server
     assert (server.samples, server.chosen.state, server.chosen.epochs) == (50, [20], 2)
+
+
+def test_the_centre_moves_only_by_its_outer_optimizer():
+    class Doubling:
+        def exchange(self, centre, pushed, payload):
+            centre[...] = 2 * pushed
+
+        def round(self, centre, moves):
+            centre[...] = 3 * moves
+
+    codec = Float32Codec(ReferenceBackend(), 2, 1)
+    centre = Centre(np.zeros(2), codec, 2, Doubling())
+    assert centre.absorb_push(np.float32([1, 5])) and centre.state.tolist() == [2, 5]
+    assert centre.absorb_round(np.float32([1, 8]), 2) and centre.state.tolist() == [3, 4]

@@ -155,7 +155,7 @@ def test_a_strangers_network_is_read_as_opencv_reads_it_and_exported_again(heade
 
 @pytest.mark.parametrize("count", ["i", "q"])
 @pytest.mark.parametrize("with_shift", [False, True])
-def test_layouts_that_opencv_does_not_know(count, with_shift, tmp_path, random):
+def test_layouts_that_opencv_does_not_know_are_read_too(count, with_shift, tmp_path, random):
     """Transposed weights, a connected layer's batchnorm, and both forms of [batchnorm]."""
     cfg = "[net]\ninputs=2\n[connected]\noutput=3\nbatch_normalize=1\n[batchnorm]\n[cost]"
     weight, x = random.normal(size=(2, 3)), random.normal(size=(4, 2))

@@ -174,8 +174,7 @@ def test_the_manuals_examples_run(tmp_path, monkeypatch):
 @pytest.fixture
 def own_layers():
     before, names = dict(LAYERS), {}
-    text = (ROOT / "docs" / "python.md").read_text()
-    exec(re.search(r"```python\n(# my_layers.*?)```", text, re.DOTALL)[1], names)
+    exec((ROOT / "examples/my_layers.py").read_text(), names)
     LAYERS["doubled"] = type("Doubled", (Connected,), {"forward": lambda *_: None})
     yield names
     LAYERS.clear()

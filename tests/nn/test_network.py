@@ -1,7 +1,9 @@
 """Whole networks: against a PyTorch twin, and against finite differences."""
 
+import runpy
 import tracemalloc
 from dataclasses import replace
+from unittest.mock import patch
 
 import msgspec
 import numpy as np
@@ -16,6 +18,7 @@ from hpcdl.config import OptimizerSettings, ScheduleSettings, load_config
 from hpcdl.data.batchers import Batch
 from hpcdl.data.manifest import Schema
 from hpcdl.data.scaling import Scaling
+from hpcdl.nn.layers import registry
 from hpcdl.nn.layers.base import Capacity
 from hpcdl.nn.optimizer import rate_factor
 from hpcdl.recipes import recipe_path
@@ -24,7 +27,7 @@ from hpcdl.training.devices import limit_threads
 from hpcdl.training.evaluator import HostInputs
 from hpcdl.training.native import architecture_of
 from hpcdl.training.trainer import Trainer
-from tests.support import assert_close, get, put, python, succeeded
+from tests.support import ROOT, assert_close, get, put, python, succeeded
 from tests.twin import Twin, unpadded
 
 CAPACITY = {"samples": Capacity(6), "recordings": Capacity(3, 5), "utterances": Capacity(3, 27)}
@@ -227,6 +230,20 @@ def test_large_recipes_match_their_twins_loss(
     "model", [*MODELS.values(), *map(mlp, ACTIVATIONS)], ids=[*MODELS, *ACTIVATIONS]
 )
 def test_gradients_match_finite_differences_in_float64(random, model):
+    assert_gradients_match_finite_differences(random, model)
+
+
+@pytest.mark.parametrize("path", ["examples/my_layers.py", "tests/released/layers.py"])
+@pytest.mark.parametrize("kind", ["samples", "recordings"])
+def test_the_manuals_layers_have_the_right_gradients(random, monkeypatch, path, kind):
+    monkeypatch.setattr(registry, "LAYERS", dict(registry.LAYERS))
+    runpy.run_path(str(ROOT / path))
+    own = layer("sine"), layer("residual"), layer("sine")
+    layers = [layer("connected", size=4), *own, layer("connected")]
+    assert_gradients_match_finite_differences(random, model_spec(layers, (3,), kind=kind))
+
+
+def assert_gradients_match_finite_differences(random, model):
     trainer, state = started(ReferenceBackend(np.float64), model, OptimizerSettings())
     network, batch = trainer.network, random_batch(random, model)._replace(reset=None)
     network.state[...] = state + random.normal(size=len(state)) / 10
@@ -237,13 +254,15 @@ def test_gradients_match_finite_differences_in_float64(random, model):
         network.parameters[index] -= nudge
         return trainer.take_losses()[0]
 
-    numerical = [(loss(i, 1e-6) - loss(i, -1e-6)) / 2e-6 for i in range(len(network.parameters))]
+    with patch.object(network, "backward", lambda *_: None):  # most of a step's time
+        places = range(len(network.parameters))
+        numerical = [(loss(i, 1e-6) - loss(i, -1e-6)) / 2e-6 for i in places]
     loss()
     assert_close(network.gradients, numerical, 1e-7)
 
 
 @pytest.mark.parametrize("name", ["recordings", "recorded targets", "speech"])
-def test_case_16_the_values_of_padding_change_nothing(ops, name):
+def test_the_values_of_padding_change_nothing(ops, name):
     def run(filling):
         model, random = MODELS[name], np.random.default_rng(0)
         trainer, _ = started(ops, model, OptimizerSettings())
@@ -344,7 +363,7 @@ def test_the_flops_are_those_of_the_products_that_a_step_makes(random, name):
     assert lanes * architecture_of(model).chain.training_flops(steps, False) == sum(counted)
 
 
-def test_schedules():
+def test_each_schedule_gives_its_rates():
     def factors(*points, **settings):
         return [rate_factor(ScheduleSettings(**settings), point) for point in points]
 

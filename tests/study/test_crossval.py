@@ -49,7 +49,7 @@ def crossval(data, dataset, out, *more, **options):
     return hpcdl("crossval", *arguments, *more, **options)
 
 
-def test_case_22_both_nights_of_a_subject_are_on_one_side_of_every_split(nights):
+def test_both_nights_of_a_subject_are_on_one_side_of_every_split(nights):
     units = Units(Dataset(nights))
     for seed, folds in np.ndindex(5, 5):
         splits, tested = deal(units, folds + 2, seed).with_validation(0.3, seed), []
@@ -76,7 +76,7 @@ def test_folds_and_validation_are_stratified(tmp_path, size):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
-def test_splits_written_by_hand(tmp_path, nights, encoding):
+def test_splits_written_by_hand_are_followed(tmp_path, nights, encoding):
     text = '{"folds": [\r\n{"test": ["dé ", 7], "valid": ["bob"]}, {"test": ["cy"], "train": [7]}]}'
     (tmp_path / "own.json").write_bytes(text.encode(encoding))
     splits = read_splits(tmp_path / "own.json", Units(Dataset(nights)))

@@ -12,9 +12,8 @@ from torch.nn import functional
 
 from hpcdl.data.scaling import Scaling
 from hpcdl.tasks.classify import Classify
-from hpcdl.tasks.decoding import greedy, prefix_beam
 from hpcdl.tasks.regress import Regress
-from hpcdl.tasks.transcribe import Transcribe
+from hpcdl.tasks.transcribe import Transcribe, greedy, prefix_beam
 
 
 def merged(task, outputs, labels):
@@ -22,7 +21,7 @@ def merged(task, outputs, labels):
     return task.metrics(sum(task.tally(outputs[part], labels[part]) for part in parts))
 
 
-def test_classification(random):
+def test_classification_metrics_match_scikit_learn(random):
     labels = random.integers(4, size=257)  # the fifth class is predicted, the sixth never
     scores = random.normal(size=(257, 6)) + 1.5 * np.eye(6)[labels] - 20 * np.eye(6)[5]
     guesses, result = scores.argmax(axis=1), merged(Classify("abcdef"), scores, labels)

@@ -67,7 +67,7 @@ def ulfm():
 
 
 @pytest.mark.parametrize("launcher", ["mpiexec", "-n"])
-def test_case_17_a_rank_that_stays_silent_is_named_and_the_job_ends(data, tmp_path, launcher):
+def test_a_rank_that_stays_silent_is_named_and_the_job_ends(data, tmp_path, launcher):
     command = scripted(data, tmp_path, f"if rank == 2: {FREEZE}", IMPATIENT)
     result = run([*command, "-n4"] if launcher == "-n" else [*mpiexec_command(4), *command])
     assert f"rank 2 on {HOST} was silent for 2 s" in finished(result, tmp_path / "run")
@@ -79,7 +79,7 @@ def test_case_17_a_rank_that_stays_silent_is_named_and_the_job_ends(data, tmp_pa
 
 @pytest.mark.parametrize("wakes", [False, True])
 @pytest.mark.parametrize("step", ["start_chunk", "grant", "receive_chunk"])
-def test_case_17_a_rank_stops_in_mid_transfer(data, tmp_path, step, wakes):
+def test_the_run_goes_on_when_a_rank_stops_in_mid_transfer(data, tmp_path, step, wakes):
     # If it wakes, its half-sent push of NaN arrives while the other's pushes are being taken in.
     before = f"""
         from hpcdl.mpi.launcher import load_mpi
@@ -103,7 +103,7 @@ def test_case_17_a_rank_stops_in_mid_transfer(data, tmp_path, step, wakes):
 @pytest.mark.parametrize(
     ("overlap", "route"), [("false", ""), ("true", NO_MAILBOXES)], ids=["plain", "overlapped"]
 )
-def test_case_17_a_late_push_is_dropped_and_its_rank_goes_on(data, tmp_path, overlap, route):
+def test_a_late_push_is_dropped_and_its_rank_goes_on(data, tmp_path, overlap, route):
     hold = f"""
         def hold(rank, until):
             while until not in open("{tmp_path}/events.jsonl").read():
@@ -200,7 +200,7 @@ def test_a_suspended_job_finds_no_rank_silent_on_waking(data, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGINT", "SIGKILL"])
-def test_a_signal_to_the_whole_of_train_n(data, tmp_path, name):
+def test_a_signal_to_the_whole_of_train_n_ends_every_rank(data, tmp_path, name):
     command = [*map(str, scripted(data, tmp_path, "pass", "train.epochs=1000000")), "-n3"]
     with subprocess.Popen(command, start_new_session=True, stdout=subprocess.DEVNULL) as process:
         try:

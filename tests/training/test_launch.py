@@ -61,7 +61,9 @@ def on_batch(body):
         (5, ["validation.tester=true", HIERARCHICAL], 2),
     ],
 )
-def test_training(data, tmp_path, ranks, settings, workers):
+def test_every_mode_learns_and_saves_the_model_that_it_scored(
+    data, tmp_path, ranks, settings, workers
+):
     printed = succeeded(train(data, tmp_path, *settings, ranks=ranks, splits=["valid", "test"]))
     result = summary(tmp_path)
     assert (result["status"], result["device"]) == ("finished", "cpu")
@@ -70,7 +72,7 @@ def test_training(data, tmp_path, ranks, settings, workers):
     assert printed.count("0 connected, size 17, batchnorm, relu") == 1
     assert len(events(tmp_path, "evaluation")) > 2
 
-    # Cases 6 and 7: 2311 divides by nothing here, and the saved centre is what was scored.
+    # 2311 divides by nothing here, and the saved centre is what was scored.
     assert result["valid"]["samples"] == np.sum(result["valid"]["confusion"]) == 2311
     for split in "valid", "test":
         assert api.load(tmp_path).evaluate(data / split) == result[split]
@@ -84,68 +86,6 @@ def test_synchronous_rounds_do_not_depend_on_the_trees_shape(data, tmp_path):
     np.testing.assert_allclose(deep, flat, atol=1e-4)
 
 
-@pytest.mark.parametrize("route", ["", NO_MAILBOXES], ids=["mailbox", "MPI"])
-def test_an_exchange_happens_while_its_worker_trains(data, tmp_path, route):
-    # Rank 1 stays inside its second lease until the server has committed its first.
-    watch = f"""
-        from pathlib import Path
-        from hpcdl.easgd.ledger import Ledger
-        def commit(ledger, worker, plain=Ledger.commit):
-            Path("{tmp_path}", f"committed{{worker}}").touch()
-            plain(ledger, worker)
-        Ledger.commit = commit
-        def hold(count):
-            Path("{tmp_path}", f"reached{{rank}}-{{count}}").touch()
-            while count == 5 and not Path("{tmp_path}", f"committed{{rank}}").exists():
-                time.sleep(0.01)
-            time.sleep(0.5 * (count == 5))  # for the pull to come
-        from hpcdl.easgd.worker import Worker
-        def note_pull(worker, move):
-            reached = len(list(Path("{tmp_path}").glob(f"reached{{rank}}-*")))
-            Path("{tmp_path}", f"pulled{{rank}}-{{reached}}").touch()
-        Worker._note_distance = note_pull
-        from hpcdl.transport.server import MpiTransport
-        def receive(transport, plain=MpiTransport.receive, calls=itertools.count()):
-            if next(calls) == 1:  # and the server hears no push until that lease has begun
-                while not Path("{tmp_path}", "reached1-5").exists():
-                    time.sleep(0.01)
-            return plain(transport)
-        MpiTransport.receive = receive
-    """
-    settings = "easgd.overlap=true", "layers.0.size=50000", "optimizer.lr=1e-4", "train.epochs=1"
-    before = on_batch("hold(count)") + watch + route
-    succeeded(train(data, tmp_path / "run", *settings, ranks=3, before=before))
-    assert summary(tmp_path / "run")["samples"] == 1001
-    assert (tmp_path / "pulled1-5").exists()  # before the lease's next step, not at its end
-
-
-def test_every_route_of_a_push_gives_the_same_bits(data, tmp_path):
-    no_threads = """
-        from hpcdl.mpi.launcher import load_mpi
-        load_mpi()
-        from mpi4py import MPI
-        MPI.Init_thread(MPI.THREAD_FUNNELED)
-    """
-    routes = {"mailbox": "", "thread": NO_MAILBOXES, "inline": NO_MAILBOXES + no_threads}
-    settings = "train.repeatable=true", "easgd.overlap=true", "easgd.wire=bfloat16"
-    for name, before in routes.items():
-        printed = train(data, tmp_path / name, *settings, ranks=3, before=before, splits=["valid"])
-        assert "overlapped, in bfloat16" in succeeded(printed)
-    assert summary(tmp_path / "mailbox")["valid"]["accuracy"] > 0.9
-    assert len({load_model(tmp_path / name / "final.h5").state.tobytes() for name in routes}) == 1
-
-
-def test_a_push_within_a_node_is_not_sent(data, tmp_path):
-    before = """
-        from hpcdl.mpi.launcher import load_mpi
-        load_mpi()
-        from hpcdl.mpi.link import Link
-        Link.deliver = None
-    """
-    succeeded(train(data, tmp_path, HIERARCHICAL, ranks=4, before=before))
-    assert summary(tmp_path)["samples"] == 3003
-
-
 def test_n_starts_mpiexec(data, tmp_path):
     succeeded(
         hpcdl("train", data / "small.toml", "--data", data / "train", "--out", tmp_path, "-n3")
@@ -153,7 +93,7 @@ def test_n_starts_mpiexec(data, tmp_path):
     assert summary(tmp_path)["workers"] == 2
 
 
-def test_the_job_script_for_mpirun(data, tmp_path):
+def test_the_job_script_for_mpirun_trains(data, tmp_path):
     (tmp_path / "hosts").write_text("localhost\n")
     arguments = tmp_path / "my $run", data / "small.toml", "--data", data / "train"
     succeeded(
@@ -203,7 +143,7 @@ def test_data_that_one_node_cannot_see_is_refused_before_the_start(data, tmp_pat
 
 
 @pytest.mark.parametrize("mode", ["async", "sync"])
-def test_case_1_a_rank_raises_while_its_prefetch_thread_is_alive(data, tmp_path, mode):
+def test_an_exception_ends_the_job_though_a_prefetch_thread_lives(data, tmp_path, mode):
     fault = "self._reader.submit(time.sleep, 600); open(os.environ['MARK'], 'w'); 1 / 0"
     before = on_batch(f"if rank == 2 and count == 3: {fault}")
     settings, mark = ["train.epochs=100000", f"easgd.mode={mode}"], tmp_path / "mark"
@@ -216,14 +156,14 @@ def test_case_1_a_rank_raises_while_its_prefetch_thread_is_alive(data, tmp_path,
     assert "ZeroDivisionError" in summary(tmp_path / "run")["error"]
 
 
-def test_case_1_the_server_raises(data, tmp_path):
+def test_an_exception_in_the_server_ends_the_job(data, tmp_path):
     before = "from hpcdl.easgd.ledger import Ledger; Ledger.commit = None"
     result = train(data, tmp_path, ranks=3, before=before)
     assert (result.returncode, summary(tmp_path)["status"]) == (1, "failed")
     assert re.search(r"rank 0 on \S+ crashed.\nTraceback", result.stderr)
 
 
-def test_case_2_uneven_shards_and_a_slow_worker(data, tmp_path):
+def test_every_sample_counts_once_with_uneven_shards_and_a_slow_worker(data, tmp_path):
     x = np.arange(1001, dtype=np.float32)[:, None]
     write_dataset(tmp_path / "train", x, np.arange(1001) % 2, shard_bytes=8 * 490)
     (tmp_path / "small.toml").write_text((data / "small.toml").read_text())
@@ -248,7 +188,7 @@ def test_case_2_uneven_shards_and_a_slow_worker(data, tmp_path):
     ("size", "own_rank"),
     [("SLURM_STEP_NUM_TASKS", "SLURM_PROCID"), ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK")],
 )
-def test_case_3_a_launcher_that_does_not_match_the_library(data, tmp_path, size, own_rank):
+def test_a_launcher_that_does_not_match_the_library_is_refused(data, tmp_path, size, own_rank):
     # A real mpiexec, whose ranks lose their way back to it, as under another MPI's launcher.
     before = f"""
         import os
@@ -267,29 +207,8 @@ def test_a_batch_script_without_srun_is_one_process(data, tmp_path):
     assert summary(tmp_path)["workers"] == 1
 
 
-def test_case_4_large_payloads_go_in_chunks(data, tmp_path):
-    before = """
-        from hpcdl.mpi.launcher import load_mpi
-        load_mpi()
-        from hpcdl.mpi import link
-        link.CHUNK_BYTES, plain = 100, link.Link.start_chunk
-        def limited(self, chunk):
-            assert chunk.nbytes <= 100
-            return plain(self, chunk)
-        link.Link.start_chunk = limited
-    """
-    succeeded(
-        train(data, tmp_path / "async", ranks=3, before=before + NO_MAILBOXES, splits=["test"])
-    )
-    assert summary(tmp_path / "async")["test"]["accuracy"] > 0.9
-    succeeded(train(data, tmp_path / "chunked", SYNC, ranks=3, before=before))
-    succeeded(train(data, tmp_path / "whole", SYNC, ranks=3))
-    states = [load_model(tmp_path / name / "final.h5").state for name in ("chunked", "whole")]
-    np.testing.assert_array_equal(*states)
-
-
 @pytest.mark.parametrize("mode", ["async", "sync"])
-def test_case_5_a_waiting_rank_hardly_uses_its_core(data, tmp_path, mode):
+def test_a_waiting_rank_hardly_uses_its_core(data, tmp_path, mode):
     # Rank 1 stalls, and meanwhile reads the clocks of the server, a worker and the tester.
     watch = f"""
         from pathlib import Path
@@ -311,7 +230,7 @@ def test_case_5_a_waiting_rank_hardly_uses_its_core(data, tmp_path, mode):
 
 
 @pytest.mark.parametrize("mode", ["async", "sync"])
-def test_case_7_batchnorm_statistics_reach_the_centre(data, tmp_path, mode):
+def test_batchnorm_statistics_reach_the_centre(data, tmp_path, mode):
     (tmp_path / "norm.toml").write_text('layers = [{ type = "batchnorm" }, { type = "connected" }]')
     settings = "data.normalise=none", "train.epochs=30", "train.device=cpu", f"easgd.mode={mode}"
     arguments = (
@@ -331,7 +250,7 @@ def test_case_7_batchnorm_statistics_reach_the_centre(data, tmp_path, mode):
 
 
 @pytest.mark.parametrize(("ranks", "mode"), [(None, "async"), (3, "async"), (3, "sync")])
-def test_case_14_the_loss_becomes_nan_on_one_worker(data, tmp_path, ranks, mode):
+def test_nan_on_one_worker_is_named_and_kept_out_of_the_centre(data, tmp_path, ranks, mode):
     before = on_batch("if rank != 1 and count == 6: batch.x.mean[:] = np.nan")
     settings = "train.epochs=1000", f"easgd.mode={mode}"
     message = refusal(train(data, tmp_path, *settings, ranks=ranks, before=before), status=1)

@@ -2,7 +2,6 @@
 
 import csv
 import json
-import re
 import shutil
 
 import edfio
@@ -45,7 +44,7 @@ def write_speech(folder, name, texts, rate=8000):
     (folder / f"{name}.csv").write_text(f"path,text\n{rows}")
 
 
-def test_speech(tmp_path, command, random):
+def test_speech_is_learnt_from_wav_files(tmp_path, command, random):
     texts = ["".join(random.choice(list("abc"), random.integers(2, 6))) for _ in range(230)]
     for split, part in ("train", texts[:160]), ("test", texts[160:]):
         write_speech(tmp_path, split, part)
@@ -75,7 +74,7 @@ def test_speech(tmp_path, command, random):
     assert "--rate 8000" in refusal(hpcdl("evaluate", "run", "new", cwd=tmp_path))
 
 
-def test_case_15_a_transcript_needs_more_frames_than_its_audio_has(tmp_path, command, random):
+def test_a_transcript_too_long_for_its_audio_is_named(tmp_path, command, random):
     with api.ShardWriter(tmp_path / "train") as writer:
         for frames, text in (20, "abc"), (7, "aab"), (6, "abb"), (1, "a"):
             writer.append_utterance(random.normal(size=(frames, 4)), text, source=f"{text}.wav")
@@ -90,7 +89,7 @@ def test_case_15_a_transcript_needs_more_frames_than_its_audio_has(tmp_path, com
     assert 0 < result["test"]["loss"] < 100
 
 
-def test_sleep_from_edf(tmp_path, command, random):
+def test_sleep_stages_are_learnt_from_edf_files(tmp_path, command, random):
     nights = {
         name: random.choice(list("W2R"), length)
         for name, length in (("a", 61), ("b", 38), ("c", 25))
@@ -136,7 +135,7 @@ def test_state_is_carried_across_windows(tmp_path, command, random, batcher):
     assert_close(api.load(tmp_path / "run").outputs(x), expected, 1e-4)
 
 
-def test_images(tmp_path, command, random):
+def test_images_are_learnt_from_folders(tmp_path, command, random):
     for index in range(260):
         pixels, name = (
             random.integers(120, size=(20, 20, 3), dtype=np.uint8),
@@ -158,9 +157,7 @@ def test_images(tmp_path, command, random):
 
 
 def test_the_layers_in_the_manual_plug_in(tmp_path, command, data):
-    page = (ROOT / "docs/python.md").read_text()
-    code = re.search(r"```python\n(# my_layers\.py.*?)```", page, re.DOTALL)[1]
-    (tmp_path / "my_layers.py").write_text(code)
+    shutil.copy(ROOT / "examples/my_layers.py", tmp_path)
     for split in "train", "test":
         shutil.copytree(data / split, tmp_path / split)
     kinds = '{ type = "connected", size = 8 }, { type = "sine" }, { type = "residual" }'
