@@ -9,25 +9,13 @@ import numpy as np
 from msgspec.structs import replace as changed
 
 from hpcdl.backends.reference import ReferenceBackend
+from hpcdl.easgd.actions import Answer, Broadcast, Lost, Send
 from hpcdl.easgd.centre import Centre, Elastic
 from hpcdl.easgd.compression import Float32Codec
 from hpcdl.easgd.leader import Leader
 from hpcdl.easgd.ledger import Ledger
 from hpcdl.easgd.membership import TREE, Membership
-from hpcdl.easgd.messages import (
-    Answer,
-    Broadcast,
-    Gathered,
-    Gone,
-    Lease,
-    Lost,
-    Pull,
-    Push,
-    Send,
-    Snapshot,
-    Start,
-    replies_in,
-)
+from hpcdl.easgd.messages import Gathered, Gone, Lease, Pull, Push, Snapshot, Start, replies_in
 from hpcdl.easgd.scheduler import Scheduler
 from hpcdl.easgd.scoring import Scoring
 from hpcdl.easgd.server import Server

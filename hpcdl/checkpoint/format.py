@@ -13,7 +13,7 @@ import msgspec
 from hpcdl.backends.base import HostArray
 from hpcdl.checkpoint.model import Model, ModelSpec, read_model, read_spec, write_model
 from hpcdl.easgd.ledger import LedgerState
-from hpcdl.easgd.messages import CentreSnapshot, Evaluated
+from hpcdl.easgd.scoring import CentreSnapshot, Evaluated
 from hpcdl.easgd.server import Progress
 from hpcdl.errors import UserError
 from hpcdl.files import check_version, explained, written_whole

@@ -8,17 +8,11 @@ from typing import IO
 from hpcdl.config import Config, to_toml
 from hpcdl.errors import UserError
 from hpcdl.files import explained, refuse_occupied, written_whole
-from hpcdl.monitor.records import (
-    CONFIG,
-    EVENTS,
-    LOCK,
-    SUMMARY,
-    has_logged_lately,
-    is_run,
-    read_summary,
-)
+from hpcdl.monitor.records import CONFIG, EVENTS, SUMMARY, is_run, read_summary
 
 CHECKPOINTS, REQUEST = "checkpoints", "checkpoint-wanted"
+LOCK = ".lock"
+SILENT_SECONDS = 120  # with no locks, a run that logged nothing for so long is taken for dead
 CLAIM_SECONDS = 1.0  # `hpcdl status`, or a job that is just dying, may hold the lock a moment
 
 
@@ -63,10 +57,26 @@ def _is_in_use(path: Path, lock: IO[str]) -> bool:
 
 def _keeps_logging(path: Path) -> bool:
     sizes: set[int] = set()
-    while has_logged_lately(path) and len(sizes) < 2:
+    while _has_logged_lately(path) and len(sizes) < 2:
         sizes.add((path / EVENTS).stat().st_size)
         time.sleep(CLAIM_SECONDS)
     return len(sizes) > 1
+
+
+def is_alive(run: Path) -> bool:
+    try:
+        with (run / LOCK).open() as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except OSError:  # the file system has no locks
+        return _has_logged_lately(run)
+    return False
+
+
+def _has_logged_lately(run: Path) -> bool:
+    is_open = (run / EVENTS).exists() and not (run / SUMMARY).exists()
+    return is_open and time.time() - (run / EVENTS).stat().st_mtime < SILENT_SECONDS
 
 
 def checkpoint_paths(run: Path) -> list[Path]:

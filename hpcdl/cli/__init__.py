@@ -27,23 +27,10 @@ def hpcdl() -> None:
 
 
 for command in (
-    training.demo,
-    training.init,
-    training.train,
-    training.checkpoint,
-    cluster.submit,
-    cluster.supervise,
-    cluster.status,
-    cluster.doctor,
-    cluster.kernels,
-    importing.import_group,
-    data.generate,
-    data.inspect,
-    models.evaluate,
-    models.predict,
-    studies.crossval,
-    studies.report,
-    exporting.export,
+    *(training.demo, training.init, training.train, training.checkpoint),
+    *(cluster.submit, cluster.supervise, cluster.status, cluster.doctor, cluster.kernels),
+    *(importing.import_group, data.generate, data.inspect, exporting.export),
+    *(models.evaluate, models.predict, studies.crossval, studies.report),
 ):
     hpcdl.add_command(command)
 

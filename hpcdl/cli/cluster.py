@@ -40,8 +40,7 @@ def submit(plugins: tuple[str, ...], dry_run: bool, **options: Any) -> None:
 
     Account, partition, GPUs, cores and set-up lines can also stand in the config's [slurm] table.
     """
-    from hpcdl.cluster.submission import submit
-    from hpcdl.cluster.training_job import training_job
+    from hpcdl.cluster.submission import submit, training_job
     from hpcdl.config import SlurmSettings
     from hpcdl.training.job import Request
 

@@ -4,11 +4,11 @@ import time
 from pathlib import Path
 from typing import Any
 
-from hpcdl.checkpoint.run_dir import checkpoint_paths
+from hpcdl.checkpoint.run_dir import checkpoint_paths, is_alive
 from hpcdl.cluster.slurm import queued_jobs
 from hpcdl.errors import UserError
 from hpcdl.monitor.console import duration, metrics_line
-from hpcdl.monitor.records import is_alive, is_run, read_events, read_summary
+from hpcdl.monitor.records import is_run, read_events, read_summary
 from hpcdl.monitor.utilization import server_busy
 from hpcdl.study.folder import is_scored, is_study, read_study
 from hpcdl.text import aligned, printable

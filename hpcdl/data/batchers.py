@@ -1,4 +1,4 @@
-"""Each worker's reader of training batches, for each kind of dataset."""
+"""Each worker's reader of training batches, and their augmentation, which fills in the mean, 0."""
 
 import zlib
 from abc import ABC, abstractmethod
@@ -13,9 +13,8 @@ import numpy as np
 from hpcdl.backends import host_backend
 from hpcdl.backends.base import HostArray, Pick
 from hpcdl.config import AugmentSettings, SettingError
-from hpcdl.data.augment import mask_spectrum, shift_and_flip
 from hpcdl.data.dataset import Dataset
-from hpcdl.data.manifest import Kind
+from hpcdl.data.manifest import Kind, Schema
 from hpcdl.data.plans import Plan, SamplePlan, UtterancePlan, WindowPlan
 from hpcdl.data.scaling import Scaling
 
@@ -229,3 +228,46 @@ def choose_batcher(wanted: str, kind: Kind) -> str:
         cure = "Import it with --sequence." if kind == "samples" else "Remove the key."
         raise SettingError("batch.batcher", f'is "{wanted}", but the dataset holds {kind}. {cure}')
     return wanted
+
+
+def check_augmentation(settings: AugmentSettings, schema: Schema) -> None:
+    is_image = schema.kind == "samples" and len(schema.shape) in (2, 3)
+    needs = {
+        ("shift", "flip"): (is_image, "images"),
+        ("skip", "time_shift"): (schema.kind == "recordings", "recordings"),
+        ("time_masks", "frequency_masks"): (schema.kind == "utterances", "utterances"),
+    }
+    for keys, (fits, data) in needs.items():
+        for key in keys:
+            if getattr(settings, key) and not fits:
+                raise SettingError(
+                    f"augment.{key}",
+                    f"is for {data}, but the dataset holds {schema.kind} of shape "
+                    f"{list(schema.shape)}. Remove it.",
+                )
+
+
+def shift_and_flip(
+    table: HostArray, settings: AugmentSettings, random: np.random.Generator
+) -> None:
+    """Draws each image's move into a table of picks."""
+    shifts = random.integers(-settings.shift, settings.shift + 1, (len(table), 2))
+    table[:, Pick.DOWN : Pick.RIGHT + 1] = shifts
+    table[:, Pick.FLIP] = (random.random(len(table)) < 0.5) & settings.flip
+
+
+def mask_spectrum(
+    sources: HostArray, deviation: HostArray, settings: AugmentSettings, random: np.random.Generator
+) -> None:
+    """SpecAugment's masks, on one utterance's source of each frame and deviation of each band.
+
+    One in time covers at most a fifth of a short utterance.
+    """
+    frames, bands = len(sources) // 5, len(deviation)
+    for axis, masked, count, widest in (
+        (sources, -1, settings.time_masks, min(settings.time_mask_width, frames)),
+        (deviation, np.inf, settings.frequency_masks, min(settings.frequency_mask_width, bands)),
+    ):
+        for width in random.integers(widest + 1, size=count):
+            start = random.integers(len(axis) - width + 1)
+            axis[start : start + width] = masked

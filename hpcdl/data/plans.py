@@ -46,9 +46,9 @@ def ranges(starts: HostArray, lengths: HostArray) -> HostArray:
 class SamplePlan:
     """The order of an epoch of samples or utterances.
 
-    Shuffling all rows of a dataset larger than memory would cost a seek for each. So an epoch is cut
-    into pools that fit in memory. A pool is made of blocks of neighbouring rows, drawn evenly from
-    the whole dataset so that input sorted by class is mixed, and is shuffled once it has been read.
+    Shuffling all rows of a dataset larger than memory would cost a seek for each. So an epoch is
+    cut into pools that fit in memory. A pool is made of blocks of neighbouring rows, drawn evenly
+    from the whole dataset so that input sorted by class is mixed, and is shuffled once it is read.
     """
 
     def __init__(

@@ -9,10 +9,10 @@ from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 
 from hpcdl.backends.base import HostArray
+from hpcdl.easgd.actions import Answer, Send
 from hpcdl.easgd.centre import Centre, Elastic
 from hpcdl.easgd.compression import Float32Codec
 from hpcdl.easgd.messages import (
-    Answer,
     Failed,
     Lease,
     Order,
@@ -21,7 +21,6 @@ from hpcdl.easgd.messages import (
     Relayed,
     Reply,
     Revoke,
-    Send,
     Start,
     TeamLeases,
     diverged,

@@ -1,19 +1,16 @@
-"""What server, leaders and workers say to each other, and ask their callers to do.
+"""What server, leaders and workers say to each other.
 
 A message may come with a payload, a vector laid out like the network's state, which is valid until
 the next message. An order that came down the tree is answered up it.
 """
 
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
-from hpcdl.backends.base import HostArray
 from hpcdl.errors import HpcdlError, Interrupted, UserError
 
 Split = Literal["valid", "test"]
-Metrics: TypeAlias = dict[str, Any]
 Examples: TypeAlias = list[tuple[str, str]]  # truths beside predictions
 
 
@@ -166,65 +163,3 @@ def diverged(rank: int, step: int, what: str, rate: float) -> Failed:
         f"{what} became NaN or infinite on rank {rank} at step {step + 1}, and was kept out of "
         f"the centre. {cause}",
     )
-
-
-class Answer(NamedTuple):
-    """To the rank that gave the order."""
-
-    reply: Reply | Relayed
-    payload: HostArray | None = None
-
-
-@dataclass(frozen=True)
-class Send:
-    rank: int
-    order: Order
-    payload: HostArray | None = None
-
-
-@dataclass(frozen=True)
-class Broadcast:
-    """Down the tree, to every worker."""
-
-    order: Order
-    payload: HostArray
-
-
-@dataclass(frozen=True, eq=False)
-class CentreSnapshot:
-    number: int  # of exchanges so far
-    epochs: float
-    samples: int
-    state: HostArray
-
-
-@dataclass(frozen=True)
-class Evaluated:
-    split: Split
-    snapshot: CentreSnapshot
-    metrics: Metrics
-    is_best: bool
-    examples: Examples
-
-
-@dataclass(frozen=True)
-class Committed:
-    push: Push
-    epochs: float  # the run's totals, with this push
-    samples: int
-    seconds: float
-
-
-@dataclass(frozen=True)
-class Lost:
-    rank: int
-    how: str
-
-
-@dataclass(frozen=True)
-class Returned:
-    rank: int
-
-
-Report: TypeAlias = Committed | Evaluated | Lost | Returned
-Action: TypeAlias = Send | Broadcast | Report

@@ -4,9 +4,10 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
+from hpcdl.easgd.actions import Send
 from hpcdl.easgd.ledger import Ledger
 from hpcdl.easgd.membership import Membership
-from hpcdl.easgd.messages import Lease, Push, Send, TeamLeases
+from hpcdl.easgd.messages import Lease, Push, TeamLeases
 
 LEAST_PUSHES = 16  # from which to judge the workers' waiting
 TOO_IDLE, HARDLY_IDLE = 0.1, 0.05  # as shares of the time that they trained

@@ -3,10 +3,30 @@
 import math
 from collections import deque
 from collections.abc import Callable, Mapping
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 from hpcdl.backends.base import HostArray
-from hpcdl.easgd.messages import CentreSnapshot, Evaluated, Examples, Metrics, Score, Split
+from hpcdl.easgd.messages import Examples, Score, Split
+
+Metrics: TypeAlias = dict[str, Any]
+
+
+@dataclass(frozen=True, eq=False)
+class CentreSnapshot:
+    number: int  # of exchanges so far
+    epochs: float
+    samples: int
+    state: HostArray
+
+
+@dataclass(frozen=True)
+class Evaluated:
+    split: Split
+    snapshot: CentreSnapshot
+    metrics: Metrics
+    is_best: bool
+    examples: Examples
 
 
 class _Evaluation:

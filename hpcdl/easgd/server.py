@@ -10,29 +10,21 @@ from dataclasses import dataclass
 import numpy as np
 
 from hpcdl.backends.base import HostArray
+from hpcdl.easgd.actions import Action, Broadcast, Committed, Lost, Report, Returned, Send
 from hpcdl.easgd.centre import Centre
 from hpcdl.easgd.ledger import LedgerState
 from hpcdl.easgd.membership import TREE
 from hpcdl.easgd.messages import (
-    Action,
-    Broadcast,
-    CentreSnapshot,
-    Committed,
-    Evaluated,
     Failed,
     Gathered,
     Gone,
     Incoming,
-    Lost,
     Pull,
     Push,
     Relayed,
-    Report,
-    Returned,
     Revoke,
     Round,
     Scored,
-    Send,
     Snapshot,
     Split,
     Start,
@@ -40,7 +32,7 @@ from hpcdl.easgd.messages import (
     replies_in,
 )
 from hpcdl.easgd.scheduler import Scheduler
-from hpcdl.easgd.scoring import Scoring
+from hpcdl.easgd.scoring import CentreSnapshot, Evaluated, Scoring
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ from typing import NamedTuple, Protocol, TypeAlias
 import numpy as np
 
 from hpcdl.backends.base import Array, Backend, HostArray
+from hpcdl.easgd.actions import Answer
 from hpcdl.easgd.compression import Float32Codec
 from hpcdl.easgd.messages import (
-    Answer,
     Examples,
     Failed,
     Lease,

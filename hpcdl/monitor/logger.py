@@ -12,18 +12,9 @@ from typing import Any
 import msgspec
 
 from hpcdl.config import TrainSettings
-from hpcdl.easgd.messages import (
-    Committed,
-    Evaluated,
-    Failed,
-    Incoming,
-    Lost,
-    Push,
-    Report,
-    Returned,
-    Scored,
-    replies_in,
-)
+from hpcdl.easgd.actions import Committed, Lost, Report, Returned
+from hpcdl.easgd.messages import Failed, Incoming, Push, Scored, replies_in
+from hpcdl.easgd.scoring import Evaluated
 from hpcdl.easgd.server import Server
 from hpcdl.errors import Interrupted
 from hpcdl.files import explained, written_whole

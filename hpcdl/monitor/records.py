@@ -1,10 +1,8 @@
 """Reads what a run's folder says of the run. docs/formats.md describes its files."""
 
-import fcntl
-import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import msgspec
 
@@ -13,28 +11,10 @@ from hpcdl.files import explained
 
 VERSION = 1  # of summary.json and events.jsonl
 CONFIG, LOG, EVENTS, SUMMARY = "config.toml", "train.log", "events.jsonl", "summary.json"
-LOCK = ".lock"
-SILENT_SECONDS = 120  # with no locks, a run that logged nothing for so long is taken for dead
 
 
 def is_run(path: Path) -> bool:
     return (path / CONFIG).is_file() and (path / EVENTS).is_file()
-
-
-def is_alive(run: Path) -> bool:
-    try:
-        with (run / LOCK).open() as lock:
-            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return True
-    except OSError:  # the file system has no locks
-        return has_logged_lately(run)
-    return False
-
-
-def has_logged_lately(run: Path) -> bool:
-    is_open = (run / EVENTS).exists() and not (run / SUMMARY).exists()
-    return is_open and time.time() - (run / EVENTS).stat().st_mtime < SILENT_SECONDS
 
 
 def read_summary(run: Path) -> dict[str, Any] | None:
@@ -55,3 +35,26 @@ def read_events(run: Path) -> list[dict[str, Any]]:
             with suppress(msgspec.DecodeError):  # a killed job can leave half a line
                 events.append(msgspec.json.decode(line, type=dict[str, Any]))
     return events
+
+
+Event: TypeAlias = dict[str, Any]
+
+
+class History:
+    """A run's events."""
+
+    def __init__(self, run: Path) -> None:
+        self.name, self._events = run.name, read_events(run)
+
+    def events(self, kind: str, **wanted: str) -> list[Event]:
+        fields = {"event": kind, **wanted}.items()
+        return [event for event in self._events if fields <= event.items()]
+
+    def course(self, kind: str, clock: str, **wanted: str) -> list[Event]:
+        """Without the stretches that were lost, and trained again after a resume."""
+        kept: list[Event] = []
+        for event in self.events(kind, **wanted):
+            while kept and kept[-1][clock] > event[clock]:
+                kept.pop()
+            kept.append(event)
+        return kept

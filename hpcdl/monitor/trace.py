@@ -13,20 +13,8 @@ from typing import Any
 
 import msgspec
 
-from hpcdl.easgd.messages import (
-    Action,
-    Broadcast,
-    Incoming,
-    Lease,
-    Lost,
-    Push,
-    Round,
-    Score,
-    Scored,
-    Send,
-    TeamLeases,
-    replies_in,
-)
+from hpcdl.easgd.actions import Action, Broadcast, Lost, Send
+from hpcdl.easgd.messages import Incoming, Lease, Push, Round, Score, Scored, TeamLeases, replies_in
 from hpcdl.errors import HpcdlError
 from hpcdl.files import explained
 from hpcdl.monitor.utilization import Placement

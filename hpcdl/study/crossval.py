@@ -23,8 +23,7 @@ from hpcdl.study.predictions import predictions_file
 from hpcdl.study.records import write_record
 from hpcdl.study.results import result_of
 from hpcdl.study.scores import score
-from hpcdl.study.splits import Side, Splits, Units, deal
-from hpcdl.study.splits_file import read_splits, write_splits
+from hpcdl.study.splits import Side, Splits, Units, deal, read_splits, write_splits
 from hpcdl.study.tables import terminal
 from hpcdl.study.trained import load
 from hpcdl.text import printable

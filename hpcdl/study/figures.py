@@ -13,7 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, PercentFormatter
 
-from hpcdl.study.history import History
+from hpcdl.monitor.records import History
 from hpcdl.study.scores import Examples
 from hpcdl.text import printable
 

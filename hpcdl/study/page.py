@@ -12,10 +12,9 @@ from markupsafe import Markup
 from rapidfuzz.distance import Levenshtein
 
 from hpcdl.monitor.console import duration
-from hpcdl.monitor.records import read_summary
+from hpcdl.monitor.records import History, read_summary
 from hpcdl.monitor.utilization import server_busy
 from hpcdl.study import figures
-from hpcdl.study.history import History
 from hpcdl.study.results import RATES, Result
 from hpcdl.study.tables import grid, legend, number, title
 from hpcdl.text import printable

@@ -11,9 +11,8 @@ from hpcdl.backends.base import HostArray
 from hpcdl.data.dataset import Dataset
 from hpcdl.data.labels import natural_order, storable
 from hpcdl.errors import UserError, some
-from hpcdl.monitor.records import is_run, read_summary
+from hpcdl.monitor.records import History, is_run, read_summary
 from hpcdl.study.folder import is_scored, is_study, read_study
-from hpcdl.study.history import History
 from hpcdl.study.records import VERSION
 from hpcdl.study.scores import Examples, Scores, read_scores, score
 from hpcdl.study.splits import Units

@@ -9,21 +9,13 @@ from typing import Any, Protocol
 from hpcdl.backends.base import HostArray
 from hpcdl.checkpoint.format import Checkpoint, as_model
 from hpcdl.checkpoint.saver import Saver
+from hpcdl.easgd.actions import Action, Broadcast, Send
 from hpcdl.easgd.centre import Centre, Elastic
 from hpcdl.easgd.ledger import Ledger
 from hpcdl.easgd.membership import Membership
-from hpcdl.easgd.messages import (
-    Action,
-    Broadcast,
-    CentreSnapshot,
-    Evaluated,
-    Failed,
-    Incoming,
-    Order,
-    Send,
-)
+from hpcdl.easgd.messages import Failed, Incoming, Order
 from hpcdl.easgd.scheduler import Scheduler
-from hpcdl.easgd.scoring import Scoring
+from hpcdl.easgd.scoring import CentreSnapshot, Evaluated, Scoring
 from hpcdl.easgd.server import Server
 from hpcdl.errors import HpcdlError, Interrupted
 from hpcdl.monitor.console import Console

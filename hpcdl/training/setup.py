@@ -15,8 +15,7 @@ from hpcdl.checkpoint.model import ModelSpec
 from hpcdl.checkpoint.restore import restore
 from hpcdl.checkpoint.run_dir import check_folder, checkpoint_paths, find_model
 from hpcdl.config import Config, SettingError, load_config
-from hpcdl.data.augment import check_augmentation
-from hpcdl.data.batchers import choose_batcher
+from hpcdl.data.batchers import check_augmentation, choose_batcher
 from hpcdl.data.dataset import Dataset, hold_out
 from hpcdl.data.fitting import fit_class_weights, fit_inputs, fit_targets
 from hpcdl.data.labels import alphabet

@@ -9,8 +9,9 @@ from typing import TypeAlias
 import numpy as np
 
 from hpcdl.backends.base import HostArray
+from hpcdl.easgd.actions import Answer, Send
 from hpcdl.easgd.leader import Leader
-from hpcdl.easgd.messages import Answer, Failed, Lease, Order, Pull, Reply, Send, Start, Stop
+from hpcdl.easgd.messages import Failed, Lease, Order, Pull, Reply, Start, Stop
 from hpcdl.easgd.worker import Worker
 from hpcdl.mpi.link import Link, TransportError, next_caller
 from hpcdl.mpi.tree import Tree

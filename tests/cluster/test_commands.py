@@ -126,11 +126,11 @@ def test_without_locks_a_run_is_alive_while_it_logs(data, tmp_path, alive):
     train(data, tmp_path, before=at_commit(2, "SIGKILL"))
     before = f"""
         import fcntl, time
-        from hpcdl.monitor import records
+        from hpcdl.checkpoint import run_dir
         def no_locks(*_): raise OSError(38, "Function not implemented")
         def meanwhile(seconds):
             if {alive}: open("{tmp_path}/events.jsonl", "a").write("\\n")
-            else: records.SILENT_SECONDS = 0
+            else: run_dir.SILENT_SECONDS = 0
         fcntl.flock, time.sleep = no_locks, meanwhile
     """
     result = train(data, tmp_path, resume=True, before=before)

@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 
 from hpcdl import ShardWriter
 from hpcdl.config import AugmentSettings
-from hpcdl.data.augment import mask_spectrum, shift_and_flip
-from hpcdl.data.batchers import BATCHERS, Picks
+from hpcdl.data.batchers import BATCHERS, Picks, mask_spectrum, shift_and_flip
 from hpcdl.data.dataset import Dataset
 from hpcdl.data.manifest import Schema, Source
 from hpcdl.data.plans import SamplePlan, UtterancePlan, WindowPlan

@@ -12,7 +12,8 @@ from hpcdl.config import EasgdSettings
 from hpcdl.data.plans import SamplePlan
 from hpcdl.easgd.centre import Centre, elastic_strength
 from hpcdl.easgd.compression import Float32Codec
-from hpcdl.easgd.messages import Evaluated, Lease, Score
+from hpcdl.easgd.messages import Lease, Score
+from hpcdl.easgd.scoring import Evaluated
 from hpcdl.errors import UserError
 from tests.simulator import Simulation
 

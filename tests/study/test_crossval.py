@@ -11,8 +11,7 @@ from sklearn import metrics as oracle
 import hpcdl as api
 from hpcdl.data.dataset import Dataset
 from hpcdl.study.folder import run_folder
-from hpcdl.study.splits import Side, Units, deal
-from hpcdl.study.splits_file import read_splits, write_splits
+from hpcdl.study.splits import Side, Units, deal, read_splits, write_splits
 from hpcdl.training.native import load_model
 from tests.support import blobs, events, hpcdl, refusal, succeeded, summary, write_dataset
 

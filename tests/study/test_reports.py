@@ -18,8 +18,8 @@ from rapidfuzz.distance import Levenshtein
 from scipy.stats import bootstrap
 
 import hpcdl as api
+from hpcdl.monitor.records import History
 from hpcdl.study import figures
-from hpcdl.study.history import History
 from hpcdl.study.predictions import write_predictions
 from tests.study.test_crossval import TINY, column, rows_of
 from tests.support import blobs, hpcdl, refusal, succeeded, write_dataset

@@ -9,11 +9,11 @@ import torch
 
 from hpcdl.backends import host_backend
 from hpcdl.data.plans import SamplePlan
+from hpcdl.easgd.actions import Broadcast, Send
 from hpcdl.easgd.centre import Centre, Elastic
 from hpcdl.easgd.compression import Float32Codec
 from hpcdl.easgd.ledger import Ledger
 from hpcdl.easgd.membership import Membership
-from hpcdl.easgd.messages import Broadcast, Send
 from hpcdl.easgd.scheduler import Scheduler
 from hpcdl.easgd.scoring import Scoring
 from hpcdl.easgd.server import Server

@@ -1,10 +1,12 @@
 """One GPU: its context, its stream of ops, its memory, and kernel launches."""
 
 import atexit
+import ctypes
 import math
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from ctypes import byref, c_ulonglong, c_void_p
 from typing import Any
 
 import numpy as np
@@ -14,13 +16,15 @@ from pycuda import driver
 from hpcdl.backends.base import Array, HostArray, Mirror, Shape, Window
 from hpcdl.backends.compiled import CompiledBackend
 from hpcdl.backends.cuda.compiler import cubin
-from hpcdl.backends.cuda.graph import Graph
+from hpcdl.backends.cuda.libraries import Library, Refusal
 from hpcdl.backends.cuda.memory import STREAM_NON_BLOCKING, DeviceArray, PinnedMirror, Transfer
 from hpcdl.backends.signatures import WINDOW_LAYOUT, Parameter, needs_bfloat16, signatures
 from hpcdl.errors import UserError
 
 BLOCK = 256  # as in kernels/cuda/common.cuh
 MOST_TIMED_LAUNCHES = 1 << 16  # in case nobody asks for their times
+# Lets Python's collector free unrelated CUDA objects while a capture is open.
+CAPTURE_MODE_RELAXED = 2
 
 
 class CudaDevice(CompiledBackend):
@@ -150,3 +154,48 @@ def _packed(parameter: Parameter, argument: Array, is_bfloat16: bool) -> object:
     if not isinstance(argument, DeviceArray) or argument.dtype != dtype:
         raise TypeError(f"expected a device array of {dtype}, not {argument!r}")
     return argument.address
+
+
+class Graph:
+    """Runs `ops` as they are at the first call, in which they load, allocate and are checked.
+
+    The second call captures them, and from then on each call is one launch, inside `timed`.
+    """
+
+    def __init__(
+        self,
+        ops: Callable[[], None],
+        stream: int,
+        timed: Callable[[], AbstractContextManager[None]],
+    ) -> None:
+        self._ops, self._stream, self._timed = ops, c_void_p(stream), timed
+        self._driver = Library(ctypes.CDLL("libcuda.so.1"))
+        self._executable = c_void_p()
+        self._warm = False
+
+    def __call__(self) -> None:
+        if not self._warm:
+            self._ops()
+            self._warm = True
+            return
+        if not self._executable:
+            self._capture()
+        with self._timed():
+            self._driver.cuGraphLaunch(self._executable, self._stream)
+
+    def close(self) -> None:
+        if self._executable:
+            self._driver.unchecked.cuGraphExecDestroy(self._executable)
+
+    def _capture(self) -> None:
+        driver, graph = self._driver, c_void_p()
+        driver.cuStreamBeginCapture_v2(self._stream, CAPTURE_MODE_RELAXED)
+        try:
+            self._ops()
+        except BaseException:
+            with suppress(Refusal):  # the first error is the one to show
+                driver.cuStreamEndCapture(self._stream, byref(graph))
+            raise
+        driver.cuStreamEndCapture(self._stream, byref(graph))
+        driver.cuGraphInstantiateWithFlags(byref(self._executable), graph, c_ulonglong(0))
+        driver.cuGraphDestroy(graph)

@@ -5,11 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from hpcdl.backends.base import (
-    BFLOAT16,
-    Array,
-    Window,
-)
+from hpcdl.backends.base import BFLOAT16, Array, Window
 from hpcdl.backends.cuda.comparison import FirstUse
 from hpcdl.backends.cuda.cublas import Cublas
 from hpcdl.backends.cuda.cudnn import Cudnn, Direction

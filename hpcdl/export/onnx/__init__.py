@@ -7,8 +7,7 @@ import numpy as np
 
 from hpcdl.checkpoint.model import Model, ModelSpec
 from hpcdl.config import SettingError
-from hpcdl.export.onnx.graph import Port
-from hpcdl.export.onnx.lanes import Lanes
+from hpcdl.export.onnx.graph import Lanes, Port
 from hpcdl.export.onnx.layers import LayerGraph
 from hpcdl.training.native import layers_of
 

@@ -9,8 +9,7 @@ import numpy as np
 
 from hpcdl.backends.base import HostArray
 from hpcdl.export.folding import fused, gain_and_offset
-from hpcdl.export.onnx.graph import Graph
-from hpcdl.export.onnx.lanes import Lanes
+from hpcdl.export.onnx.graph import Graph, Lanes
 from hpcdl.nn.layers.base import Layer
 from hpcdl.nn.layers.batchnorm import BatchNorm
 from hpcdl.nn.layers.chain import Chain

@@ -1,0 +1,53 @@
+"""What server, leaders and workers tell their callers to do, and to report."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+from hpcdl.backends.base import HostArray
+from hpcdl.easgd.messages import Order, Push, Relayed, Reply
+from hpcdl.easgd.scoring import Evaluated
+
+
+class Answer(NamedTuple):
+    """To the rank that gave the order."""
+
+    reply: Reply | Relayed
+    payload: HostArray | None = None
+
+
+@dataclass(frozen=True)
+class Send:
+    rank: int
+    order: Order
+    payload: HostArray | None = None
+
+
+@dataclass(frozen=True)
+class Broadcast:
+    """Down the tree, to every worker."""
+
+    order: Order
+    payload: HostArray
+
+
+@dataclass(frozen=True)
+class Committed:
+    push: Push
+    epochs: float  # the run's totals, with this push
+    samples: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Lost:
+    rank: int
+    how: str
+
+
+@dataclass(frozen=True)
+class Returned:
+    rank: int
+
+
+Report: TypeAlias = Committed | Evaluated | Lost | Returned
+Action: TypeAlias = Send | Broadcast | Report
