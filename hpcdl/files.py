@@ -18,7 +18,7 @@ from hpcdl.errors import UserError, WriteError
 PathLike = str | os.PathLike[str]
 
 text_encoding: ContextVar[str | None] = ContextVar("text_encoding", default=None)  # --encoding
-_DETECTED = ("utf-8", "utf-8-sig", "utf-16", "cp1252")  # a wider guess would misread short files
+_FOUND = ("utf-8", "utf-8-sig", "utf-16", "cp1252")  # a wider guess would misread short files
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # NUL, and what a byte that does not decode becomes
 _ONLY_BY_UTF_8 = re.compile("[\xa0-\xff\u2010-\u203a\ufeff]")  # Windows-1252 never spells these
 
@@ -102,14 +102,10 @@ def open_text(path: Path, is_ours: bool = False) -> Iterator[TextIO]:
 
 @cache  # for each version of a file, as a table is opened several times
 def _encoding(path: Path, version: object) -> str:
-    import chardet
-
     with path.open("rb") as file:
         blocks = iter(partial(file.read, 1 << 16), b"")
         sample = next((each for each in blocks if not each.isascii()), b"") + next(blocks, b"")
-    sample = re.sub(b"[\0-\x1f]", b" ", sample + b" ")  # or a Ctrl-Z would make it binary
-    found = chardet.detect(sample, max_bytes=100_000, include_encodings=_DETECTED)["encoding"]
-    encoding = codecs.lookup(found or "utf-8").name
+    encoding = codecs.lookup(found := _guess(sample) if sample else "utf-8").name
     # The guess rests on a sample, and a wrong one would change labels in silence.
     odd = encoding != "utf-16" and _line_with(_NOT_TEXT, path, "utf-8")
     if odd and (line := _line_with(_ONLY_BY_UTF_8, path, "utf-8")):
@@ -125,6 +121,14 @@ def _encoding(path: Path, version: object) -> str:
     if not encoding.startswith("utf-8"):
         print(f"Note: {path} is read as {found}. If it is not, give --encoding.", file=sys.stderr)
     return encoding
+
+
+def _guess(sample: bytes) -> str:
+    import chardet  # slow to load, and most files are ASCII
+
+    # ASCII tells nothing, and a Ctrl-Z or a header such as "ID3" would pass for a binary file.
+    text = re.sub(b"[\0-\x7f]", b" ", sample + b" ")
+    return chardet.detect(text, max_bytes=99_999, include_encodings=_FOUND)["encoding"] or "utf-8"
 
 
 def _line_with(character: re.Pattern[str], path: Path, encoding: str) -> int | None:

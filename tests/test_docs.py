@@ -93,7 +93,8 @@ def test_the_examples_of_studies_run(tmp_path, monkeypatch):
     Path("folds.json").write_text(*blocks("studies.md", "json"))
     for arguments in commands(page("studies.md")):
         words = [w for each in arguments for w in expanded(each)]
-        result = CliRunner().invoke(hpcdl, words + ["--set=train.epochs=1"] * ("crossval" in words))
+        quick = ["--set=train.epochs=1", "--set=train.device=cpu"]  # not the stand-in for a GPU
+        result = CliRunner().invoke(hpcdl, words + quick * ("crossval" in words))
         assert result.exit_code == 0, (words, result.output, result.exception)
     assert Path("array/fold-2-seed-1/scores.json").exists()
     assert all(Path(name).stat().st_size for name in ("report.html", "table.tex", "stages.csv"))

@@ -35,7 +35,7 @@ def restore(
     paths: list[Path], layout: StateLayout, identity: dict[str, Any]
 ) -> tuple[Checkpoint, list[str]]:
     """The first of these checkpoints that is whole, and what to tell the user."""
-    notices = []
+    notices: list[str] = []
     for path in paths:
         if is_whole(path):
             checkpoint = load_checkpoint(path, layout, partial(_refuse_changes, identity))

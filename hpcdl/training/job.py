@@ -121,10 +121,10 @@ class Job:
 
     def facts(self) -> dict[str, Any]:
         """For the start event."""
-        parts = {"train": self.train, **self.scored}
+        parts = [("train", self.train), *self.scored.items()]
         return self.scaled_settings()._asdict() | {
-            "datasets": {name: part.path for name, part in parts.items()},
-            "samples": {name: part.samples for name, part in parts.items()},
+            "datasets": {name: part.path for name, part in parts},
+            "samples": {name: part.samples for name, part in parts},
             "alpha": self.alpha,
             "tester": self.tester,
             "teams": {str(leader): team for leader, team in self.teams.items()},

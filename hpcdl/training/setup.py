@@ -64,7 +64,7 @@ def prepare(request: Request, ranks: int, nodes: Nodes | None = None) -> Job:
 
 def starting_point(request: Request, job: Job) -> tuple[Job, StartingPoint]:
     """The job takes over the scalings that its weights were trained with, and says what it did."""
-    spec, notices, seed, checkpoint = job.spec, [], job.config.train.seed, None
+    spec, seed, checkpoint, notices = job.spec, job.config.train.seed, None, list[str]()
     if request.resume and (paths := checkpoint_paths(request.out)):
         checkpoint, notices = restore(paths, job.layout, job.identity())
         saved, state = checkpoint.spec, checkpoint.progress.centre.state

@@ -51,7 +51,7 @@ def test_what_is_set_for_one_run_is_not_scaled(data, tmp_path, overrides, expect
 def test_sgd_on_a_squared_error_keeps_its_rate(tmp_path, random, optimizer, lr):
     rows = write_dataset(tmp_path / "rows", *random.normal(size=(2, 9, 3)), task="regress")
     request = Request(MLP, rows, tmp_path / "run", None, None, {"optimizer.name": optimizer})
-    assert prepare(request, ranks=9).scaled()[:2] == pytest.approx((lr, 0.2))
+    assert prepare(request, ranks=9).scaled_settings()[:2] == pytest.approx((lr, 0.2))
 
 
 @pytest.mark.parametrize(
