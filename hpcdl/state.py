@@ -29,4 +29,4 @@ class StateLayout:
     def view(self, flat: Array, name: str) -> Array:
         """One tensor's part of the state, or of anything laid out like it."""
         start, shape = self.tensors[name]
-        return flat[start : start + math.prod(shape)].reshape(shape)
+        return flat[start : start + math.prod(shape)].reshape(*shape)

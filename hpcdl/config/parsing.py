@@ -228,5 +228,6 @@ def _text(path: Path) -> str:
         text = unicodedata.normalize("NFC", file.read()).replace("\xa0", " ")
     if deep := _TOO_DEEP.search(_STRING_OR_COMMENT.sub("", text)):
         line = deep.string.count("\n", 0, deep.start()) + 1
-        raise UserError(f"{path}: line {line} nests over the limit of {MOST_NESTING} levels.")
+        limit = f"line {line} nests over the limit of {MOST_NESTING} levels"
+        raise UserError(f"{path} is not valid TOML for a config: {limit}.")
     return text

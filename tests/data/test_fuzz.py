@@ -68,7 +68,7 @@ FILES = {
     "csv": ('Title\n,a,b,y\n0,1.5,"1,234.5",é\n1,-2e3,4,"c\nd"\n'.encode(), "csv {} --label=y"),
     "semicolons": ("a;y\r\n1,5;2,5\r\n1.000,5;3\r\n".encode("utf-16"), "csv {} --label=y"),
     "idx": (idx(Y), "idx {} {}"),
-    "gzip": (gzip.compress(idx(X), mtime=0), "idx {} {}"),
+    "gzip": (gzip.compress(idx(Y), mtime=0), "idx {} {}"),
     "npz": (written(lambda file: np.savez_compressed(file, x=X, y=Y, fs=1)), "npz {} --sequence"),
     "hdf5": (written(write_hdf5), "hdf5 {}"),
     "edf": (written(NIGHT.write), "edf {} --rate=8 --window=1"),
