@@ -75,8 +75,10 @@ def test_the_tutorial_runs(tmp_path):
     for split in "train", "t10k":
         for name, values in ("images-idx3", x), ("labels-idx1", y):
             (tmp_path / f"{split}-{name}-ubyte.gz").write_bytes(gzip.compress(idx(values)))
-    script = "\n".join(re.findall(r"^    (hpcdl .*)", page("tutorial.md"), re.M))
-    env = user_environment() | {"F": str(tmp_path)}
+    script = "\n".join(
+        re.findall(r"^    (hpcdl .*)", page("tutorial.md").replace("\\\n", ""), re.M)
+    )
+    env = user_environment() | {"F": str(tmp_path), "CUDA_VISIBLE_DEVICES": ""}
     assert "#SBATCH --nodes=2" in succeeded(run(["bash", "-ec", script], env=env, cwd=tmp_path))
     assert "Validation accuracy" in (tmp_path / "report.html").read_text()
 
