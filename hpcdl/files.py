@@ -107,16 +107,16 @@ def _encoding(path: Path, version: object) -> str:
         sample = next((each for each in blocks if not each.isascii()), b"") + next(blocks, b"")
     encoding = codecs.lookup(found := _guess(sample) if sample else "utf-8").name
     # The guess rests on a sample, and a wrong one would change labels in silence.
-    odd = encoding != "utf-16" and _line_with(_NOT_TEXT, path, "utf-8")
-    if odd and (line := _line_with(_ONLY_BY_UTF_8, path, "utf-8")):
-        raise UserError(
-            f"{path} mixes encodings: line {line} has UTF-8, and line {odd} has another. "
-            "Mend the accents and save it as UTF-8, or give its --encoding."
-        )
     if line := _line_with(_NOT_TEXT, path, encoding):
         raise UserError(
             f"{path} is not a text file: line {line} is not UTF-8, Windows-1252, or UTF-16 with a "
             "byte-order mark. Save it as UTF-8 text, or give its --encoding."
+        )
+    if encoding == "cp1252" and (line := _line_with(_ONLY_BY_UTF_8, path, "utf-8")):
+        odd = _line_with(_NOT_TEXT, path, "utf-8")
+        raise UserError(
+            f"{path} mixes encodings: line {line} has UTF-8, and line {odd} has another. "
+            "Mend the accents and save it as UTF-8, or give its --encoding."
         )
     if not encoding.startswith("utf-8"):
         print(f"Note: {path} is read as {found}. If it is not, give --encoding.", file=sys.stderr)

@@ -141,6 +141,7 @@ def test_a_hypnogram_table_gives_each_window_its_stage(tmp_path):
     ("content", "words"),
     [
         ("a,y\n1,é\n".encode() + "2,é\n".encode("cp1252"), "line 2 has UTF-8, and line 3 has"),
+        ("a,y\n1,é\0\n", "not a text file: line 2"),
         (b"a,y\n1,b\n2,\x81\n", "line 3 is not UTF-8, Windows-1252"),
         ("a,y\n1,b\n".encode("utf-16-le"), "line 1 is not .* with a byte-order mark"),
         ('a,y\n1,b\n2,"c\n3,d\n', "line 3: .* Is a quote left open"),
