@@ -27,9 +27,8 @@ ConfigSource = Path | Mapping[str, Any]  # a TOML file, or the tables that one w
 S = TypeVar("S", bound=Settings)
 MOST_BYTES = 1 << 20
 MOST_NESTING = 32
-_STRING_OR_COMMENT = re.compile(r""""(?:[^"\\\n]|\\.)*"?|'[^'\n]*'?|#.*""")
-# tomllib's time and memory grow with the square of a dotted key's depth.
-_TOO_DEEP = re.compile(r"(\.[^.,=\n]*+){33}|([\[{][^][{}]*+){33}")
+# Strings and comments come whole, so that the marks inside them do not count.
+_TOKEN = re.compile(r""""(?:[^"\\\n]|\\.)*"?|'[^'\n]*'?|#.*|[][{}.,=\n]""")
 _CURES = {
     r"=\s*[+-]?\d+,\d": "Write numbers with a decimal point, and no commas.",
     "[\u2018\u2019\u201c-\u201e]": "Write straight quotes.",
@@ -226,8 +225,19 @@ def _text(path: Path) -> str:
     with open_text(path) as file:
         # As class names are stored: text that was pasted often has other spaces and accents.
         text = unicodedata.normalize("NFC", file.read()).replace("\xa0", " ")
-    if deep := _TOO_DEEP.search(_STRING_OR_COMMENT.sub("", text)):
-        line = deep.string.count("\n", 0, deep.start()) + 1
-        limit = f"line {line} nests over the limit of {MOST_NESTING} levels"
-        raise UserError(f"{path} is not valid TOML for a config: {limit}.")
+    _check_nesting(path, text)
     return text
+
+
+def _check_nesting(path: Path, text: str) -> None:
+    """tomllib's time and memory grow with the square of a dotted key's depth."""
+    line, brackets, dots = 1, 0, 0
+    for token in _TOKEN.findall(text):
+        line += token == "\n"
+        brackets += (token in "[{") - (token in "]}")
+        dots = 0 if token in ",=\n" else dots + (token == ".")
+        if max(brackets, dots) > MOST_NESTING:
+            raise UserError(
+                f"{path} is not valid TOML for a config: line {line} nests over the limit of "
+                f"{MOST_NESTING} levels."
+            )

@@ -33,9 +33,11 @@ class TrainedModel:
     def __init__(self, model: Model, device: Device = "cpu") -> None:
         self.schema = model.spec.schema
         self._model, self.spec, self.task = model, model.spec, model.spec.task()
-        if device == "cuda" and architecture_of(model.spec).needs_numpy:
+        self.design = self.spec  # its released name
+        needs_numpy = architecture_of(self.spec).needs_numpy
+        if device == "cuda" and needs_numpy:
             raise UserError('the device is "cuda", but a layer of yours needs NumPy arrays.')
-        self._ops = open_backend("cpu" if architecture_of(model.spec).needs_numpy else device)
+        self._ops = open_backend("cpu" if needs_numpy else device)
         self._evaluator: Evaluator | None = None
         self._longest = 0
 

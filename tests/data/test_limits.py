@@ -48,10 +48,11 @@ def overwrite(path, place, new):
         ("\n" + "a." * 9999 + "a = 1", "line 2 nests over the limit of 32"),
         ("[" + '"a=,#".' * 9999 + "a]", "line 1 nests over the limit of 32"),
         ("a = " + "{a = [" * 17, "line 1 nests over the limit of 32"),
+        ("a = " + "[[], " * 33 + "]" * 33, "line 1 nests over the limit of 32"),
         ("train.epochs = 0x" + "f" * 9999, "train.epochs is over the limit of 2,147,483,647"),
         ("train.device = 0x" + "f" * 9999, "train.device must be one of"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_config_over_a_limit_is_refused(tmp_path, text, words):
     with refused_in_little_memory(words):
