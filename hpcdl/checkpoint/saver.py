@@ -73,9 +73,8 @@ class Saver:
         """Returns at once. `wait_for_models` reports errors."""
         if superseded := self._models.get(name):
             superseded.cancel()
-        self._models[name] = self._model_writer.submit(
-            save_model, model, model_path(self._run, name)
-        )
+        path = model_path(self._run, name)
+        self._models[name] = self._model_writer.submit(save_model, model, path)
 
     def wait_for_models(self) -> None:
         self._model_writer.shutdown()

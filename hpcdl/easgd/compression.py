@@ -24,8 +24,8 @@ class Float32Codec:
     def elastic_move(
         self, centre: HostArray, pushed: HostArray, alpha: float, payload: HostArray
     ) -> None:
-        """Moves the centre towards what was unpacked, and leaves that move in its payload."""
-        self.ops.elastic_move(centre[: self.split], pushed[: self.split], alpha)
+        """Moves the centre's parameters towards those unpacked. The payload gets that move."""
+        self.ops.elastic_move(centre, pushed, alpha)
 
 
 class Bfloat16Codec(Float32Codec):
@@ -54,7 +54,7 @@ class Bfloat16Codec(Float32Codec):
     def elastic_move(
         self, centre: HostArray, pushed: HostArray, alpha: float, payload: HostArray
     ) -> None:
-        centre, move = centre[: self.split], pushed[: self.split]
+        move = pushed
         move -= centre
         move *= alpha
         self.ops.narrow(move, self._halves(payload))

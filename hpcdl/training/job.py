@@ -119,10 +119,10 @@ class Job:
     def plan(self) -> Plan:
         return plan_for(self.config, self.train.items, self.train.lengths, self.row_bytes)
 
-    def facts(self) -> dict[str, Any]:
+    def facts(self, scaled: ScaledSettings) -> dict[str, Any]:
         """For the start event."""
         parts = [("train", self.train), *self.scored.items()]
-        return self.scaled_settings()._asdict() | {
+        return scaled._asdict() | {
             "datasets": {name: part.path for name, part in parts},
             "samples": {name: part.samples for name, part in parts},
             "alpha": self.alpha,
@@ -130,9 +130,9 @@ class Job:
             "teams": {str(leader): team for leader, team in self.teams.items()},
         }
 
-    def describe(self, placements: Sequence[Placement]) -> list[str]:
+    def describe(self, scaled: ScaledSettings, placements: Sequence[Placement]) -> list[str]:
         """The run's first lines."""
-        config, scaled, sizes = self.config, self.scaled_settings(), self.facts()["samples"]
+        config, sizes = self.config, self.facts(scaled)["samples"]
         rate = f"rate {scaled.lr:.3g}, warm-up {scaled.warmup:.3g} of the run"
         if (scaled.lr, scaled.warmup) != (config.optimizer.lr, config.schedule.warmup):
             rate += f", scaled up since schedule.tuned_for is {config.schedule.tuned_for}"

@@ -81,9 +81,6 @@ def _end(world: World, transport: MpiTransport, server: Server, failure: Failed 
     membership = server.membership
     orphans = {rank for rank, leader in membership.leader_of.items() if leader in transport.dead}
     waiting = {*membership.idle, *membership.teams, *orphans} - transport.dead
-    if (
-        server.fault
-        or membership.lost - transport.dead - orphans
-        or not transport.dismiss(waiting, failure)
-    ):
+    stuck = membership.lost - transport.dead - orphans
+    if server.fault or stuck or not transport.dismiss(waiting, failure):
         world.abandon(failure.exit_status if failure else 0)

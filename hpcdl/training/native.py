@@ -45,10 +45,8 @@ def fine_tuned(spec: ModelSpec, path: Path, seed: int) -> tuple[ModelSpec, HostA
         if signatures[0] != signatures[1] or (index == learning[-1] and not same_outputs):
             fresh.append(str(index))
             continue
-        for name in ours.layers[index].tensors:
-            ours.layout.view(state, f"{index}.{name}")[...] = theirs.layout.view(
-                source.state, f"{index}.{name}"
-            )
+        for name in (f"{index}.{each}" for each in ours.layers[index].tensors):
+            ours.layout.view(state, name)[...] = source.layout.view(source.state, name)
     if len(fresh) == len(learning):
         raise UserError(f"--init-from {path} has no layer that fits this model and dataset.")
 

@@ -111,10 +111,10 @@ class _Loop:
         self._next_tick = self._drained_for = 0.0
 
     def run(self, placements: Sequence[Placement]) -> dict[str, Any] | Failed:
-        server = self._server
+        server, scaled = self._server, self._job.scaled_settings()
         try:
-            self._logger.start(server, **self._job.facts())
-            self._logger.say(*self._job.describe(placements))
+            self._logger.start(server, **self._job.facts(scaled))
+            self._logger.say(*self._job.describe(scaled, placements))
             if server.scoring.best:  # the file may be from after the checkpoint
                 self._save_model("best", server.scoring.best.snapshot)
             self._train()

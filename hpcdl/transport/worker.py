@@ -26,12 +26,11 @@ class _Client:
     def __init__(self, world: World, tree: Tree | None) -> None:
         self._world, self._tree, self._server = world, tree, world.link(0)
         self._dead: set[int] = set()
-        self._is_stopped = False
         self.failure: Failed | None = None  # the run's, once the server has stopped this rank
 
     def _stop(self, order: Stop) -> None:
         self._server.send(b"")
-        self._is_stopped, self.failure = True, order.failure
+        self.failure = order.failure
 
     @contextmanager
     def _surviving_deaths(self) -> Iterator[None]:
@@ -67,12 +66,13 @@ class WorkerClient(_Client):
             worker.send = self._send if worker.is_on_gpu else None
 
     def __iter__(self) -> Iterator[Lease]:
-        while not self._is_stopped:
+        while True:
             with self._surviving_deaths():
                 caller = self._next_caller()
                 order, payload = self._receive(caller)
                 if isinstance(order, Stop):
-                    return self._stop(order)
+                    self._stop(order)
+                    return
                 if lease := self.worker.receive(order, payload):
                     yield lease
                 if answer := self.worker.answer():
@@ -208,23 +208,20 @@ class LeaderClient(_Client):
         self._unperformed: list[Send | Answer] = []
 
     def run(self) -> None:
-        while not self._is_stopped:
+        while True:
             with self._surviving_deaths():
-                self._take_order()
-
-    def _take_order(self) -> None:
-        self._perform()
-        tree, caller = self._tree, self._server.wait_until(self._caller)
-        if tree and caller is tree.parent:
-            self._leader.handle(unpack(tree.relay(self._inbox), Order), self._inbox)
-            tree.gather(b"", None)
-            return
-        header, payload = caller.receive(self._inbox)
-        message: Order | Reply = unpack(header, Order | Reply)
-        if isinstance(message, Stop):
-            self._stop(message)
-        else:
-            self._unperformed = self._leader.handle(message, payload)
+                self._perform()
+                tree, caller = self._tree, self._server.wait_until(self._caller)
+                if tree and caller is tree.parent:
+                    self._leader.handle(unpack(tree.relay(self._inbox), Order), self._inbox)
+                    tree.gather(b"", None)
+                    continue
+                header, payload = caller.receive(self._inbox)
+                message: Order | Reply = unpack(header, Order | Reply)
+                if isinstance(message, Stop):
+                    self._stop(message)
+                    return
+                self._unperformed = self._leader.handle(message, payload)
 
     def _perform(self) -> None:
         """If one fails, as its rank has died, the rest are left for the next call."""

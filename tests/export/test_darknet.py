@@ -12,7 +12,7 @@ from PIL import Image
 
 from hpcdl import UserError, load, train
 from hpcdl.data.preprocessing import ImageSettings
-from hpcdl.export.darknet.reading import import_darknet, read_design
+from hpcdl.export.darknet.reading import import_darknet, read_model_spec
 from hpcdl.export.formats import export
 from hpcdl.study.trained import TrainedModel
 from hpcdl.training.native import layers_of, load_model
@@ -271,7 +271,10 @@ def test_a_bad_cfg_is_refused_with_its_line_before_any_allocation(old, new, caus
 def test_a_cfg_reads_alike_however_it_was_saved(saved_as, tmp_path):
     (tmp_path / "clean.cfg").write_text(CFG)
     (tmp_path / "other.cfg").write_bytes(saved_as)
-    assert read_design(tmp_path / "other.cfg").layers == read_design(tmp_path / "clean.cfg").layers
+    assert (
+        read_model_spec(tmp_path / "other.cfg").layers
+        == read_model_spec(tmp_path / "clean.cfg").layers
+    )
 
 
 NAMES = "net conv connected maxpool avgpool local_avgpool batchnorm dropout softmax cost"
@@ -312,4 +315,4 @@ def test_the_commands_take_a_cfg_with_no_weights_to_a_run(tmp_path):
     summary = train(read / "config.toml", data, run, test=data, overrides=overrides, quiet=True)
     assert summary["test"]["accuracy"] > 0.9
     with pytest.raises(UserError, match=r"data names 3 outputs, but .* has 1,000"):
-        read_design(cfg, like=data)
+        read_model_spec(cfg, like=data)

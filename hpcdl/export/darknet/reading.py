@@ -36,7 +36,7 @@ def import_darknet(
     refuse_occupied(out)
     if not names and cfg.name and (beside := cfg.with_suffix(".names")).is_file():
         names = beside
-    spec = read_design(cfg, names, like, divisor)
+    spec = read_model_spec(cfg, names, like, divisor)
     lines, model = architecture_of(spec).describe(), None
     if weights:
         model, held = read_weights(weights, spec, partial)
@@ -53,7 +53,7 @@ def import_darknet(
     return lines
 
 
-def read_design(
+def read_model_spec(
     cfg: Path, names: Path | None = None, like: Path | None = None, divisor: float | None = None
 ) -> ModelSpec:
     net, *sections = read_sections(cfg)
