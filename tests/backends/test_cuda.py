@@ -1,6 +1,7 @@
 """The CUDA path beyond single ops: compilation, graphs, devices and faults."""
 
 import ctypes
+import gc
 import json
 import re
 
@@ -102,6 +103,7 @@ def from_one_pool(batches):
 
 
 def counted_steps(trainer, batches):
+    gc.collect()  # freeing an earlier test's pinned memory would count as a wait
     before = counters()
     for batch in batches:
         trainer.step(batch, 0.01)
