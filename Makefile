@@ -9,7 +9,9 @@ BUILD_INPUTS := pyproject.toml setup.py kernels/shared.h $(wildcard kernels/cpu/
 demo: $(VENV)/.installed
 	$(BIN)/hpcdl demo
 
+# The tests start a thousand processes, which would each compile hpcdl where Python may not cache.
 test: $(VENV)/.test-tools
+	$(BIN)/python -m compileall -q hpcdl
 	$(PYTEST)
 
 # The wheel goes into a folder of its own, as two MPIs cannot share an environment.

@@ -18,11 +18,11 @@ import click
 
 from hpcdl.cli.options import PATH, set_option
 from hpcdl.training.api import config_source
+from hpcdl.training.definitions import new_learner
 from hpcdl.training.devices import place_leader, place_worker
 from hpcdl.training.job import Request
 from hpcdl.training.server_loop import new_server
 from hpcdl.training.setup import prepare, starting_point
-from hpcdl.training.trainer import NativeLearner
 
 sys.path.append(str(Path(__file__).parents[1]))
 from tests.simulator import Cluster
@@ -38,7 +38,7 @@ def final_scores(request: Request, workers: int, nodes: int) -> dict[str, float]
     server = new_server(job, start)
     with ExitStack() as cleanup:
         members = {
-            rank: place_worker(job, NativeLearner, rank, {rank: [0]}, cleanup)[0]
+            rank: place_worker(job, new_learner, rank, {rank: [0]}, cleanup)[0]
             for rank in job.workers
         }
         Cluster(server, members, {rank: place_leader(job, rank) for rank in job.teams}).run()

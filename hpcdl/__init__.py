@@ -16,6 +16,9 @@ if TYPE_CHECKING:
     from hpcdl.study.report import report as report
     from hpcdl.study.trained import TrainedModel as TrainedModel
     from hpcdl.study.trained import load as load
+    from hpcdl.torch.registry import register_loss as register_loss
+    from hpcdl.torch.registry import register_metric as register_metric
+    from hpcdl.torch.registry import register_model as register_model
     from hpcdl.training.api import train as train
 
 __version__ = "0.1.0"
@@ -37,6 +40,8 @@ _HOMES = {
     "train": "hpcdl.training.api",
 }
 __all__ = list(_HOMES)
+# Not in __all__, since `import *` must work without PyTorch.
+_HOMES |= {f"register_{kind}": "hpcdl.torch.registry" for kind in ("model", "loss", "metric")}
 
 
 def __getattr__(name: str) -> Any:

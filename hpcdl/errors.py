@@ -25,6 +25,12 @@ class Interrupted(HpcdlError):
     exit_status = 75
 
 
+class Finished(HpcdlError):
+    """A script is run again, and the run that it asks for is one that it has finished."""
+
+    exit_status = 0
+
+
 class WriteError(UserError):
     """The output cannot be written, which leaving out an input would not cure."""
 

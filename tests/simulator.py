@@ -16,10 +16,11 @@ from hpcdl.easgd.leader import Leader
 from hpcdl.easgd.ledger import Ledger
 from hpcdl.easgd.membership import TREE, Membership
 from hpcdl.easgd.messages import Gathered, Gone, Lease, Pull, Push, Snapshot, Start, replies_in
+from hpcdl.easgd.replica import ArrayReplica
 from hpcdl.easgd.scheduler import Scheduler
 from hpcdl.easgd.scoring import Scoring
 from hpcdl.easgd.server import Server
-from hpcdl.easgd.worker import Step, Worker
+from hpcdl.easgd.worker import Step, Tally, Worker
 
 SERVER = 0
 
@@ -166,7 +167,10 @@ class ToyLearner:
     def __init__(self, ops, rank, size, statistics, step):
         self.ops, self.rank, self.parameter_size, self._step = ops, rank, size, step
         self.state = ops.zeros((size + statistics,))
-        self.batches = []
+        self.batches, self.notices = [], []
+
+    def replica(self, outbox):
+        return ArrayReplica(self.ops, self.state, self.parameter_size)
 
     def train(self, lease, between_steps):
         for batch in range(lease.start, lease.stop):
@@ -179,7 +183,7 @@ class ToyLearner:
         self._snapshot = state.copy()
 
     def score(self, split, start, stop):
-        return np.array([1, self._snapshot[0]], float) * (stop - start), []
+        return Tally(np.array([1, self._snapshot[0]], float) * (stop - start), [])
 
 
 class Simulation(Cluster):

@@ -1,28 +1,43 @@
 """A model, and its HDF5 file. docs/formats.md describes the file."""
 
-import io
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import h5py
 import msgspec
 import numpy as np
 
 from hpcdl.backends.base import HostArray
+from hpcdl.checkpoint.hdf5 import arrays_in, new_file
 from hpcdl.config import SettingError
 from hpcdl.data.manifest import Schema
 from hpcdl.data.scaling import Scaling
 from hpcdl.errors import UserError
-from hpcdl.files import check_version, written_whole
+from hpcdl.files import check_version
 from hpcdl.state import StateLayout
 from hpcdl.tasks import Classify, Regress, Task, Transcribe
 
 FORMAT = "hpcdl-model"
-VERSION = 1
+VERSION = 2  # of a PyTorch model; one of hpcdl's own layers needs only version 1
 MOST_COMPRESSION = 1032  # deflate's best, in case a tool has repacked the file
+
+
+NamedArrays: TypeAlias = Iterable[tuple[str, HostArray]]
+Frozen: TypeAlias = Callable[[], NamedArrays]  # a module's frozen parameters, one at a time
+
+
+class ModuleSpec(msgspec.Struct, frozen=True):
+    """What is known of a PyTorch model without running any code."""
+
+    name: str | None  # under which it is registered; None is one from a user's own loop
+    options: dict[str, Any] = {}
+    seed: int = 0  # that it is made with
+    dtypes: dict[str, str] = {}  # of each tensor in its state dict
+    aliases: dict[str, str] = {}  # the first name of each that is tied to an earlier one
 
 
 @dataclass(frozen=True)
@@ -37,6 +52,16 @@ class ModelSpec:
     window: int = 1  # the steps in which recordings are walked
     beam: int = 1
     longest_text: int = 0  # in the training data
+    module: ModuleSpec | None = None  # in place of `layers`
+
+    @property
+    def version(self) -> int:
+        """The oldest format that holds it."""
+        return VERSION if self.module else 1
+
+    def has_outputs_of(self, other: "ModelSpec") -> bool:
+        old, new = other.schema, self.schema
+        return (old.task, old.classes, old.targets) == (new.task, new.classes, new.targets)
 
     def task(self) -> Task:
         if self.schema.task == "classify":
@@ -53,19 +78,22 @@ class Model:
     state: HostArray
     epochs: float  # of training behind it
     samples: int
+    frozen: Frozen = tuple
+
+    def tensors(self) -> NamedArrays:
+        yield from ((name, self.layout.values(self.state, name)) for name in self.layout.tensors)
+        yield from self.frozen()
 
 
 def save_model(model: Model, path: Path) -> None:
-    image = io.BytesIO()  # HDF5 does not come back cleanly from a full disk, so it never meets one
-    with h5py.File(image, "w") as file:
+    with new_file(path) as file:
         write_model(model, file)
-    with written_whole(path) as draft:
-        draft.write_bytes(image.getbuffer())
+        write_tensors(model.frozen(), file, "frozen")
 
 
 def write_model(model: Model, file: h5py.Group) -> None:
     spec = model.spec
-    file.attrs.update(format=FORMAT, version=VERSION)
+    file.attrs.update(format=FORMAT, version=spec.version)
     file.attrs.update(epochs=model.epochs, samples=model.samples)
     file.attrs.update(window=spec.window, beam=spec.beam, longest_text=spec.longest_text)
     file["class_weights"] = np.array(spec.class_weights, np.float64)
@@ -75,23 +103,51 @@ def write_model(model: Model, file: h5py.Group) -> None:
         file[f"scaling/{name}/mean"] = scaling.mean
         file[f"scaling/{name}/deviation"] = scaling.deviation
         file[f"scaling/{name}"].attrs.update(clip=scaling.clip, per_sequence=scaling.per_sequence)
-    for name in model.layout.tensors:
-        values = model.layout.view(model.state, name)
-        file.create_dataset(f"state/{name}", data=values, fletcher32=True)
+    if spec.module:
+        file["module"] = msgspec.json.encode(spec.module).decode()
+        file["layout"] = msgspec.json.encode(model.layout).decode()
+    write_tensors(replace(model, frozen=tuple).tensors(), file, "state")
+
+
+def write_tensors(tensors: NamedArrays, file: h5py.Group, group: str) -> None:
+    for name, values in tensors:
+        has_chunks = bool(values.ndim and values.size)  # which a checksum needs
+        file.create_dataset(f"{group}/{name}", data=values, fletcher32=has_chunks)
 
 
 def read_model_file(path: Path, layout_of: Callable[[ModelSpec], StateLayout]) -> Model:
+    """`layout_of` is asked only about hpcdl's own layers."""
+    with _opened(path) as file:
+        if file.attrs.get("format") != FORMAT:
+            raise UserError(f"{path} is not an hpcdl model. Give a run's folder.")
+        check_version(path, int(file.attrs["version"]), VERSION)
+        file.visititems(partial(_check_claim, path.stat().st_size))
+        spec = read_spec(file)
+        layout = _stored_layout(file) if spec.module else layout_of(spec)
+        return replace(read_model(file, spec, layout), frozen=partial(read_group, path, "frozen"))
+
+
+def read_group(path: Path, group: str) -> NamedArrays:
+    """Of a model or a checkpoint, which need not have it."""
+    with _opened(path) as file:
+        yield from arrays_in(file[group]) if group in file else ()
+
+
+def _stored_layout(file: h5py.Group) -> StateLayout:
+    layout = msgspec.json.decode(file["layout"][()], type=StateLayout)
+    if layout.size > MOST_COMPRESSION * file.id.get_filesize():
+        raise ValueError(f"its layout claims {layout.size:,} numbers")
+    return layout
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[h5py.File]:
     try:
         with h5py.File(path, "r", locking=False) as file:
-            if file.attrs.get("format") != FORMAT:
-                raise UserError(f"{path} is not an hpcdl model. Give a run's folder.")
-            check_version(path, int(file.attrs["version"]), VERSION)
-            file.visititems(partial(_check_claim, path.stat().st_size))
-            spec = read_spec(file)
-            return read_model(file, spec, layout_of(spec))
+            yield file
     except SettingError as error:
         raise error.located(path, {}) from error
-    except (OSError, KeyError, ValueError, msgspec.DecodeError) as error:
+    except (OSError, KeyError, TypeError, ValueError, msgspec.DecodeError) as error:
         raise UserError(f"{path} is not a whole hpcdl model ({error}).") from error
 
 
@@ -106,20 +162,22 @@ def read_spec(file: h5py.Group) -> ModelSpec:
         options = float(group.attrs["clip"]), bool(group.attrs["per_sequence"])
         return Scaling(group["mean"][...], group["deviation"][...], *options)
 
+    window, beam, longest = (int(file.attrs[name]) for name in ("window", "beam", "longest_text"))
     return ModelSpec(
         msgspec.json.decode(file["layers"][()], type=tuple[dict[str, Any], ...]),
         msgspec.json.decode(file["schema"][()], type=Schema),
         scaling("inputs"),
         scaling("targets"),
         tuple(file["class_weights"][...].tolist()),
-        *(int(file.attrs[name]) for name in ("window", "beam", "longest_text")),
+        window,
+        beam,
+        longest,
+        msgspec.json.decode(file["module"][()], type=ModuleSpec) if "module" in file else None,
     )
 
 
 def read_model(file: h5py.Group, spec: ModelSpec, layout: StateLayout) -> Model:
     state = np.zeros(layout.size, np.float32)
-    for name, (_, shape) in layout.tensors.items():
-        if file["state"][name].shape != shape:
-            raise ValueError(f"{name} should have the shape {shape}")
-        layout.view(state, name)[...] = file["state"][name][...]
+    for name in layout.tensors:
+        layout.assign(state, name, file["state"][name][...])
     return Model(spec, layout, state, float(file.attrs["epochs"]), int(file.attrs["samples"]))

@@ -5,13 +5,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from hpcdl.checkpoint.format import Checkpoint, is_whole, load_checkpoint
+from hpcdl.checkpoint.fingerprint import FINGERPRINT, first_difference
+from hpcdl.checkpoint.format import Checkpoint, load_checkpoint
+from hpcdl.checkpoint.hdf5 import is_whole
 from hpcdl.config import Config, flat_settings
 from hpcdl.errors import UserError, some
 from hpcdl.state import StateLayout
 
 # They decide the model, the epochs' plans, or what makes a model the best.
-FIXED_TABLES = ("data", "batch", "decode")
+FIXED_TABLES = ("data", "batch", "decode", "model")
 FIXED_KEYS = (
     "train.epochs",
     "train.seed",
@@ -19,6 +21,7 @@ FIXED_KEYS = (
     "optimizer.name",
     "validation.fraction",
     "validation.metric",
+    "validation.mode",
 )
 
 
@@ -33,14 +36,14 @@ def identity(config: Config, train: str, valid: str | None) -> dict[str, Any]:
 
 def restore(
     paths: list[Path], layout: StateLayout, identity: dict[str, Any]
-) -> tuple[Checkpoint, list[str]]:
+) -> tuple[Path, Checkpoint, list[str]]:
     """The first of these checkpoints that is whole, and what to tell the user."""
     notices: list[str] = []
     for path in paths:
         if is_whole(path):
             checkpoint = load_checkpoint(path, layout, partial(_refuse_changes, identity))
             epochs = checkpoint.progress.centre.epochs
-            return checkpoint, [*notices, f"Resuming from {path}, at epoch {epochs:.2f}."]
+            return path, checkpoint, [*notices, f"Resuming from {path}, at epoch {epochs:.2f}."]
         notices.append(f"{path} is damaged, so the one before it is used.")
     raise UserError(
         f"every checkpoint is damaged: {some(map(str, paths))}. Restore one, or start a new "
@@ -49,7 +52,12 @@ def restore(
 
 
 def _refuse_changes(now: dict[str, Any], then: dict[str, Any]) -> None:
-    for key in now | then:
+    if difference := first_difference(now.get(FINGERPRINT, {}), then.get(FINGERPRINT, {})):
+        raise UserError(
+            f"the run cannot be resumed, as this differs from what it was trained with: "
+            f"{difference}. Put it back, or start a new run."
+        )
+    for key in (key for key in now | then if key != FINGERPRINT):
         if now.get(key) != then.get(key):
             change = f"is {json.dumps(now.get(key))}, but was {json.dumps(then.get(key))}"
             raise UserError(

@@ -1,11 +1,10 @@
-"""A run's folder. Only rank 0 writes to it. docs/formats.md describes its files."""
+"""A run's folder. docs/formats.md describes its files."""
 
 import fcntl
 import time
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
-from hpcdl.config import Config, to_toml
 from hpcdl.errors import UserError
 from hpcdl.files import explained, refuse_occupied, written_whole
 from hpcdl.monitor.records import CONFIG, EVENTS, SUMMARY, is_run, read_summary
@@ -16,17 +15,22 @@ SILENT_SECONDS = 120  # with no locks, a run that logged nothing for so long is 
 CLAIM_SECONDS = 1.0  # `hpcdl status`, or a job that is just dying, may hold the lock a moment
 
 
+def is_final(summary: dict[str, Any]) -> bool:
+    """A run whose loop was left with `break` has finished too, but may go on."""
+    return summary.get("status") == "finished" and "left_by" not in summary
+
+
 def check_folder(path: Path, resume: bool) -> None:
     """Refuses a folder that this job may not write to."""
     if not (path / LOCK).exists():
         refuse_occupied(path)
-    elif (summary := read_summary(path)) and summary.get("status") == "finished":
+    elif (summary := read_summary(path)) and is_final(summary):
         raise UserError(f"{path} already exists, and holds a finished run. Choose another --out.")
     elif not resume:
         raise UserError(f"{path} already exists. Go on with --resume, or choose another --out.")
 
 
-def claim_folder(path: Path, config: Config, resume: bool) -> IO[str]:
+def claim_folder(path: Path, config_text: str, resume: bool) -> IO[str]:
     """Makes it ready, and returns its lock, which holds until it is closed or the job dies."""
     check_folder(path, resume)
     with explained("write", path):
@@ -39,7 +43,7 @@ def claim_folder(path: Path, config: Config, resume: bool) -> IO[str]:
         for leftover in path / SUMMARY, model_path(path, "last"), *path.rglob(".*.partial"):
             leftover.unlink(missing_ok=True)
     with written_whole(path / CONFIG) as draft:
-        draft.write_text(to_toml(config), encoding="utf-8")
+        draft.write_text(config_text, encoding="utf-8")
     return lock
 
 

@@ -4,9 +4,12 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from pathlib import Path
+from threading import Event
 
-from hpcdl.checkpoint.format import Checkpoint, is_whole, save_checkpoint
+from hpcdl.checkpoint.format import Checkpoint, save_checkpoint
+from hpcdl.checkpoint.hdf5 import is_whole
 from hpcdl.checkpoint.model import Model, save_model
 from hpcdl.checkpoint.run_dir import CHECKPOINTS, REQUEST, checkpoint_paths, model_path
 from hpcdl.errors import HpcdlError
@@ -51,11 +54,21 @@ class Saver:
         return now - self._saved >= self._every_seconds
 
     def save(self) -> None:
-        """Copies the state at once, and writes it in the background."""
+        """Copies the state at once, and writes it in the background.
+
+        A large one is not copied. This then waits while it is written, but not for the disk.
+        """
         with self._traced(in_background=False):
             self.wait()
+            checkpoint, written = self._checkpoint(True), Event()
+            if not checkpoint.layout.is_large:
+                copies = [(name, values.copy()) for name, values in checkpoint.private_state]
+                checkpoint = replace(checkpoint, private_state=copies)
+            self._writing = self._writer.submit(self._write, checkpoint, written.set)
+            if checkpoint.layout.is_large:
+                self._writing.add_done_callback(lambda _: written.set())  # if it fails
+                written.wait()
             self._saved = time.monotonic()
-            self._writing = self._writer.submit(self._write, self._checkpoint(True))
 
     def save_now(self, with_workers: bool) -> None:
         self.wait()
@@ -84,11 +97,13 @@ class Saver:
     def _traced(self, in_background: bool) -> AbstractContextManager[None]:
         return self._trace.checkpointing(in_background) if self._trace else nullcontext()
 
-    def _write(self, checkpoint: Checkpoint) -> str:
+    def _write(
+        self, checkpoint: Checkpoint, when_written: Callable[[], None] = lambda: None
+    ) -> str:
         earlier = checkpoint_paths(self._run)
         path = self._run / CHECKPOINTS / f"{int(earlier[0].stem) + 1 if earlier else 1:06d}.h5"
         with self._traced(in_background=True):
-            save_checkpoint(checkpoint, path)
+            save_checkpoint(checkpoint, path, when_written)
         with explained("write", path.parent):
             whole = [each for each in earlier if is_whole(each)][: KEPT - 1]
             for stale in {*earlier} - {*whole}:

@@ -11,10 +11,7 @@ import click
 
 from hpcdl.cli import cluster, data, exporting, importing, models, studies, training
 from hpcdl.errors import HpcdlError, Interrupted
-from hpcdl.mpi.launcher import current_launch
-
-# Launchers kill every rank once one has failed, so the quiet ones let rank 0 speak first.
-QUIET_RANK_SECONDS = 1.0
+from hpcdl.mpi.launcher import QUIET_RANK_SECONDS, current_launch
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -27,7 +24,7 @@ def hpcdl() -> None:
 
 
 for command in (
-    *(training.demo, training.init, training.train, training.checkpoint),
+    *(training.demo, training.init, training.train, training.run_script, training.checkpoint),
     *(cluster.submit, cluster.supervise, cluster.status, cluster.doctor, cluster.kernels),
     *(importing.import_group, data.generate, data.inspect, exporting.export),
     *(models.evaluate, models.predict, studies.crossval, studies.report),
@@ -49,7 +46,7 @@ def main() -> None:
             click.echo(f"The run was {error}", err=True)
         sys.exit(error.exit_status)
     except HpcdlError as error:
-        together = sys.argv[1:2] in (["train"], ["crossval"], ["demo"])
+        together = sys.argv[1:2] in (["train"], ["crossval"], ["demo"], ["run"])
         _fail(click.ClickException(str(error)), error.exit_status, on_every_rank=together)
 
 

@@ -3,44 +3,77 @@
 import os
 import re
 import sys
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import reduce
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from hpcdl.cli.options import PATH, as_json, echo_json, load_plugins
+from hpcdl.cli.options import PATH, as_json, echo_json, load_plugins, set_option
 from hpcdl.cli.training import restarts_option, run_options
 from hpcdl.errors import Interrupted, UserError
 from hpcdl.training.preemption import listen
 
+if TYPE_CHECKING:
+    from hpcdl.cluster.submission import Submission
+
 COUNT = click.IntRange(min=1)
 
+_JOB_OPTIONS = (
+    click.option("--nodes", type=COUNT, default=1, help="To ask for.  [default: 1]"),
+    click.option(
+        "--workers-per-node", type=COUNT, default=1, help="One for each GPU.  [default: 1]"
+    ),
+    click.option("--time", required=True, help="For each job, as 4h, 4:00:00 or in minutes."),
+    click.option("--account", help="To charge."),
+    click.option("--partition", help="To queue in."),
+    click.option("--gpus-per-node", "--gpus", metavar="[TYPE:]COUNT", help="As 4, or a100:4."),
+    click.option("--cores-per-worker", type=COUNT, help="For its threads.  [default: 1]"),
+    click.option("--setup", multiple=True, metavar="LINE", help="A shell line to run first."),
+    click.option("--sbatch", multiple=True, metavar="OPTION", help="As in --sbatch=--qos=long."),
+    click.option("--launcher", help="mpiexec, or srun's MPI plugin.  [default: the one that fits]"),
+    restarts_option,
+    click.option("--dry-run", is_flag=True, help="Print the script, and submit nothing."),
+)
 
-@click.command()
+
+def job_options(command: Callable[..., None]) -> Callable[..., None]:
+    return reduce(lambda decorated, option: option(decorated), reversed(_JOB_OPTIONS), command)
+
+
+class _ConfigOrScript(click.Command):
+    def make_context(
+        self,
+        info_name: str | None,
+        args: list[str],
+        parent: click.Context | None = None,
+        **extra: Any,
+    ) -> click.Context:
+        if any(word.partition("=")[0] == "--script" for word in args):
+            return submit_script.make_context(info_name, args, parent, **extra)
+        return super().make_context(info_name, args, parent, **extra)
+
+
+@click.command(cls=_ConfigOrScript)
+@click.option("--script", type=PATH, expose_value=False, help="In place of CONFIG and the data.")
 @run_options
 @click.option("--plugin", "plugins", multiple=True, metavar="FILE.py|MODULE", help="As for train.")
 @click.option("--folds", type=COUNT, metavar="K", help="Cross-validate, as a job array.")
 @click.option("--seeds", type=click.IntRange(1, 1000), default=1, help="As for crossval.")
 @click.option("--splits", type=PATH, help="As for crossval.")
 @click.option("--split-seed", type=click.IntRange(min=0), default=0, help="As for crossval.")
-@click.option("--nodes", type=COUNT, default=1, help="To ask for.  [default: 1]")
-@click.option("--workers-per-node", type=COUNT, default=1, help="One for each GPU.  [default: 1]")
-@click.option("--time", required=True, help="For each job, as 4h, 4:00:00 or in minutes.")
-@click.option("--account", help="To charge.")
-@click.option("--partition", help="To queue in.")
-@click.option("--gpus-per-node", "--gpus", metavar="[TYPE:]COUNT", help="As 4, or a100:4.")
-@click.option("--cores-per-worker", type=COUNT, help="For its threads.  [default: 1]")
-@click.option("--setup", multiple=True, metavar="LINE", help="A shell line to run first.")
-@click.option("--sbatch", multiple=True, metavar="OPTION", help="As in --sbatch=--qos=long.")
-@click.option("--launcher", help="mpiexec, or srun's MPI plugin.  [default: the one that fits]")
-@restarts_option
-@click.option("--dry-run", is_flag=True, help="Print the script, and submit nothing.")
+@job_options
 def submit(plugins: tuple[str, ...], dry_run: bool, **options: Any) -> None:
     """Train under Slurm, requeueing until the run is finished.
 
     Account, partition, GPUs, cores and set-up lines can also stand in the config's [slurm] table.
+
+    `hpcdl submit --script SCRIPT.py --time 4h -- ARGUMENTS` runs a script that uses
+    hpcdl.torch.elastic. It takes --set, and the options from --nodes on.
     """
-    from hpcdl.cluster.submission import submit, training_job
+    from hpcdl.cluster.submission import training_job
     from hpcdl.config import SlurmSettings
     from hpcdl.training.job import Request
 
@@ -58,6 +91,27 @@ def submit(plugins: tuple[str, ...], dry_run: bool, **options: Any) -> None:
     submission = training_job(
         request, study if study["folds"] else {}, plugins, flags, not dry_run, **options
     )
+    _queue(submission, dry_run)
+
+
+@click.command()
+@click.option("--script", type=PATH, required=True, help="One that uses hpcdl.torch.elastic.")
+@click.argument("arguments", nargs=-1, metavar="[-- ARGUMENTS...]")
+@click.option("--out", type=PATH, help="The script's `out`, for the log and for `hpcdl status`.")
+@set_option
+@job_options
+def submit_script(dry_run: bool, **options: Any) -> None:
+    """Run a script under Slurm, requeueing until it is finished. It is given the ARGUMENTS."""
+    from hpcdl.cluster.submission import script_job
+    from hpcdl.config import SlurmSettings
+
+    flags = {name: options.pop(name) for name in SlurmSettings.__struct_fields__}
+    _queue(script_job(flags=flags, **options), dry_run)
+
+
+def _queue(submission: "Submission", dry_run: bool) -> None:
+    from hpcdl.cluster.submission import submit
+
     if dry_run:
         click.echo(os.fsencode(submission.script()), nl=False)
     else:
@@ -75,21 +129,23 @@ def supervise(
 ) -> None:
     """Run a launcher, and restart it if ranks are killed. Job scripts use this.
 
-    COMMAND must train into RUN, with --resume.
+    COMMAND must train into RUN, with --resume. If it runs a script that uses `elastic`, RUN is -.
     """
     listen()
     from hpcdl.cluster import slurm, supervisor
 
     if requeue and "SLURM_JOB_ID" not in os.environ:
         raise UserError("--requeue works only inside a Slurm job.")
-    try:
-        exit_status = supervisor.supervise(command, run, restarts, until=until)
-    except Interrupted:
-        if not requeue:
-            raise
-        exit_status = Interrupted.exit_status
-    if requeue and exit_status == Interrupted.exit_status:
-        slurm.requeue(run)
+    is_script = str(run) == "-"
+    with supervisor.script_folder() if is_script else nullcontext(run) as run:
+        try:
+            exit_status = supervisor.supervise(command, run, restarts, (), until, is_script)
+        except Interrupted:
+            if not requeue:
+                raise
+            exit_status = Interrupted.exit_status
+        if requeue and exit_status == Interrupted.exit_status:
+            slurm.requeue(run)
     sys.exit(exit_status)
 
 

@@ -33,7 +33,9 @@ divisor = click.option(
 
 @click.command()
 @click.argument("run", type=PATH)
-@click.option("--format", type=click.Choice(["onnx", "darknet", "npz"]), required=True)
+@click.option(
+    "--format", type=click.Choice(["onnx", "darknet", "npz", "safetensors"]), required=True
+)
 @click.option("-o", "--out", type=PATH, required=True, help="The file; for Darknet, their stem.")
 @which
 @click.option("--force", is_flag=True, help="Replace files that exist.")

@@ -41,7 +41,7 @@ plugin = click.option(
     metavar="FILE.py|MODULE",
     callback=lambda context, option, names: load_plugins(names),
     expose_value=False,
-    help="Python code to run first, which registers layers of your own.",
+    help="Python code to run first, which registers your own layers or PyTorch models.",
 )
 
 

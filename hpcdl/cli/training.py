@@ -1,5 +1,6 @@
-"""`hpcdl init`, `hpcdl train`, `hpcdl checkpoint` and `hpcdl demo`."""
+"""`hpcdl init`, `hpcdl train`, `hpcdl run`, `hpcdl checkpoint` and `hpcdl demo`."""
 
+import os
 import sys
 from collections.abc import Callable
 from functools import wraps
@@ -98,6 +99,39 @@ def train(ranks: int | None, restarts: int, **options: Any) -> None:
     from hpcdl.training import api
 
     api.train(**options)
+
+
+@click.command("run", context_settings={"allow_interspersed_args": False})
+@click.option(
+    "-n",
+    "ranks",
+    type=click.IntRange(min=1),
+    default=1,
+    metavar="RANKS",
+    help="One server, and the rest workers.  [default: one process]",
+)
+@restarts_option
+@set_option
+@click.argument("script", type=PATH)
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
+def run_script(
+    script: Path, arguments: tuple[str, ...], ranks: int, restarts: int, overrides: dict[str, Any]
+) -> None:
+    """Run a Python script that uses hpcdl.torch.elastic, and restart it if ranks are killed.
+
+    All that follows SCRIPT is the script's own.
+    """
+    listen()
+    from hpcdl.cluster import supervisor
+    from hpcdl.training.supervised import SETTINGS_VARIABLE, script_command, settings_text
+
+    if current_launch().size != 1:
+        raise UserError(f"`hpcdl run` starts its own ranks. Under a launcher, run: python {script}")
+    launcher = mpiexec_command(ranks, survive_deaths=True) if ranks > 1 else []
+    command = [*launcher, *script_command(script, arguments)]
+    os.environ[SETTINGS_VARIABLE] = settings_text(overrides)
+    with supervisor.script_folder() as run:
+        sys.exit(supervisor.supervise(command, run, restarts, is_script=True))
 
 
 @click.command()

@@ -77,7 +77,9 @@ def _progress(run: Path) -> dict[str, Any]:
         "of_epochs": start["epochs"],
         "samples": newest.get("end", progress).get("samples"),
         "loss": progress.get("loss"),
-        "seconds_left": progress["seconds"] * (start["epochs"] / epochs - 1) if progress else None,
+        "seconds_left": progress["seconds"] * (start["epochs"] / epochs - 1)
+        if progress and epochs
+        else None,
         "seconds_since_news": time.time() - recent[-1]["time"],
         "best": {key: best[-1][key] for key in ("epochs", "metrics")} if best else None,
         "checkpoint": str(checkpoints[0]) if checkpoints else None,
@@ -116,8 +118,9 @@ def describe(status: dict[str, Any]) -> list[str]:
         facts["note"] = reason
     if "epochs" in status:
         parts = [f"epoch {status['epochs']:.2f}/{status['of_epochs']}"]
-        if status["loss"] is not None:
-            parts += [f"{status['samples']:,} samples", f"loss {status['loss']:.4f}"]
+        if status["seconds_left"] is not None:
+            parts += [f"{status['samples']:,} samples"]
+            parts += [] if status["loss"] is None else [f"loss {status['loss']:.4f}"]
             parts += [f"{duration(status['seconds_left'])} left"] * (state == "training")
         facts["progress"] = "  ".join(parts)
         facts["starts"] = (

@@ -4,6 +4,7 @@ import math
 import re
 import shlex
 import string
+import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from importlib.resources import files
@@ -24,6 +25,7 @@ from hpcdl.study.crossval import unfinished_runs
 from hpcdl.study.folder import SCORES, run_folder
 from hpcdl.training.job import Request
 from hpcdl.training.setup import prepare, starting_point
+from hpcdl.training.supervised import SETTINGS_VARIABLE, script_command, settings_text
 
 WARNING_SECONDS = 120  # before the job's end, or a quarter of a short job
 
@@ -34,7 +36,7 @@ class _Template(string.Template):
 
 @dataclass(frozen=True)
 class Submission:
-    arguments: Sequence[Sequence[str]]  # of hpcdl, a line's worth at a time
+    arguments: Sequence[Sequence[str]]  # each rank's command, a line's worth at a time
     out: Path
     nodes: int
     workers_per_node: int
@@ -44,6 +46,7 @@ class Submission:
     restarts: int
     has_leaders: bool = False
     array: Mapping[int, Path] = field(default_factory=dict)  # a study's runs, by task
+    script_settings: str | None = None  # if the command is a user's script
 
     @property
     def ranks(self) -> int:
@@ -97,6 +100,9 @@ class Submission:
 
     def _runs(self) -> str:
         """Sets $run."""
+        if self.script_settings is not None:
+            settings = f"export {SETTINGS_VARIABLE}={shlex.quote(self.script_settings)}"
+            return f"{settings}\nrun=- # the script names its own"
         if not self.array:
             return f"run={shlex.quote(str(self.out))}"
         lines = [f"    [{task}]={shlex.quote(str(run))}" for task, run in self.array.items()]
@@ -105,10 +111,9 @@ class Submission:
     def _command(self) -> list[str]:
         supervise = hpcdl_command("supervise", "--requeue", f"--restarts={self.restarts}")
         supervise += [f"--until={SCORES}"] if self.array else []
-        first, *rest = self.arguments
         return [
             f'{shlex.join(supervise)} "$run"',
-            *map(shlex.join, [*self._launcher(), hpcdl_command(*first), *rest]),
+            *map(shlex.join, [*self._launcher(), *self.arguments]),
             *(['--only "$SLURM_ARRAY_TASK_ID"'] if self.array else []),
         ]
 
@@ -163,7 +168,7 @@ def training_job(
         request = replace(request, overrides={**request.overrides, "train.device": "cuda"})
     paths = {name: getattr(request, name) for name in ("data", "valid", "test", "init_from", "out")}
     arguments = [
-        ["crossval", str(given)] if study else ["train", str(given), "--resume"],
+        hpcdl_command(*(["crossval", str(given)] if study else ["train", str(given), "--resume"])),
         *([f"--{k.replace('_', '-')}", str(v)] for k, v in {**paths, **study}.items() if v),
         *(["--set", f"{key}={_inline_toml(value)}"] for key, value in request.overrides.items()),
         *(["--plugin", name] for name in plugins),
@@ -179,6 +184,33 @@ def training_job(
             raise UserError(f"{request.out} is in use by another job. Choose another --out.")
         starting_point(request, prepare(request, submission.ranks))
     return submission
+
+
+def script_job(
+    script: Path,
+    arguments: Sequence[str],
+    out: Path | None,
+    overrides: Mapping[str, Any],
+    flags: dict[str, Any],
+    **sizes: Any,
+) -> Submission:
+    """`out` only names the job and its log, and lets `hpcdl status` find it in the queue."""
+    config = load_config({}, overrides)
+    settings = _with_flags(config.slurm, flags)
+    overrides = {key: value for key, value in overrides.items() if not key.startswith("slurm")}
+    if settings.gpus_per_node:  # GPUs paid for must be used
+        overrides.setdefault("train.device", "cuda")
+    if out is None:  # the same script may be queued once for each set of arguments
+        suffix = f"-{zlib.crc32(ascii(arguments).encode()):08x}" if arguments else ""
+        out = Path(script.stem + suffix)
+    return Submission(
+        [script_command(script, arguments)],
+        out.absolute(),
+        settings=settings,
+        has_leaders=config.easgd.mode == "hierarchical",
+        script_settings=settings_text(overrides),
+        **sizes,
+    )
 
 
 def _as_array(

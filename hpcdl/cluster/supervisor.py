@@ -4,24 +4,25 @@ A launcher's own status cannot be trusted: under ULFM it is 0 even if the server
 verdict comes from summary.json, which only a server that ended in good order writes.
 """
 
-import ctypes
 import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from hpcdl.errors import HpcdlError, Interrupted, UserError
 from hpcdl.files import explained
 from hpcdl.monitor.records import EVENTS, SUMMARY, is_run, read_summary
+from hpcdl.mpi.launcher import end_with_parent
 from hpcdl.training.preemption import heard, listening
+from hpcdl.training.supervised import NOTES_VARIABLE, RUN, STATUS
 
 POLL_SECONDS = 0.05
 LEAVING_SECONDS = 30.0  # that ranks get to end, once the outcome is written
-PR_SET_PDEATHSIG = 1
 
 
 def supervise(
@@ -30,26 +31,37 @@ def supervise(
     restarts: int,
     to_resume: Sequence[str] = (),
     until: str | None = None,
+    is_script: bool = False,
 ) -> int:
     """`command` trains into `run`, and goes on from its checkpoint once `to_resume` is added.
 
-    If it has work left after training, `until` names the file in `run` that it writes last.
+    If it has work left after training, `until` names the file in `run` that it writes last. For a
+    script, `run` comes from `script_folder`.
     """
+    kind, again = (_ScriptAttempt, "to go on") if is_script else (_Attempt, "with --resume")
     with listening():
         for attempt in range(1, restarts + 2):
-            outcome = _Attempt(run, until).make([*command, *(to_resume if attempt > 1 else ())])
+            outcome = kind(run, until).make([*command, *(to_resume if attempt > 1 else ())])
             if isinstance(outcome, int):
                 return outcome
             if heard.names:
-                raise Interrupted(f"stopped by {heard.names[0]}. Run it again with --resume.")
+                raise Interrupted(f"stopped by {heard.names[0]}. Run it again {again}.")
             if attempt <= restarts:
                 print(
                     f"Restart {attempt} of {restarts}, as {outcome}.", file=sys.stderr, flush=True
                 )
     raise HpcdlError(
         f"{outcome}, and no restart is left of {restarts}. `hpcdl doctor` may find the cause. "
-        "The run goes on from its last checkpoint with --resume."
+        f"The run has its last checkpoint: run it again {again}."
     )
+
+
+@contextmanager
+def script_folder() -> Iterator[Path]:
+    """A path that will lead to the run's folder, once the script has said which that is."""
+    with tempfile.TemporaryDirectory(prefix="hpcdl-") as notes:
+        os.environ[NOTES_VARIABLE] = notes
+        yield Path(notes, RUN)
 
 
 class _Watched:
@@ -80,19 +92,22 @@ class _Attempt:
         with explained("run", command[0]):
             # In a group of its own, as launchers answer Ctrl-C and SIGTERM by killing their ranks.
             launcher = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, process_group=0, preexec_fn=_end_with_parent
+                command, stdin=subprocess.DEVNULL, process_group=0, preexec_fn=end_with_parent
             )
         try:
             self._watch(launcher)
         finally:
             _end(launcher)
-        if (outcome := self._outcome()) is not None:
-            return outcome
-        if launcher.returncode == UserError.exit_status:
-            return launcher.returncode
-        if launcher.returncode == HpcdlError.exit_status and not is_run(self._run):
-            return launcher.returncode  # it said why it could not start, and would say so again
-        return f"the ranks were killed (the launcher's status was {launcher.returncode})"
+        verdict = self._outcome()
+        verdict = self._own_ending(launcher.returncode) if verdict is None else verdict
+        if verdict is None:
+            return f"the ranks were killed (the launcher's status was {launcher.returncode})"
+        return verdict
+
+    def _own_ending(self, status: int) -> int | None:
+        """The launcher's status, if the ranks said why they ended, and would do so again."""
+        could_not_start = status == HpcdlError.exit_status and not is_run(self._run)
+        return status if could_not_start or status == UserError.exit_status else None
 
     def _outcome(self) -> int | str | None:
         """None until the run has ended in good order."""
@@ -103,20 +118,44 @@ class _Attempt:
             return None
         return str(summary["fault"]) if summary.get("fault") else int(summary["exit_status"])
 
+    def _is_expendable(self) -> bool:
+        """Whether a signal should simply end it."""
+        return False
+
     def _watch(self, launcher: subprocess.Popen[bytes]) -> None:
         warned, leaving = False, 0.0
         while launcher.poll() is None and leaving < LEAVING_SECONDS:
             time.sleep(POLL_SECONDS)
             leaving += POLL_SECONDS if leaving or self._outcome() is not None else 0
+            if heard.names and self._is_expendable():
+                return
             # Not before the run has begun: a rank that is still starting would die of the signal.
             if heard.names and not warned and self._events.is_fresh:
                 launcher.send_signal(signal.SIGUSR1)
                 warned = True
 
 
-def _end_with_parent() -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+class _ScriptAttempt(_Attempt):
+    """A script has its own work before and after a run, and its own status."""
+
+    def __init__(self, run: Path, until: str | None) -> None:
+        self._status = run.with_name(STATUS)
+        for note in run, self._status:
+            note.unlink(missing_ok=True)
+        super().__init__(run, until)
+
+    def _outcome(self) -> int | str | None:
+        return super()._outcome() or None  # a finished run is not yet the script's end
+
+    def _own_ending(self, status: int) -> int | None:
+        if self._status.exists():
+            return status or int(self._status.read_text() or 1)
+        if self._run.exists():
+            return status if status == HpcdlError.exit_status and read_summary(self._run) else None
+        return None if heard.names or abs(status) % 128 == signal.SIGKILL else status
+
+    def _is_expendable(self) -> bool:
+        return not self._run.exists()
 
 
 def _end(launcher: subprocess.Popen[bytes]) -> None:

@@ -19,10 +19,13 @@ from hpcdl.config.settings import (
     Device,
     EasgdSettings,
     Fraction,
+    LossSettings,
+    ModelSettings,
     OptimizerSettings,
     Precision,
     ScheduleSettings,
     Settings,
     SlurmSettings,
     TrainSettings,
+    ValidationSettings,
 )

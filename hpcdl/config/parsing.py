@@ -8,7 +8,7 @@ import re
 import tomllib
 import unicodedata
 from bisect import bisect_left
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -56,7 +56,7 @@ class SettingError(UserError):
         return UserError(f"{source}: {self}")
 
 
-def load_config(source: ConfigSource, overrides: Mapping[str, Any]) -> Config:
+def load_config(source: ConfigSource, overrides: Mapping[str, Any], locates: bool = True) -> Config:
     """`overrides` maps dotted keys, such as "train.epochs" or "layers.0.size", to values."""
     table = read_toml(source) if isinstance(source, Path) else copy.deepcopy(dict(source))
     try:
@@ -64,13 +64,15 @@ def load_config(source: ConfigSource, overrides: Mapping[str, Any]) -> Config:
             _override(table, key, value)
         return parse_table(Config, table)
     except SettingError as error:
-        raise error.located(source, overrides) from error
+        raise error.located(source, overrides) if locates else error from None
 
 
-def to_toml(config: Config) -> str:
+def to_toml(config: Config, leave_out: Container[str] = ()) -> str:
+    """`leave_out` names tables."""
     table = msgspec.to_builtins(config)
     layers = table.pop("layers")
-    blocks = [tomli_w.dumps({name: _set_keys(section)}) for name, section in table.items()]
+    tables = {name: _set_keys(each) for name, each in table.items() if name not in leave_out}
+    blocks = [tomli_w.dumps({name: keys}) for name, keys in tables.items() if keys]
     # Short tables would otherwise be written inline, one layer to a line.
     blocks += [
         "[[layers]]\n" + tomli_w.dumps({"layers": _set_keys(layer)}).removeprefix("[layers]\n")
@@ -173,12 +175,14 @@ def described(kind: inspect.Type) -> str:
             return " or ".join(map(described, members))
         case inspect.TupleType():
             return f"a list of {len(kind.item_types)}, each {described(kind.item_types[0])}"
+        case inspect.VarTupleType(item_type=inspect.DictType()):
+            return "a list, each item a table, as [[double brackets]] start one"
         case inspect.VarTupleType():
             return f"a list, each item {described(kind.item_type)}"
         case inspect.BoolType():
             return "true or false"
         case inspect.DictType(value_type=inspect.AnyType()):
-            return "a table, as [[double brackets]] start one"
+            return "a table"
         case inspect.DictType():
             return f"a table, each value {described(kind.value_type)}"
         case _:

@@ -55,7 +55,15 @@ class AugmentSettings(Settings, frozen=True):
     frequency_mask_width: Count = 6  # bands, at most
 
 
+class ModelSettings(Settings, frozen=True):
+    name: str | None = None  # of a registered PyTorch model, in place of `layers`
+    options: dict[str, Any] | None = None  # keyword arguments of the function that makes it
+
+
 class LossSettings(Settings, frozen=True):
+    # Unset, it is "cross_entropy", "mse" or "ctc". A PyTorch model also takes "mae" and "huber".
+    name: str | None = None
+    options: dict[str, Any] | None = None  # keyword arguments of a registered loss
     # By class name or position, and for training only. Classes that are left out weigh 1.
     class_weights: dict[str, PositiveOrZero] | Literal["balanced"] | None = None
 
@@ -100,6 +108,7 @@ class ValidationSettings(Settings, frozen=True):
     every: CountOrZero = 0  # exchanges between scores of the centre; 0 is once an epoch
     tester: bool = False  # the last rank scores and does not train
     metric: str | None = None  # chooses the best model; unset, it is accuracy, mse or cer
+    mode: Literal["min", "max"] | None = None  # which is better, of a metric of your own
     patience: CountOrZero = 0  # stop after so many scores in a row with no gain; 0 never stops
 
 
@@ -138,4 +147,5 @@ class Config(Settings, frozen=True):
     checkpoint: CheckpointSettings = CheckpointSettings()
     faults: FaultSettings = FaultSettings()
     slurm: SlurmSettings = SlurmSettings()
+    model: ModelSettings = ModelSettings()
     layers: tuple[dict[str, Any], ...] = ()

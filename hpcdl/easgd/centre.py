@@ -25,7 +25,7 @@ def elastic_strength(settings: EasgdSettings, workers: int) -> float:
 class OuterOptimizer(Protocol):
     """How the centre's parameters move."""
 
-    def exchange(self, centre: HostArray, pushed: HostArray, payload: HostArray) -> None:
+    def exchange(self, centre: HostArray, payload: HostArray) -> None:
         """For one push. Leaves in `payload` what the pusher must subtract."""
 
     def round(self, centre: HostArray, moves: HostArray) -> None:
@@ -38,15 +38,15 @@ class Elastic:
     def __init__(self, codec: Float32Codec, alpha: float) -> None:
         self._codec, self._alpha = codec, alpha
 
-    def exchange(self, centre: HostArray, pushed: HostArray, payload: HostArray) -> None:
-        self._codec.elastic_move(centre, pushed, self._alpha, payload)
+    def exchange(self, centre: HostArray, payload: HostArray) -> None:
+        self._codec.elastic_move(centre, payload, self._alpha)
 
     def round(self, centre: HostArray, moves: HostArray) -> None:
         self._codec.ops.add(centre, moves, -1.0)
 
 
 class Centre:
-    """`state` is the parameters, then batchnorm's running statistics, which are only averaged.
+    """`state` is as `StateLayout` describes it.
 
     What is not finite never touches it: both `absorb` methods then return False.
     """
@@ -63,22 +63,24 @@ class Centre:
 
     def absorb_push(self, payload: HostArray) -> bool:
         """Leaves in `payload` what the pusher must subtract, unless that is the only member."""
-        pushed, split = self._codec.unpack(payload), self._split
-        if not self._ops.all_finite(pushed):
+        codec, state = self._codec, self.state
+        if not codec.is_finite(payload):
             return False
         self._pushes += 1
         if self.members == 1:  # averaging would throw away half of a lone worker's progress
-            self.state[...] = pushed
-        else:
-            self._optimizer.exchange(self.state[:split], pushed[:split], payload)
-            weight = 1 / min(self._pushes, self.members)
-            self.state[split:] += weight * (pushed[split:] - self.state[split:])
+            state[...] = codec.unpack(payload, state)
+            return True
+        self._optimizer.exchange(state[: self._split], payload)
+        statistics, rest = state[self._split : codec.averaged], codec.rest(payload)
+        statistics += 1 / min(self._pushes, self.members) * (rest[: len(statistics)] - statistics)
+        state[codec.averaged :] = rest[len(statistics) :]
         return True
 
     def absorb_round(self, total: HostArray, trained: int) -> bool:
-        """`total` is the sum of the workers' moves, then of `trained` workers' statistics."""
+        """`total` sums all moves, `trained` workers' statistics, and one worker's exact tensors."""
         if not self._ops.all_finite(total):
             return False
         self._optimizer.round(self.state[: self._split], total[: self._split])
-        self.state[self._split :] = total[self._split :] / trained
+        self.state[self._split :] = total[self._split :]
+        self.state[self._split : self._codec.averaged] /= trained
         return True

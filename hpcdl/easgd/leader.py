@@ -42,7 +42,7 @@ class Leader:
         self._rank, self._codec, self._outbox = rank, codec, outbox
         self._ops, self._split = codec.ops, codec.split
         self._depth, self._local_exchanges = 1, local_exchanges
-        local = Float32Codec(codec.ops, len(outbox), codec.split)
+        local = Float32Codec(codec.ops, codec.size, codec.split, codec.size - codec.averaged)
         self.centre = Centre(outbox, local, len(team), Elastic(local, alpha))
         self._leases: dict[int, deque[Lease]] = {worker: deque() for worker in team}
         self._handed_on: Counter[int] = Counter()  # of the leases, counted from the oldest
@@ -64,7 +64,7 @@ class Leader:
             case Pull():
                 self._awaits_pull = False
                 if payload is not None:
-                    self._move_node(self._codec.unpack(payload)[: self._split])
+                    self._move_node(self._codec.unpack(payload, self._outbox)[: self._split])
             case Revoke(rank):
                 del self._leases[rank]
                 self._unrelayed = [reply for reply in self._unrelayed if reply.rank != rank]

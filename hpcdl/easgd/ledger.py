@@ -55,6 +55,7 @@ class Ledger:
         left = sum(Fraction(len(span), self._epoch_batches[span.epoch]) for span in self._free)
         self.epochs_committed = self._epochs_leased = Fraction(state.epochs_opened) - left
         self.closed = False  # once set, what has not been leased never will be
+        self.checkpoints = 0  # for the leases to carry
         # Where an epoch is one span, every worker has all its data, and sharing it costs nothing.
         self._shares_epochs = len(plan.spans(0)) == 1
 
@@ -100,6 +101,7 @@ class Ledger:
             progress=float(self._epochs_leased / self._epochs),
             progress_per_batch=1 / (batches * self._epochs),
             upcoming=(upcoming.epoch, upcoming.start) if upcoming else None,
+            checkpoints=self.checkpoints,
         )
         span.start += count
         self._steps += count
@@ -111,17 +113,19 @@ class Ledger:
         """The one that it commits next."""
         return self._leases[worker][0]
 
-    def commit(self, worker: int) -> None:
+    def commit(self, worker: int, unused: int = 0) -> None:
+        """All of its oldest lease, but for `unused` batches at the end."""
         lease = self._leases[worker].popleft()
         batches = self._epoch_batches[lease.epoch]
-        self.epochs_committed += Fraction(lease.stop - lease.start, batches)
+        self.epochs_committed += Fraction(lease.stop - lease.start - unused, batches)
+        if unused:
+            self._free.appendleft(
+                self._unlease(_Span(lease.epoch, lease.stop - unused, lease.stop))
+            )
 
     def release(self, worker: int) -> None:
         """Takes back all that a lost worker had, to be leased before anything else."""
-        leased = [_Span.of(lease) for lease in self._leases.pop(worker, ())]
-        for span in leased:
-            self._steps -= len(span)
-            self._epochs_leased -= Fraction(len(span), self._epoch_batches[span.epoch])
+        leased = [self._unlease(_Span.of(lease)) for lease in self._leases.pop(worker, ())]
         unleased = self._held.pop(worker, None), self._reserved.pop(worker, None)
         spans: list[_Span] = []
         for span in filter(None, [*leased, *unleased]):
@@ -130,6 +134,11 @@ class Ledger:
             else:
                 spans.append(span)
         self._free.extendleft(reversed(spans))
+
+    def _unlease(self, span: _Span) -> _Span:
+        self._steps -= len(span)
+        self._epochs_leased -= Fraction(len(span), self._epoch_batches[span.epoch])
+        return span
 
     def _new_span(self) -> _Span | None:
         if self._shares_epochs:

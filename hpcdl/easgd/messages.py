@@ -4,14 +4,15 @@ A message may come with a payload, a vector laid out like the network's state, w
 the next message. An order that came down the tree is answered up it.
 """
 
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from msgspec import Struct
 
-from hpcdl.errors import HpcdlError, Interrupted, UserError
+from hpcdl.errors import Finished, HpcdlError, Interrupted, UserError
 
 Split = Literal["valid", "test"]
 Examples: TypeAlias = list[tuple[str, str]]  # truths beside predictions
+Sums: TypeAlias = dict[str, tuple[float, float]]  # a user's metrics: each one's total, and weight
 
 
 class Message(Struct, frozen=True, tag=True, array_like=True):
@@ -27,7 +28,7 @@ class Push(Message, frozen=True):
 
     rank: int
     samples: int
-    loss: float  # the mean over those samples
+    loss: float | None  # the mean over those samples; a user's loop need not log it
     rate: float  # of the last step
     compute_seconds: float = 0.0
     data_seconds: float = 0.0
@@ -35,6 +36,10 @@ class Push(Message, frozen=True):
     idle_seconds: float = 0.0  # between its last work and this lease
     gpu_seconds: float = 0.0  # that the card itself computed
     notices: tuple[str, ...] = ()  # from its back end, since its last reply
+    # The rest comes only from a user's loop.
+    logged: dict[str, float] = {}  # means
+    skipped: int = 0  # samples that it passed over
+    unused: int | None = None  # if it has been left: the batches at the lease's end
 
 
 class Scored(Message, frozen=True):
@@ -43,6 +48,7 @@ class Scored(Message, frozen=True):
     examples: Examples
     seconds: float = 0.0
     notices: tuple[str, ...] = ()
+    sums: Sums = {}
 
 
 class Failed(Message, frozen=True):
@@ -53,7 +59,7 @@ class Failed(Message, frozen=True):
     exit_status: int = HpcdlError.exit_status
 
     def error(self) -> HpcdlError:
-        kinds = {kind.exit_status: kind for kind in (HpcdlError, UserError, Interrupted)}
+        kinds = {kind.exit_status: kind for kind in (HpcdlError, UserError, Interrupted, Finished)}
         return kinds[self.exit_status](self.text)
 
 
@@ -94,6 +100,11 @@ class Lease(Message, frozen=True):
     progress: float  # the same, as a share of the run
     progress_per_batch: float
     upcoming: tuple[int, int] | None  # the epoch and batch at which its next span starts
+    checkpoints: int = 0  # begun since the start; at a new one, a worker saves its optimiser
+
+    def progress_at(self, batch: int) -> float:
+        """In mid-batch, so that neither the first rate nor the last is 0."""
+        return self.progress + (batch - self.start + 0.5) * self.progress_per_batch
 
     @property
     def last_step(self) -> int:
@@ -138,7 +149,11 @@ class Score(Message, frozen=True):
 
 
 class Stop(Message, frozen=True):
+    """Payload, for a script's rank that the last broadcast missed: the final centre."""
+
     failure: Failed | None
+    summary: dict[str, Any] | None = None
+    saves: bool = False  # the run can go on, so workers save their optimisers first
 
 
 Order: TypeAlias = Start | Lease | Pull | TeamLeases | Revoke | Round | Snapshot | Score | Stop

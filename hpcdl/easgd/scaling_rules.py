@@ -12,6 +12,8 @@ from hpcdl.easgd.centre import elastic_strength
 
 USUAL_TAU, LONGEST_TAU = 4, 32
 ENOUGH_EXCHANGES = 100  # for each worker; with fewer, they end too far apart to be averaged
+# A PyTorch model is most often large, or pretrained, and both bear rarer exchanges.
+MODULE_EXCHANGES, LONGEST_MODULE_TAU, LONGEST_LONE_TAU = 8, 128, 4096
 MOST_GROWTH = 8  # each worker must still be stable at the rate on its own
 LONGEST_WARMUP = 0.4
 MOST_OVERLAPPED_ALPHA = 0.5
@@ -27,7 +29,11 @@ class ScaledSettings(NamedTuple):
 
 
 def scale_settings(
-    config: Config, workers: int, batches_per_epoch: int, regresses: bool = False
+    config: Config,
+    workers: int,
+    batches_per_epoch: int,
+    regresses: bool = False,
+    is_module: bool = False,
 ) -> ScaledSettings:
     schedule, steps = config.schedule, config.train.epochs * batches_per_epoch // workers
     growth = min(max(workers / (schedule.tuned_for or workers), 1), MOST_GROWTH)
@@ -39,7 +45,12 @@ def scale_settings(
     is_capped = regresses and config.optimizer.name == "sgd"
     lr = config.optimizer.lr * (1 if is_capped else math.sqrt(growth))
     is_fixed = config.easgd.tau or config.train.repeatable or config.easgd.mode == "sync"
-    longest = tau if is_fixed or workers == 1 else min(steps // ENOUGH_EXCHANGES, LONGEST_TAU)
+    longest = min(steps // ENOUGH_EXCHANGES, LONGEST_TAU) if workers > 1 else tau
+    if is_module and workers > 1:
+        longest = min(steps // MODULE_EXCHANGES, LONGEST_MODULE_TAU)
+    elif is_module and not config.validation.every:  # which counts exchanges
+        longest = LONGEST_LONE_TAU
+    longest = tau if is_fixed else longest
     return ScaledSettings(
         lr, warmup, tau, steps // tau, max(longest, tau), _overlap(config, workers, tau)
     )

@@ -9,8 +9,10 @@ from hpcdl.easgd.ledger import Ledger
 from hpcdl.easgd.membership import Membership
 from hpcdl.easgd.messages import Lease, Push, TeamLeases
 
-LEAST_PUSHES = 16  # from which to judge the workers' waiting
+LEAST_PUSHES = 16  # from which to judge the workers' waiting,
+LEAST_SECONDS = 5.0  # or fewer, if they cover so much of each worker's time
 TOO_IDLE, HARDLY_IDLE = 0.1, 0.05  # as shares of the time that they trained
+LONE_IDLE, LONGEST_LONE_SECONDS = 0.005, 4.0
 LONGEST_RELAY = 8  # leases of each worker; its reserve holds up a stop, and the end of the run
 
 
@@ -36,7 +38,7 @@ class Scheduler:
         self._just_committed: Counter[int] = Counter()
         self._per_relay: Counter[int] = Counter()  # falls slowly, as long and short ones alternate
         self._shortest_tau, self._longest_tau = ledger.tau, max(longest_tau, ledger.tau)
-        self._recent: list[Push] = []
+        self._recent, self._idle, self._busy = 0, 0.0, 0.0  # pushes, and their seconds
 
     def assign(self, ranks: list[int]) -> Iterator[Send]:
         """Goes round, so that each has one lease before any has two."""
@@ -58,18 +60,29 @@ class Scheduler:
 
     def note(self, push: Push) -> None:
         self._just_committed[push.rank] += 1
-        self._recent.append(push)
-        if len(self._recent) < max(LEAST_PUSHES, 2 * len(self.membership.workers)):
+        if len(self.membership.workers) == 1:
+            self._note_lone(push)
             return
-        idle = sum(each.idle_seconds for each in self._recent)
-        busy = sum(each.compute_seconds + each.data_seconds for each in self._recent)
-        self._recent, tau = [], self.ledger.tau
+        self._recent += 1
+        self._idle += push.idle_seconds
+        self._busy += push.compute_seconds + push.data_seconds
+        idle, busy, workers = self._idle, self._busy, len(self.membership.workers)
+        is_enough = self._recent >= LEAST_PUSHES or idle + busy > LEAST_SECONDS * workers
+        if self._recent < 2 * workers or not is_enough:
+            return
+        self._recent, self._idle, self._busy, tau = 0, 0.0, 0.0, self.ledger.tau
         if idle < HARDLY_IDLE * busy:
             self.ledger.tau = max(tau - 1, self._shortest_tau)
         elif self._may_overlap and not self.overlaps:
             self.overlaps = True
         elif idle > TOO_IDLE * busy > 0:
             self.ledger.tau = min(math.ceil(tau * (1 + idle / busy)), 2 * tau, self._longest_tau)
+
+    def _note_lone(self, push: Push) -> None:
+        """The centre copies a lone worker, so longer leases cost it nothing but a later stop."""
+        busy, tau = push.compute_seconds + push.data_seconds, self.ledger.tau
+        if push.idle_seconds > LONE_IDLE * busy and busy < LONGEST_LONE_SECONDS:
+            self.ledger.tau = min(2 * tau, self._longest_tau)
 
     def _depth(self, rank: int) -> int:
         if rank not in self.membership.leader_of:

@@ -6,8 +6,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from hpcdl.backends.base import HostArray
-from hpcdl.easgd.messages import Examples, Score, Split
+from hpcdl.easgd.messages import Examples, Score, Scored, Split, Sums
 
 Metrics: TypeAlias = dict[str, Any]
 
@@ -29,6 +31,24 @@ class Evaluated:
     examples: Examples
 
 
+class Total:
+    """The sum of some pieces' tallies."""
+
+    def __init__(self) -> None:
+        self.counts: Any = 0
+        self.sums: Sums = {}
+
+    def add(self, counts: HostArray | int, sums: Sums) -> None:
+        self.counts = self.counts + counts
+        for name, (total, weight) in sums.items():
+            before = self.sums.get(name, (0, 0))
+            self.sums[name] = before[0] + total, before[1] + weight
+
+    def metrics(self, of_counts: Callable[[HostArray], Metrics]) -> Metrics:
+        own = {name: total / (weight or math.nan) for name, (total, weight) in self.sums.items()}
+        return of_counts(self.counts) | own
+
+
 class _Evaluation:
     """Pieces are fixed, and summed in order, so that metrics do not depend on the ranks."""
 
@@ -36,19 +56,20 @@ class _Evaluation:
         self.split, self.snapshot, self._items, self._piece = split, snapshot, items, piece
         self.examples: Examples = []
         self.unleased = deque(range(0, items, piece))
-        self._early: dict[int, HostArray] = {}
+        self._early: dict[int, Scored] = {}
         self._summed = 0
-        self.total: Any = 0
+        self.total = Total()
 
     def lease(self) -> Score:
         start = self.unleased.popleft()
         return Score(self.split, start, min(start + self._piece, self._items))
 
-    def add(self, start: int, tally: HostArray) -> bool:
+    def add(self, start: int, scored: Scored) -> bool:
         """True once the total is complete."""
-        self._early[start] = tally
+        self._early[start] = scored
         while self._summed in self._early:
-            self.total = self.total + self._early.pop(self._summed)
+            piece = self._early.pop(self._summed)
+            self.total.add(np.frombuffer(piece.tally), piece.sums)
             self._summed += self._piece
         return self._summed >= self._items
 
@@ -116,15 +137,15 @@ class Scoring:
             assert self._running
             self._running.unleased.appendleft(lease.start)
 
-    def commit(self, rank: int, tally: HostArray, examples: Examples) -> Evaluated | None:
+    def commit(self, scored: Scored) -> Evaluated | None:
         """The evaluation's result, if this was its last piece."""
         done = self._running
         assert done
-        done.examples += examples
-        if not done.add(self._leases.pop(rank).start, tally):
+        done.examples += scored.examples
+        if not done.add(self._leases.pop(scored.rank).start, scored):
             return None
         self._running, self._waiting = self._waiting, None
-        metrics = self._to_metrics(done.total)
+        metrics = done.total.metrics(self._to_metrics)
         gain = self._merit(metrics) - (self._merit(self.best.metrics) if self.best else -math.inf)
         is_best = done.split == "valid" and gain >= 0
         if done.split == "valid" and not self.has_stalled:

@@ -6,8 +6,7 @@ the actions in order, before it receives again, because a payload may be the one
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-
-import numpy as np
+from weakref import WeakValueDictionary
 
 from hpcdl.backends.base import HostArray
 from hpcdl.easgd.actions import Action, Broadcast, Committed, Lost, Report, Returned, Send
@@ -45,6 +44,7 @@ class Progress:
     best: Evaluated | None
     scores_without_gain: int
     unscored: list[CentreSnapshot]
+    skipped: int = 0
 
 
 class Server:
@@ -55,25 +55,28 @@ class Server:
         scoring: Scoring,
         synchronous: bool = False,
         score_every: int = 0,
+        is_large: bool = False,
     ) -> None:
+        """Of a large state it keeps two copies at most: the best, and the one being scored."""
         self.centre, self.scheduler, self.scoring = centre, scheduler, scoring
         self.ledger = scheduler.ledger
         self.membership = membership = scheduler.membership
-        self._score_every = score_every
+        self._score_every, self._is_large = score_every, is_large
         self._in_rounds = synchronous and len(membership.workers) > 1
-        self._snapshot_on: dict[int, CentreSnapshot] = {}
+        self._snapshot_on = WeakValueDictionary[int, CentreSnapshot]()
         self._first_lease_time: float | None = None
         self._unscored: list[Split] = [s for s in ("valid", "test") if s in scoring.sizes]
         # Without validation data a tester watches the test data, which then chooses nothing.
         self._watched = (
             self._unscored[:1] if membership.live_tester or "valid" in scoring.sizes else []
         )
-        self.samples = self.exchanges = 0
+        self.samples = self.skipped = self.exchanges = 0
         self.train_seconds = self._earlier_seconds = 0.0
         self.final: CentreSnapshot | None = None
         self.failure: Failed | None = None
         self.interruption: str | None = None  # what asked the run to stop
         self.fault: str | None = None  # why it could not go on with these ranks
+        self.left_by: int | None = None  # the first rank whose user's loop ended early
         self.done = False
 
     @property
@@ -82,16 +85,20 @@ class Server:
         return self.scoring.best.snapshot if self.scoring.best else self.final
 
     def progress(self) -> Progress:
-        """As of the last commit. Work that is out on lease would be done again."""
+        """As of the last commit. Work that is out on lease would be done again.
+
+        A large centre is not copied, so write it out before the next message.
+        """
         scoring = self.scoring
         unscored = [each for each in scoring.unfinished() if each is not self.final]
         return Progress(
-            self.snapshot(),
+            self.snapshot(copies=not self._is_large),
             self.ledger.state(),
             self.train_seconds,
             scoring.best,
             scoring.scores_without_gain,
             unscored,
+            self.skipped,
         )
 
     def restore(self, progress: Progress) -> None:
@@ -99,7 +106,7 @@ class Server:
         self.centre.state[...] = progress.centre.state
         self.samples, self.exchanges = progress.centre.samples, progress.centre.number
         self.train_seconds = self._earlier_seconds = progress.train_seconds
-        self.scoring.best = progress.best
+        self.skipped, self.scoring.best = progress.skipped, progress.best
         self.scoring.scores_without_gain = progress.scores_without_gain
         for snapshot in progress.unscored:
             self.scoring.request("valid", snapshot)
@@ -153,15 +160,16 @@ class Server:
         if absorbed:
             actions += self._commit(pushes, seconds)
         if isinstance(message, Scored):
-            result = self.scoring.commit(sender, np.frombuffer(message.tally), message.examples)
+            result = self.scoring.commit(message)
             actions += [result] if result else []
         actions += self._assign(pushed=(push.rank for push in pushes))
         # Reports go last, so that no worker waits for a log to be written.
         return sorted(actions, key=lambda action: isinstance(action, Report))
 
-    def snapshot(self) -> CentreSnapshot:
+    def snapshot(self, copies: bool = True) -> CentreSnapshot:
+        state = self.centre.state.copy() if copies else self.centre.state
         epochs = float(self.ledger.epochs_committed)
-        return CentreSnapshot(self.exchanges, epochs, self.samples, self.centre.state.copy())
+        return CentreSnapshot(self.exchanges, epochs, self.samples, state)
 
     def _lose(self, ranks: Iterable[int], how: str) -> list[Action]:
         membership = self.membership
@@ -185,6 +193,7 @@ class Server:
     def _take_back(self, rank: int) -> list[Action]:
         """Another rank has its leases by now, so its reply is dropped and it starts afresh."""
         self.membership.lost.remove(rank)
+        self._snapshot_on.pop(rank, None)
         self.membership.ask(rank)
         self.centre.members = self.membership.live_members
         return [Send(rank, Start(), self.centre.state), Returned(rank)]
@@ -207,11 +216,15 @@ class Server:
         self.exchanges += 1
         self.train_seconds = seconds
         for push in pushes:
-            self.ledger.commit(push.rank)
+            self.ledger.commit(push.rank, push.unused or 0)
             self.scheduler.note(push)
             self.samples += push.samples
+            self.skipped += push.skipped
+            if push.unused is not None:
+                self.left_by = self.left_by or push.rank
             yield Committed(push, float(self.ledger.epochs_committed), self.samples, seconds)
-        if self._marks() > marks and self._watched and not self.ledger.finished:
+        has_room = not (self._is_large and self.scoring.busy)
+        if self._marks() > marks and self._watched and has_room and not self.ledger.finished:
             self.scoring.request(self._watched[0], self.snapshot())
 
     def _marks(self) -> int:
@@ -225,9 +238,9 @@ class Server:
         if self.failure or self.interruption:
             self.done = not membership.owing
             return
-        self.ledger.closed = self.scoring.has_stalled
+        self.ledger.closed = self.scoring.has_stalled or bool(self.left_by)
         if self.ledger.finished and not self.final:
-            self.final = self.snapshot()
+            self.final = self.snapshot(copies=False)  # it will not move again
         if self.final and not self.scoring.busy:
             yield from self._conclude(self.final)
             return
@@ -237,6 +250,8 @@ class Server:
             if may_score and (snapshot := self.scoring.offered):
                 yield from self._lease_scoring(rank, snapshot)
                 trainers.discard(rank)
+        for rank in trainers:  # its next payload may overwrite the snapshot
+            self._snapshot_on.pop(rank, None)
         if not self._in_rounds:
             yield from self.scheduler.assign(sorted(trainers - self._wanted_for_scoring()))
         elif membership.workers <= membership.idle and not self.final:

@@ -2,13 +2,14 @@
 
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
-from hpcdl.backends.base import Array, Backend, HostArray
+from hpcdl.backends.base import HostArray
 from hpcdl.easgd.actions import Answer
 from hpcdl.easgd.compression import Float32Codec
 from hpcdl.easgd.messages import (
@@ -26,8 +27,10 @@ from hpcdl.easgd.messages import (
     Snapshot,
     Split,
     Start,
+    Sums,
     diverged,
 )
+from hpcdl.easgd.replica import Replica
 from hpcdl.errors import HpcdlError
 
 DISTANCE_EVERY = 16  # exchanges; measuring it costs a pass over the parameters
@@ -37,10 +40,20 @@ Poll: TypeAlias = Callable[[], tuple[Order, HostArray | None] | None]  # a pull,
 
 class Step(NamedTuple):
     samples: int
-    loss: float
+    loss: float | None
     rate: float
     data_seconds: float = 0.0
     gpu_seconds: float = 0.0
+    logged: Mapping[str, float] = {}
+    skipped: int = 0  # samples
+
+
+class Tally(NamedTuple):
+    """Of one piece of a dataset."""
+
+    counts: HostArray
+    examples: Examples
+    sums: Sums = {}  # noqa: RUF012
 
 
 class _Queued(NamedTuple):
@@ -49,21 +62,24 @@ class _Queued(NamedTuple):
     lease: Lease
     steps: Iterable[Step]
     host_seconds: float
+    unused: int | None
 
 
 class Learner(Protocol):
     """The model and data that a worker trains and scores."""
 
-    ops: Backend
-    state: Array  # the parameters, then running statistics
-    parameter_size: int
+    notices: list[str]  # for the user; it only grows
+
+    def replica(self, outbox: HostArray) -> Replica:
+        """Called once. It may use `outbox` as its own room on the host."""
 
     def train(self, lease: Lease, between_steps: Callable[[], bool]) -> Iterable[Step]:
         """`between_steps` tells if it changed the state. Reading the steps waits for them."""
 
-    def load_snapshot(self, state: Array) -> None: ...
+    def load_snapshot(self, state: HostArray) -> None:
+        """No other payload comes before the last `score` of this snapshot."""
 
-    def score(self, split: Split, start: int, stop: int) -> tuple[HostArray, Examples]: ...
+    def score(self, split: Split, start: int, stop: int) -> Tally: ...
 
 
 class Worker:
@@ -81,21 +97,17 @@ class Worker:
         self, rank: int, learner: Learner, alpha: float, codec: Float32Codec, outbox: HostArray
     ) -> None:
         self._rank, self._learner, self._alpha = rank, learner, alpha
-        self._ops, self._split = learner.ops, learner.parameter_size
-        self._codec, self._outbox = codec, outbox
-        self._state = self._ops.transfer(learner.state)
-        self._payload = self._ops.zeros(learner.state.shape)
-        self._payload_mirror = self._ops.transfer(self._payload)
-        self.inbox = self._payload_mirror.host  # a payload that is received here needs no copy
-        self.is_on_gpu = self._ops.device == "cuda"
+        self._codec, self._split, self._outbox = codec, codec.split, outbox
+        self._replica = learner.replica(outbox)
+        self.inbox, self.is_on_gpu = self._replica.inbox, self._replica.is_on_gpu
         self.awaits_pull = False
         self.poll: Poll = lambda: None
         self.send: Callable[[Answer], None] | None = None
         self._unsent: Reply | _Queued | None = None
         self._leaving: Push | _Queued | None = None
         self._lease: Lease | None = None
-        self._centre: Array | None = None  # during a synchronous round
-        self._notices_sent = len(self._ops.notices)
+        self._round: tuple[Round, HostArray] | None = None  # under way, with its centre
+        self._notices_sent = len(learner.notices)
         self._moves = 0
         self._distance: float | None = None
         self._idle_since = time.perf_counter()
@@ -126,14 +138,21 @@ class Worker:
             self._obey(*pull)
         return pull is not None
 
-    def trained(self, lease: Lease, steps: Iterable[Step]) -> None:
-        queued = _Queued(lease, steps if self.send else [*steps], time.perf_counter() - self._began)
-        self._unsent = queued if self.send and self._centre is None else self._report(queued)
+    def trained(self, lease: Lease, steps: Iterable[Step], unused: int | None = None) -> None:
+        """`unused` ends the run early, and is how many batches were left of the lease."""
+        seconds = time.perf_counter() - self._began
+        queued = _Queued(lease, steps if self.send else [*steps], seconds, unused)
+        self._unsent = queued if self.send and not self._round else self._report(queued)
+
+    def fail(self, error: HpcdlError) -> None:
+        """In place of `trained`."""
+        self._unsent = Failed(self._rank, f"rank {self._rank}: {error}", error.exit_status)
+        self._round = None
 
     def answer(self) -> Answer | None:
-        if self._centre is not None:
+        if self._round:
             with self._reporting_errors():
-                return self._end_round(self._centre)
+                return self._end_round(*self._round)
         self.send_push()
         if self.awaits_pull or not self._unsent:
             return None
@@ -141,12 +160,12 @@ class Worker:
         if not isinstance(reply, Push | _Queued):
             return Answer(reply)
         self.awaits_pull, self._leaving = True, reply
-        self._state.download()
+        self._replica.download()
         return None if self.send else self._take_push()
 
     @property
     def is_downloading(self) -> bool:
-        return self._leaving is not None and not self._state.is_done()
+        return self._leaving is not None and not self._replica.is_downloaded()
 
     def send_push(self) -> None:
         """Sends a push that `answer` has left, once it is on the host."""
@@ -157,11 +176,11 @@ class Worker:
         leaving, self._leaving = self._leaving, None
         reply = self._report(leaving) if isinstance(leaving, _Queued) else leaving
         assert reply
-        self._state.wait()
+        state = self._replica.downloaded()
         if isinstance(reply, Failed):
             self.awaits_pull = False
             return Answer(reply)
-        return Answer(reply, self._codec.pack(self._state.host, self._outbox))
+        return Answer(reply, self._codec.pack(state, self._outbox))
 
     @contextmanager
     def _reporting_errors(self) -> Iterator[None]:
@@ -169,42 +188,37 @@ class Worker:
             with np.errstate(all="ignore"):  # NaN is reported once, with its step, not warned of
                 yield
         except HpcdlError as error:
-            self._unsent = Failed(self._rank, f"rank {self._rank}: {error}", error.exit_status)
-            self._centre = None
+            self.fail(error)
 
     def _obey(self, order: Order, payload: HostArray | None) -> Reply | None:
-        learner, split = self._learner, self._split
         match order:
             case Start():
-                self._ops.copy(learner.state, self._on_device(payload))
+                assert payload is not None
+                self._replica.load(payload)
                 self.awaits_pull, self._idle_since = False, time.perf_counter()
                 return Ready(self._rank)
             case Lease():
                 self._lease = order
             case Round():
-                self._centre, self._lease = self._on_device(payload), order.leases.get(self._rank)
+                assert payload is not None
+                self._round, self._lease = (order, payload), order.leases.get(self._rank)
             case Pull():
                 self.awaits_pull = False
                 if payload is not None:
-                    pull = self._codec.unpack(payload)
-                    move = self._on_device(pull) if self.is_on_gpu else pull
-                    self._ops.add(learner.state[:split], move[:split], -1.0)
-                    self._note_distance(pull)
+                    move = self._codec.unpack(payload, self.inbox)
+                    self._note_distance(move)
+                    self._replica.subtract(move)
             case Snapshot():
-                learner.load_snapshot(self._on_device(payload))
+                assert payload is not None
+                self._learner.load_snapshot(payload)
                 return Ready(self._rank) if order.broadcast else None
             case Score():
                 began = time.perf_counter()
-                tally, examples = learner.score(order.split, order.start, order.stop)
+                counts, examples, sums = self._learner.score(order.split, order.start, order.stop)
                 self._idle_since = time.perf_counter()
-                seconds = self._idle_since - began
-                return Scored(self._rank, tally.tobytes(), examples, seconds, self._new_notices())
+                seconds, notices = self._idle_since - began, self._new_notices()
+                return Scored(self._rank, counts.tobytes(), examples, seconds, notices, sums)
         return None
-
-    def _on_device(self, payload: HostArray | None) -> Array:
-        assert payload is not None
-        self._payload_mirror.write(payload)
-        return self._payload
 
     def _note_distance(self, move: HostArray) -> None:
         if self._moves % DISTANCE_EVERY == 0:
@@ -214,33 +228,55 @@ class Worker:
     def _report(self, queued: _Queued) -> Push | Failed:
         steps = list(queued.steps)
         for index, step in enumerate(steps):
-            if not math.isfinite(step.loss):
+            if step.loss is not None and not math.isfinite(step.loss):
                 return diverged(self._rank, queued.lease.step + index, "the loss", step.rate)
-        samples = sum(step.samples for step in steps)
-        loss = sum(step.loss * step.samples for step in steps) / samples
         data, gpu = sum(s.data_seconds for s in steps), sum(s.gpu_seconds for s in steps)
         busy, now = max(queued.host_seconds, gpu), time.perf_counter()
         idle, self._idle_since = max(now - self._idle_since - busy, 0), now
-        times = busy - data, data, self._distance, idle, gpu
-        return Push(self._rank, samples, loss, steps[-1].rate, *times, self._new_notices())
+        logged = _means(steps)
+        return Push(
+            self._rank,
+            samples=sum(step.samples for step in steps),
+            loss=logged.pop("loss", None),
+            rate=steps[-1].rate if steps else 0.0,
+            compute_seconds=busy - data,
+            data_seconds=data,
+            distance=self._distance,
+            idle_seconds=idle,
+            gpu_seconds=gpu,
+            notices=self._new_notices(),
+            logged=logged,
+            skipped=sum(step.skipped for step in steps),
+            unused=queued.unused,
+        )
 
     def _new_notices(self) -> tuple[str, ...]:
-        first, self._notices_sent = self._notices_sent, len(self._ops.notices)
-        return tuple(self._ops.notices[first:])
+        first, self._notices_sent = self._notices_sent, len(self._learner.notices)
+        return tuple(self._learner.notices[first:])
 
-    def _end_round(self, centre: Array) -> Answer:
+    def _end_round(self, order: Round, centre: HostArray) -> Answer:
         """After its steps it moves towards the centre. A worker with no lease only moves."""
-        state, split, lease = self._learner.state, self._split, self._lease
-        reply, self._unsent, self._centre = self._unsent or Ready(self._rank), None, None
+        reply, self._unsent, self._round = self._unsent or Ready(self._rank), None, None
         assert not isinstance(reply, _Queued)
-        self._ops.elastic_move(state[:split], centre[:split], self._alpha)
-        if split < state.size:
-            self._ops.copy(centre[split:], state[split:])
-        share = self._payload_mirror.read()
+        share, lease = self._replica.move_towards(centre, self._alpha), self._lease
         self._note_distance(share)
         if lease is None:
-            share[split:] = 0
-        elif isinstance(reply, Push) and not math.isfinite(share.sum()):
+            share[self._split :] = 0
+            return Answer(reply, share)
+        if self._rank != min(order.leases):
+            share[self._codec.averaged :] = 0
+        if isinstance(reply, Push) and not math.isfinite(share.sum()):
             # The server sees only the sum, and could not tell whose fault it is.
             reply = diverged(self._rank, lease.last_step, "a weight", reply.rate)
         return Answer(reply, share)
+
+
+def _means(steps: list[Step]) -> dict[str, float]:
+    """Of the loss and all else that was logged, over the samples of the steps that have each."""
+    totals, samples = defaultdict[str, float](float), defaultdict[str, int](int)
+    for step in steps:
+        for name, value in ("loss", step.loss), *step.logged.items():
+            if value is not None and step.samples:
+                totals[name] += value * step.samples
+                samples[name] += step.samples
+    return {name: total / samples[name] for name, total in totals.items()}

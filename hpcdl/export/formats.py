@@ -9,7 +9,7 @@ from hpcdl.config import SettingError
 from hpcdl.errors import UserError
 from hpcdl.export.darknet.writing import darknet_files
 from hpcdl.export.folding import folded
-from hpcdl.export.npz import npz_files
+from hpcdl.export.npz import npz_files, safetensors_file
 from hpcdl.export.onnx import onnx_file
 from hpcdl.files import PathLike, explained, written_whole
 from hpcdl.training.native import load_model
@@ -17,7 +17,7 @@ from hpcdl.training.native import load_model
 
 def export(
     run: PathLike,
-    format: Literal["onnx", "darknet", "npz"],
+    format: Literal["onnx", "darknet", "npz", "safetensors"],
     out: PathLike,
     which: str = "best",
     force: bool = False,
@@ -32,12 +32,20 @@ def export(
         raise UserError(f"{out} is a folder. Give a file's name, as in {out / 'model'}.")
     source = find_model(Path(run), which)
     model = load_model(source)
-    model = model if keep_batchnorm else folded(model)
+    if model.spec.module and (padded or format in ("npz", "darknet")):
+        raise UserError(
+            f"{source} is a PyTorch model, and {'--padded' if padded else format} is for hpcdl's "
+            "own layers. Use --format safetensors, or plain onnx."
+        )
+    is_kept = keep_batchnorm or model.spec.module or format == "safetensors"
+    model = model if is_kept else folded(model)
     if padded and model.spec.schema.kind == "samples":
         raise UserError(f"--padded is for sequences, but {source} takes separate samples.")
     try:
         if format == "onnx":
             files = {out: onnx_file(model, padded)}
+        elif format == "safetensors":
+            files = {out: safetensors_file(model)}
         elif format == "npz":
             paths = out, _sibling(out, ".json", instead_of=(".npz",))
             files = dict(zip(paths, npz_files(model), strict=True))
@@ -45,7 +53,7 @@ def export(
             parts = darknet_files(model, divisor, old_header).items()
             files = {_sibling(out, suffix, (".cfg", ".weights")): data for suffix, data in parts}
         else:
-            raise UserError(f"{format!r} is no format. Choose onnx, darknet or npz.")
+            raise UserError(f"{format!r} is no format. Choose onnx, safetensors, darknet or npz.")
     except SettingError as error:
         raise error.located(source, {}) from error
     _write(files, force)

@@ -1,4 +1,4 @@
-"""A PyTorch state dict as an npz file, and a JSON file with the rest of the model."""
+"""A PyTorch state dict as npz or safetensors, and the rest of the model as JSON."""
 
 import io
 
@@ -7,6 +7,7 @@ import numpy as np
 
 from hpcdl.backends.base import Shape
 from hpcdl.checkpoint.model import Model
+from hpcdl.errors import import_extra
 from hpcdl.export.folding import Tensors
 from hpcdl.export.layout import channels_first
 from hpcdl.nn.layers.base import Layer
@@ -23,8 +24,22 @@ from hpcdl.training.native import layers_of
 def npz_files(model: Model) -> tuple[bytes, bytes]:
     archive = io.BytesIO()
     np.savez(archive, **_state_dict(layers_of(model))[0])  # type: ignore[arg-type]
-    spec = msgspec.json.encode(model.spec, enc_hook=np.ndarray.tolist)
-    return archive.getvalue(), msgspec.json.format(spec) + b"\n"
+    return archive.getvalue(), msgspec.json.format(_spec_json(model)) + b"\n"
+
+
+def safetensors_file(model: Model) -> bytes:
+    metadata = {"format": "pt", "hpcdl": _spec_json(model).decode()}
+    if not model.spec.module:
+        arrays = _state_dict(layers_of(model))[0]
+        return bytes(import_extra("safetensors.numpy", "torch").save(arrays, metadata))
+    from hpcdl.torch.export import state_dict
+
+    return bytes(import_extra("safetensors.torch", "torch").save(state_dict(model), metadata))
+
+
+def _spec_json(model: Model) -> bytes:
+    facts = {name: value for name, value in vars(model.spec).items() if value is not None}
+    return msgspec.json.encode(facts, enc_hook=np.ndarray.tolist)
 
 
 def _state_dict(layers: list[Layer], image: Shape = ()) -> tuple[Tensors, Shape]:

@@ -71,7 +71,10 @@ def flop_rate(per_second: float) -> str:
 
 def metrics_line(metrics: Metrics) -> str:
     scores = [f"{name} {value:.4f}" for name, value in metrics.items() if isinstance(value, float)]
-    return f"{'  '.join(scores)}  ({metrics['samples']:,} samples)"
+    samples = (
+        [f"({metrics['samples']:,} samples)"] if isinstance(metrics.get("samples"), int) else []
+    )
+    return printable("  ".join(scores + samples))
 
 
 def confusion_lines(metrics: Metrics) -> list[str]:

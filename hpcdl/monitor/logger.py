@@ -14,7 +14,7 @@ import msgspec
 from hpcdl.config import TrainSettings
 from hpcdl.easgd.actions import Committed, Lost, Report, Returned
 from hpcdl.easgd.messages import Failed, Incoming, Push, Scored, replies_in
-from hpcdl.easgd.scoring import Evaluated
+from hpcdl.easgd.scoring import Evaluated, Total
 from hpcdl.easgd.server import Server
 from hpcdl.errors import Interrupted
 from hpcdl.files import explained, written_whole
@@ -30,19 +30,20 @@ LINE_SECONDS = 30.0  # and one at each epoch's end
 
 
 class _Interval:
-    """The mean loss and speed since it began."""
+    """The speed since it began, and the means of the loss and of whatever else is logged."""
 
     def __init__(self, seconds: float = 0.0) -> None:
-        self.began, self.samples, self._loss = seconds, 0, 0.0
+        self.began, self.samples, self._logged = seconds, 0, Total()
 
     def add(self, commit: Committed) -> None:
-        self.samples += commit.push.samples
-        self._loss += commit.push.loss * commit.push.samples
+        push = commit.push
+        values = push.logged | ({} if push.loss is None else {"loss": push.loss})
+        self._logged.add(0, {k: (v * push.samples, push.samples) for k, v in values.items()})
+        self.samples += push.samples
         self.seconds = max(commit.seconds - self.began, 1e-9)
 
-    @property
-    def loss(self) -> float:
-        return self._loss / self.samples
+    def means(self) -> dict[str, float]:
+        return self._logged.metrics(lambda _: {})
 
 
 def _common(values: set[str]) -> str:
@@ -149,6 +150,8 @@ class Logger:
     def _committed(self, commit: Committed) -> None:
         self._worker_samples[commit.push.rank] += commit.push.samples
         self._gpu_seconds += commit.push.gpu_seconds
+        if not commit.push.samples + commit.push.skipped:  # its loop has been left
+            return
         recent, whole = self._since_event, self._since_line
         recent.add(commit)
         whole.add(commit)
@@ -156,16 +159,18 @@ class Logger:
         is_first = self._worker_samples.total() == commit.push.samples
         if ends_epoch or is_first or recent.seconds >= EVENT_SECONDS:
             self._since_event = _Interval(commit.seconds)
-            title, loss, _, left = self._state(commit, recent)  # all would leave the bar no room
+            title, loss, *_, left = self._state(commit, recent)  # all would leave the bar no room
+            logged = recent.means()
             self._console.bar(commit.epochs / self._all_epochs, title, f"{loss}  {left}")
             self.event(
                 "progress",
                 epochs=commit.epochs,
                 samples=commit.samples,
                 seconds=commit.seconds,
-                loss=recent.loss,
+                loss=logged.pop("loss", None),
                 lr=commit.push.rate,
                 samples_per_second=recent.samples / recent.seconds,
+                **({"logged": logged} if logged else {}),
             )
         if ends_epoch or whole.seconds >= LINE_SECONDS:
             self._since_line = _Interval(commit.seconds)
@@ -173,17 +178,22 @@ class Logger:
 
     def _state(self, commit: Committed, interval: _Interval) -> tuple[str, ...]:
         epochs = self._all_epochs
-        left = commit.seconds * (epochs / commit.epochs - 1)
+        left = commit.seconds * (epochs / (commit.epochs or epochs) - 1)
         speed = interval.samples / interval.seconds
+        means = interval.means()
+        loss = f"loss {means.pop('loss'):.4f}  " if "loss" in means else ""
         return (
             f"epoch {commit.epochs:.1f}/{epochs}",
-            f"loss {interval.loss:.4f}  {speed:,.0f} samples/s",
-            self._arithmetic(speed),
+            f"{loss}{speed:,.0f} samples/s",
+            *(printable(f"{name} {value:.4g}") for name, value in means.items()),
+            *self._arithmetic(speed),
             f"{duration(left)} left",
         )
 
-    def _arithmetic(self, samples_per_second: float) -> str:
-        return f"{flop_rate(samples_per_second * self._flops_per_sample)} {self._precision}"
+    def _arithmetic(self, samples_per_second: float) -> list[str]:
+        """Of a user's own loop it is not known."""
+        rate = samples_per_second * self._flops_per_sample
+        return [f"{flop_rate(rate)} {self._precision}"] if self._flops_per_sample else []
 
     def _evaluated(self, result: Evaluated) -> None:
         snapshot = result.snapshot
@@ -203,18 +213,30 @@ class Logger:
         for line in confusion_lines(result.metrics):
             self._log(line)
 
-    def finish(self, server: Server) -> dict[str, Any]:
+    def finish(self, server: Server, script: str | None) -> dict[str, Any]:
         assert server.final
         stopped_early = server.final.epochs < self._all_epochs
-        summary = self._summarise(server, "finished", exit_status=0, stopped_early=stopped_early)
-        if stopped_early:
+        more: dict[str, Any] = {"script": script} if script else {}
+        if stopped_early and server.left_by:
+            more["left_by"] = server.left_by
+            self.say(f"stopped early: {self._name(server.left_by)} left its loop")
+        elif stopped_early:
             self.say(f"stopped early: {server.scoring.scores_without_gain} scores brought no gain")
+        if server.skipped:
+            self.say(
+                f"Warning: {server.skipped:,} samples do not count as trained, as the loop made no "
+                "backward pass on their batches, or logged a loss that is not finite."
+            )
+        summary = self._summarise(
+            server, "finished", exit_status=0, stopped_early=stopped_early, **more
+        )
         for line in confusion_lines(summary.get("test") or summary.get("valid") or {}):
             self._console.line(line)
         speed = summary["samples_per_second"]
+        rates = ", ".join([f"{speed:,.0f} a second", *self._arithmetic(speed)])
         self.say(
             f"finished: {server.samples:,} samples in {server.train_seconds:.1f} s "
-            f"({speed:,.0f} a second, {self._arithmetic(speed)}). The run is in {self._run}"
+            f"({rates}). The run is in {self._run}"
         )
         return summary
 
@@ -236,16 +258,18 @@ class Logger:
             "device": self._device,
             "precision": self._precision,
             "samples": server.samples,
+            "skipped_samples": server.skipped,
             "epochs": float(server.ledger.epochs_committed),
             "exchanges": server.exchanges,
             "train_seconds": server.train_seconds,
             "samples_per_second": speed,
-            "flops_per_second": speed * self._flops_per_sample,
+            "flops_per_second": speed * self._flops_per_sample or None,
             "worker_samples": {str(r): self._worker_samples[r] for r in self._workers},
             "lost_ranks": sorted(server.membership.lost),
             **more,
         }
-        if self._device == "cuda" and (seconds := server.train_seconds - self._earlier_seconds):
+        seconds = server.train_seconds - self._earlier_seconds
+        if self._device == "cuda" and self._gpu_seconds and seconds:
             summary["gpu_busy"] = self._gpu_seconds / len(self._workers) / seconds
         if best := server.scoring.best:
             summary |= {"best_epoch": best.snapshot.epochs, "valid": best.metrics}

@@ -26,7 +26,7 @@ class TensorBoardLog:
             if kind == "start":
                 self._start(fields)
             elif kind == "progress":
-                self._scalars("train", fields, fields["epochs"])
+                self._scalars("train", {**fields.get("logged", {}), **fields}, fields["epochs"])
             elif kind == "evaluation":
                 self._evaluation(fields)
             if self._file:

@@ -27,7 +27,8 @@ def describe_placements(placements: Sequence[Placement]) -> list[str]:
         (each.description, each.device, each.precision, each.threads) for each in placements
     )
     lines = [
-        f"{count} x {device} ({description}; {precision}; {threads} thread{'s' * (threads > 1)})"
+        f"{count} x {device} ({description}; {f'{precision}; ' * (precision != 'script')}"
+        f"{threads} thread{'s' * (threads > 1)})"
         for (description, device, precision, threads), count in kinds.items()
     ]
     notices = list(dict.fromkeys(notice for each in placements for notice in each.notices))

@@ -1,7 +1,9 @@
 """What the launcher says about this process, and starting one. Nothing here initialises MPI."""
 
+import ctypes
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import sysconfig
@@ -21,7 +23,16 @@ VARIABLES = (
 )
 # Launchers that give a rank but no size.
 RANK_ONLY_VARIABLES = ("PMIX_RANK", "PALS_RANKID")
+LOCAL_RANK_VARIABLES = (
+    "OMPI_COMM_WORLD_LOCAL_RANK",
+    "MPI_LOCALRANKID",
+    "PALS_LOCAL_RANKID",
+    "SLURM_LOCALID",
+)
 LAUNCHER_NAMES = ("mpiexec", "mpirun", "prterun", "orterun", "srun")
+PR_SET_PDEATHSIG = 1
+# Launchers kill every rank once one has failed, so the quiet ones let rank 0 speak first.
+QUIET_RANK_SECONDS = 1.0
 NO_MPI = (
     "no MPI library was found. Load your cluster's MPI module, or point MPI4PY_LIBMPI at its "
     "libmpi. Off a cluster, run this in the hpcdl checkout: pip install '.[mpich]'"
@@ -41,6 +52,11 @@ def current_launch() -> Launch:
         if rank in os.environ:
             return Launch(int(os.environ[rank]), None)
     return Launch(0, 1)
+
+
+def rank_on_node() -> int:
+    names = (name for name in LOCAL_RANK_VARIABLES if name in os.environ)
+    return next((int(os.environ[name]) for name in names), 0)
 
 
 def load_mpi() -> Any:
@@ -102,6 +118,12 @@ def relaunch(ranks: int, arguments: Sequence[str]) -> NoReturn:
     command = [*mpiexec_command(ranks), *hpcdl_command(*arguments)]
     sys.stdout.flush()
     os.execv(command[0], command)
+
+
+def end_with_parent() -> None:
+    """Has Linux kill this process when the one that started it ends."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def terminal_width() -> int | None:

@@ -11,7 +11,7 @@ import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -49,3 +49,8 @@ def open_mailbox(address: Address | None, floats: int) -> HostArray | None:
             return np.frombuffer(mmap.mmap(file.fileno(), 0), np.float32)
     except OSError:
         return None
+
+
+def unmap(mailbox: HostArray) -> None:
+    """Its contents stay, but until this rank next touches them they count only as the other's."""
+    cast(Any, mailbox.base).obj.madvise(mmap.MADV_DONTNEED)

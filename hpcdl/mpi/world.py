@@ -10,6 +10,7 @@ import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -25,6 +26,7 @@ from hpcdl.mpi.tree import Tree, split_levels
 from hpcdl.mpi.waiting import wait_until
 
 ULFM_VARIABLE = "OMPI_MCA_mpi_ft_enable"
+LEAVING_TAG = 32001
 OUTPUT_SECONDS = 0.3  # for the launcher to forward a last message before an abort
 
 
@@ -65,6 +67,30 @@ def _abort(status: int) -> NoReturn:
     if _under_ulfm() and World.is_abandoned:  # there an abort spares a rank that is stuck
         os.kill(os.getppid(), signal.SIGTERM)
     MPI.COMM_WORLD.Abort(status)
+
+
+def end_job(launch: Launch) -> None:
+    """From outside a run. A launcher may not notice a rank that ends before it has joined MPI."""
+    with suppress(UserError):  # there is no job to end
+        if not MPI.Is_finalized():
+            _initialise(launch)
+            _abort(1)
+
+
+@cache
+def leave_after_rank_0() -> None:
+    """At their exit the other ranks sleep until rank 0's, where MPI_Finalize would spin."""
+
+    def wait() -> None:
+        if MPI.Is_finalized():
+            return
+        comm = MPI.COMM_WORLD
+        for rank in range(1, comm.size) if comm.rank == 0 else [0]:
+            with suppress(MPI.Exception):  # under ULFM, it has died
+                post = comm.Irecv if comm.rank else comm.Isend
+                wait_until(post(bytearray(), rank, LEAVING_TAG).Test)
+
+    atexit.register(wait)
 
 
 class World:

@@ -53,7 +53,9 @@ def training_loss(histories: Sequence[History], folds: int, axes: Axes) -> None:
 
 def validation(histories: Sequence[History], folds: int, metric: str, axes: Axes) -> None:
     courses = (each.course("evaluation", "epochs", split="valid") for each in histories)
-    _by_fold(axes, [[(e["epochs"], e["metrics"][metric]) for e in each] for each in courses], folds)
+    _by_fold(
+        axes, [[(e["epochs"], e["metrics"].get(metric)) for e in each] for each in courses], folds
+    )
 
 
 def night(examples: Examples, classes: Sequence[str], axes: Axes) -> None:

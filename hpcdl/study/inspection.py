@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from hpcdl.checkpoint.model import Model
 from hpcdl.checkpoint.run_dir import model_path
 from hpcdl.data.dataset import Dataset
 from hpcdl.errors import some
@@ -101,6 +102,8 @@ def _inspect_run(path: Path) -> tuple[dict[str, Any], list[str]]:
 
 def _inspect_model(path: Path) -> tuple[dict[str, Any], list[str]]:
     model = load_model(path)
+    if model.spec.module:
+        return _inspect_module(model, path)
     tensors: list[dict[str, Any]] = [
         {
             "layer": index,
@@ -117,3 +120,20 @@ def _inspect_model(path: Path) -> tuple[dict[str, Any], list[str]]:
         rows.append((title, ROLES.get(name, name), f"{mean:.4g}", f"{variance:.4g}"))
     facts = {"model": path.name, "layers": model.spec.layers, "tensors": tensors}
     return facts, [*architecture_of(model.spec).describe(), "", *aligned(rows, left=2)]
+
+
+def _inspect_module(model: Model, path: Path) -> tuple[dict[str, Any], list[str]]:
+    """From the file alone, so it needs no plugin."""
+    assert model.spec.module
+    tensors: list[dict[str, Any]] = []
+    rows = [(f"tensor in {path.name}", "shape", "mean", "variance")]
+    for name, values in (each for each in model.tensors() if each[1].size):
+        with np.errstate(invalid="ignore"):  # a mask may hold infinities
+            mean, variance = (float(f(values, dtype=np.float64)) for f in (np.mean, np.var))
+        tensors.append({"name": name, "shape": values.shape, "mean": mean, "variance": variance})
+        title = printable(name) + " (frozen)" * (name not in model.layout.tensors)
+        rows.append((title, " x ".join(map(str, values.shape)), f"{mean:.4g}", f"{variance:.4g}"))
+    module = model.spec.module
+    origin = f"registered as {module.name!r}" if module.name else "from a script's own loop"
+    facts = {"model": path.name, "name": module.name, "options": module.options, "tensors": tensors}
+    return facts, [printable(f"a PyTorch model, {origin}"), "", *aligned(rows, left=1)]

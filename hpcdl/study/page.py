@@ -15,7 +15,7 @@ from hpcdl.monitor.console import duration
 from hpcdl.monitor.records import History, read_summary
 from hpcdl.monitor.utilization import server_busy
 from hpcdl.study import figures
-from hpcdl.study.results import RATES, Result
+from hpcdl.study.results import RATES, Result, rates_in
 from hpcdl.study.tables import grid, legend, number, title
 from hpcdl.text import printable
 
@@ -64,8 +64,7 @@ class _Panels:
         yield Chart(
             "Training loss", partial(figures.training_loss, histories, folds), not is_validated
         )
-        if is_validated:
-            rate = next(each for each in RATES if each in self._result.metrics)
+        for rate in rates_in(self._result.metrics)[:is_validated]:
             curve = partial(figures.validation, histories, folds, rate)
             yield Chart(f"Validation {title(rate)}", curve)
 

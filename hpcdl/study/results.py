@@ -24,6 +24,13 @@ PERCENTILES = 2.5, 97.5
 RATES = ("accuracy", "macro_f1", "kappa", "mse", "r2", "cer", "wer")
 
 
+def rates_in(*metrics: Metrics) -> list[str]:
+    """hpcdl's own in their usual order, and then the user's."""
+    names = {name: 0 for each in metrics for name, v in each.items() if isinstance(v, float)}
+    own = [name for name in names if name not in (*RATES, "loss")]
+    return [rate for rate in RATES if rate in names] + own or [*names]
+
+
 @dataclass(frozen=True)
 class Result:
     name: str
@@ -59,11 +66,23 @@ def result_of(path: Path, name: str | None = None) -> Result:
                 f"{path} lacks {len(missing)} of its {len(runs)} runs: {some(missing)}. "
                 "Run the same `hpcdl crossval` again to finish them."
             )
-        return _pooled(name, runs, [read_scores(run) for run in runs], study.folds)
+        pooled = _pooled(name, runs, [read_scores(run) for run in runs], study.folds)
+        return replace(pooled, metrics=_with_own_metrics(pooled.metrics, runs))
     if not is_run(path):
         state = "is neither a study nor a run" if path.exists() else "does not exist"
         raise UserError(f"{path} {state}. Give the --out of `hpcdl crossval` or `hpcdl train`.")
     return _of_run(path, name)
+
+
+def _with_own_metrics(metrics: Metrics, runs: list[Path]) -> Metrics:
+    """A registered metric has no tally, so this is the runs' mean, weighted by their samples."""
+    tests = [(read_summary(run) or {}).get("test", {}) for run in runs]
+    own = [name for name in rates_in(tests[0]) if name not in metrics]
+    if not own or not all(isinstance(each.get(name), float) for each in tests for name in own):
+        return metrics
+    weights = [each["samples"] for each in tests]
+    means = np.average([[each[name] for name in own] for each in tests], 0, weights)
+    return metrics | dict(zip(own, means.tolist(), strict=True))
 
 
 def _of_run(run: Path, name: str) -> Result:
@@ -72,7 +91,8 @@ def _of_run(run: Path, name: str) -> Result:
         raise UserError(f"{run} has not finished. Wait for it, or go on with --resume.")
     if "test" not in summary:
         note = "These are validation scores, which chose the model. It has no test data."
-        note = note if "valid" in summary else "It was trained with no --valid or --test."
+        lacking = "`validate`" if "script" in summary else "--valid or --test"
+        note = note if "valid" in summary else f"It was trained with no {lacking}."
         return Result(name, [run], summary.get("valid", {}), "valid", note=note)
     try:
         scores = read_scores(run) if is_scored(run) else _scored_again(run, summary["test"])

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import msgspec
 
 from hpcdl.study.predictions import as_text
-from hpcdl.study.results import RATES, Result
+from hpcdl.study.results import RATES, Result, rates_in
 from hpcdl.text import aligned, printable
 
 TITLES = {"macro_f1": "macro-F1", "mse": "MSE", "r2": "R2", "cer": "CER", "wer": "WER"}
@@ -24,12 +24,12 @@ LATEX = {each: f"\\{each}" for each in "#$%&_{}"} | {
 
 
 def title(rate: str) -> str:
-    return TITLES.get(rate, rate)
+    return TITLES.get(rate, printable(rate))
 
 
 def number(rate: str, value: float) -> str:
     """Three places, except for an error in the user's units, which may be of any size."""
-    if rate != "mse":
+    if rate != "mse" and rate in RATES:
         return f"{value:.3f}"
     return f"{value:,.0f}" if 1000 <= value < 1e9 else f"{value:#.4g}"
 
@@ -40,7 +40,8 @@ def grid(results: Sequence[Result], plus_or_minus: str = "+/-") -> list[list[str
     rows = [["name", "samples", "folds", "seeds", *map(title, rates)]]
     for each in results:
         name = printable(each.name) + " (validation)" * bool(each.split == "valid" and each.metrics)
-        sizes = f"{each.metrics.get('samples', 0):,}", str(each.folds), str(each.seeds)
+        samples = each.metrics.get("samples", None if each.metrics else 0)
+        sizes = "" if samples is None else f"{samples:,}", str(each.folds), str(each.seeds)
         rows.append([name, *sizes, *(_cell(each, rate, plus_or_minus) for rate in rates)])
     return rows
 
@@ -63,7 +64,8 @@ def markdown(results: Sequence[Result]) -> str:
     def text(name: str) -> str:
         return re.sub(r"[\\`*_\[\]<>|~&$#@]", r"\\\g<0>", name)
 
-    cells = [[text(name), *rest] for name, *rest in grid(results, "±")]
+    titles, *body = grid(results, "±")
+    cells = [[*map(text, titles)], *([text(name), *rest] for name, *rest in body)]
     header, *rows = (f"| {line} |" for line in aligned(cells, 1, " | "))
     first, *widths = map(len, header[2:-2].split(" | "))
     rule = " | ".join(["-" * first, *("-" * (each - 1) + ":" for each in widths)])
@@ -76,9 +78,11 @@ def latex(results: Sequence[Result]) -> str:
         """The braces keep a leading [ or * from the line before, and -- from becoming a dash."""
         return "{" + re.sub("-(?=-)", "-{}", name.translate(str.maketrans(LATEX))) + "}"
 
-    cells = [
+    titles, *body = grid(results, r"$\pm$")
+    cells = [[text(titles[0]), *(each.translate(str.maketrans(LATEX)) for each in titles[1:])]]
+    cells += [
         [text(name), *(re.sub(r"(?<!\w)-(?=\d)", "$-$", each) for each in rest)]
-        for name, *rest in grid(results, r"$\pm$")
+        for name, *rest in body
     ]
     header, *rows = (line + r" \\" for line in aligned(cells, 1, " & "))
     return _lines(
@@ -92,9 +96,11 @@ def latex(results: Sequence[Result]) -> str:
 
 def as_csv(results: Sequence[Result]) -> str:
     """Every number in full, in a column of its own."""
-    text, rates = io.StringIO(), _rates(results)
+    text, rates = io.StringIO(), [rate for rate in _rates(results) if rate != "loss"]
     writer = csv.writer(text, lineterminator="\n")
-    columns = (rate + end for rate in rates for end in ("", "_low", "_high", "_sd"))
+    columns = (
+        as_text(printable(rate)) + end for rate in rates for end in ("", "_low", "_high", "_sd")
+    )
     writer.writerow(["name", "split", "samples", "folds", "seeds", "loss", *columns])
     for each in results:
         get = each.metrics.get
@@ -114,11 +120,11 @@ def as_json(results: Sequence[Result]) -> str:
 
 
 def _rates(results: Sequence[Result]) -> list[str]:
-    return [rate for rate in RATES if any(rate in each.metrics for each in results)]
+    return rates_in(*(each.metrics for each in results))
 
 
 def _cell(result: Result, rate: str, plus_or_minus: str) -> str:
-    if rate not in result.metrics:
+    if result.metrics.get(rate) is None:
         return ""
     cell = number(rate, result.metrics[rate])
     if rate in result.seed_deviation:

@@ -6,12 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hpcdl.backends import open_backend
 from hpcdl.backends.base import HostArray
 from hpcdl.checkpoint.model import Model
 from hpcdl.checkpoint.run_dir import find_model
@@ -20,24 +19,22 @@ from hpcdl.data.dataset import Dataset
 from hpcdl.data.importers.like import import_like
 from hpcdl.data.manifest import MANIFEST
 from hpcdl.data.writer import ShardWriter
+from hpcdl.easgd.scoring import Total
 from hpcdl.errors import UserError
 from hpcdl.files import PathLike
 from hpcdl.tasks import Metrics
-from hpcdl.training.evaluator import EVALUATORS, Evaluator
-from hpcdl.training.native import architecture_of, load_model
+from hpcdl.training.definitions import definition_of
+from hpcdl.training.evaluator import Evaluator
+from hpcdl.training.native import load_model
 
 
 class TrainedModel:
     """`x` is as it would be imported: a batch of samples, one recording, or one utterance."""
 
     def __init__(self, model: Model, device: Device = "cpu") -> None:
-        self.schema = model.spec.schema
-        self._model, self.spec, self.task = model, model.spec, model.spec.task()
+        self._evaluators = definition_of(model.spec).evaluators(model, device)
+        self.schema, self.spec, self.task = model.spec.schema, model.spec, model.spec.task()
         self.design = self.spec  # its released name
-        needs_numpy = architecture_of(self.spec).needs_numpy
-        if device == "cuda" and needs_numpy:
-            raise UserError('the device is "cuda", but a layer of yours needs NumPy arrays.')
-        self._ops = open_backend("cpu" if needs_numpy else device)
         self._evaluator: Evaluator | None = None
         self._longest = 0
 
@@ -45,6 +42,13 @@ class TrainedModel:
     def classes(self) -> tuple[str, ...]:
         """In the order of `outputs`' columns. For speech, the alphabet after the blank."""
         return self.schema.classes
+
+    @property
+    def module(self) -> Any:
+        """The `torch.nn.Module` of a registered model, in eval mode. It takes normalised inputs."""
+        if not self.spec.module:
+            raise AttributeError("only a PyTorch model has a module")
+        return cast(Any, (self._evaluator or self._evaluators(1)).inference).module
 
     def outputs(self, x: ArrayLike) -> HostArray:
         """The last layer's outputs, one row for each sample, step or output frame."""
@@ -74,22 +78,19 @@ class TrainedModel:
     def evaluate(self, path: PathLike) -> Metrics:
         """In the same pieces as during training, so that the figures are the same."""
         with self._checked(Path(path), labelled=True) as dataset:
-            evaluator = self._evaluator_for(dataset)
-            tallies = (evaluator.score(dataset, *piece)[0] for piece in _pieces(evaluator, dataset))
-            metrics = self.task.metrics(np.asarray(sum(tallies)))
+            tally, total = self._evaluator_for(dataset).score(dataset, 0, len(dataset)), Total()
         self._warn_of_fallbacks()
-        return metrics
+        total.add(tally.counts, tally.sums)
+        return total.metrics(self.task.metrics)
 
     def pieces(self, dataset: Dataset) -> Iterator[tuple[Dataset, Any]]:
         """A few items at a time, with their outputs. The dataset must be conformed to `schema`."""
-        evaluator = self._evaluator_for(dataset)
-        for start, stop in _pieces(evaluator, dataset):
-            yield dataset.select(np.arange(start, stop)), evaluator.outputs(dataset, start, stop)
+        yield from self._evaluator_for(dataset).pieces(dataset, 0, len(dataset))
         self._warn_of_fallbacks()
 
     def _warn_of_fallbacks(self) -> None:
-        while self._ops.device == "cuda" and self._ops.notices:
-            warnings.warn(self._ops.notices.pop(0), stacklevel=3)
+        while self._evaluator and (notices := self._evaluator.inference.notices):
+            warnings.warn(notices.pop(0), stacklevel=3)
 
     def _outputs(self, dataset: Dataset) -> Iterator[Any]:
         return (outputs for _, outputs in self.pieces(dataset))
@@ -98,8 +99,7 @@ class TrainedModel:
         longest = int(dataset.lengths.max()) if self.schema.kind == "utterances" else 1
         if self._evaluator is None or longest > self._longest:
             self._longest = max(longest, 2 * self._longest)  # so that it is seldom made again
-            self._evaluator = EVALUATORS[self.schema.kind](self.spec, self._ops, self._longest)
-            self._ops.mirror(self._evaluator.network.state).write(self._model.state)
+            self._evaluator = self._evaluators(self._longest)
         return self._evaluator
 
     def _checked(self, path: Path, labelled: bool, name: object = None) -> Dataset:
@@ -129,11 +129,6 @@ class TrainedModel:
                 import_like(self.schema, Path(x), path, channels)
             with self._checked(path, labelled=False, name=x if is_path else "the array") as dataset:
                 yield dataset
-
-
-def _pieces(evaluator: Evaluator, dataset: Dataset) -> Iterator[tuple[int, int]]:
-    size = evaluator.items_per_piece
-    return ((start, min(start + size, len(dataset))) for start in range(0, len(dataset), size))
 
 
 def load(

@@ -22,6 +22,7 @@ class Task(ABC):
 
     # The metrics that can choose the best model, the default first: +1 if higher is better.
     criteria: ClassVar[dict[str, int]]
+    loss_name: ClassVar[str]
     outputs: int
 
     @abstractmethod

@@ -16,6 +16,7 @@ MOST_CONFUSION_CLASSES = 1000  # beyond this the matrix would outweigh the model
 
 class Classify(Task):
     criteria: ClassVar = {"accuracy": +1, "macro_f1": +1, "kappa": +1, "loss": -1}
+    loss_name = "cross_entropy"
 
     def __init__(self, classes: Sequence[str], class_weights: Sequence[float] = ()) -> None:
         self.classes = classes

@@ -19,6 +19,7 @@ class Regress(Task):
     """
 
     criteria: ClassVar = {"mse": -1, "r2": +1, "loss": -1}
+    loss_name = "mse"
 
     def __init__(self, scaling: Scaling) -> None:
         self._scaling = scaling

@@ -28,6 +28,7 @@ class Transcribe(Task):
     """Outputs are one matrix of scores per utterance. As in PyTorch, its loss is per character."""
 
     criteria: ClassVar = {"cer": -1, "wer": -1, "loss": -1}
+    loss_name = "ctc"
 
     def __init__(self, alphabet: Sequence[str], beam: int = 1, longest_text: int = 1) -> None:
         self._alphabet, self._beam, self._longest_text = ["", *alphabet], beam, max(longest_text, 1)

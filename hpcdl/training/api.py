@@ -12,10 +12,11 @@ from hpcdl.errors import HpcdlError
 from hpcdl.files import PathLike
 from hpcdl.mpi.launcher import current_launch, load_mpi
 from hpcdl.recipes import config_path
-from hpcdl.training.job import LearnerFactory, Request
+from hpcdl.training.definitions import new_learner
+from hpcdl.training.job import Job, Nodes, Outcome, Program, RankRun, Request, StartingPoint
 from hpcdl.training.preemption import listening
+from hpcdl.training.setup import prepare, starting_point
 from hpcdl.training.single_process import run_alone
-from hpcdl.training.trainer import NativeLearner
 from hpcdl.transport.serialization import pack, unpack
 
 
@@ -56,22 +57,38 @@ def config_source(config: PathLike | Mapping[str, Any]) -> ConfigSource:
     return config if isinstance(config, Mapping) else config_path(Path(config))
 
 
-def run(
-    request: Request, quiet: bool, new_learner: LearnerFactory = NativeLearner
-) -> dict[str, Any] | None:
+def run(request: Request, quiet: bool) -> dict[str, Any] | None:
+    """Trains with the learner that the config names."""
+
+    def start(nodes: Nodes) -> tuple[Job, StartingPoint]:
+        return starting_point(request, prepare(request, sum(map(len, nodes)), nodes))
+
+    turns = rank_run(Program(start, new_learner), quiet)
+    try:
+        turn = next(turns)
+        while True:
+            try:
+                if turn:
+                    turn.worker.train(turn.lease)
+            except BaseException as error:
+                turns.throw(error)
+            turn = next(turns)
+    except StopIteration as end:
+        outcome: Outcome = end.value
+    if outcome.failure:
+        raise outcome.failure.error()
+    return outcome.summary
+
+
+def rank_run(program: Program, quiet: bool) -> RankRun:
     """Alone or as one of the launcher's ranks."""
     launch = current_launch()
-    outcome: dict[str, Any] | Failed | None
     if launch.size == 1:
-        outcome = run_alone(request, new_learner, quiet)
-    else:
-        load_mpi()
-        from hpcdl.training.launch import run_rank
+        return run_alone(program, quiet)
+    load_mpi()
+    from hpcdl.training.launch import run_rank
 
-        outcome = run_rank(request, launch, new_learner, quiet)
-    if isinstance(outcome, Failed):
-        raise outcome.error()
-    return outcome
+    return run_rank(program, launch, quiet)
 
 
 def in_step(requests: Iterator[Request], like: Request) -> Iterator[Request]:

@@ -9,13 +9,14 @@ from pathlib import Path
 
 from threadpoolctl import threadpool_limits
 
-from hpcdl.backends import host_backend, open_backend
+from hpcdl.backends import host_backend
 from hpcdl.backends.base import HostArray
+from hpcdl.checkpoint.optimizers import read_optimizer
 from hpcdl.easgd.leader import Leader
 from hpcdl.easgd.worker import Worker
 from hpcdl.errors import UserError
 from hpcdl.monitor.utilization import Placement
-from hpcdl.training.job import Job, JobLearner, LearnerFactory
+from hpcdl.training.job import Job, JobLearner, LearnerFactory, Seat
 
 CPUS = Path("/sys/devices/system/cpu")
 CGROUPS = Path("/sys/fs/cgroup")
@@ -74,12 +75,9 @@ def place_worker(
         cores_on_node[rank], list(cores_on_node.values())
     )
     cleanup.enter_context(limit_threads(threads))
-    ops = open_backend(job.config.train.device, sorted(cores_on_node).index(rank))
-    cleanup.callback(ops.close)
-    if job.config.train.tf32:
-        ops.allow_tf32()
+    seat = Seat(sorted(cores_on_node).index(rank), threads, trains=rank != job.tester)
     try:
-        learner = new_learner(job, ops, rank != job.tester, cleanup)
+        learner = new_learner(job, seat, cleanup)
         worker = Worker(
             rank, learner, job.alpha, job.codec(job.hub_of(rank)), _outbox(job, mailbox)
         )
@@ -88,8 +86,14 @@ def place_worker(
             f"the model and its batch do not fit in memory ({error}). "
             "Lower batch.size or the layers' sizes."
         ) from error
-    where = rank, socket.gethostname(), ops.device, ops.description, ops.hardware_id
-    return worker, learner, Placement(*where, threads, list(ops.notices), learner.precision)
+    if seat.trains and job.optimizers_from:
+        path = Path(os.fsdecode(job.optimizers_from[job.workers.index(rank)]))
+        try:
+            learner.restore_private_state(read_optimizer(path))
+        except UserError as error:
+            learner.notices.append(f"The optimiser of rank {rank} starts afresh: {error}.")
+    where = rank, socket.gethostname(), *learner.hardware
+    return worker, learner, Placement(*where, list(learner.notices), learner.precision)
 
 
 def place_leader(job: Job, rank: int, mailbox: HostArray | None = None) -> Leader:

@@ -3,145 +3,115 @@
 Batch shapes are fixed, and not batch.size, so that metrics do not depend on that.
 """
 
-import math
-from abc import ABC, abstractmethod
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from hpcdl.backends.base import Backend, HostArray
+from hpcdl.backends.base import HostArray
 from hpcdl.checkpoint.model import ModelSpec
-from hpcdl.data.batchers import Batch, as_rows
 from hpcdl.data.dataset import Dataset
-from hpcdl.nn.layers.base import Capacity
-from hpcdl.nn.network import Network
-from hpcdl.training.native import architecture_of
+from hpcdl.easgd.messages import Examples
+from hpcdl.easgd.scoring import Total
+from hpcdl.easgd.worker import Tally
 
-MOST_ROWS, MOST_LAYER_FLOATS = 256, 1 << 22
-
-
-class HostInputs:
-    """For a batch whose inputs the host has made."""
-
-    def __init__(self, network: Network) -> None:
-        self._network = network
-        self._inputs = network.ops.mirror(network.inputs)
-        self._control = network.ops.mirror(network.control)
-
-    def send(self, batch: Batch) -> int:
-        """Queues the copies, and returns how many rows the network should take."""
-        self._control.wait()  # it is uploaded last, so the inputs' memory is free as well
-        self._inputs.host[: len(batch.x)] = batch.x
-        self._inputs.upload(len(batch.x))
-        batch.write_control(self._control.host)
-        self._control.upload()
-        return self._network.padded_rows(len(batch.x))
+ITEMS_PER_PIECE = {"samples": 1024, "recordings": 4, "utterances": 64}
 
 
-class Evaluator(ABC):
-    """Fill `network.state` first. `longest` is the most rows that an item will have."""
+class Inference(Protocol):
+    """A model's forward pass, from normalised inputs to a row of outputs for each step."""
 
-    items_per_piece: ClassVar[int]  # the unit of a scoring lease
+    lanes: int  # the most samples or sequences in a batch
+    notices: list[str]
 
-    def __init__(self, spec: ModelSpec, ops: Backend, longest: int) -> None:
-        self.task, self._scaling = spec.task(), spec.input_scaling
-        self._architecture = architecture_of(spec)
-        lanes, steps = self._shape(spec, longest)
-        self.network = Network(self._architecture, ops, Capacity(lanes, steps, trainable=False))
-        self._inputs, self._outputs = HostInputs(self.network), ops.mirror(self.network.outputs)
+    def samples(self, x: HostArray) -> HostArray: ...
 
-    @abstractmethod
-    def _shape(self, spec: ModelSpec, longest: int) -> tuple[int, int]: ...
-
-    @abstractmethod
-    def outputs(self, dataset: Dataset, start: int, stop: int) -> Any:
-        """The last layer's outputs for a piece of the items, in their order."""
-
-    def score(
-        self, dataset: Dataset, start: int, stop: int
-    ) -> tuple[HostArray, list[tuple[str, str]]]:
-        """A piece's tally and, for the first piece, some examples."""
-        labels = dataset.select(np.arange(start, stop)).all_labels()
-        results = self.outputs(dataset, start, stop), labels
-        return self.task.tally(*results), [] if start else self.task.examples(*results)
-
-    def _run(self, batch: Batch) -> HostArray:
-        rows = self._inputs.send(batch)
-        result = self.network.forward(self.network.input_pass(rows, training=False))
-        return self._outputs.read()[: result.rows]
-
-    def _run_lanes(self, lanes: list[HostArray], reset: bool = True) -> list[HostArray]:
-        """One normalised sequence for each leading lane, and the outputs of each."""
-        width = self.network.capacity.lanes
-        lengths = np.array([len(lane) for lane in lanes] + [0] * (width - len(lanes)))
-        x = np.zeros((lengths.max(), width, *self._architecture.input_shape), np.float32)
-        for index, lane in enumerate(lanes):
-            x[: len(lane), index] = lane
-        outputs = self._run(Batch(as_rows(x), lengths=lengths, reset=np.full(width, reset)))
-        steps = self._architecture.chain.output_steps(lengths)
-        return [outputs[index::width][: steps[index]].copy() for index in range(len(lanes))]
+    def sequences(self, lanes: list[HostArray], reset: bool) -> list[HostArray]:
+        """Unless it is to `reset`, each lane goes on from the call before."""
 
 
-class SampleEvaluator(Evaluator):
-    items_per_piece = 1024
+class OwnMetric(NamedTuple):
+    name: str
+    function: Callable[[Any, Any], HostArray]  # of outputs and labels, as a task's tally takes them
+    is_per_sample: bool  # or else it gives one number, and so must see all outputs at once
 
-    def _shape(self, spec: ModelSpec, longest: int) -> tuple[int, int]:
-        widest = max(math.prod(layer.output_shape) for layer in self._architecture.chain.walk())
-        return min(max(MOST_LAYER_FLOATS // widest, 1), MOST_ROWS), 1
 
-    def outputs(self, dataset: Dataset, start: int, stop: int) -> HostArray:
-        lanes = self.network.capacity.lanes
-        batches = (
-            np.arange(first, min(first + lanes, stop)) for first in range(start, stop, lanes)
+def side_by_side(
+    lanes: list[HostArray], width: int, steps: int | None = None
+) -> tuple[HostArray, HostArray]:
+    """Sequences as [step][lane][...], padded with 0, and each lane's length."""
+    lengths = np.array([len(lane) for lane in lanes] + [0] * (width - len(lanes)))
+    x = np.zeros((steps or lengths.max(), width, *lanes[0].shape[1:]), np.float32)
+    for index, lane in enumerate(lanes):
+        x[: len(lane), index] = lane
+    return x, lengths
+
+
+class Evaluator:
+    def __init__(
+        self, spec: ModelSpec, inference: Inference, metrics: Sequence[OwnMetric] = ()
+    ) -> None:
+        self._spec, self._task, self._scaling = spec, spec.task(), spec.input_scaling
+        self.inference, self._metrics = inference, metrics
+
+    def pieces(self, dataset: Dataset, start: int, stop: int) -> Iterator[tuple[Dataset, Any]]:
+        """A few of these items at a time, with the last layer's outputs in their order."""
+        kind = self._spec.schema.kind
+        walk = {"samples": self._samples, "recordings": self._recordings}.get(
+            kind, self._utterances
         )
+        for first in range(start, stop, ITEMS_PER_PIECE[kind]):
+            last = min(first + ITEMS_PER_PIECE[kind], stop)
+            yield dataset.select(np.arange(first, last)), walk(dataset, first, last)
+
+    def score(self, dataset: Dataset, start: int, stop: int) -> Tally:
+        """It has examples if these are the first items."""
+        total, held = Total(), []
+        examples: Examples = []
+        whole = [each for each in self._metrics if not each.is_per_sample]
+        for piece, outputs in self.pieces(dataset, start, stop):
+            results = outputs, piece.all_labels()
+            values = {m.name: m.function(*results) for m in self._metrics if m.is_per_sample}
+            sums = {name: (float(each.sum()), float(each.size)) for name, each in values.items()}
+            total.add(self._task.tally(*results), sums)
+            examples = examples or ([] if start else self._task.examples(*results))
+            held += [results] if whole else []
+        joined = [*map(_joined, zip(*held, strict=True))]
+        total.add(0, {each.name: (float(each.function(*joined)), 1.0) for each in whole})
+        return Tally(total.counts, examples, total.sums)
+
+    def _samples(self, dataset: Dataset, start: int, stop: int) -> HostArray:
+        lanes = self.inference.lanes
+        batches = (np.arange(at, min(at + lanes, stop)) for at in range(start, stop, lanes))
         inputs = (self._scaling.apply(dataset.inputs(rows)) for rows in batches)
-        return np.concatenate([self._run(Batch(x)).copy() for x in inputs])
+        return np.concatenate([self.inference.samples(x) for x in inputs])
 
-
-class RecordingEvaluator(Evaluator):
-    """A recording to a lane, from its first step to its last, with the state carried along."""
-
-    items_per_piece = 4
-
-    def _shape(self, spec: ModelSpec, longest: int) -> tuple[int, int]:
-        return self.items_per_piece, spec.window
-
-    def outputs(self, dataset: Dataset, start: int, stop: int) -> HostArray:
-        steps = self.network.capacity.steps
+    def _recordings(self, dataset: Dataset, start: int, stop: int) -> HostArray:
+        """A recording to a lane, from its first step to its last, with the state carried along."""
         windows = [
-            self._run_lanes(
-                [self._window(dataset, item, first, steps) for item in range(start, stop)],
-                reset=first == 0,
+            self.inference.sequences(
+                [self._window(dataset, item, first) for item in range(start, stop)], first == 0
             )
-            for first in range(0, dataset.lengths[start:stop].max(), steps)
+            for first in range(0, dataset.lengths[start:stop].max(), self._spec.window)
         ]
         return np.concatenate([part for lane in zip(*windows, strict=True) for part in lane])
 
-    def _window(self, dataset: Dataset, item: int, first: int, steps: int) -> HostArray:
-        rows = dataset.starts[item] + np.arange(first, min(first + steps, dataset.lengths[item]))
-        if not len(rows):
-            return np.empty((0, *self._architecture.input_shape))
+    def _window(self, dataset: Dataset, item: int, first: int) -> HostArray:
+        stop = min(first + self._spec.window, dataset.lengths[item])
+        if not len(rows := dataset.starts[item] + np.arange(first, stop)):
+            return np.empty((0, *self._spec.schema.shape))
         return self._scaling.for_recording(dataset.sequences[item]).apply(dataset.inputs(rows))
 
-
-class UtteranceEvaluator(Evaluator):
-    items_per_piece = 64
-
-    def _shape(self, spec: ModelSpec, longest: int) -> tuple[int, int]:
-        return 16, longest
-
-    def outputs(self, dataset: Dataset, start: int, stop: int) -> list[HostArray]:
-        lengths, lanes = dataset.lengths[start:stop], self.network.capacity.lanes
+    def _utterances(self, dataset: Dataset, start: int, stop: int) -> list[HostArray]:
+        lengths, lanes = dataset.lengths[start:stop], self.inference.lanes
         stored = np.split(dataset.inputs(dataset.rows_of(start, stop)), np.cumsum(lengths)[:-1])
         inputs = [self._scaling.for_utterance(x).apply(x) for x in stored]
         order, outputs = np.argsort(lengths, kind="stable"), []
         for first in range(0, len(order), lanes):
-            outputs += self._run_lanes([inputs[index] for index in order[first : first + lanes]])
+            outputs += self.inference.sequences([inputs[i] for i in order[first:][:lanes]], True)
         return [outputs[place] for place in np.argsort(order)]
 
 
-EVALUATORS: dict[str, type[Evaluator]] = {
-    "samples": SampleEvaluator,
-    "recordings": RecordingEvaluator,
-    "utterances": UtteranceEvaluator,
-}
+def _joined(parts: Sequence[Any]) -> Any:
+    is_lists = isinstance(parts[0], list)
+    return [each for part in parts for each in part] if is_lists else np.concatenate(parts)

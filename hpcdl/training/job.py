@@ -1,29 +1,45 @@
 """What the user asks for, and the job that every rank is sent once that has been checked."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass
+import os
+import re
+from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol, Self, TypeAlias
+from typing import Any, NamedTuple, Protocol, Self, TypeAlias
 
 import numpy as np
+from msgspec.structs import replace as changed
 
 from hpcdl.backends import host_backend
-from hpcdl.backends.base import Backend, HostArray
-from hpcdl.checkpoint.model import ModelSpec
+from hpcdl.backends.base import HostArray
+from hpcdl.checkpoint.fingerprint import FINGERPRINT, Fingerprint
+from hpcdl.checkpoint.model import Frozen, ModelSpec, NamedArrays
 from hpcdl.checkpoint.restore import identity
-from hpcdl.config import Config, ConfigSource, Precision
+from hpcdl.config import Config, ConfigSource, to_toml
+from hpcdl.data.batchers import BATCHERS, Batcher
 from hpcdl.data.dataset import Dataset
 from hpcdl.data.manifest import Schema
 from hpcdl.data.plans import Plan, plan_for
 from hpcdl.easgd.centre import elastic_strength
 from hpcdl.easgd.compression import CODECS, Float32Codec
-from hpcdl.easgd.messages import Split
+from hpcdl.easgd.messages import Failed, Lease, Split
 from hpcdl.easgd.scaling_rules import ScaledSettings, scale_settings, shortage
-from hpcdl.easgd.worker import Learner
+from hpcdl.easgd.scoring import Metrics
+from hpcdl.easgd.server import Progress
+from hpcdl.easgd.worker import Learner, Worker
 from hpcdl.monitor.utilization import Placement, describe_placements
+from hpcdl.nn.optimizer import rate_factor
 from hpcdl.state import StateLayout
 from hpcdl.text import printable
+
+Nodes: TypeAlias = Sequence[Sequence[int]]  # each one's ranks, ascending
+
+# A user's own loop has its own of these.
+NOT_FOR_SCRIPTS = ("model", "loss", "decode", "optimizer", "schedule", "slurm")
+_LOWER_IS_BETTER = re.compile(
+    r"loss|err|perplex|dist|(?<![a-z])(r?m[sa]p?e|nll|ppl|bp[bcd]|[cw]er|fid|l[12])(?![a-z])", re.I
+)
 
 
 @dataclass(frozen=True)
@@ -93,6 +109,17 @@ class Job:
     tester: int | None
     teams: dict[int, tuple[int, ...]]  # the workers of each leader
     notices: list[str]
+    out: bytes  # the run's folder
+    resume: bool
+    piece: int  # items in a scoring lease
+    fingerprint: Fingerprint = field(default_factory=dict)  # of what each rank builds for itself
+    script: str | None = None  # for a user's own loop: a checksum of all that asks for this run
+    frozen_from: bytes | None = None  # the file that has a module's frozen parameters
+    optimizers_from: list[bytes] = field(default_factory=list)  # a file for each worker
+
+    @property
+    def folder(self) -> Path:
+        return Path(os.fsdecode(self.out))
 
     @property
     def alpha(self) -> float:
@@ -106,15 +133,48 @@ class Job:
         """Narrowing is for the network, and so not for a leader's team or a lone worker."""
         narrows = hub == 0 and len(self.workers) > 1
         kind = CODECS[self.config.easgd.wire] if narrows else Float32Codec
-        return kind(host_backend(), self.layout.size, self.layout.parameter_size)
+        layout = self.layout
+        return kind(host_backend(), layout.size, layout.parameter_size, layout.exact_size)
 
     def identity(self) -> dict[str, Any]:
         valid = self.scored.get("valid")
-        return identity(self.config, self.train.fingerprint, valid.fingerprint if valid else None)
+        keys = identity(self.config, self.train.fingerprint, valid.fingerprint if valid else None)
+        return keys | ({FINGERPRINT: self.fingerprint} if self.fingerprint else {})
+
+    def config_text(self) -> str:
+        return to_toml(self.config, NOT_FOR_SCRIPTS if self.script else ())
+
+    def metrics(self, counts: HostArray) -> Metrics:
+        """A script's `validate` gives all its metrics by name."""
+        return {} if self.script else self.spec.task().metrics(counts)
+
+    def merit(self, metrics: Metrics) -> float:
+        """Higher is better."""
+        settings = self.config.validation
+        name = settings.metric or next(iter(metrics))
+        mode = settings.mode or ("min" if _LOWER_IS_BETTER.search(name) else "max")
+        return float(metrics[name] if mode == "max" else -metrics[name])
 
     def scaled_settings(self) -> ScaledSettings:
-        batches, task = self.plan().spans(0)[-1].stop, self.spec.schema.task
-        return scale_settings(self.config, len(self.workers), batches, regresses=task == "regress")
+        batches, regresses = self.plan().spans(0)[-1].stop, self.spec.schema.task == "regress"
+        is_module = self.spec.module is not None
+        return scale_settings(self.config, len(self.workers), batches, regresses, is_module)
+
+    def learning_rates(self) -> Callable[[float], float]:
+        """The rate at each share of the run."""
+        scaled = self.scaled_settings()
+        schedule = changed(self.config.schedule, warmup=scaled.warmup)
+        return lambda progress: scaled.lr * rate_factor(schedule, progress)
+
+    def open_scored(self, cleanup: ExitStack) -> dict[Split, Dataset]:
+        schema = self.spec.schema
+        return {split: cleanup.enter_context(p.open(schema)) for split, p in self.scored.items()}
+
+    def open_batcher(self, cleanup: ExitStack, gathers: bool = True) -> Batcher[Any]:
+        config, dataset = self.config, cleanup.enter_context(self.train.open(self.spec.schema))
+        kind, scaling = BATCHERS[config.batch.batcher], self.spec.input_scaling
+        batcher = kind(dataset, self.plan(), scaling, config.augment, gathers)
+        return cleanup.enter_context(closing(batcher))
 
     def plan(self) -> Plan:
         return plan_for(self.config, self.train.items, self.train.lengths, self.row_bytes)
@@ -123,8 +183,9 @@ class Job:
         """For the start event."""
         parts = [("train", self.train), *self.scored.items()]
         return scaled._asdict() | {
-            "datasets": {name: part.path for name, part in parts},
-            "samples": {name: part.samples for name, part in parts},
+            **({"lr": None, "warmup": None} if self.script else {}),
+            "datasets": {name: part.path for name, part in parts if part.path},
+            "samples": {name: part.samples for name, part in parts if part.samples},
             "alpha": self.alpha,
             "tester": self.tester,
             "teams": {str(leader): team for leader, team in self.teams.items()},
@@ -142,7 +203,7 @@ class Job:
             "",
             "samples: " + ", ".join(f"{name} {count:,}" for name, count in sizes.items()),
             self._workers_line(scaled) + (f"; rank {self.tester} tests" if self.tester else ""),
-            rate,
+            *([] if self.script else [rate]),
             *describe_placements(placements),
             *(printable(f"Note: {notice}") for notice in notices),
         ]
@@ -163,14 +224,62 @@ class Job:
         return ", ".join(filter(None, facts))
 
 
-class JobLearner(Learner, Protocol):
-    precision: Precision
+class StartingPoint(NamedTuple):
+    state: HostArray
+    progress: Progress | None = None
+    frozen: Frozen = tuple
 
-    def private_state(self) -> dict[str, HostArray]:
-        """What a worker has beyond the centre. One process needs it to resume bit for bit."""
+
+class Seat(NamedTuple):
+    """A worker's place on its node."""
+
+    number: int  # among the ranks there that compute
+    threads: int
+    trains: bool  # or else it only scores
+
+
+class Hardware(NamedTuple):
+    device: str
+    description: str
+    hardware_id: str  # equal on ranks of one host that share a GPU
+    threads: int
+
+
+class JobLearner(Learner, Protocol):
+    hardware: Hardware
+    precision: str
+
+    def private_state(self) -> NamedArrays:
+        """What a worker has beyond the centre. The arrays hold until its next step."""
 
     def restore_private_state(self, state: dict[str, HostArray]) -> None: ...
 
 
-# Called on each worker with its device, whether it trains or only scores, and what closes it.
-LearnerFactory: TypeAlias = Callable[[Job, Backend, bool, ExitStack], JobLearner]
+# Called on each worker, with what closes it.
+LearnerFactory: TypeAlias = Callable[[Job, Seat, ExitStack], JobLearner]
+
+
+class Program(NamedTuple):
+    """What a run trains: a config's model, or one in a user's own loop."""
+
+    start: Callable[[Nodes], tuple[Job, StartingPoint]]  # on rank 0, which may refuse
+    new_learner: LearnerFactory
+    has_begun: Callable[[Job], None] = lambda job: None  # on rank 0, once the folder is its own
+    lingers: bool = False  # rank 0 may have more to do after the run
+
+
+class Turn(NamedTuple):
+    """A rank's run yields one for each lease that it must train on."""
+
+    worker: Worker
+    lease: Lease
+
+
+class Outcome(NamedTuple):
+    failure: Failed | None = None
+    summary: dict[str, Any] | None = None
+    centre: HostArray | None = None  # for a script
+
+
+# It first yields None, once all ranks are ready. Throw into it what the training raises.
+RankRun: TypeAlias = Generator[Turn | None, None, Outcome]

@@ -6,53 +6,53 @@
 """
 
 from contextlib import ExitStack
-from typing import Any
 
 from hpcdl.checkpoint.run_dir import claim_folder
-from hpcdl.easgd.messages import Failed
+from hpcdl.easgd.messages import Failed, Stop
 from hpcdl.easgd.server import Server
 from hpcdl.errors import HpcdlError
 from hpcdl.monitor.utilization import Placement
 from hpcdl.mpi.launcher import Launch
-from hpcdl.mpi.world import World
+from hpcdl.mpi.world import World, leave_after_rank_0
 from hpcdl.training.devices import limit_threads
-from hpcdl.training.job import LearnerFactory, Request
+from hpcdl.training.job import Job, Outcome, Program, RankRun
 from hpcdl.training.server_loop import new_server, serve
-from hpcdl.training.setup import prepare, starting_point
 from hpcdl.training.single_process import run_alone
 from hpcdl.training.worker_loop import run_worker, workers_tree
 from hpcdl.transport.serialization import pack, unpack_all
 from hpcdl.transport.server import MpiTransport
 
 
-def run_rank(
-    request: Request, launch: Launch, new_learner: LearnerFactory, quiet: bool
-) -> dict[str, Any] | Failed | None:
+def run_rank(program: Program, launch: Launch, quiet: bool) -> RankRun:
     """Rank 0 returns the summary. Every rank returns the failure, if there was one."""
     world = World(launch)
     if world.size == 1:
-        return run_alone(request, new_learner, quiet)
+        return (yield from run_alone(program, quiet))
+    if program.lingers:
+        leave_after_rank_0()
     with ExitStack() as cleanup, world.ending_on_crash():
         if world.rank == 0:
-            cleanup.enter_context(limit_threads(1))
-            outcome = _run_server(world, request, quiet)
+            outcome = yield from _run_server(world, program, cleanup, quiet)
         else:
-            outcome = run_worker(world, new_learner, cleanup)
+            outcome = yield from run_worker(world, program.new_learner, cleanup)
         world.close()
     return outcome
 
 
-def _run_server(world: World, request: Request, quiet: bool) -> dict[str, Any] | Failed | None:
+def _run_server(world: World, program: Program, cleanup: ExitStack, quiet: bool) -> RankRun:
     try:
-        job, start = starting_point(request, prepare(request, world.size, world.nodes))
+        cleanup.enter_context(limit_threads(1))
+        job, start = program.start(world.nodes)
     except HpcdlError as error:
         failure = Failed(0, str(error), error.exit_status)
         world.share(0)
         world.tree(2).broadcast(pack(failure))
-        return failure
+        return Outcome(failure)
+    server, frozen = new_server(job, start), start.frozen
+    del start  # its state may be large
     everyone = world.tree(world.share(job.config.easgd.base))
     everyone.broadcast(pack(job))
-    transport = MpiTransport(world, workers_tree(world, job, everyone), job.layout.size)
+    transport = MpiTransport(world, workers_tree(world, job, everyone), job.layout)
     world.open_mailboxes(None, job.layout.size)
     world.on_this_node({})
 
@@ -61,26 +61,37 @@ def _run_server(world: World, request: Request, quiet: bool) -> dict[str, Any] |
     try:
         if failures := [report for report in reports if isinstance(report, Failed)]:
             raise failures[0].error()
-        lock = claim_folder(request.out, job.config, request.resume)
+        lock = claim_folder(job.folder, job.config_text(), job.resume)
     except HpcdlError as error:
         failure = Failed(0, str(error), error.exit_status)
         everyone.broadcast(pack(failure))
-        return failure
+        return Outcome(failure)
     everyone.broadcast(pack(None))
 
     world.watchdog.silent_seconds = job.config.faults.silent_seconds
-    server = new_server(job, start)
     with lock:
-        outcome = serve(server, job, transport, reports, request.out, quiet)
-    _end(world, transport, server, outcome if isinstance(outcome, Failed) else None)
+        program.has_begun(job)
+        outcome = yield from serve(server, job, frozen, transport, reports, quiet)
+    _end(world, transport, server, job, outcome)
     return outcome
 
 
-def _end(world: World, transport: MpiTransport, server: Server, failure: Failed | None) -> None:
+def _end(world: World, transport: MpiTransport, server: Server, job: Job, outcome: Outcome) -> None:
     """Only now that all is saved: a worker that left sooner would spin in MPI_Finalize."""
-    membership = server.membership
+    membership, failure = server.membership, outcome.failure
     orphans = {rank for rank, leader in membership.leader_of.items() if leader in transport.dead}
     waiting = {*membership.idle, *membership.teams, *orphans} - transport.dead
     stuck = membership.lost - transport.dead - orphans
-    if server.fault or stuck or not transport.dismiss(waiting, failure):
+    stop = Stop(failure, saves=bool(server.left_by or server.interruption) and not server.failure)
+    payloads = {}
+    if job.script and not failure:  # each rank goes on with the rest of its script
+        stop = Stop(None, outcome.summary, stop.saves)
+        waiting -= {membership.leader_of.get(rank) for rank in stuck}  # which may be stuck itself
+        has_gaps = membership.lost or transport.dead
+        centre = server.centre.state
+        payloads = dict.fromkeys(waiting if has_gaps else waiting & {job.tester}, centre)
+        if not has_gaps:
+            transport.hand_out(centre)
+    may_leave = not server.fault and (payloads or not stuck)
+    if not (may_leave and transport.dismiss(waiting, stop, payloads)) or stuck:
         world.abandon(failure.exit_status if failure else 0)

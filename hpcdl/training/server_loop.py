@@ -1,13 +1,13 @@
 """Rank 0's run: receive, call the server and act, until the models can be saved."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing, nullcontext, suppress
-from pathlib import Path
 from typing import Any, Protocol
 
 from hpcdl.backends.base import HostArray
 from hpcdl.checkpoint.format import Checkpoint, as_model
+from hpcdl.checkpoint.model import Frozen, NamedArrays
 from hpcdl.checkpoint.saver import Saver
 from hpcdl.easgd.actions import Action, Broadcast, Send
 from hpcdl.easgd.centre import Centre, Elastic
@@ -23,10 +23,8 @@ from hpcdl.monitor.logger import Logger
 from hpcdl.monitor.trace import Trace
 from hpcdl.monitor.utilization import Placement
 from hpcdl.mpi.waiting import Stopwatch, Unreachable
-from hpcdl.training.evaluator import EVALUATORS
-from hpcdl.training.job import Job
+from hpcdl.training.job import Job, Outcome, RankRun, StartingPoint, Turn
 from hpcdl.training.preemption import Preemption
-from hpcdl.training.setup import StartingPoint
 
 TICK_SECONDS = 0.1
 DRAIN_SECONDS = 20.0  # well within the warning that a Slurm job gets
@@ -39,6 +37,9 @@ class Transport(Protocol):
 
     def broadcast(self, order: Order, payload: HostArray) -> None: ...
 
+    def turns(self) -> Iterable[Turn]:
+        """What this very process must train on before a message can come."""
+
     def wait(self, seconds: float, turn: int | None) -> bool:
         """True if a message came in time: from anyone, or only from the rank whose turn it is."""
 
@@ -47,14 +48,13 @@ class Transport(Protocol):
     def tick(self) -> None:
         """Shows the workers that the server lives. Raises `Unreachable` if a broadcast is stuck."""
 
-    def private_state(self) -> dict[str, HostArray]:
+    def private_state(self) -> NamedArrays:
         """What a checkpoint should keep of the workers: nothing, unless this is one process."""
 
 
 def new_server(job: Job, start: StartingPoint) -> Server:
-    config, task, scaled, codec = job.config, job.spec.task(), job.scaled_settings(), job.codec()
-    progress = start.checkpoint.progress if start.checkpoint else None
-    metric, easgd = str(config.validation.metric), config.easgd
+    config, scaled, codec = job.config, job.scaled_settings(), job.codec()
+    progress, easgd = start.progress, config.easgd
     ledger = Ledger(
         job.plan(), config.train.epochs, scaled.tau, progress.ledger if progress else None
     )
@@ -64,13 +64,14 @@ def new_server(job: Job, start: StartingPoint) -> Server:
         Scheduler(ledger, membership, scaled.overlap, easgd.local_exchanges, scaled.longest_tau),
         Scoring(
             sizes={split: part.items for split, part in job.scored.items()},
-            piece=EVALUATORS[job.spec.schema.kind].items_per_piece,
-            to_metrics=task.metrics,
-            merit=lambda metrics: task.criteria[metric] * metrics[metric],
+            piece=job.piece,
+            to_metrics=job.metrics,
+            merit=job.merit,
             patience=config.validation.patience,
         ),
         synchronous=easgd.mode == "sync",
         score_every=config.validation.every,
+        is_large=job.layout.is_large,
     )
     if progress:
         server.restore(progress)
@@ -80,18 +81,18 @@ def new_server(job: Job, start: StartingPoint) -> Server:
 def serve(
     server: Server,
     job: Job,
+    frozen: Frozen,
     transport: Transport,
     placements: Sequence[Placement],
-    run: Path,
     quiet: bool,
-) -> dict[str, Any] | Failed:
-    """The run's summary, or why it ended early. The workers are left waiting."""
+) -> RankRun:
+    """The workers are left waiting."""
     with Console(quiet) as console:
-        settings = job.config.train
+        run, settings = job.folder, job.config.train
         logger = Logger(run, console, settings, placements, job.workers, job.flops_per_sample)
         trace = Trace(run, placements, logger.say) if settings.trace else None
         with closing(logger):
-            return _Loop(server, job, transport, run, logger, trace).run(placements)
+            return (yield from _Loop(server, job, frozen, transport, logger, trace).run(placements))
 
 
 class _Loop:
@@ -99,25 +100,27 @@ class _Loop:
         self,
         server: Server,
         job: Job,
+        frozen: Frozen,
         transport: Transport,
-        run: Path,
         logger: Logger,
         trace: Trace | None,
     ) -> None:
-        self._server, self._job, self._transport = server, job, transport
+        self._server, self._job, self._frozen, self._transport = server, job, frozen, transport
         self._logger, self._trace, settings = logger, trace, job.config.checkpoint
+        run = job.folder
         self._saver = Saver(run, self._checkpoint, settings.every_seconds, logger.say, trace)
         self._preemption = Preemption(settings.deadline_seconds, settings.margin_seconds)
         self._next_tick = self._drained_for = 0.0
 
-    def run(self, placements: Sequence[Placement]) -> dict[str, Any] | Failed:
+    def run(self, placements: Sequence[Placement]) -> RankRun:
         server, scaled = self._server, self._job.scaled_settings()
         try:
             self._logger.start(server, **self._job.facts(scaled))
             self._logger.say(*self._job.describe(scaled, placements))
             if server.scoring.best:  # the file may be from after the checkpoint
                 self._save_model("best", server.scoring.best.snapshot)
-            self._train()
+            yield None
+            yield from self._train()
         except Unreachable as error:
             server.halt(str(error))
         except BaseException as error:
@@ -129,17 +132,17 @@ class _Loop:
             if self._trace:
                 with suppress(HpcdlError):  # even its warning may find the disk full
                     self._trace.flush()
-        ending = server.failure or _stopped(server)
+        ending = server.failure or _stopped(server, bool(self._job.script))
         try:
             if not ending:
-                return self._finish()
+                return Outcome(summary=self._finish(), centre=server.centre.state)
             self._saver.save_now(with_workers=not server.failure)
         except HpcdlError as error:
             ending = server.failure or Failed(0, str(error))
         self._end_early(ending)
-        return ending
+        return Outcome(ending, centre=server.centre.state)
 
-    def _train(self) -> None:
+    def _train(self) -> Generator[Turn, None, None]:
         server, self._stopwatch = self._server, Stopwatch()
         self._perform(server.start())
         while not server.done:
@@ -151,11 +154,12 @@ class _Loop:
             else:
                 if self._saver.is_due() and not server.failure:
                     self._saver.save()
-                self._serve_one()
+                yield from self._serve_one()
 
-    def _serve_one(self) -> None:
+    def _serve_one(self) -> Generator[Turn, None, None]:
         server, began = self._server, time.monotonic()
         turn = server.membership.owing[0] if self._job.config.train.repeatable else None
+        yield from self._transport.turns()
         called = self._transport.wait(TICK_SECONDS, turn)
         now = time.monotonic()
         self._logger.utilization.server_waited += now - began
@@ -196,29 +200,36 @@ class _Loop:
         for name in ["final"] if self._server.scoring.best else ["final", "best"]:
             self._save_model(name, self._server.final)
         self._saver.wait_for_models()
-        return self._logger.finish(self._server)
+        if self._server.left_by:
+            self._saver.save_now(with_workers=True)
+        return self._logger.finish(self._server, self._job.script)
 
     def _end_early(self, ending: Failed) -> None:
         """Keeps the centre, which is always finite, under a name that no command takes unasked."""
         with suppress(HpcdlError):  # the first error is the one to show
             self._logger.end_early(self._server, ending)
-            self._save_model("last", self._server.snapshot())
+            self._save_model("last", self._server.snapshot(copies=False))
             self._saver.wait_for_models()
 
     def _save_model(self, name: str, snapshot: CentreSnapshot) -> None:
-        self._saver.save_model(name, as_model(self._job.spec, self._job.layout, snapshot))
+        job = self._job
+        self._saver.save_model(name, as_model(job.spec, job.layout, snapshot, self._frozen))
 
     def _checkpoint(self, with_workers: bool) -> Checkpoint:
-        job, private = self._job, self._transport.private_state() if with_workers else {}
-        return Checkpoint(job.spec, job.layout, job.identity(), self._server.progress(), private)
+        job, progress = self._job, self._server.progress()
+        self._server.ledger.checkpoints += 1
+        private = self._transport.private_state() if with_workers else ()
+        frozen = tuple if job.script else self._frozen  # a script makes its own at each start
+        return Checkpoint(job.spec, job.layout, job.identity(), progress, private, frozen)
 
 
-def _stopped(server: Server) -> Failed | None:
+def _stopped(server: Server, is_script: bool) -> Failed | None:
+    again = "Run it again to go on." if is_script else "Run it again with --resume."
     if server.interruption:
-        text = f"stopped by {server.interruption}, at a checkpoint. Run it again with --resume."
+        text = f"stopped by {server.interruption}, at a checkpoint. {again}"
     elif server.fault:
         slow = " If it was only slow, raise faults.silent_seconds." * ("silent" in server.fault)
-        text = f"stopped at a checkpoint, as {server.fault}. Run it again with --resume.{slow}"
+        text = f"stopped at a checkpoint, as {server.fault}. {again}{slow}"
     else:
         return None
     return Failed(0, text, Interrupted.exit_status)

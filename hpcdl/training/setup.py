@@ -1,17 +1,16 @@
 """Rank 0 checks what the user asked for, turns it into a job, and finds the state to start from."""
 
-from collections.abc import Sequence
+import os
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace as changed
 
-from hpcdl.backends.base import HostArray
-from hpcdl.checkpoint.format import Checkpoint
-from hpcdl.checkpoint.model import ModelSpec
+from hpcdl.checkpoint.model import ModelSpec, ModuleSpec
+from hpcdl.checkpoint.optimizers import find_optimizers
 from hpcdl.checkpoint.restore import restore
 from hpcdl.checkpoint.run_dir import check_folder, checkpoint_paths, find_model
 from hpcdl.config import Config, SettingError, load_config
@@ -19,29 +18,24 @@ from hpcdl.data.batchers import check_augmentation, choose_batcher
 from hpcdl.data.dataset import Dataset, hold_out
 from hpcdl.data.fitting import fit_class_weights, fit_inputs, fit_targets
 from hpcdl.data.labels import alphabet
+from hpcdl.data.manifest import Schema
 from hpcdl.data.scaling import Scaling
 from hpcdl.easgd.centre import elastic_strength
 from hpcdl.easgd.messages import Split
+from hpcdl.easgd.server import Progress
 from hpcdl.errors import UserError, import_extra, some
 from hpcdl.monitor.records import is_run
-from hpcdl.nn.architecture import Architecture
-from hpcdl.tasks import Task
 from hpcdl.tasks.transcribe import frames_needed
-from hpcdl.training.job import Job, Part, Request
-from hpcdl.training.native import architecture_of, fine_tuned
-
-Nodes: TypeAlias = Sequence[Sequence[int]]  # each one's ranks, ascending
+from hpcdl.training.definitions import Definition, definition_of
+from hpcdl.training.evaluator import ITEMS_PER_PIECE
+from hpcdl.training.job import Job, Nodes, Part, Request, StartingPoint
+from hpcdl.training.native import load_model
 
 
 class Roles(NamedTuple):
     workers: tuple[int, ...]
     tester: int | None
     teams: dict[int, tuple[int, ...]]
-
-
-class StartingPoint(NamedTuple):
-    state: HostArray
-    checkpoint: Checkpoint | None = None
 
 
 def prepare(request: Request, ranks: int, nodes: Nodes | None = None) -> Job:
@@ -51,6 +45,8 @@ def prepare(request: Request, ranks: int, nodes: Nodes | None = None) -> Job:
     """
     config = load_config(request.config, request.overrides)
     given = request.overrides.keys()
+    if "model.name" in given:  # as in `train mlp --set model.name=mine`
+        config = changed(config, layers=())
     if given & {"optimizer.lr", "schedule.warmup"} and "schedule.tuned_for" not in given:
         # What is set for one run is meant for that run's workers.
         config = changed(config, schedule=changed(config.schedule, tuned_for=0))
@@ -64,19 +60,63 @@ def prepare(request: Request, ranks: int, nodes: Nodes | None = None) -> Job:
 
 def starting_point(request: Request, job: Job) -> tuple[Job, StartingPoint]:
     """The job takes over the scalings that its weights were trained with, and says what it did."""
-    spec, seed, checkpoint, notices = job.spec, job.config.train.seed, None, list[str]()
-    if request.resume and (paths := checkpoint_paths(request.out)):
-        checkpoint, notices = restore(paths, job.layout, job.identity())
-        saved, state = checkpoint.spec, checkpoint.progress.centre.state
-        spec = replace(spec, input_scaling=saved.input_scaling, target_scaling=saved.target_scaling)
+    definition, seed = definition_of(job.spec), job.config.train.seed
+    job, progress = resumed(job)
+    if progress:
+        state = progress.centre.state
     elif request.init_from:
-        spec, state, *notices = fine_tuned(spec, find_model(request.init_from, "best"), seed)
+        path = find_model(request.init_from, "best")
+        source = load_model(path)
+        state, fresh = definition.fine_tuned(source, path, seed)
+        rest = f", except for layer(s) {some(fresh)}, which start afresh" if fresh else ""
+        job = replace(
+            job,
+            spec=_with_scalings(job.spec, source.spec),
+            frozen_from=bytes(path.absolute()),
+            notices=[*job.notices, f"The weights are from {path}{rest}."],
+        )
     else:
-        state = architecture_of(spec).initial_state(seed)
-    if request.resume and not checkpoint:
-        why = "has no checkpoint yet" if is_run(request.out) else "is new"
-        notices.insert(0, f"{request.out} {why}, so the run starts from the beginning.")
-    return replace(job, spec=spec, notices=job.notices + notices), StartingPoint(state, checkpoint)
+        state = definition.initial_state(seed)
+    if job.frozen_from:
+        definition.load_frozen(Path(os.fsdecode(job.frozen_from)))
+    frozen = list(definition.frozen())  # the rest of a module is let go
+    job = replace(job, fingerprint=job.fingerprint | definition.fingerprint())
+    return job, StartingPoint(state, progress, lambda: frozen)
+
+
+def resumed(job: Job) -> tuple[Job, Progress | None]:
+    """From its newest whole checkpoint, if it is to resume and has one."""
+    out = job.folder
+    if not job.resume:
+        return job, None
+    if not (paths := checkpoint_paths(out)):
+        why = "has no checkpoint yet" if is_run(out) else "is new"
+        notice = f"{out} {why}, so the run starts from the beginning."
+        return replace(job, notices=[*job.notices, notice]), None
+    path, checkpoint, notices = restore(paths, job.layout, job.identity())
+    optimizers, notice = find_optimizers(out, path, len(job.workers))
+    saved = checkpoint.spec
+    job = replace(
+        job,
+        spec=replace(
+            job.spec, input_scaling=saved.input_scaling, target_scaling=saved.target_scaling
+        ),
+        frozen_from=bytes(path.absolute()),
+        optimizers_from=[bytes(each.absolute()) for each in optimizers],
+        notices=[*job.notices, *notices, notice],
+    )
+    return job, checkpoint.progress
+
+
+def _with_scalings(spec: ModelSpec, source: ModelSpec) -> ModelSpec:
+    if (
+        source.schema.shape == spec.schema.shape
+        and source.input_scaling.per_sequence == spec.input_scaling.per_sequence
+    ):
+        spec = replace(spec, input_scaling=source.input_scaling)
+    if spec.has_outputs_of(source):
+        spec = replace(spec, target_scaling=source.target_scaling)
+    return spec
 
 
 def _prepare(request: Request, config: Config, nodes: Nodes, datasets: ExitStack) -> Job:
@@ -97,48 +137,60 @@ def _prepare(request: Request, config: Config, nodes: Nodes, datasets: ExitStack
     elif config.validation.fraction and "valid" not in scored:
         train, scored["valid"] = hold_out(train, config.validation.fraction, config.train.seed)
 
-    _check_exchanges(config)
-    if config.train.tensorboard:
-        import_extra("tensorboardX", "tensorboard")
     if config.validation.patience and "valid" not in scored:
         raise SettingError("validation.patience", "needs --valid or validation.fraction.")
-    workers, tester, teams = assign_roles(config, nodes, has_scoring=bool(scored))
-    elastic_strength(config.easgd, len(workers))
-    spec = _spec(config, train)
-    architecture, steps = architecture_of(spec), 1
-    config = _resolved(config, spec, architecture)
+    roles = checked_roles(config, nodes, has_scoring=bool(scored))
+    definition = definition_of(spec_of(config, train))
+    config = _with_metric(definition.resolved(with_batcher(config, schema)), definition)
     notices: list[str] = []
     if schema.task == "transcribe":
-        train, notices = _without_short(train, scored, architecture, config)
-    if schema.kind == "utterances":
-        steps = round(train.lengths.mean())
+        train, notices = _without_short(train, scored, definition, config)
+    steps = round(train.lengths.mean()) if schema.kind == "utterances" else 1
+    _, needs_all_outputs = definition.own_metrics()
+    longest = max(map(len, scored.values()), default=1)
     return Job(
         config=config,
-        spec=replace(spec, layers=config.layers, input_scaling=fit_inputs(train, config.data)),
-        layout=architecture.layout,
-        model_table=architecture.describe(),
-        flops_per_sample=architecture.chain.training_flops(steps, with_dx=False),
+        spec=replace(definition.spec, input_scaling=fit_inputs(train, config.data)),
+        layout=definition.layout,
+        model_table=definition.describe(),
+        flops_per_sample=definition.training_flops(steps),
         train=Part.of(train),
         scored={split: Part.of(dataset) for split, dataset in scored.items()},
         row_bytes=train.store.row_bytes,
-        workers=workers,
-        tester=tester,
-        teams=teams,
+        **roles._asdict(),
         notices=notices,
+        out=bytes(request.out),
+        resume=request.resume,
+        piece=longest if needs_all_outputs else ITEMS_PER_PIECE[schema.kind],
+        # The frozen parameters' values are known only once the starting point is.
+        fingerprint={
+            k: v if isinstance(v, str) else None for k, v in definition.fingerprint().items()
+        },
     )
 
 
-def _check_exchanges(config: Config) -> None:
+def checked_roles(config: Config, nodes: Nodes, has_scoring: bool) -> Roles:
+    """Refuses exchanges that cannot work on these ranks."""
     easgd = config.easgd
     if easgd.mode == "sync" and easgd.wire != "float32":
         raise SettingError("easgd.wire", 'must be "float32" in synchronous rounds.')
     if easgd.mode == "hierarchical" and config.train.repeatable:
         raise SettingError("train.repeatable", 'needs an easgd.mode of "async" or "sync".')
+    if config.train.tensorboard:
+        import_extra("tensorboardX", "tensorboard")
+    roles = assign_roles(config, nodes, has_scoring)
+    elastic_strength(easgd, len(roles.workers))
+    return roles
 
 
-def _spec(config: Config, train: Dataset) -> ModelSpec:
+def spec_of(config: Config, train: Dataset) -> ModelSpec:
     """All but the inputs' scaling, which is slow to fit, and so waits until the rest is checked."""
-    schema = train.schema
+    schema, model = train.schema, config.model
+    if model.name and config.layers:
+        raise SettingError("model.name", "takes the place of [[layers]]. Remove one or the other.")
+    if model.options and not model.name:
+        raise SettingError("model.options", "needs model.name.")
+    module = ModuleSpec(model.name, model.options or {}, config.train.seed) if model.name else None
     if schema.task == "transcribe":
         schema = changed(schema, classes=alphabet(train.sequences))
     return ModelSpec(
@@ -150,35 +202,27 @@ def _spec(config: Config, train: Dataset) -> ModelSpec:
         window=min(config.batch.length, int(train.lengths.max(initial=1))),
         beam=config.decode.beam,
         longest_text=max((len(each.text or "") for each in train.sequences), default=0),
+        module=module,
     )
 
 
-def _resolved(config: Config, spec: ModelSpec, architecture: Architecture) -> Config:
-    """The config with what depends on the data checked and filled in."""
-    batcher = choose_batcher(config.batch.batcher, spec.schema.kind)
-    check_augmentation(config.augment, spec.schema)
-    if architecture.needs_numpy and config.train.device == "cuda":
-        raise SettingError("train.device", 'is "cuda", but a layer of yours needs NumPy arrays.')
-    return changed(
-        config,
-        train=changed(config.train, device="cpu") if architecture.needs_numpy else config.train,
-        batch=changed(config.batch, batcher=batcher),
-        validation=changed(config.validation, metric=_metric(config, spec.task())),
-        layers=architecture.tables(),
-    )
+def with_batcher(config: Config, schema: Schema) -> Config:
+    batcher = choose_batcher(config.batch.batcher, schema.kind)
+    check_augmentation(config.augment, schema)
+    return changed(config, batch=changed(config.batch, batcher=batcher))
 
 
 def _without_short(
-    train: Dataset, scored: dict[Split, Dataset], architecture: Architecture, config: Config
+    train: Dataset, scored: dict[Split, Dataset], definition: Definition, config: Config
 ) -> tuple[Dataset, list[str]]:
     """An utterance with fewer output frames than its text needs would have an infinite loss."""
 
     def short_ones(dataset: Dataset) -> dict[int, str]:
-        frames = architecture.chain.output_steps(dataset.lengths)
+        needed = np.array([frames_needed(each.text or "") for each in dataset.sequences])
+        frames = definition.output_steps(dataset.lengths, needed)
         return {
-            item: f"{each.name} (needs {needed}, has {frames[item]})"
-            for item, each in enumerate(dataset.sequences)
-            if (needed := frames_needed(each.text or "")) > frames[item]
+            item: f"{dataset.sequences[item].name} (needs {needed[item]}, has {frames[item]})"
+            for item in np.flatnonzero(needed > frames).tolist()
         }
 
     notices = [
@@ -199,13 +243,14 @@ def _without_short(
     return train.select(np.setdiff1d(np.arange(len(train)), list(short))), notices
 
 
-def _metric(config: Config, task: Task) -> str:
-    metric = config.validation.metric or next(iter(task.criteria))
-    if metric not in task.criteria:
+def _with_metric(config: Config, definition: Definition) -> Config:
+    known = [*definition.spec.task().criteria, *definition.own_metrics()[0]]
+    metric = config.validation.metric or known[0]
+    if metric not in known:
         raise SettingError(
-            "validation.metric", f"is {metric!r}, but this dataset has: {some(task.criteria)}."
+            "validation.metric", f"is {metric!r}, but this dataset has: {some(known)}."
         )
-    return metric
+    return changed(config, validation=changed(config.validation, metric=metric))
 
 
 def assign_roles(config: Config, nodes: Nodes, has_scoring: bool) -> Roles:

@@ -1,17 +1,17 @@
 """A run in one process: the server and one worker, with no MPI."""
 
 import math
+from collections.abc import Iterator
 from contextlib import ExitStack
-from typing import Any
 
 from hpcdl.backends.base import HostArray
+from hpcdl.checkpoint.model import NamedArrays
 from hpcdl.checkpoint.run_dir import claim_folder
-from hpcdl.easgd.messages import Failed, Gathered, Incoming, Lease, Order, Score, replies_in
+from hpcdl.easgd.messages import Gathered, Incoming, Lease, Order, Score, replies_in
 from hpcdl.easgd.worker import Worker
 from hpcdl.training.devices import allowed_cores, place_worker
-from hpcdl.training.job import JobLearner, LearnerFactory, Request
+from hpcdl.training.job import JobLearner, Program, RankRun, Turn
 from hpcdl.training.server_loop import new_server, serve
-from hpcdl.training.setup import prepare, starting_point
 
 
 class _LocalTransport:
@@ -20,11 +20,11 @@ class _LocalTransport:
 
     def send(self, rank: int, order: Order, payload: HostArray | None) -> None:
         self._order, self._was_broadcast = order, False
-        # Work is left for `wait`, so that reports are not held up.
+        # Work is left for `turns`, so that reports are not held up.
         is_work = isinstance(order, Lease | Score)
         self._answer = None if is_work else self._worker.handle(order, payload)
 
-    def private_state(self) -> dict[str, HostArray]:
+    def private_state(self) -> NamedArrays:
         return self._learner.private_state()
 
     def broadcast(self, order: Order, payload: HostArray) -> None:
@@ -34,8 +34,13 @@ class _LocalTransport:
     def tick(self) -> None:
         pass
 
+    def turns(self) -> Iterator[Turn]:
+        if not self._answer:
+            if lease := self._worker.receive(self._order, None):
+                yield Turn(self._worker, lease)
+            self._answer = self._worker.answer()
+
     def wait(self, seconds: float, turn: int | None) -> bool:
-        self._answer = self._answer or self._worker.handle(self._order)
         return True
 
     def receive(self) -> tuple[Incoming, HostArray | None]:
@@ -44,16 +49,15 @@ class _LocalTransport:
         return Gathered(replies_in(reply)) if self._was_broadcast else reply, payload
 
 
-def run_alone(
-    request: Request, new_learner: LearnerFactory, quiet: bool
-) -> dict[str, Any] | Failed:
-    job, start = starting_point(request, prepare(request, ranks=1))
+def run_alone(program: Program, quiet: bool) -> RankRun:
+    job, start = program.start([[0]])
+    server, frozen = new_server(job, start), start.frozen
+    del start  # its state may be large
+    server.membership.silent_seconds = math.inf  # however slow, this worker is there
     with ExitStack() as cleanup:
         cores = {1: allowed_cores()}
-        worker, learner, placement = place_worker(job, new_learner, 1, cores, cleanup)
-        if start.checkpoint and start.checkpoint.private_state:
-            learner.restore_private_state(start.checkpoint.private_state)
-        cleanup.enter_context(claim_folder(request.out, job.config, request.resume))
-        server = new_server(job, start)
-        server.membership.silent_seconds = math.inf  # however slow, this worker is there
-        return serve(server, job, _LocalTransport(worker, learner), [placement], request.out, quiet)
+        worker, learner, placement = place_worker(job, program.new_learner, 1, cores, cleanup)
+        cleanup.enter_context(claim_folder(job.folder, job.config_text(), job.resume))
+        program.has_begun(job)
+        transport = _LocalTransport(worker, learner)
+        return (yield from serve(server, job, frozen, transport, [placement], quiet))

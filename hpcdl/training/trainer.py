@@ -13,21 +13,22 @@ from functools import partial
 from itertools import accumulate, cycle
 
 import numpy as np
-from msgspec.structs import replace as changed
 
-from hpcdl.backends import choose_precision
+from hpcdl.backends import choose_precision, open_backend
 from hpcdl.backends.base import Array, Backend, HostArray, Pick
-from hpcdl.checkpoint.model import ModelSpec
+from hpcdl.checkpoint.model import ModelSpec, NamedArrays
 from hpcdl.config import OptimizerSettings, Precision
-from hpcdl.data.batchers import BATCHERS, Batch, Picks
+from hpcdl.data.batchers import Batch, Picks
 from hpcdl.data.scaling import Scaling
-from hpcdl.easgd.messages import Examples, Lease, Split
-from hpcdl.easgd.worker import Step
+from hpcdl.easgd.messages import Lease, Split
+from hpcdl.easgd.replica import ArrayReplica
+from hpcdl.easgd.worker import Step, Tally
 from hpcdl.nn.layers.base import Capacity
 from hpcdl.nn.network import Network
-from hpcdl.nn.optimizer import Optimizer, rate_factor
-from hpcdl.training.evaluator import EVALUATORS
-from hpcdl.training.job import Job
+from hpcdl.nn.optimizer import Optimizer
+from hpcdl.training.evaluator import Evaluator
+from hpcdl.training.inference import NativeInference
+from hpcdl.training.job import Hardware, Job, Seat
 from hpcdl.training.native import architecture_of
 
 ALIGNMENT = 64  # bytes
@@ -37,39 +38,40 @@ UPLOADS_IN_FLIGHT = 4  # how far the host may run ahead of a GPU
 class NativeLearner:
     """All memory is taken here, so that a job too large for its device fails at the start."""
 
-    def __init__(self, job: Job, ops: Backend, trains: bool, cleanup: ExitStack) -> None:
-        self.ops = ops
-        config, scaled = job.config, job.scaled_settings()
+    def __init__(self, job: Job, seat: Seat, cleanup: ExitStack) -> None:
+        config, spec, self._layout = job.config, job.spec, job.layout
+        self.ops = ops = open_backend(config.train.device, seat.number)
+        cleanup.callback(ops.close)
+        if config.train.tf32:
+            ops.allow_tf32()
+        self.hardware = Hardware(ops.device, ops.description, ops.hardware_id, seat.threads)
+        self.notices, self._rate = ops.notices, job.learning_rates()
         # Scores are always computed in float32, so that they do not depend on the hardware.
-        self.precision = choose_precision(config.train.precision if trains else "float32", ops)
-        self._lr, self._schedule = scaled.lr, changed(config.schedule, warmup=scaled.warmup)
-        spec, schema = job.spec, job.spec.schema
-        self._layout, self.parameter_size = job.layout, job.layout.parameter_size
-        self._scored = {s: cleanup.enter_context(p.open(schema)) for s, p in job.scored.items()}
+        precision = choose_precision(config.train.precision if seat.trains else "float32", ops)
+        self.precision: str = precision
+        self._scored = job.open_scored(cleanup)
         if self._scored:
             longest = max(int(part.lengths.max(initial=1)) for part in job.scored.values())
-            self._evaluator = EVALUATORS[schema.kind](spec, ops, longest)
-            self.state = self._evaluator.network.state
-        if trains:
-            plan, dataset = job.plan(), cleanup.enter_context(job.train.open(schema))
-            batcher = BATCHERS[config.batch.batcher]
-            self._batcher = batcher(
-                dataset, plan, spec.input_scaling, config.augment, gathers=False
-            )
-            cleanup.callback(self._batcher.close)
-            steps = min(scaled.longest_tau, plan.longest_span)
+            self._inference = NativeInference(spec, ops, longest)
+            self._evaluator = Evaluator(spec, self._inference)
+            self.state = self._inference.network.state
+        if seat.trains:
+            plan, self._batcher = job.plan(), job.open_batcher(cleanup, gathers=False)
+            steps = min(job.scaled_settings().longest_tau, plan.longest_span)
             capacity = Capacity(plan.lanes, plan.steps)
-            self._trainer = Trainer(spec, config.optimizer, ops, capacity, steps, self.precision)
+            self._trainer = Trainer(spec, config.optimizer, ops, capacity, steps, precision)
             self.state = self._trainer.network.state
+
+    def replica(self, outbox: HostArray) -> ArrayReplica:
+        self._replica = ArrayReplica(self.ops, self.state, self._layout.parameter_size)
+        return self._replica
 
     def train(self, lease: Lease, between_steps: Callable[[], bool]) -> Iterable[Step]:
         sizes, rates, waits = [], [], []
         for done, index in enumerate(range(lease.start, lease.stop)):
             if between_steps() or not done:
                 self._trainer.network.round_parameters()
-            # Taken in mid-batch, so that neither the first rate nor the last is 0.
-            progress = lease.progress + (done + 0.5) * lease.progress_per_batch
-            rates.append(self._lr * rate_factor(self._schedule, progress))
+            rates.append(self._rate(lease.progress_at(index)))
             asked = time.perf_counter()
             batch = self._batcher.batch(lease.epoch, index)
             waits.append(time.perf_counter() - asked)
@@ -85,10 +87,9 @@ class NativeLearner:
 
         return steps()
 
-    def private_state(self) -> dict[str, HostArray]:
-        counters = np.array([self._trainer.optimizer.steps, *self._batcher.last_served])
-        arrays = {k: self.ops.mirror(v).read().copy() for k, v in self._private_arrays().items()}
-        return {"counters": counters, **arrays}
+    def private_state(self) -> NamedArrays:
+        yield "counters", np.array([self._trainer.optimizer.steps, *self._batcher.last_served])
+        yield from ((k, self.ops.mirror(v).read()) for k, v in self._private_arrays().items())
 
     def restore_private_state(self, state: dict[str, HostArray]) -> None:
         self._trainer.optimizer.steps, epoch, batch = state["counters"].tolist()
@@ -98,15 +99,16 @@ class NativeLearner:
 
     def _private_arrays(self) -> dict[str, Array]:
         arrays = {f"carried/{i}": each for i, each in enumerate(self._trainer.network.carried)}
-        names = [name for name, (at, _) in self._layout.tensors.items() if at < self.parameter_size]
+        split = self._layout.parameter_size
+        names = [name for name, (at, _) in self._layout.tensors.items() if at < split]
         for index, moment in enumerate(self._trainer.optimizer.moments):
             arrays |= {f"moment{index}/{name}": self._layout.view(moment, name) for name in names}
         return arrays
 
-    def load_snapshot(self, state: Array) -> None:
-        self.ops.copy(self._evaluator.network.state, state)
+    def load_snapshot(self, state: HostArray) -> None:
+        self.ops.copy(self._inference.network.state, self._replica.on_device(state))
 
-    def score(self, split: Split, start: int, stop: int) -> tuple[HostArray, Examples]:
+    def score(self, split: Split, start: int, stop: int) -> Tally:
         return self._evaluator.score(self._scored[split], start, stop)
 
 

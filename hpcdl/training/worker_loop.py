@@ -2,15 +2,17 @@
 
 import sys
 import time
+from collections.abc import Iterator
 from contextlib import ExitStack, closing
 
+from hpcdl.checkpoint.optimizers import save_optimizer
 from hpcdl.easgd.messages import Failed
 from hpcdl.errors import HpcdlError
 from hpcdl.mpi.tree import Tree
 from hpcdl.mpi.waiting import Unreachable
 from hpcdl.mpi.world import World
 from hpcdl.training.devices import allowed_cores, limit_threads, place_leader, place_worker
-from hpcdl.training.job import Job, LearnerFactory
+from hpcdl.training.job import Job, JobLearner, LearnerFactory, Outcome, RankRun, Turn
 from hpcdl.transport.serialization import pack, unpack
 from hpcdl.transport.server import Crashed
 from hpcdl.transport.worker import LeaderClient, WorkerClient
@@ -18,37 +20,57 @@ from hpcdl.transport.worker import LeaderClient, WorkerClient
 CRASH_SECONDS = 4  # that a crashed worker gives the server to record the failure and end the job
 
 
-def run_worker(world: World, new_learner: LearnerFactory, cleanup: ExitStack) -> Failed | None:
-    """Returns the run's failure, if there was one."""
+def run_worker(world: World, new_learner: LearnerFactory, cleanup: ExitStack) -> RankRun:
     base = world.share()
     everyone = world.tree(base or 2)
     if not base:
-        return _refusal(everyone)
+        return Outcome(_refusal(everyone))
     job: Job = unpack(everyone.relay(), Job)
     try:
-        client, report = _open(world, job, workers_tree(world, job, everyone), new_learner, cleanup)
+        tree = workers_tree(world, job, everyone)
+        client, learner, report = _open(world, job, tree, new_learner, cleanup)
     except HpcdlError as error:
         report = pack(Failed(world.rank, f"{world.name}: {error}", error.exit_status))
     everyone.gather(report, None)
     if refusal := _refusal(everyone):
-        return refusal
+        return Outcome(refusal)
 
     world.watchdog.silent_seconds = job.config.faults.silent_seconds
     try:
+        yield None
         if isinstance(client, LeaderClient):
             client.run()
         else:
-            with closing(client):
-                for lease in client:
-                    client.worker.train(lease)
+            assert learner
+            yield from _turns(client, learner, job, world.rank)
     except Unreachable as error:
         raise Unreachable(f"{world.name} leaves, as {error}.") from error
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         print(world.crash_report(), file=sys.stderr, flush=True)
         world.link(0).send(pack(Crashed(f"{world.name} crashed with {error!r:.500}")))
         time.sleep(CRASH_SECONDS)
         world.abort()
-    return client.failure
+    return Outcome(client.stop.failure, client.stop.summary, client.inbox)
+
+
+def _turns(client: WorkerClient, learner: JobLearner, job: Job, rank: int) -> Iterator[Turn]:
+    def save() -> None:
+        try:
+            place = job.workers.index(rank), len(job.workers)
+            save_optimizer(learner.private_state(), job.folder, *place)
+        except HpcdlError as error:
+            learner.notices.append(f"the optimiser's state was not saved: {error}.")
+
+    checkpoints = 0
+    with closing(client):
+        for lease in client:
+            if lease.checkpoints > checkpoints:
+                checkpoints = lease.checkpoints
+                save()
+            yield Turn(client.worker, lease)
+    if client.stop.saves and rank in job.workers:
+        save()
+    client.acknowledge()  # only now, as a launcher may kill all ranks once rank 0 has ended
 
 
 def workers_tree(world: World, job: Job, everyone: Tree) -> Tree | None:
@@ -58,18 +80,19 @@ def workers_tree(world: World, job: Job, everyone: Tree) -> Tree | None:
 
 def _open(
     world: World, job: Job, tree: Tree | None, new_learner: LearnerFactory, cleanup: ExitStack
-) -> tuple[WorkerClient | LeaderClient, bytes]:
-    """This rank's client, and its report to rank 0. Like the server, a leader takes no device."""
+) -> tuple[WorkerClient | LeaderClient, JobLearner | None, bytes]:
+    """This rank's client and learner, and its report. Like the server, a leader takes no device."""
     rank, hub = world.rank, job.hub_of(world.rank)
     world.open_mailboxes(None if rank == job.tester else hub, job.layout.size)
     neighbours = world.on_this_node({} if rank in job.teams else {rank: allowed_cores()})
     mailbox = world.link(hub).mailbox
     if rank in job.teams:
         cleanup.enter_context(limit_threads(1))
-        return LeaderClient(world, tree, place_leader(job, rank, mailbox)), b""
+        return LeaderClient(world, tree, place_leader(job, rank, mailbox)), None, b""
     cores = {rank: cores for each in neighbours for rank, cores in each.items()}
-    worker, _, placement = place_worker(job, new_learner, rank, cores, cleanup, mailbox)
-    return WorkerClient(world, tree, worker, hub, job.config.train.repeatable), pack(placement)
+    worker, learner, placement = place_worker(job, new_learner, rank, cores, cleanup, mailbox)
+    client = WorkerClient(world, tree, worker, hub, job.config.train.repeatable)
+    return client, learner, pack(placement)
 
 
 def _refusal(everyone: Tree) -> Failed | None:

@@ -1,14 +1,13 @@
 """The server's end: it sends orders to workers and leaders, and takes their replies in turn."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from hpcdl.backends import host_backend
 from hpcdl.backends.base import HostArray
 from hpcdl.easgd.membership import TREE
 from hpcdl.easgd.messages import (
-    Failed,
     Gathered,
     Gone,
     Incoming,
@@ -16,13 +15,16 @@ from hpcdl.easgd.messages import (
     Order,
     Relayed,
     Reply,
+    Snapshot,
     Stop,
 )
 from hpcdl.errors import HpcdlError
 from hpcdl.mpi.link import TransportError, next_caller
+from hpcdl.mpi.mailbox import unmap
 from hpcdl.mpi.tree import Tree
 from hpcdl.mpi.waiting import Stopwatch, Unreachable, nap
 from hpcdl.mpi.world import World
+from hpcdl.state import StateLayout
 from hpcdl.transport.serialization import pack, unpack, unpack_all
 
 
@@ -31,10 +33,10 @@ class Crashed(Message, frozen=True):
 
 
 class MpiTransport:
-    def __init__(self, world: World, tree: Tree | None, floats: int) -> None:
+    def __init__(self, world: World, tree: Tree | None, layout: StateLayout) -> None:
         assert tree
-        self._world, self._tree = world, tree
-        self._inbox: HostArray = host_backend().zeros((floats,))
+        self._world, self._tree, self._is_large = world, tree, layout.is_large
+        self._inbox: HostArray = host_backend().zeros((layout.size,))
         self._gathering: Stopwatch | None = None
         self._caller, self._last_order = TREE, time.monotonic()
         self._unreported: list[Gone] = []
@@ -42,9 +44,12 @@ class MpiTransport:
         self.dead: set[int] = set()
 
     def send(self, rank: int, order: Order, payload: HostArray | None) -> None:
+        link = self._world.link(rank)
         if rank not in self._cut_off:
             with self._noting_deaths(), self._noting_stall(rank):
-                self._world.link(rank).send(pack(order), payload)
+                link.send(pack(order), payload)
+        if self._is_large and link.mailbox is not None:
+            unmap(link.mailbox)
         self._last_order = time.monotonic()
 
     def broadcast(self, order: Order, payload: HostArray) -> None:
@@ -53,8 +58,11 @@ class MpiTransport:
             self._tree.broadcast(pack(order), payload)
         self._last_order = time.monotonic()
 
-    def private_state(self) -> dict[str, HostArray]:
-        return {}
+    def private_state(self) -> tuple[()]:
+        return ()
+
+    def turns(self) -> tuple[()]:
+        return ()
 
     def wait(self, seconds: float, turn: int | None) -> bool:
         deadline = time.monotonic() + seconds
@@ -82,10 +90,18 @@ class MpiTransport:
             if self._gathering and (child := self._tree.awaited_child()):
                 self._world.watchdog(self._gathering.total(), child)
 
-    def dismiss(self, ranks: set[int], failure: Failed | None) -> bool:
+    def hand_out(self, state: HostArray) -> None:
+        """Leaves it in the inbox of each rank in the tree. All must be idle."""
+        self.broadcast(Snapshot(broadcast=True), state)
+        while not self.wait(0.1, TREE):
+            self.tick()
+        if isinstance(answer := self.receive()[0], Gone):
+            raise Unreachable(f"rank {answer.rank} {answer.how} after the run had finished")
+
+    def dismiss(self, ranks: set[int], stop: Stop, payloads: Mapping[int, HostArray]) -> bool:
         """False if one did not answer."""
         for rank in sorted(ranks):
-            self.send(rank, Stop(failure), None)
+            self.send(rank, stop, payloads.get(rank))
         for rank in sorted(ranks - self._cut_off):
             with self._noting_deaths(), self._noting_stall(rank):
                 self._world.link(rank).receive_header()

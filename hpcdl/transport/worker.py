@@ -11,7 +11,7 @@ import numpy as np
 from hpcdl.backends.base import HostArray
 from hpcdl.easgd.actions import Answer, Send
 from hpcdl.easgd.leader import Leader
-from hpcdl.easgd.messages import Failed, Lease, Order, Pull, Reply, Start, Stop
+from hpcdl.easgd.messages import Lease, Order, Pull, Reply, Start, Stop
 from hpcdl.easgd.worker import Worker
 from hpcdl.mpi.link import Link, TransportError, next_caller
 from hpcdl.mpi.tree import Tree
@@ -26,11 +26,12 @@ class _Client:
     def __init__(self, world: World, tree: Tree | None) -> None:
         self._world, self._tree, self._server = world, tree, world.link(0)
         self._dead: set[int] = set()
-        self.failure: Failed | None = None  # the run's, once the server has stopped this rank
+        self.stop = Stop(None)  # the server's, once that has come
 
-    def _stop(self, order: Stop) -> None:
-        self._server.send(b"")
-        self.failure = order.failure
+    def acknowledge(self) -> None:
+        """The server waits for this after its `stop`."""
+        with self._surviving_deaths():
+            self._server.send(b"")
 
     @contextmanager
     def _surviving_deaths(self) -> Iterator[None]:
@@ -51,7 +52,7 @@ class WorkerClient(_Client):
     """Iterating gives each lease to train on. The exchanges, and all else, happen in between.
 
     Leases and pulls come from its hub, which is the server or its leader. Broadcasts come down the
-    tree, and the rest from rank 0.
+    tree, and the rest from rank 0. At the end, `acknowledge`.
     """
 
     def __init__(
@@ -59,6 +60,7 @@ class WorkerClient(_Client):
     ) -> None:
         super().__init__(world, tree)
         self.worker, self._hub = worker, world.link(hub) if hub else self._server
+        self.inbox = worker.inbox
         self._links = list(dict.fromkeys([self._hub, self._server]))
         self._uplink = Uplink(self._hub, worker.inbox, world.allows_threads)
         if not repeatable:
@@ -71,7 +73,7 @@ class WorkerClient(_Client):
                 caller = self._next_caller()
                 order, payload = self._receive(caller)
                 if isinstance(order, Stop):
-                    self._stop(order)
+                    self.stop = order
                     return
                 if lease := self.worker.receive(order, payload):
                     yield lease
@@ -203,7 +205,7 @@ class LeaderClient(_Client):
 
     def __init__(self, world: World, tree: Tree | None, leader: Leader) -> None:
         super().__init__(world, tree)
-        self._leader, self._inbox = leader, np.zeros_like(leader.centre.state)
+        self._leader, self.inbox = leader, np.zeros(leader.centre.state.shape, np.float32)
         self._offered: HostArray | None = None
         self._unperformed: list[Send | Answer] = []
 
@@ -213,13 +215,14 @@ class LeaderClient(_Client):
                 self._perform()
                 tree, caller = self._tree, self._server.wait_until(self._caller)
                 if tree and caller is tree.parent:
-                    self._leader.handle(unpack(tree.relay(self._inbox), Order), self._inbox)
+                    self._leader.handle(unpack(tree.relay(self.inbox), Order), self.inbox)
                     tree.gather(b"", None)
                     continue
-                header, payload = caller.receive(self._inbox)
+                header, payload = caller.receive(self.inbox)
                 message: Order | Reply = unpack(header, Order | Reply)
                 if isinstance(message, Stop):
-                    self._stop(message)
+                    self.stop = message
+                    self.acknowledge()
                     return
                 self._unperformed = self._leader.handle(message, payload)
 

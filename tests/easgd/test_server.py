@@ -194,10 +194,10 @@ def test_a_push_that_is_not_finite_never_touches_the_centre(synchronous, place):
 def recording_commits(ledger, committed):
     plain = ledger.commit
 
-    def commit(rank):
+    def commit(rank, unused):
         lease = ledger.lease_of(rank)
         committed.extend((lease.epoch, each) for each in range(lease.start, lease.stop))
-        plain(rank)
+        plain(rank, unused)
 
     ledger.commit = commit
 
@@ -285,8 +285,8 @@ def test_early_stopping_and_the_best_model_survive_a_restart(messages):
 
 def test_the_centre_moves_only_by_its_outer_optimizer():
     class Doubling:
-        def exchange(self, centre, pushed, payload):
-            centre[...] = 2 * pushed
+        def exchange(self, centre, payload):
+            centre[...] = 2 * payload[:1]
 
         def round(self, centre, moves):
             centre[...] = 3 * moves

@@ -24,7 +24,7 @@ from hpcdl.nn.optimizer import rate_factor
 from hpcdl.recipes import recipe_path
 from hpcdl.tasks.base import real_rows
 from hpcdl.training.devices import limit_threads
-from hpcdl.training.evaluator import HostInputs
+from hpcdl.training.inference import HostInputs
 from hpcdl.training.native import architecture_of
 from hpcdl.training.trainer import Trainer
 from tests.support import ROOT, assert_close, get, put, python, succeeded

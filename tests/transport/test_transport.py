@@ -1,14 +1,10 @@
 """How pushes and pulls travel, and the seams through which other loops and learners use them."""
 
-import json
-import sys
-
 import numpy as np
 import pytest
 
-from hpcdl.mpi.launcher import mpiexec_command
 from hpcdl.training.native import load_model
-from tests.support import ROOT, python, run, succeeded, summary, train
+from tests.support import succeeded, summary, train
 from tests.training.test_launch import HIERARCHICAL, NO_MAILBOXES, SYNC, on_batch
 
 pytestmark = pytest.mark.mpi
@@ -20,9 +16,9 @@ def test_an_exchange_happens_while_its_worker_trains(data, tmp_path, route):
     watch = f"""
         from pathlib import Path
         from hpcdl.easgd.ledger import Ledger
-        def commit(ledger, worker, plain=Ledger.commit):
+        def commit(ledger, worker, unused, plain=Ledger.commit):
             Path("{tmp_path}", f"committed{{worker}}").touch()
-            plain(ledger, worker)
+            plain(ledger, worker, unused)
         Ledger.commit = commit
         def hold(count):
             Path("{tmp_path}", f"reached{{rank}}-{{count}}").touch()
@@ -97,36 +93,3 @@ def test_large_payloads_go_in_chunks(data, tmp_path):
     succeeded(train(data, tmp_path / "whole", SYNC, ranks=3))
     states = [load_model(tmp_path / name / "final.h5").state for name in ("chunked", "whole")]
     np.testing.assert_array_equal(*states)
-
-
-def test_a_loop_of_ones_own_can_drive_the_client():
-    command = [sys.executable, "-m", "mpi4py", ROOT / "tests/transport/own_loop.py"]
-    result = json.loads(succeeded(run([*mpiexec_command(3), *command])))
-    assert (result["samples"], result["exchanges"]) == (60 * 64, 60 * 4)
-    np.testing.assert_allclose(result["weight"], [[1, -2, 3]], atol=0.01)
-
-
-def test_a_run_takes_its_learner_from_a_factory(data, tmp_path):
-    code = """
-        import sys
-        from pathlib import Path
-        from hpcdl.easgd.worker import Step
-        from hpcdl.training import api
-        from hpcdl.training.job import Request
-
-        class Constant:
-            precision = "float32"
-            def __init__(self, job, ops, trains, cleanup):
-                self.ops, self.parameter_size = ops, job.layout.parameter_size
-                self.state = ops.zeros((job.layout.size,))
-            def train(self, lease, between_steps):
-                self.state[...] = 7
-                return [Step(1, 0.0, 0.0)] * (lease.stop - lease.start)
-
-        data, out = map(Path, sys.argv[1:])
-        api.run(Request(data / "small.toml", data / "train", out, None, None, {}), True, Constant)
-    """
-    succeeded(python(code, data, tmp_path, ranks=3))
-    assert summary(tmp_path)["samples"] == 3 * 32  # one for each batch
-    model = load_model(tmp_path / "final.h5")
-    np.testing.assert_allclose(model.layout.view(model.state, "0.weight"), 7, atol=1e-4)

@@ -1,6 +1,7 @@
 """A model as an ONNX file, from inputs as they were imported to scores or targets."""
 
 from importlib.metadata import version
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -16,9 +17,22 @@ MOST_BYTES = 2_000_000_000  # a protobuf message holds 2 GiB
 
 def onnx_file(model: Model, padded: bool = False) -> bytes:
     """With `padded`, sequences come with their lengths, and may differ in them."""
-    spec, schema, graph = model.spec, model.spec.schema, LayerGraph()
     if model.state.nbytes > MOST_BYTES:
         raise SettingError("layers", "hold over 2 GB, the limit of ONNX. Use --format npz.")
+    if model.spec.module:
+        from hpcdl.torch.export import onnx_model
+
+        proto = onnx_model(model)
+    else:
+        proto = _of_layers(model, padded)
+    proto.producer_name, proto.producer_version = "hpcdl", version("hpcdl")
+    for key, value in _metadata(model.spec).items():
+        proto.metadata_props.add(key=key, value=value)
+    return bytes(proto.SerializeToString())
+
+
+def _of_layers(model: Model, padded: bool) -> Any:
+    spec, schema, graph = model.spec, model.spec.schema, LayerGraph()
     width, is_sequences = spec.task().outputs, schema.kind != "samples"
     axes: list[int | str] = ["batch", "steps"] if is_sequences else ["batch"]
     inputs = [Port("x", [*axes, *schema.shape])]
@@ -41,12 +55,7 @@ def onnx_file(model: Model, padded: bool = False) -> bytes:
         outputs = {"scores": Port(y, shape), "probabilities": Port(graph.op("Softmax", y), shape)}
     if padded:
         outputs["output_lengths"] = Port(graph.lanes.lengths, ["batch"], np.int64)
-
-    proto = graph.model(inputs, outputs)
-    proto.producer_name, proto.producer_version = "hpcdl", version("hpcdl")
-    for key, value in _metadata(spec).items():
-        proto.metadata_props.add(key=key, value=value)
-    return bytes(proto.SerializeToString())
+    return graph.model(inputs, outputs)
 
 
 def _normalised(graph: LayerGraph, spec: ModelSpec, x: str) -> str:

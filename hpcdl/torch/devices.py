@@ -1,0 +1,73 @@
+"""Which device a rank's module goes on, and reading numbers back without waiting for it."""
+
+import socket
+from collections.abc import Callable, Sequence
+
+import torch
+
+from hpcdl.config import Device
+from hpcdl.errors import UserError
+from hpcdl.mpi.launcher import current_launch, rank_on_node
+from hpcdl.training.job import Hardware
+
+
+def device() -> torch.device:
+    """This rank's own GPU, made the current one, or else the CPU. The server takes none."""
+    launch = current_launch()
+    is_server = launch.rank == 0 and launch.size != 1
+    return choose_device("cpu" if is_server else "auto", rank_on_node())
+
+
+def choose_device(wanted: Device, number: int = 0) -> torch.device:
+    """Resolves the key train.device, for the so-manyth rank of a node."""
+    if wanted != "cpu" and torch.cuda.is_available():
+        torch.cuda.set_device(number % torch.cuda.device_count())
+        return torch.device("cuda", torch.cuda.current_device())
+    if wanted == "cuda":
+        raise UserError(
+            f'the device is "cuda", but PyTorch {torch.__version__} finds no GPU on '
+            f"{socket.gethostname()}."
+        )
+    return torch.device("cpu")
+
+
+def hardware_of(where: torch.device) -> Hardware:
+    software, threads = f"PyTorch {torch.__version__}", torch.get_num_threads()
+    if where.type == "cpu":
+        return Hardware("cpu", software, "", threads)
+    card = torch.cuda.get_device_properties(where)
+    # Before PyTorch 2.5 a card has no name of its own, and sharing goes unreported.
+    return Hardware("cuda", f"{card.name}, {software}", str(getattr(card, "uuid", "")), threads)
+
+
+def generator_of(where: torch.device) -> torch.Generator:
+    """The one that dropout draws on."""
+    if where.type == "cpu":
+        return torch.default_generator
+    generator: torch.Generator = torch.cuda.default_generators[where.index]
+    return generator
+
+
+def scalar(value: torch.Tensor | float) -> torch.Tensor | float:
+    """For `read_later`. It holds no graph, and later changes to `value` do not reach it."""
+    if not isinstance(value, torch.Tensor):
+        return float(value)
+    mean = value.detach().float().mean()
+    return mean if mean.is_cuda else mean.item()
+
+
+def read_later(values: Sequence[torch.Tensor | float]) -> Callable[[], list[float]]:
+    """Queues one copy of those that are on a GPU. The function waits for it."""
+    on_gpu = [each for each in values if isinstance(each, torch.Tensor)]
+    if not on_gpu:
+        return lambda: [*map(float, values)]
+    where = on_gpu[0].device
+    host = torch.stack([each.to(where) for each in on_gpu]).to("cpu", non_blocking=True)
+    copied = torch.cuda.current_stream(where).record_event()
+
+    def read() -> list[float]:
+        copied.synchronize()
+        numbers = iter(host.tolist())
+        return [next(numbers) if isinstance(each, torch.Tensor) else each for each in values]
+
+    return read

@@ -1,0 +1,61 @@
+"""What a worker does with a module, whoever's loop trains it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from torch.optim import Optimizer
+
+from hpcdl.backends.base import HostArray
+from hpcdl.checkpoint.fingerprint import Fingerprint, first_difference
+from hpcdl.checkpoint.model import NamedArrays
+from hpcdl.errors import UserError
+from hpcdl.torch.devices import hardware_of
+from hpcdl.torch.optimizer_state import OptimizerState, from_arrays, to_arrays
+from hpcdl.torch.replica import ModuleReplica, replica_of
+from hpcdl.torch.tensors import ModuleTensors
+from hpcdl.training.job import Job
+
+
+class ModuleLearner(ABC):
+    def __init__(
+        self, tensors: ModuleTensors, optimizers: Sequence[Optimizer], cleanup: ExitStack
+    ) -> None:
+        self._tensors, self._cleanup = tensors, cleanup
+        self._optimizers = OptimizerState(optimizers, tensors)
+        self.hardware = hardware_of(tensors.device)
+        self.notices: list[str] = []
+
+    def replica(self, outbox: HostArray) -> ModuleReplica:
+        self._replica = replica_of(self._tensors, outbox, self._cleanup)
+        return self._replica
+
+    def load_snapshot(self, state: HostArray) -> None:
+        self._replica.hold(state)
+
+    def private_state(self) -> NamedArrays:
+        try:
+            yield from to_arrays({"optimizers": self._optimizers.tree(), **self._more_state()})
+        except UserError as error:  # the centre must be saved all the same
+            self.notices.append(f"{error}, which cannot be saved. It will start afresh.")
+
+    def restore_private_state(self, state: dict[str, HostArray]) -> None:
+        tree = from_arrays(state)
+        self._optimizers.restore(tree["optimizers"])
+        self._restore_more(tree)
+
+    @abstractmethod
+    def _more_state(self) -> dict[str, Any]:
+        """What else one process needs to resume bit for bit."""
+
+    @abstractmethod
+    def _restore_more(self, tree: dict[str, Any]) -> None: ...
+
+
+def check_same(fingerprint: Fingerprint, job: Job) -> None:
+    if difference := first_difference(fingerprint, job.fingerprint):
+        raise UserError(
+            f"it has not built what rank 0 has: {difference}. All ranks must build the same model "
+            "and dataset, so seed whatever is random in them, and leave out any split by rank."
+        )

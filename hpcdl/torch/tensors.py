@@ -1,0 +1,250 @@
+"""A module's tensors: which of them are exchanged, and how each lies in the flat state.
+
+The module keeps its own memory, so its types, strides and ties stay as its author made them.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from hpcdl.backends.base import HostArray, Shape
+from hpcdl.checkpoint.fingerprint import Fingerprint
+from hpcdl.checkpoint.model import ModuleSpec, NamedArrays
+from hpcdl.errors import UserError
+from hpcdl.state import StateLayout
+from hpcdl.text import aligned, printable
+
+Views: TypeAlias = Mapping[str, Tensor]  # of a flat state, by name
+
+MOST_ROWS = 20  # in the table of its parts
+
+
+class ModuleTensors:
+    """Parameters that need gradients feel the elastic, and frozen ones are left out.
+
+    Of the buffers in its state dict, those of finite floats are averaged, and the rest copied.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self._places: dict[str, tuple[nn.Module, str]] = {}
+        self._aliases: dict[str, str] = {}
+        self._dtypes: dict[str, str] = {}
+        self.frozen_names: list[str] = []
+        self._released: dict[str, tuple[Shape, Shape]] = {}
+        parameters, statistics, exact, seen = {}, {}, {}, dict[object, str]()
+        for name, owner, attribute in _places(module):
+            tensor = getattr(owner, attribute)
+            _check(name, tensor)
+            self._dtypes[name] = dtype_name(tensor)
+            memory = (tensor.device, tensor.data_ptr()) if tensor.numel() else id(tensor)
+            if (first := seen.setdefault(memory, name)) != name:
+                _check_tie(name, tensor, first, self[first])
+                self._aliases[name] = first
+                continue
+            self._places[name] = owner, attribute
+            if isinstance(tensor, nn.Parameter) and not tensor.requires_grad:
+                self.frozen_names.append(name)
+            elif isinstance(tensor, nn.Parameter):
+                parameters[name] = tuple(_real(tensor).shape)
+            elif _real(tensor).is_floating_point() and tensor.isfinite().all():
+                statistics[name] = tuple(_real(tensor).shape)
+            else:
+                exact[name] = tuple(_real(tensor).shape), dtype_name(_storable(tensor))
+        if not parameters:
+            raise UserError("the model has no parameter that requires a gradient.")
+        self.parameter_names = list(parameters)
+        self.layout = StateLayout.of(parameters, statistics, exact)
+        self._shapes = {name: self[name].shape for name in self._places}
+
+    def __getitem__(self, name: str) -> Tensor:
+        """Looked up anew, since a module may assign another tensor to a buffer."""
+        tensor: Tensor = getattr(*self._places[name])
+        return tensor
+
+    @property
+    def device(self) -> torch.device:
+        """A GPU, if any of the parameters is on one."""
+        devices = [self[name].device for name in self.parameter_names]
+        return next((each for each in devices if each.type == "cuda"), devices[0])
+
+    def spec(self, like: ModuleSpec) -> ModuleSpec:
+        return ModuleSpec(like.name, like.options, like.seed, self._dtypes, self._aliases)
+
+    def views(self, flat: Tensor) -> Views:
+        return {name: self.layout.view(flat, name) for name in self.layout.tensors}
+
+    def parameters(self) -> list[Tensor]:
+        """In the order of `parameter_names`, as real tensors that may be changed in place."""
+        return [_real(self[name].detach()) for name in self.parameter_names]
+
+    def gather(self, views: Views, names: Iterable[str] | None = None) -> None:
+        """Copies the module's tensors into a flat state."""
+        for name in views if names is None else names:
+            tensor, view = self._unchanged(name), views[name]
+            if name in self.layout.exact:
+                bits = _storable(tensor).contiguous().reshape(-1).view(self._bits(name))
+                view.copy_(bits.reshape(view.shape))
+            else:
+                view.copy_(_real(tensor))
+
+    def scatter(self, views: Views, names: Iterable[str] | None = None) -> None:
+        """The opposite of `gather`."""
+        for name in views if names is None else names:
+            tensor, view = _real(self._unchanged(name)), views[name]
+            if name in self.layout.exact:
+                bits = view.to(self._bits(name)).reshape(-1)
+                view = bits.view(getattr(torch, self.layout.exact[name])).reshape(tensor.shape)
+            elif tensor.dtype == torch.float64:  # what has not moved keeps its precision
+                view = view.to(tensor.device)
+                view = torch.where(tensor.float() == view, tensor, view)
+            tensor.copy_(view)
+
+    def state(self) -> HostArray:
+        state = np.zeros(self.layout.size, np.float32)
+        self.gather(self.views(torch.from_numpy(state)))
+        return state
+
+    def load(self, state: HostArray) -> None:
+        for name, (shape, strides) in self._released.items():
+            self[name].data = self[name].new_empty_strided(shape, strides)
+        self._released.clear()
+        self.scatter(self.views(torch.from_numpy(state)))
+
+    def release(self) -> None:
+        """Frees the parameters' memory, until the next `load`."""
+        for name in self.parameter_names:
+            self._released[name] = self[name].shape, self[name].stride()
+            self[name].data = self[name].new_empty(0)
+
+    def frozen(self) -> NamedArrays:
+        return ((name, as_array(self[name])) for name in self.frozen_names)
+
+    def assign(self, arrays: NamedArrays) -> set[str]:
+        """Takes those that have a name and shape of the module's, and returns their names."""
+        taken = set()
+        for stored_name, values in arrays:
+            name = self._aliases.get(stored_name, stored_name)
+            if name in self._places and _real(self[name]).shape == values.shape:
+                _real(self[name].detach()).copy_(torch.from_numpy(values))
+                taken.add(name)
+        return taken
+
+    def fingerprint(self) -> Fingerprint:
+        """The other tensors' values come from rank 0, and so need not agree."""
+        frozen = set(self.frozen_names)
+        facts: Fingerprint = {
+            f"the model's {name}": f"{'frozen ' * (name in frozen)}{list(shape)}"
+            for name, shape in self._shapes.items()
+        }
+        facts |= {f"the model's {name}": f"tied to {to}" for name, to in self._aliases.items()}
+        return facts | {f"the frozen {name}": sums(self[name]) for name in self.frozen_names}
+
+    def describe(self) -> list[str]:
+        """A table of its parts, as deep as fits."""
+        names, frozen = [*self.parameter_names, *self.frozen_names], set(self.frozen_names)
+        parts: dict[str, list[int]] = {}
+        for depth in range(1, max(name.count(".") for name in names) + 2):
+            deeper: dict[str, list[int]] = {}
+            for name in filter({*names}.__contains__, self._places):
+                part = ".".join(name.split(".")[:-1][:depth]) or name
+                deeper.setdefault(part, [0, 0])[name in frozen] += self._shapes[name].numel()
+            if len(deeper) > MOST_ROWS:
+                break
+            parts = deeper
+        counts = [self._shapes[name].numel() for name in names]
+        trained = sum(counts[: len(self.parameter_names)])
+        rows = [*parts.items(), ("total", [trained, sum(counts) - trained])]
+        title = type(getattr(self.module, "_orig_mod", self.module)).__name__
+        cells = [[title, "parameters", "frozen"]]
+        cells += [[printable(part), *(f"{each:,}" for each in pair)] for part, pair in rows]
+        return aligned([row[: 2 + bool(frozen)] for row in cells], left=1)
+
+    def _unchanged(self, name: str) -> Tensor:
+        if (tensor := self[name]) is None or tensor.shape != self._shapes[name]:
+            raise UserError(
+                f"the model's {name} no longer has the shape {list(self._shapes[name])}, and so "
+                "cannot be exchanged. If it is a cache, register it with persistent=False."
+            )
+        return tensor.detach()
+
+    def _bits(self, name: str) -> torch.dtype:
+        return torch.int8 if np.dtype(self.layout.exact[name]).itemsize == 1 else torch.int16
+
+
+def dtype_name(tensor: Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def as_array(tensor: Tensor) -> HostArray:
+    """With no loss, and on the CPU mostly with no copy."""
+    return _storable(tensor.detach().cpu()).numpy()
+
+
+def as_tensor(values: HostArray, dtype: str) -> Tensor:
+    """The opposite of `as_array`."""
+    tensor, kind = torch.from_numpy(values), getattr(torch, dtype)
+    if not isinstance(kind, torch.dtype):
+        raise UserError(f"PyTorch {torch.__version__} has no type {dtype}.")
+    return (torch.view_as_complex(tensor) if kind.is_complex else tensor).to(kind)
+
+
+def sums(tensor: Tensor) -> list[float]:
+    """Two numbers that tell tensors apart, for a fingerprint."""
+    values = _real(tensor.detach()).float()
+    if not (results := torch.stack([values.sum(), values.norm()])).isfinite().all():
+        return sums(values.nan_to_num(0, 0, 0).clamp(-1e9, 1e9))
+    return results.tolist()
+
+
+def _real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+def _storable(tensor: Tensor) -> Tensor:
+    """In a type that NumPy has too."""
+    tensor = _real(tensor)
+    is_narrow = tensor.is_floating_point() and tensor.element_size() < 4
+    return tensor.float() if is_narrow else tensor
+
+
+def _places(module: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
+    """Each tensor of the state dict, under the name that it has without `torch.compile`."""
+    for path, owner in module.named_modules(remove_duplicate=False):
+        parts = [part for part in path.split(".") if part not in ("", "_orig_mod")]
+        kind, title = type(owner).__name__, ".".join(["the model", *parts]).replace(".", "'s ", 1)
+        if "DistributedDataParallel" in kind or "FullySharded" in kind or kind.startswith("FSDP"):
+            raise UserError(f"{title} is a {kind}. hpcdl takes its place: give the plain module.")
+        if type(owner).get_extra_state is not nn.Module.get_extra_state:
+            raise UserError(f"{title} has extra state, which is not exchanged. Make it a buffer.")
+        unsaved = owner._non_persistent_buffers_set
+        for attribute, tensor in (owner._parameters | owner._buffers).items():
+            if tensor is not None and attribute not in unsaved:
+                yield ".".join([*parts, attribute]), owner, attribute
+
+
+def _check(name: str, tensor: Tensor) -> None:
+    is_frozen = isinstance(tensor, nn.Parameter) and not tensor.requires_grad
+    if nn.parameter.is_lazy(tensor):
+        problem = "is lazy, and has no shape yet. Run one batch through the model first"
+    elif tensor.device.type not in ("cpu", "cuda"):
+        problem = f'is on the device "{tensor.device.type}". Put it on a CPU or a CUDA GPU'
+    elif tensor.layout != torch.strided or tensor.is_quantized:
+        problem = "is sparse or quantised. Make it dense, or a buffer with persistent=False"
+    elif type(tensor) not in (Tensor, nn.Parameter) and not is_frozen:
+        problem = f"is a {type(tensor).__name__}, and only plain tensors can be exchanged"
+    else:
+        return
+    raise UserError(f"the model's {name} {problem}.")
+
+
+def _check_tie(name: str, tensor: Tensor, first_name: str, first: Tensor) -> None:
+    one, other = ((t.shape, t.stride(), t.dtype, t.requires_grad) for t in (tensor, first))
+    if one != other:
+        raise UserError(
+            f"the model's {name} shares memory with {first_name}, as another view of it. Tie them "
+            "by assigning one Parameter to both, and take the view in `forward`."
+        )

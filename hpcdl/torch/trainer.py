@@ -1,0 +1,115 @@
+"""Training a registered module in hpcdl's own loop."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hpcdl.backends import host_backend
+from hpcdl.config import OptimizerSettings
+from hpcdl.data.batchers import Batch
+from hpcdl.easgd.messages import Lease, Split
+from hpcdl.easgd.worker import Step, Tally
+from hpcdl.torch.batches import as_tensors
+from hpcdl.torch.devices import choose_device, generator_of, read_later, scalar
+from hpcdl.torch.forward import Forward, ModuleInference
+from hpcdl.torch.learner import ModuleLearner
+from hpcdl.torch.objectives import Loss
+from hpcdl.torch.tensors import ModuleTensors
+from hpcdl.training.evaluator import Evaluator, OwnMetric
+from hpcdl.training.job import Job, Seat
+
+
+class ModuleTrainer(ModuleLearner):
+    def __init__(
+        self,
+        tensors: ModuleTensors,
+        metrics: Sequence[OwnMetric],
+        job: Job,
+        seat: Seat,
+        cleanup: ExitStack,
+    ) -> None:
+        config, spec, module = job.config, job.spec, tensors.module
+        self._device = device = choose_device(config.train.device, seat.number)
+        torch.set_num_threads(seat.threads)
+        if device.type == "cuda":
+            torch.backends.cuda.matmul.allow_tf32 = config.train.tf32
+            torch.backends.cudnn.allow_tf32 = config.train.tf32
+        module.to(device)
+        self._parameters = [each for each in module.parameters() if each.requires_grad]
+        self._optimizer = _new_optimizer(config.optimizer, self._parameters)
+        super().__init__(tensors, [self._optimizer], cleanup)
+        wanted = config.train.precision if seat.trains else "float32"
+        is_narrow = wanted == "bfloat16" or (wanted == "auto" and _has_bfloat16(device))
+        self.precision = "bfloat16" if is_narrow else "float32"
+        self._schema, self._clip = spec.schema, config.optimizer.clip_norm
+        self._forward, self._loss = Forward(module, spec), Loss(config.loss, spec)
+        self._rate, self._generator = job.learning_rates(), generator_of(device)
+        cleanup.callback(self._generator.set_state, self._generator.get_state())
+        self._scored = job.open_scored(cleanup)
+        self._evaluator = Evaluator(spec, ModuleInference(module, spec), metrics)
+        if seat.trains:
+            self._batcher = job.open_batcher(cleanup)
+
+    def train(self, lease: Lease, between_steps: Callable[[], bool]) -> Iterable[Step]:
+        sizes, losses, rates, waits = [], [], [], []
+        for index in range(lease.start, lease.stop):
+            between_steps()
+            rates.append(self._rate(lease.progress_at(index)))
+            asked = time.perf_counter()
+            batch = self._batcher.batch(lease.epoch, index)
+            waits.append(time.perf_counter() - asked)
+            sizes.append(batch.samples)
+            losses.append(scalar(self._step(batch, rates[-1])))
+        if lease.upcoming:
+            self._batcher.prefetch(*lease.upcoming)
+        read = read_later(losses)
+
+        def steps() -> Iterator[Step]:
+            yield from map(Step, sizes, read(), rates, waits)
+
+        return steps()
+
+    def score(self, split: Split, start: int, stop: int) -> Tally:
+        with self._replica.showing():
+            return self._evaluator.score(self._scored[split], start, stop)
+
+    def _step(self, batch: Batch, rate: float) -> Tensor:
+        tensors = as_tensors(batch, self._schema)
+        x = tensors.x.pin_memory() if self._device.type == "cuda" else tensors.x
+        self._generator.manual_seed(batch.key)  # so dropout is the same on any rank
+        with torch.autocast(self._device.type, torch.bfloat16, self.precision == "bfloat16"):
+            outputs, frames = self._forward(x, tensors.lengths, tensors.reset)
+        loss = self._loss(outputs, frames, tensors)
+        self._optimizer.zero_grad()
+        loss.backward()
+        if self._clip:
+            torch.nn.utils.clip_grad_norm_(self._parameters, self._clip)
+        self._optimizer.param_groups[0]["lr"] = rate
+        self._optimizer.step()
+        return loss
+
+    def _more_state(self) -> dict[str, Any]:
+        return {"state": self._forward.state, "last_served": self._batcher.last_served}
+
+    def _restore_more(self, tree: dict[str, Any]) -> None:
+        self._forward.state, self._batcher.last_served = tree["state"], tuple(tree["last_served"])
+
+
+def _new_optimizer(settings: OptimizerSettings, parameters: list[Any]) -> torch.optim.Optimizer:
+    lr, decay = settings.lr, settings.weight_decay
+    if settings.name == "sgd":
+        nesterov = settings.nesterov and settings.momentum > 0
+        return torch.optim.SGD(parameters, lr, settings.momentum, 0, decay, nesterov)
+    kind = torch.optim.AdamW if settings.name == "adamw" else torch.optim.Adam
+    fused = all(each.is_floating_point() for each in parameters)
+    return kind(parameters, lr, settings.betas, settings.epsilon, decay, fused=fused)
+
+
+def _has_bfloat16(device: torch.device) -> bool:
+    if device.type == "cpu":
+        return host_backend().has_bfloat16
+    return torch.cuda.get_device_capability(device) >= (8, 0)
