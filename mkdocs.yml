@@ -14,6 +14,8 @@ nav:
       - data.md
       - recipes.md
       - models.md
+      - pytorch.md
+      - pytorch-models.md
       - training.md
       - gpus.md
       - cluster.md

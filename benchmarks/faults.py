@@ -32,6 +32,21 @@ def starts(run: Path) -> list[float]:
     return [each["from_epoch"] for each in events if each["event"] == "start"]
 
 
+def kill_ranks(job: subprocess.Popen, run: Path, kills: int, victims: range, within: float) -> int:
+    """One after each start, `within` so many seconds. Their pids are in files beside the run."""
+    draw, sent = random.Random(0), 0
+    while sent < kills and job.poll() is None:
+        time.sleep(0.02)
+        if len(starts(run)) > sent:
+            time.sleep(draw.uniform(0, within))
+            with suppress(ProcessLookupError):
+                os.kill(
+                    int(run.with_name(f"pid{draw.choice(victims)}").read_text()), signal.SIGKILL
+                )
+                sent += 1
+    return sent
+
+
 @click.command(help=__doc__)
 @click.option("--data", type=Path, default=FASHION_MNIST, help="The folder of the four IDX files.")
 @click.option("--kills", default=20)
@@ -46,16 +61,8 @@ def main(data: Path, kills: int, ranks: int, victims: str, within: float) -> Non
         command = [sys.executable, "-m", "hpcdl", "train", "mlp", f"-n{ranks}", f"--out={run}"]
         command += [f"--data={train}", f"--test={test}", f"--plugin={plugin}"]
         command += [f"--restarts={kills}", "--set=checkpoint.every_seconds=0.2"]
-        draw, sent = random.Random(0), 0
         with subprocess.Popen(command, stdout=subprocess.DEVNULL) as trainer:
-            while sent < kills and trainer.poll() is None:
-                time.sleep(0.02)
-                if len(starts(run)) > sent:
-                    time.sleep(draw.uniform(0, within))
-                    victim = draw.randrange(victims == "workers", ranks)
-                    with suppress(ProcessLookupError):
-                        os.kill(int(Path(scratch, f"pid{victim}").read_text()), signal.SIGKILL)
-                        sent += 1
+            sent = kill_ranks(trainer, run, kills, range(victims == "workers", ranks), within)
             trainer.wait(3600)
         summary = json.loads((run / "summary.json").read_text())
         print(f"{sent} kills; starts at epochs {', '.join(f'{each:.2f}' for each in starts(run))}")

@@ -57,7 +57,10 @@ def test_the_python_examples_run(tmp_path):
 
 
 def test_the_manual_shows_each_example_as_it_is():
+    """The PyTorch ones are too long to show, and are named."""
     shown = blocks("python.md", "python") + blocks("models.md", "python")
+    named = re.findall(r"`examples/(\w+\.py)`", page("pytorch.md") + page("pytorch-models.md"))
+    shown += [(ROOT / "examples" / name).read_text() for name in set(named)]
     assert sorted(shown) == sorted(each.read_text() for each in ROOT.glob("examples/*.py"))
 
 

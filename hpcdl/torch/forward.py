@@ -90,7 +90,7 @@ class ModuleInference:
     @torch.no_grad()
     def samples(self, x: HostArray) -> HostArray:
         outputs, _ = self._forward(channels_first(torch.from_numpy(x)))
-        return outputs.float().reshape(len(x), -1).cpu().numpy()
+        return outputs.float().reshape(len(x), -1).contiguous().cpu().numpy()
 
     @torch.no_grad()
     def sequences(self, lanes: list[HostArray], reset: bool) -> list[HostArray]:
@@ -98,6 +98,6 @@ class ModuleInference:
         x, lengths = map(torch.from_numpy, side_by_side(lanes, len(lanes), window))
         fresh = torch.full((len(lanes),), reset)
         outputs, frames = self._forward(x.transpose(0, 1).contiguous(), lengths, fresh)
-        rows = outputs.float().reshape(*outputs.shape[:2], -1).cpu().numpy()
+        rows = outputs.float().reshape(*outputs.shape[:2], -1).contiguous().cpu().numpy()
         counts = (lengths if frames is None else frames).tolist()
         return [lane[:count] for lane, count in zip(rows, counts, strict=True)]

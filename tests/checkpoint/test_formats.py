@@ -9,9 +9,8 @@ import hpcdl
 from hpcdl.data.dataset import Dataset
 from tests.support import ROOT
 
-each_version = pytest.mark.parametrize(
-    "folder", sorted((ROOT / "tests/fixtures").iterdir()), ids=lambda p: p.name
-)
+# Version 2 is of PyTorch models alone, and is tested with them.
+each_version = pytest.mark.parametrize("folder", [ROOT / "tests/fixtures/v1"], ids=lambda p: p.name)
 
 
 @pytest.mark.parametrize("name", ["images", "table", "recordings", "utterances"])

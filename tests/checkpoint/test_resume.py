@@ -11,6 +11,7 @@ import pytest
 import tomli_w
 
 import hpcdl as api
+from hpcdl.checkpoint.optimizers import read_optimizer
 from hpcdl.mpi.launcher import mpi_vendor
 from hpcdl.training.native import architecture_of, load_model
 from tests.nn.test_network import SIGNAL_LAYERS
@@ -88,6 +89,20 @@ def test_one_process_resumes_bit_for_bit(data, tmp_path, commit):
         assert np.array_equal(load_model(whole / name).state, load_model(parts / name).state)
     scores = [[each["metrics"] for each in events(run, "evaluation")] for run in (whole, parts)]
     assert scores[0] == scores[1]
+
+
+def test_workers_resume_their_optimisers_or_say_why_not(data, tmp_path):
+    def steps():
+        files = sorted(tmp_path.glob("optimizers/*"))
+        return {each.name: read_optimizer(each)["counters"][0] for each in files}
+
+    settings, options = ("optimizer.name=adamw", "easgd.mode=sync"), {"ranks": 3, "resume": True}
+    interrupted(train(data, tmp_path, *settings, before=at_commit(4), **options), tmp_path)
+    first = steps()
+    (tmp_path / "optimizers/1-of-2.h5").write_bytes(b"damaged")
+    result = train(data, tmp_path, *settings, before=at_commit(2), **options)
+    assert re.search("rank 2 starts afresh: .*1-of-2.h5 is damaged", result.stdout)
+    assert steps()["0-of-2.h5"] == first["0-of-2.h5"] + steps()["1-of-2.h5"] > 8
 
 
 def test_recurrent_state_and_dropout_resume_bit_for_bit_after_a_kill(tmp_path, random):

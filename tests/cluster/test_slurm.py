@@ -165,6 +165,27 @@ def test_a_submitted_job_is_signalled_requeues_and_finishes(slurm, data, tmp_pat
     assert "Warning" not in log
 
 
+def test_a_submitted_script_is_signalled_requeues_and_finishes(slurm, tmp_path):
+    program = f"""
+        import os, sys, time
+        sys.path.append({str(ROOT)!r})
+        from tests.torch.models import fit, small
+        is_first = "SLURM_RESTART_COUNT" not in os.environ
+        run, _ = fit(*small(), sys.argv[1], before=lambda count: time.sleep(0.3 * is_first))
+        print("trained", run.summary["samples"])
+    """
+    (tmp_path / "train.py").write_text(textwrap.dedent(program))
+    run = tmp_path / AWKWARD
+    options = "--script", tmp_path / "train.py", "--out", run, "--time=10", "--set=easgd.tau=2"
+    job = succeeded(slurm.run(*hpcdl_command("submit", *options, "--", run))).split()[2][:-1]
+    eventually(lambda: (run / "events.jsonl").exists() and events(run, "progress"))
+    succeeded(slurm.run("scancel", "--batch", "--signal=USR1", job))
+    wait_for_the_queue(slurm)
+    log, (first, second) = Path(f"{run}.slurm.log").read_text(), events(run, "start")
+    assert first["tau"] == 2 and second["from_epoch"] > 0
+    assert log.count("trained 609") == 2 and "Traceback" not in log
+
+
 def test_a_job_restarts_killed_ranks_and_is_not_requeued_once_cancelled(slurm, data, tmp_path):
     job = Job(slurm, data, tmp_path)
     succeeded(slurm.run("scancel", "--signal=KILL", f"{job.id}.0"))

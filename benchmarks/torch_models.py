@@ -1,0 +1,168 @@
+"""PyTorch models under `hpcdl.torch.elastic`, beside DDP or the bare loop.
+
+A slow link joins two network namespaces, and needs root. The server shares the first with a worker.
+"""
+
+import gzip
+import json
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import click
+import numpy as np
+from common import processor, spread
+from faults import kill_ranks
+
+from hpcdl.mpi.launcher import hpcdl_command, mpiexec_command
+
+sys.path.append(str(Path(__file__).parents[1]))
+from tests.support import run, succeeded
+from tests.testbed import Hosts, three_hosts
+
+GCIDE = Path("/usr/share/dictd/gcide.dict.dz")  # Debian's dict-gcide
+NARROW_WIRE = {"easgd.wire": "bfloat16"}
+STATE_BYTES = 16 * 2795 * 2796 * 4
+RANK = Path(__file__).with_name("torch_rank.py")
+
+
+def train(side: str, hosts: Hosts | None = None, ranks: int = 3, **options: Any) -> dict[str, Any]:
+    """Rank 0's result, with the peak memory of the others in "peaks"."""
+    with tempfile.TemporaryDirectory() as scratch:
+        options = {"side": side, "out": f"{scratch}/run", "seed": 0, **options}
+
+        def start(launcher: list[Any], rank: int = 0) -> str:
+            command = [*launcher, sys.executable, RANK, json.dumps(options | {"rank": rank})]
+            if not hosts:
+                return succeeded(run(command, timeout=3600))
+            command = ["env", "GLOO_SOCKET_IFNAME=eth0", *command]
+            return succeeded(hosts.run(*command, on=rank, timeout=3600))
+
+        if side == "ddp":
+            with ThreadPoolExecutor(2) as pool:
+                printed = "".join(pool.map(start, [[], []], range(2)))
+        elif hosts:
+            printed = start(hosts.mpiexec(ranks, hosts=2))
+        else:
+            printed = start(mpiexec_command(ranks) if ranks > 1 and side != "bare" else [])
+    lines = [json.loads(line) for line in printed.splitlines() if line.startswith("{")]
+    result = next(each for each in lines if "seconds" in each)
+    shown = {key: options[key] for key in ("seed", "batch", "windows") if key in options}
+    print(f"  {side} {shown}: {result['seconds']:.1f} s, score {result['score']:.4f}", flush=True)
+    return result | {"peaks": [each["peak"] for each in lines if each is not result]}
+
+
+@contextmanager
+def slow_link(megabits: int) -> Iterator[Hosts | None]:
+    if not megabits:
+        yield None
+        return
+    with tempfile.TemporaryDirectory() as scratch, three_hosts(Path(scratch)) as hosts:
+        hosts.limit_links(gigabits=megabits / 1000)
+        yield hosts
+
+
+def compare(ours: list[dict[str, Any]], theirs: list[dict[str, Any]]) -> None:
+    for name, results in ("hpcdl", ours), ("peer", theirs):
+        seconds, scores = ([each[key] for each in results] for key in ("seconds", "score"))
+        print(f"{name:6} {spread(seconds, '.1f')} s, score {spread(scores, '.4f')}")
+    ratios = [b["seconds"] / a["seconds"] for a, b in zip(ours, theirs, strict=True)]
+    print(f"times the peer's speed: {spread(ratios, '.3f')}")
+
+
+@click.group(help=__doc__)
+def main() -> None:
+    print(processor())
+
+
+@main.command()
+@click.argument("cifar", type=Path)
+@click.option("--megabits", default=0, help="Of a slow link, on which both send 16 bits.")
+@click.option("--pairs", default=3)
+def resnet(cifar: Path, megabits: int, pairs: int) -> None:
+    """One epoch of the ResNet example. CIFAR has the folders train and test."""
+    options = {"work": "resnet", "data": str(cifar.absolute()), "batch": 32}
+    options |= {"compress": True, "overrides": NARROW_WIRE} if megabits else {}
+    with slow_link(megabits) as hosts:
+        sides = ("elastic", "ddp")
+        runs = [[train(s, hosts, seed=seed, **options) for s in sides] for seed in range(pairs)]
+    compare(*map(list, zip(*runs, strict=True)))
+
+
+@main.command()
+@click.option("--megabits", default=100)
+@click.option("--windows", default=4800, help="That hpcdl trains on.")
+@click.option("--batch", "batches", multiple=True, default=(8, 32), help="For DDP to try.")
+def transformer(megabits: int, windows: int, batches: tuple[int, ...]) -> None:
+    """The time that DDP needs to reach hpcdl's validation loss, between two of its whole runs."""
+    with tempfile.NamedTemporaryFile() as text, slow_link(megabits) as hosts:
+        text.write(gzip.decompress(GCIDE.read_bytes()))
+        options = {"work": "transformer", "data": text.name, "compress": True}
+        ours = train("elastic", hosts, batch=8, windows=windows, overrides=NARROW_WIRE, **options)
+        for batch in batches:
+            size, runs = windows, list[dict[str, Any]]()
+            while len({each["score"] <= ours["score"] for each in runs}) < 2:
+                runs.append(train("ddp", hosts, batch=batch, windows=size, **options))
+                size = size // 2 if runs[-1]["score"] <= ours["score"] else size * 2
+            losses, seconds = np.transpose(sorted((e["score"], e["seconds"]) for e in runs[-2:]))
+            needed = np.exp(np.interp(ours["score"], losses, np.log(seconds)))
+            print(
+                f"DDP at batch {batch}: {needed:.0f} s, {needed / ours['seconds']:.2f} times ours"
+            )
+
+
+@main.command()
+@click.option("--work", type=click.Choice(["small", "transformer"]), default="transformer")
+@click.option("--pairs", default=5)
+def lone(work: str, pairs: int) -> None:
+    """One process, beside the same loop over a DataLoader."""
+    with tempfile.NamedTemporaryFile() as text:
+        text.write(gzip.decompress(GCIDE.read_bytes()))
+        options = {"work": work, "data": text.name, "windows": 1000}
+        options["batch"] = 32 if work == "small" else 8
+        runs = [[train(s, ranks=1, **options) for s in ("elastic", "bare")] for _ in range(pairs)]
+    compare(*map(list, zip(*runs, strict=True)))
+
+
+@main.command()
+@click.option("--workers", multiple=True, default=(2, 5))
+def memory(workers: tuple[int, ...]) -> None:
+    """Peak resident memory with a state of 500 MB, while validating and checkpointing."""
+    options = {"work": "large", "batch": 4}
+    bare = train("bare", **options)["peak"] / STATE_BYTES
+    print(f"the bare loop: {bare:.2f} states")
+    often = {"easgd.tau": 2, "checkpoint.every_seconds": 3, "validation.every": 2}
+    for count, more in (workers[0], {"easgd.mode": "sync"}), *((n, {}) for n in workers):
+        overrides = often | more | (NARROW_WIRE if count == workers[0] and not more else {})
+        result = train("elastic", ranks=count + 1, validate=True, overrides=overrides, **options)
+        server, worker = (each / STATE_BYTES for each in (result["peak"], max(result["peaks"])))
+        print(f"{count} workers, {overrides}: server {server:.2f}, worker {worker - bare:+.2f}")
+
+
+@main.command()
+@click.option("--kills", default=20)
+@click.option("--seeds", default=5)
+def faults(kills: int, seeds: int) -> None:
+    """SIGKILL for random ranks of `hpcdl run`, beside undisturbed runs."""
+    options = {"work": "small", "batch": 32}
+    scores = [train("elastic", seed=seed, **options)["score"] for seed in range(seeds)]
+    with tempfile.TemporaryDirectory() as scratch:
+        out = Path(scratch, "run")
+        options |= {"side": "elastic", "seed": 0, "out": str(out), "pids": scratch}
+        flags = "-n3", f"--restarts={kills}", "--set=checkpoint.every_seconds=0.1"
+        command = hpcdl_command("run", *flags, str(RANK), json.dumps(options))
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as job:
+            sent = kill_ranks(job, out, kills, range(3), within=0.5)
+            lines = job.communicate(timeout=3600)[0].splitlines()
+    result = next(json.loads(line) for line in lines if '"score"' in line)
+    print(f"undisturbed: {spread(scores, '.4f')}")
+    print(f"{sent} kills: {result['score']:.4f}, {result['samples']:,} samples of 190,000")
+
+
+if __name__ == "__main__":
+    main()
