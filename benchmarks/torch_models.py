@@ -130,13 +130,13 @@ def lone(work: str, pairs: int) -> None:
 
 
 @main.command()
-@click.option("--workers", multiple=True, default=(2, 5))
+@click.option("--workers", multiple=True, default=(2, 4))
 def memory(workers: tuple[int, ...]) -> None:
     """Peak resident memory with a state of 500 MB, while validating and checkpointing."""
     options = {"work": "large", "batch": 4}
     bare = train("bare", **options)["peak"] / STATE_BYTES
     print(f"the bare loop: {bare:.2f} states")
-    often = {"easgd.tau": 2, "checkpoint.every_seconds": 3, "validation.every": 2}
+    often = {"easgd.tau": 2, "checkpoint.every_seconds": 8, "validation.every": 2}
     for count, more in (workers[0], {"easgd.mode": "sync"}), *((n, {}) for n in workers):
         overrides = often | more | (NARROW_WIRE if count == workers[0] and not more else {})
         result = train("elastic", ranks=count + 1, validate=True, overrides=overrides, **options)

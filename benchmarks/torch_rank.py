@@ -61,7 +61,7 @@ def transformer(data: str, windows: int, **_: Any) -> Work:
 def large(**_: Any) -> Work:
     """500 MB of weights."""
     model = nn.Sequential(*(nn.Linear(2795, 2795) for _ in range(16)))
-    data, optimizer = torch.randn(96, 2795), torch.optim.SGD(model.parameters(), momentum=0.9)
+    data, optimizer = torch.randn(64, 2795), torch.optim.SGD(model.parameters(), momentum=0.9)
     loss, score = lambda net, x: net(x).square().mean(), lambda: model(data[:2]).std().item()
     return Work(model, optimizer, data, loss, lambda progress: 1e-3, score)
 

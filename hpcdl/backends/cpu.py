@@ -261,4 +261,4 @@ class CpuBackend(CompiledBackend, ReferenceBackend):
         self._call("clip_norm", gradients, scalars, gradients.size, limit)
 
     def all_finite(self, x: Array) -> bool:
-        return bool(self._builds[0].all_finite(x, x.size))
+        return not x.size or bool(self._builds[0].all_finite(x, x.size))

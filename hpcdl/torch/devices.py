@@ -52,8 +52,9 @@ def scalar(value: torch.Tensor | float) -> torch.Tensor | float:
     """For `read_later`. It holds no graph, and later changes to `value` do not reach it."""
     if not isinstance(value, torch.Tensor):
         return float(value)
-    mean = value.detach().float().mean()
-    return mean if mean.is_cuda else mean.item()
+    if value.is_cuda:
+        return value.detach().float().mean()
+    return float((value.float().mean() if value.ndim else value).item())
 
 
 def read_later(values: Sequence[torch.Tensor | float]) -> Callable[[], list[float]]:

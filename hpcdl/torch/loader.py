@@ -53,12 +53,11 @@ class Order:
         self._pool = lru_cache(maxsize=3)(self._shuffled)
 
     def request(self, epoch: int, batch: int) -> _Request:
-        plan = self._plan
-        pools, places = np.divmod(
-            np.arange(self._start(batch), self._start(batch + 1)), plan.pool_batches * plan.lanes
-        )
-        parts = [self._pool(epoch, pool)[places[pools == pool]] for pool in {pools[0], pools[-1]}]
-        samples = parts[0] if len(parts) == 1 else np.concatenate(parts)
+        plan, start, stop = self._plan, self._start(batch), self._start(batch + 1)
+        pool, first = divmod(start, plan.pool_batches * plan.lanes)
+        samples = self._pool(epoch, pool)[first : first + stop - start]
+        if len(samples) < stop - start:  # it has borrowed from the pool before its own
+            samples = np.append(samples, self._pool(epoch, pool + 1))
         portions = np.array_split(samples, self._portions) if self._portions > 1 else [samples]
         seed = zlib.crc32(f"{plan.seed} {epoch} {batch}".encode())
         return seed, [each.tolist() for each in portions if len(each)]

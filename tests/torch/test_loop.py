@@ -17,9 +17,11 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import hpcdl
 from hpcdl.cluster.status import describe, status_of
+from hpcdl.data.plans import SamplePlan
 from hpcdl.export.formats import export
 from hpcdl.study.inspection import inspect
 from hpcdl.torch import elastic
+from hpcdl.torch.loader import Order
 from tests.support import blobs, events, summary, write_dataset
 from tests.torch.models import HUGE, Awkward, accuracy, fit, points, small, step
 
@@ -79,7 +81,7 @@ def test_it_resumes_bit_for_bit(tmp_path, device, monkeypatch, is_large):
                 before and before(count)
         return model.state_dict(), run.summary["valid"]
 
-    with pytest.raises(hpcdl.Interrupted, match="SIGUSR1.*Run it again to go on"):
+    with pytest.raises(hpcdl.Interrupted, match=r"SIGUSR1.*Run it again to go on"):
         train("parts", stop_at(25))
     assert 0 < summary(tmp_path / "parts")["samples"] < 609
     assert_same(train("parts"), train("whole"))
@@ -342,3 +344,12 @@ def test_a_change_that_would_not_be_exchanged_stops_the_run(tmp_path, change, wo
 def test_validate_must_give_named_numbers(tmp_path):
     with pytest.raises(hpcdl.UserError, match=r"numbers by name.*but gave 0\.5"):
         fit(*small(), tmp_path, validate=lambda model: 0.5)
+
+
+@pytest.mark.parametrize("count", [1, 9, 41, 81, 83, 120])
+def test_an_epoch_of_several_pools_has_each_sample_once(count):
+    plan = SamplePlan(count, 1, 8, seed=0, pool_bytes=16)
+    order = Order(plan, 2)
+    portions = [each for batch in range(plan.batches) for each in order.request(1, batch)[1]]
+    assert sorted(sum(portions, [])) == list(range(count))  # noqa: RUF017
+    assert all(min(2, count) <= len(each) <= 4 for each in portions)

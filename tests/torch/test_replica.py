@@ -100,3 +100,10 @@ def test_the_narrow_wire_packs_and_unpacks_in_place(random, split):
     state = random.normal(size=split + 9).astype(np.float32)
     expected = np.append(torch.tensor(state[:split]).bfloat16().float(), state[split:])
     np.testing.assert_array_equal(codec.unpack(codec.pack(state, state), state), expected)
+
+
+def test_the_narrow_wire_checks_a_state_that_has_no_statistics():
+    codec, state = Bfloat16Codec(host_backend(), 16, 16), np.ones(16, np.float32)
+    assert codec.is_finite(codec.pack(state, state.copy()))
+    state[-1] = np.inf
+    assert not codec.is_finite(codec.pack(state, state.copy()))
