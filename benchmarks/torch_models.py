@@ -96,7 +96,7 @@ def resnet(cifar: Path, megabits: int, pairs: int) -> None:
 
 @main.command()
 @click.option("--megabits", default=100)
-@click.option("--windows", default=4800, help="That hpcdl trains on.")
+@click.option("--windows", default=3200, help="That hpcdl trains on.")
 @click.option("--batch", "batches", multiple=True, default=(8, 32), help="For DDP to try.")
 def transformer(megabits: int, windows: int, batches: tuple[int, ...]) -> None:
     """The time that DDP needs to reach hpcdl's validation loss, between two of its whole runs."""
@@ -104,16 +104,22 @@ def transformer(megabits: int, windows: int, batches: tuple[int, ...]) -> None:
         text.write(gzip.decompress(GCIDE.read_bytes()))
         options = {"work": "transformer", "data": text.name, "compress": True}
         ours = train("elastic", hosts, batch=8, windows=windows, overrides=NARROW_WIRE, **options)
+        best = np.inf
         for batch in batches:
-            size, runs = windows, list[dict[str, Any]]()
-            while len({each["score"] <= ours["score"] for each in runs}) < 2:
-                runs.append(train("ddp", hosts, batch=batch, windows=size, **options))
-                size = size // 2 if runs[-1]["score"] <= ours["score"] else size * 2
-            losses, seconds = np.transpose(sorted((e["score"], e["seconds"]) for e in runs[-2:]))
-            needed = np.exp(np.interp(ours["score"], losses, np.log(seconds)))
-            print(
-                f"DDP at batch {batch}: {needed:.0f} s, {needed / ours['seconds']:.2f} times ours"
-            )
+            best = min(best, time_to(ours["score"], best, hosts, windows, batch=batch, **options))
+    print(f"DDP needs {best:.0f} s, {best / ours['seconds']:.2f} times as long")
+
+
+def time_to(loss: float, limit: float, hosts: Hosts | None, size: int, **options: Any) -> float:
+    """Halves or doubles DDP's run until two lie on either side. It gives up after `limit`."""
+    runs: list[dict[str, Any]] = []
+    while len({each["score"] <= loss for each in runs}) < 2:
+        runs.append(last := train("ddp", hosts, windows=size, **options))
+        if last["score"] > loss and last["seconds"] > limit:
+            return np.inf
+        size = size // 2 if last["score"] <= loss else size * 2
+    losses, seconds = np.transpose(sorted((each["score"], each["seconds"]) for each in runs[-2:]))
+    return float(np.exp(np.interp(loss, losses, np.log(seconds))))
 
 
 @main.command()

@@ -11,6 +11,7 @@ class HpcdlError(Exception):
     """A failure that hpcdl can explain, such as a loss that became NaN."""
 
     exit_status = 1
+    is_on_every_rank = False
 
 
 class UserError(HpcdlError):

@@ -151,7 +151,8 @@ class _ScriptAttempt(_Attempt):
         if self._status.exists():
             return status or int(self._status.read_text() or 1)
         if self._run.exists():
-            return status if status == HpcdlError.exit_status and read_summary(self._run) else None
+            has_failed = status in (HpcdlError.exit_status, UserError.exit_status)
+            return status if has_failed and read_summary(self._run) else None
         return None if heard.names or abs(status) % 128 == signal.SIGKILL else status
 
     def _is_expendable(self) -> bool:

@@ -60,7 +60,9 @@ class Failed(Message, frozen=True):
 
     def error(self) -> HpcdlError:
         kinds = {kind.exit_status: kind for kind in (HpcdlError, UserError, Interrupted, Finished)}
-        return kinds[self.exit_status](self.text)
+        error = kinds[self.exit_status](self.text)
+        error.is_on_every_rank = True
+        return error
 
 
 Reply: TypeAlias = Ready | Push | Scored | Failed

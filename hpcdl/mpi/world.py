@@ -69,12 +69,11 @@ def _abort(status: int) -> NoReturn:
     MPI.COMM_WORLD.Abort(status)
 
 
-def end_job(launch: Launch) -> None:
+def end_job(launch: Launch, status: int) -> None:
     """From outside a run. A launcher may not notice a rank that ends before it has joined MPI."""
-    with suppress(UserError):  # there is no job to end
-        if not MPI.Is_finalized():
-            _initialise(launch)
-            _abort(1)
+    if not MPI.Is_finalized():
+        _initialise(launch)
+        _abort(status)
 
 
 @cache

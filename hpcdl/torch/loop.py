@@ -80,7 +80,7 @@ class Run:
         self._batches: Iterator[Any] | None = None
         self._turn: Turn | None = None
         self._steps: StepLog | None = None
-        self._leases, self._has_ended = 0, False
+        self._leases, self._is_worker, self._has_ended = 0, False, False
 
     def __enter__(self) -> Self:
         if "TORCHELASTIC_RUN_ID" in os.environ:
@@ -130,7 +130,7 @@ class Run:
                 self._hand_in(turn)
             except HpcdlError as error:
                 turn.worker.fail(error)
-                self._turn = None
+                self._turn = self._steps = None
 
     def _batches_of(self, turn: Turn) -> Iterator[Any]:
         lease = turn.lease
@@ -175,10 +175,10 @@ class Run:
         script, (failure, summary, centre) = self._script, outcome
         if failure and failure.exit_status == Finished.exit_status:
             centre = load_model(model_path(script.out, "final")).state
-            failure, summary = None, read_summary(script.out)
             if self.is_main:
                 note_run(script.out)
-                print(f"Note: {outcome.failure and outcome.failure.text}", file=sys.stderr)
+                print(f"Note: {failure.text}", file=sys.stderr)
+            failure, summary = None, read_summary(script.out)
         if centre is not None and (self.is_main or not failure):
             script.tensors.load(centre)
         if failure:
@@ -201,7 +201,7 @@ class Run:
         return loader
 
     def _new_learner(self, job: Job, seat: Seat, cleanup: ExitStack) -> ScriptLearner:
-        script, self._job = self._script, job
+        script, self._job, self._is_worker = self._script, job, True
         threads = job.config.train.threads or min(seat.threads, self._threads)
         learner = ScriptLearner(script, job, seat._replace(threads=threads), cleanup)
         self._witness = Witness(script.tensors, script.optimizers, cleanup)
@@ -216,7 +216,7 @@ class Run:
 
     def _has_begun(self, job: Job) -> None:
         note_run(job.folder)
-        if job.layout.is_large and not hasattr(self, "_job"):  # this rank only serves
+        if job.layout.is_large and not self._is_worker:
             self._script.tensors.release()
 
     def _portions(self, lease: Lease, index: int) -> list[Portion]:

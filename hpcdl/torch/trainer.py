@@ -38,7 +38,7 @@ class ModuleTrainer(ModuleLearner):
         if device.type == "cuda":
             torch.backends.cuda.matmul.allow_tf32 = config.train.tf32
             torch.backends.cudnn.allow_tf32 = config.train.tf32
-        module.to(device)
+        module.to(device).train()  # a pretrained one may come in eval mode
         self._parameters = [each for each in module.parameters() if each.requires_grad]
         self._optimizer = _new_optimizer(config.optimizer, self._parameters)
         super().__init__(tensors, [self._optimizer], cleanup)

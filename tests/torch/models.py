@@ -86,7 +86,7 @@ def fit(model, optimizer, out, dataset=None, before=None, after=None, epochs=3, 
 def mlp(schema, width=16, frozen=False):
     first = nn.Linear(torch.Size(schema.shape).numel(), width).requires_grad_(not frozen)
     rest = nn.BatchNorm1d(width), nn.ReLU(), nn.Dropout(0.05), nn.Linear(width, schema.outputs)
-    return nn.Sequential(nn.Flatten(), first, *rest)
+    return nn.Sequential(nn.Flatten(), first, *rest).eval()  # as `from_pretrained` leaves one
 
 
 @hpcdl.register_model("cnn")

@@ -152,19 +152,24 @@ def test_run_restarts_a_killed_job_and_gives_the_scripts_own_status(tmp_path):
     assert events(tmp_path / "out", "start")[1]["from_epoch"] > 0
 
 
-@pytest.mark.parametrize(
-    "body",
-    [
-        'fit(*small(), "out", before=lambda count: count == 5 and 1 / 0)',
-        'rank and 1 / 0; fit(*small(), "out")',
-    ],
-    ids=["in the loop", "before it"],
-)
-def test_an_exception_on_one_rank_shows_its_traceback_and_ends_the_job(tmp_path, body):
-    script(tmp_path, body)
+def test_an_exception_in_the_loop_shows_its_traceback_and_ends_the_job(tmp_path):
+    script(tmp_path, 'fit(*small(), "out", before=lambda count: count == 5 and 1 / 0)')
     result = hpcdl("run", "-n2", "train.py", cwd=tmp_path, env=PATH)
     assert (result.returncode, result.stderr.count("Traceback")) == (1, 1), result.stderr
     assert 'train.py", line 6' in result.stderr and "Restart" not in result.stderr
+
+
+def test_an_error_on_one_rank_before_the_run_ends_the_job(tmp_path):
+    body = """
+        import hpcdl
+        if rank:
+            hpcdl.load("gone")
+        from mpi4py import MPI  # which waits for the other rank, as `elastic` would
+        MPI.COMM_WORLD.Barrier()
+    """
+    script(tmp_path, body)
+    result = hpcdl("run", "-n2", "train.py", cwd=tmp_path, env=PATH)
+    assert "gone does not exist" in refusal(result)
 
 
 def test_a_script_that_cannot_start_is_refused_at_once(tmp_path):

@@ -57,6 +57,7 @@ def test_a_table_is_learnt_and_the_module_comes_back(data, tmp_path, device, pre
     model, (x, _) = hpcdl.load(tmp_path), blobs(9)
     assert model.evaluate(data / "test")["loss"] == pytest.approx(result["test"]["loss"], rel=1e-4)
     assert_close(model.outputs(x), model.module(torch.tensor(model.spec.input_scaling.apply(x))))
+    assert model.module[2].num_batches_tracked == 2 * 63
     export(tmp_path, "safetensors", tmp_path / "model.safetensors")
     torch.testing.assert_close(load_file(tmp_path / "model.safetensors"), model.module.state_dict())
 
