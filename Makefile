@@ -12,12 +12,12 @@ demo: $(VENV)/.installed
 # The tests start a thousand processes, which would each compile hpcdl where Python may not cache.
 test: $(VENV)/.test-tools
 	$(BIN)/python -m compileall -q hpcdl
-	$(PYTEST)
+	$(PYTEST) -m "not slow"
 
 # The wheel goes into a folder of its own, as two MPIs cannot share an environment.
 OPENMPI := $(abspath build/openmpi)
 test-openmpi: $(VENV)/.test-tools $(OPENMPI)
-	MPI4PY_LIBMPI=$(OPENMPI)/lib/libmpi.so.40 $(PYTEST) -m mpi
+	MPI4PY_LIBMPI=$(OPENMPI)/lib/libmpi.so.40 $(PYTEST) -m "mpi or slow"
 
 lint: $(VENV)/.test-tools
 	$(BIN)/ruff check .

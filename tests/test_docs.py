@@ -111,6 +111,11 @@ def test_every_command_in_the_manual_has_its_options():
         command = hpcdl
         while isinstance(command, click.Group):
             command = command.commands[arguments.pop(0)]
+        if "--" in arguments or command.name == "run":  # the rest is a script's own
+            ends = [
+                word == "--" or (command.name, word[-3:]) == ("run", ".py") for word in arguments
+            ]
+            arguments = arguments[: ends.index(True)]
         known = {name for each in command.params for name in each.opts + each.secondary_opts}
         used = {word.strip("[]").partition("=")[0] for word in arguments}
         assert {word for word in used if re.fullmatch("--?[a-z-]+", word)} <= known, arguments

@@ -26,6 +26,7 @@ from hpcdl.mpi.tree import Tree, split_levels
 from hpcdl.mpi.waiting import wait_until
 
 ULFM_VARIABLE = "OMPI_MCA_mpi_ft_enable"
+ABORT_SECONDS = 2.0
 LEAVING_TAG = 32001
 OUTPUT_SECONDS = 0.3  # for the launcher to forward a last message before an abort
 
@@ -66,7 +67,11 @@ def _abort(status: int) -> NoReturn:
     time.sleep(OUTPUT_SECONDS)
     if _under_ulfm() and World.is_abandoned:  # there an abort spares a rank that is stuck
         os.kill(os.getppid(), signal.SIGTERM)
-    MPI.COMM_WORLD.Abort(status)
+    try:
+        MPI.COMM_WORLD.Abort(status)
+    finally:  # MPICH's can return before the launcher has killed this rank
+        time.sleep(ABORT_SECONDS)
+        os._exit(status)
 
 
 def end_job(launch: Launch, status: int) -> None:

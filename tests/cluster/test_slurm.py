@@ -165,6 +165,7 @@ def test_a_submitted_job_is_signalled_requeues_and_finishes(slurm, data, tmp_pat
     assert "Warning" not in log
 
 
+@pytest.mark.slow
 def test_a_submitted_script_is_signalled_requeues_and_finishes(slurm, tmp_path):
     program = f"""
         import os, sys, time

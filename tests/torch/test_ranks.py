@@ -15,7 +15,6 @@ from hpcdl.training.native import load_model
 from tests.support import ROOT, events, hpcdl, refusal, run, succeeded, summary
 from tests.torch.models import HUGE
 
-pytestmark = pytest.mark.mpi
 ROUTES = "async", "overlapped", "sync", "hierarchical", "tester"
 PATH = {"PYTHONPATH": str(ROOT)}
 
@@ -129,6 +128,7 @@ def script(folder, body):
     (folder / "train.py").write_text(textwrap.dedent(head) + textwrap.dedent(body))
 
 
+@pytest.mark.slow
 def test_run_restarts_a_killed_job_and_gives_the_scripts_own_status(tmp_path):
     body = """
         def before(count):
