@@ -20,12 +20,10 @@ from hpcdl.config.settings import (
     EasgdSettings,
     Fraction,
     LossSettings,
-    ModelSettings,
     OptimizerSettings,
     Precision,
     ScheduleSettings,
     Settings,
     SlurmSettings,
     TrainSettings,
-    ValidationSettings,
 )

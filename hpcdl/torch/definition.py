@@ -24,7 +24,7 @@ from hpcdl.torch.devices import choose_device
 from hpcdl.torch.forward import Forward, ModuleInference
 from hpcdl.torch.learner import check_same
 from hpcdl.torch.objectives import Loss, ModuleSchema, own_metrics, with_options
-from hpcdl.torch.tensors import ModuleTensors
+from hpcdl.torch.tensors import ModuleTensors, evaluating
 from hpcdl.torch.trainer import ModuleTrainer
 from hpcdl.training.evaluator import Evaluator, OwnMetric
 from hpcdl.training.job import Job, Seat
@@ -134,12 +134,8 @@ class ModuleDefinition:
         """On a batch of two."""
         is_samples = self.spec.schema.kind == "samples"
         x = torch.zeros(2, *([] if is_samples else [steps]), *module_shape(self.spec.schema))
-        modes = [(each, each.training) for each in self.module.modules()]
-        with torch.no_grad():
-            result = Forward(self.module.eval(), self.spec)(x, torch.tensor([steps] * 2))
-        for each, mode in modes:
-            each.training = mode
-        return result
+        with evaluating(self.module):
+            return Forward(self.module, self.spec)(x, torch.tensor([steps] * 2))
 
     def _frames(self, length: Any) -> int:
         _, frames = self._try(int(length))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hpcdl.backends.base import HostArray
-from hpcdl.torch.tensors import ModuleTensors
+from hpcdl.torch.tensors import ModuleTensors, evaluating
 
 PIECE = 1 << 22  # floats in one copy to or from a GPU, so that a batch's can get in between
 
@@ -60,16 +60,11 @@ class ModuleReplica:
     @contextmanager
     def showing(self) -> Iterator[None]:
         """The module is in eval mode, and has swapped its weights for the snapshot's."""
-        module = self._tensors.module
-        modes = [(each, each.training) for each in module.modules()]
         self._swap()
-        module.eval()
         try:
-            with torch.no_grad():
+            with evaluating(self._tensors.module):
                 yield
         finally:
-            for each, mode in modes:
-                each.training = mode
             self._swap()
 
     def _swap(self) -> None:

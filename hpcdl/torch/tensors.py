@@ -4,6 +4,7 @@ The module keeps its own memory, so its types, strides and ties stay as its auth
 """
 
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import TypeAlias
 
 import numpy as np
@@ -173,6 +174,19 @@ class ModuleTensors:
 
     def _bits(self, name: str) -> torch.dtype:
         return torch.int8 if np.dtype(self.layout.exact[name]).itemsize == 1 else torch.int16
+
+
+@contextmanager
+def evaluating(module: nn.Module) -> Iterator[None]:
+    """In eval mode and without gradients. Each submodule then gets its own mode back."""
+    modes = [(each, each.training) for each in module.modules()]
+    module.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for each, mode in modes:
+            each.training = mode
 
 
 def dtype_name(tensor: Tensor) -> str:
