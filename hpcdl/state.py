@@ -1,6 +1,8 @@
 """A model's state as one flat float32 vector: all that the engine knows of a model."""
 
 import math
+import os
+import resource
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Self
@@ -11,6 +13,13 @@ from hpcdl.backends.base import Array, HostArray, Shape
 
 ALIGNMENT = 16  # floats: a cache line, and more than cuBLAS's fast paths need
 LARGE = 1 << 25  # floats, from which the server would sooner wait than copy a state
+
+
+def host_memory() -> int:
+    """In bytes: what the machine has, or less under `ulimit -v`."""
+    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    allowed, _ = resource.getrlimit(resource.RLIMIT_AS)
+    return installed if allowed == resource.RLIM_INFINITY else min(installed, allowed)
 
 
 @dataclass(frozen=True)
@@ -40,6 +49,10 @@ class StateLayout:
             offsets.append(offsets[-1] + math.prod(shape) + -math.prod(shape) % ALIGNMENT)
         types = {name: kind for name, (_, kind) in exact.items()}
         return cls(tensors, offsets[len(parameters)], offsets[-1], types)
+
+    @property
+    def parameters(self) -> list[str]:
+        return [name for name, (start, _) in self.tensors.items() if start < self.parameter_size]
 
     @property
     def exact_size(self) -> int:

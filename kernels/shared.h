@@ -45,6 +45,8 @@ INLINE float slope(int activation, float y) {
 // In the order of hpcdl.backends.base.StepScalars.
 enum { RATE, FIRST_CORRECTION, SECOND_CORRECTION, GRADIENT_SCALE };
 
+#define LEAST_MUON_NORM 1e-7f  // as in hpcdl.backends.base
+
 // As hpcdl.backends.base.Window.
 typedef struct {
     int images, height, width, channels;
@@ -101,7 +103,7 @@ INLINE Cell cell_at(int index, Window w, const int *lengths, int lanes, int repe
 }
 
 // In the order of hpcdl.backends.base.Pick.
-enum { SOURCE, SCALING, NEIGHBOUR, DELAY, DOWN, RIGHT, FLIP, PICK_FIELDS };
+enum { SOURCE, SCALING, NEIGHBOUR, DELAY, DOWN, RIGHT, FLIP, CUT_TOP, CUT_LEFT, CUT_SIDE, PICK_FIELDS };
 
 INLINE float normalised(float x, float mean, float deviation, float clip) {
     x = (x - mean) / deviation;

@@ -10,7 +10,7 @@ from msgspec.structs import replace as changed
 
 from hpcdl.backends.reference import ReferenceBackend
 from hpcdl.easgd.actions import Answer, Broadcast, Lost, Send
-from hpcdl.easgd.centre import Centre, Elastic
+from hpcdl.easgd.centre import Centre, Elastic, Nesterov
 from hpcdl.easgd.compression import Float32Codec
 from hpcdl.easgd.leader import Leader
 from hpcdl.easgd.ledger import Ledger
@@ -22,7 +22,7 @@ from hpcdl.easgd.scoring import Scoring
 from hpcdl.easgd.server import Server
 from hpcdl.easgd.worker import Step, Tally, Worker
 
-SERVER = 0
+SERVER, FAN_OUT = 0, 4
 
 
 class Free:
@@ -100,6 +100,7 @@ class Cluster:
         self._free_at[hub] = began + cost
         self.busy[hub] += cost
         if hub == SERVER:
+            self._count(None if isinstance(message, Gathered) else payload)
             self._perform(hub, self.server.handle(message, payload, began))
         elif not self._has_died(hub, message):
             self._perform(hub, self.leaders[hub].handle(message, payload))
@@ -107,6 +108,8 @@ class Cluster:
     def _perform(self, hub, actions):
         now = self._free_at[hub]
         for action in actions:
+            if hub == SERVER and isinstance(action, Send | Broadcast):
+                self._count(action.payload, through_tree=isinstance(action, Broadcast))
             match action:
                 case Answer():
                     self._post(now, SERVER, *action)
@@ -125,10 +128,26 @@ class Cluster:
             leader.handle(order, payload)
         members = sorted(self.server.membership.workers)
         if all(answers := [self._obey(rank, order, payload, now) for rank in members]):
-            payloads = [answer.payload for answer in answers if answer.payload is not None]
             done = max(self._free_at[rank] for rank in members) + self._costs.broadcasting(order)
             gathered = Gathered([answer.reply for answer in answers])
-            self._post(done, SERVER, gathered, sum(payloads) if payloads else None)
+            self._post(done, SERVER, gathered, self._sum(members, answers))
+            self._count(None if answers[0].payload is None else payload, through_tree=True)
+
+    def _sum(self, members, answers):
+        """Unlike the real tree, it narrows each worker's share alone."""
+        if answers[0].payload is None:
+            return None
+        total = np.zeros_like(answers[0].payload)
+        for rank, (_, share) in zip(members, answers, strict=True):
+            if codec := self.workers[rank].codec.for_sums:
+                codec.add_sum(codec.pack_sum(share), total)
+            else:
+                total += share
+        return total
+
+    def _count(self, payload, through_tree=False):
+        copies = min(FAN_OUT, len(self.server.membership.workers)) if through_tree else 1
+        self.server.exchanged_bytes += 0 if payload is None else copies * payload.nbytes
 
     def _obey(self, rank, order, payload, now):
         if rank in self._dead:
@@ -192,8 +211,9 @@ class Simulation(Cluster):
     def __init__(self, plan, workers, step, *, start=(0.0,), statistics=0, epochs=1, tau=1,
                  alpha=0.5, tester=False, sizes=None, patience=0, progress=None,
                  silent_seconds=math.inf, overlap=False, team=0, local_exchanges=1,
-                 longest_tau=0, wire=Float32Codec, ops=None, **options):  # fmt: skip
+                 longest_tau=0, wire=Float32Codec, ops=None, outer=None, **options):  # fmt: skip
         ops = ops or ReferenceBackend(np.float64 if wire is Float32Codec else np.float32)
+        alpha = 1.0 if outer else alpha
         ranks, size = range(1, workers + 1 + tester), len(start) - statistics
         firsts = range(0, workers, team) if team else ()
         teams = {len(ranks) + 1 + n: ranks[:workers][at:][:team] for n, at in enumerate(firsts)}
@@ -207,7 +227,7 @@ class Simulation(Cluster):
             for rank, learner in self.learners.items()
         }
         leaders = {
-            rank: Leader(rank, members, *ends(wire), alpha, local_exchanges)
+            rank: Leader(rank, members, *ends(wire), alpha, local_exchanges, bool(outer))
             for rank, members in teams.items()
         }
         scoring = Scoring(
@@ -221,7 +241,8 @@ class Simulation(Cluster):
             ranks[:workers], ranks[-1] if tester else None, silent_seconds, teams
         )
         codec = ends(wire)[0]
-        centre = Centre(np.array(start), codec, membership.live_members, Elastic(codec, alpha))
+        rule = Nesterov(codec, *outer) if outer else Elastic(codec, alpha)
+        centre = Centre(np.array(start), codec, membership.live_members, rule)
         ledger = Ledger(plan, epochs, tau, progress.ledger if progress else None)
         scheduler = Scheduler(ledger, membership, overlap, local_exchanges, longest_tau)
         super().__init__(Server(centre, scheduler, scoring, **options), members, leaders)

@@ -141,9 +141,47 @@ class Lstm(TwinLayer):
         return y
 
 
+def twins_of(layers):
+    return [globals()[type(layer).__name__](layer) for layer in layers]
+
+
+def through(modules, lanes, batch):
+    for module in modules:
+        lengths = [module.layer.output_steps(len(lane)) for lane in lanes]
+        lanes = module(lanes, batch).split(lengths)
+    return lanes
+
+
+def as_exported(modules, channels_first):
+    """Gives them PyTorch's layout. Returns whether their output has its channels first."""
+    for module in modules:
+        module.channels_first = channels_first
+        if isinstance(module, Conv2d):
+            module.weight, module.filter_axis = nn.Parameter(module.weight.movedim(-1, 1)), 1
+        if isinstance(module, Residual):
+            as_exported(module.projection, channels_first)
+            channels_first = as_exported(module.body, channels_first)
+        elif not isinstance(module, Dropout | BatchNorm):
+            channels_first = isinstance(module, Sliding)
+    return channels_first
+
+
+class Residual(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer, self.body = layer, nn.ModuleList(twins_of(layer.body.layers))
+        self.projection = nn.ModuleList(
+            twins_of(layer.projection.layers if layer.projection else ())
+        )
+
+    def forward(self, lanes, batch):
+        body, shortcut = (torch.cat(through(each, lanes, batch)) for each in self.children())
+        return ACTIVATIONS[self.layer.options.activation](body + shortcut)
+
+
 class Twin(nn.ModuleList):
     def __init__(self, architecture, state):
-        super().__init__(globals()[type(layer).__name__](layer) for layer in architecture.layers)
+        super().__init__(twins_of(architecture.layers))
         self.double()
         tensors = {
             name: torch.tensor(architecture.layout.view(state, name))
@@ -155,23 +193,13 @@ class Twin(nn.ModuleList):
 
     @classmethod
     def exported(cls, architecture, arrays):
-        twin, channels_first = cls(architecture, architecture.initial_state(seed=0)), False
-        for module in twin:
-            module.channels_first = channels_first
-            if isinstance(module, Conv2d):
-                module.weight, module.filter_axis = nn.Parameter(module.weight.movedim(-1, 1)), 1
-            if not isinstance(module, Dropout | BatchNorm):
-                channels_first = isinstance(module, Sliding)
+        as_exported(twin := cls(architecture, architecture.initial_state(seed=0)), False)
         twin.load_state_dict({name: torch.tensor(values) for name, values in arrays.items()})
         return twin
 
     def forward(self, batch):
         """Each lane's outputs."""
-        lanes = unpadded(batch, batch.x.astype(float))
-        for module in self:
-            lengths = [module.layer.output_steps(len(lane)) for lane in lanes]
-            lanes = module(lanes, batch).split(lengths)
-        return lanes
+        return through(self, unpadded(batch, batch.x.astype(float)), batch)
 
     def loss(self, batch, schema, class_weights=()):
         lanes = self(batch)

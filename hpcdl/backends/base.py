@@ -31,6 +31,7 @@ BFLOAT16 = np.dtype([("bfloat16", np.uint16)])
 
 NORM_MOMENTUM = 0.1
 NORM_EPSILON = 1e-5
+LEAST_MUON_NORM = 1e-7
 
 
 class NormArrays(NamedTuple):
@@ -98,6 +99,9 @@ class Pick(IntEnum):
     DOWN = 4  # an image's shift, in pixels, after any flip; zeros come in
     RIGHT = 5
     FLIP = 6
+    CUT_TOP = 7  # of a square of zeros in the moved image, which may reach over its edges
+    CUT_LEFT = 8
+    CUT_SIDE = 9
 
 
 class LstmArrays(NamedTuple):
@@ -132,6 +136,10 @@ class StepScalars(NamedTuple):
     first_correction: float = 1.0  # Adam's 1 - beta ** step
     second_correction: float = 1.0
     gradient_scale: float = 1.0  # `clip_norm` overwrites it
+
+
+def matrices_of(batch: Array) -> list[Array]:
+    return [batch[i : i + 1].reshape(*batch.shape[1:]) for i in range(len(batch))]
 
 
 class Mirror:
@@ -243,6 +251,21 @@ class Backend(ABC):
         self, a: Array, b: Array, out: Array, transpose_a: bool = False, transpose_b: bool = False
     ) -> None:
         """out = a @ b, with either factor transposed first. `out` may always be float32."""
+
+    def batched_matmul(
+        self, a: Array, b: Array, out: Array, transpose_a: bool = False, transpose_b: bool = False
+    ) -> None:
+        """`matmul` for each place on the first of three axes."""
+        for left, right, product in zip(*map(matrices_of, (a, b, out)), strict=True):
+            self.matmul(left, right, product, transpose_a, transpose_b)
+
+    def gram(self, x: Array, out: Array, of_columns: bool = False) -> None:
+        """out = x @ x^T, or x^T @ x, for each of a batch of matrices."""
+        self.batched_matmul(x, x, out, of_columns, not of_columns)
+
+    def matrix_quadratic(self, x: Array, squares: Array, a: float, b: float, c: float) -> None:
+        """squares = a I + b x + c squares, for each of a batch of square matrices."""
+        raise NotImplementedError
 
     @abstractmethod
     def bias_forward(self, y: Array, bias: Array, activation: Activation) -> None:
@@ -377,11 +400,18 @@ class Backend(ABC):
 
     @abstractmethod
     def cross_entropy(
-        self, scores: Array, labels: Array, weights: Array, losses: Array, delta: Array
+        self,
+        scores: Array,
+        labels: Array,
+        weights: Array,
+        losses: Array,
+        delta: Array,
+        smoothing: float = 0.0,
     ) -> None:
         """Each row's softmax loss for int32 `labels`, times its weight, and their sum's gradient.
 
-        A row of weight 0 is not read, here or in `squared_error`.
+        The share `smoothing` of each label is spread over all classes. A row of weight 0 is not
+        read, here or in `squared_error`.
         """
 
     @abstractmethod
@@ -443,6 +473,34 @@ class Backend(ABC):
         rounded: Array | None = None,
     ) -> None:
         """One step of Adam, or of AdamW if the decay is `decoupled`."""
+
+    def muon_direction(
+        self,
+        gradients: Array,
+        velocity: Array,
+        scalars: Array,
+        starts: Array,
+        directions: Array,
+        momentum: float,
+    ) -> None:
+        """Fills a batch of matrices with Nesterov's directions, each scaled to a norm of 1.
+
+        They begin at the int64 `starts` of the flat `gradients` and `velocity`, which it updates.
+        """
+        raise NotImplementedError
+
+    def muon_update(
+        self,
+        parameters: Array,
+        scalars: Array,
+        starts: Array,
+        directions: Array,
+        gain: float,
+        decay: float,
+        rounded: Array | None = None,
+    ) -> None:
+        """Takes rate * (gain * directions + decay * parameters) from the parameters at `starts`."""
+        raise NotImplementedError
 
     @abstractmethod
     def elastic_move(self, moved: Array, other: Array, alpha: float) -> None:

@@ -75,10 +75,16 @@ class CompiledBackend(Backend):
         self._launch("shorten", len(lengths), lengths, shortened, len(lengths), added, stride)
 
     def cross_entropy(
-        self, scores: Array, labels: Array, weights: Array, losses: Array, delta: Array
+        self,
+        scores: Array,
+        labels: Array,
+        weights: Array,
+        losses: Array,
+        delta: Array,
+        smoothing: float = 0.0,
     ) -> None:
         arrays = scores, labels, weights, losses, delta
-        self._launch("cross_entropy", WARP * len(scores), *arrays, *scores.shape)
+        self._launch("cross_entropy", WARP * len(scores), *arrays, *scores.shape, smoothing)
 
     def squared_error(
         self, outputs: Array, targets: Array, weights: Array, losses: Array, delta: Array
@@ -119,6 +125,23 @@ class CompiledBackend(Backend):
         rates = 1 - betas[0], 1 - betas[1]  # in float32, 1 - 0.999 would keep only four digits
         decays = (0.0, decay) if decoupled else (decay, 0.0)
         self._launch("adam_step", count, *arrays, count, *rates, epsilon, *decays)
+
+    def matrix_quadratic(self, x: Array, squares: Array, a: float, b: float, c: float) -> None:
+        self._launch("matrix_quadratic", x.size, x, squares, *x.shape[:2], a, b, c)
+
+    def muon_update(
+        self,
+        parameters: Array,
+        scalars: Array,
+        starts: Array,
+        directions: Array,
+        gain: float,
+        decay: float,
+        rounded: Array | None = None,
+    ) -> None:
+        arrays, count = (parameters, scalars, starts, directions, rounded), len(starts)
+        sizes = count, directions.size // count
+        self._launch("muon_update", directions.size, *arrays, *sizes, gain, decay)
 
     def elastic_move(self, moved: Array, other: Array, alpha: float) -> None:
         self._launch("elastic_move", moved.size, moved, other, moved.size, alpha)

@@ -23,6 +23,7 @@ from hpcdl.backends.base import (
 from hpcdl.backends.compiled import CompiledBackend, padding_arguments, unpooled
 from hpcdl.backends.libraries import library
 from hpcdl.backends.reference import ReferenceBackend
+from hpcdl.backends.reference.exchanges import Codes, OuterStep
 from hpcdl.backends.signatures import needs_bfloat16, signatures
 
 INSTRUCTION_SETS = ("generic", "avx2", "avx512")
@@ -120,6 +121,11 @@ class CpuBackend(CompiledBackend, ReferenceBackend):
             return
         results = (out, None) if out.dtype == a.dtype else (None, out)
         self._call("matmul", a, b, *results, *out.shape, len(right), transpose_a, transpose_b)
+
+    def gram(self, x: Array, out: Array, of_columns: bool = False) -> None:
+        for matrix, product in zip(x, out, strict=True):
+            inner = matrix.shape[not of_columns]
+            self._call("gram", matrix, product, len(product), inner, of_columns)
 
     def bias_backward(
         self, delta: Array, y: Array, bias_gradient: Array, activation: Activation
@@ -259,6 +265,36 @@ class CpuBackend(CompiledBackend, ReferenceBackend):
 
     def clip_norm(self, gradients: Array, scalars: Array, limit: float) -> None:
         self._call("clip_norm", gradients, scalars, gradients.size, limit)
+
+    def muon_direction(
+        self,
+        gradients: Array,
+        velocity: Array,
+        scalars: Array,
+        starts: Array,
+        directions: Array,
+        momentum: float,
+    ) -> None:
+        arrays = gradients, velocity, scalars, starts, directions
+        self._call("muon_direction", *arrays, len(starts), directions[0].size, momentum)
+
+    def quantize(
+        self,
+        x: Array,
+        reference: Array | None,
+        codes: Codes,
+        alpha: float = 1.0,
+        both: bool = False,
+    ) -> None:
+        self._call("quantize", x, reference, *codes[:2], len(x), codes.bits, alpha, both)
+
+    def dequantize(self, codes: Codes, base: Array | None, out: Array) -> None:
+        self._call("dequantize", *codes[:2], base, out, len(out), codes.bits)
+
+    def outer_step(
+        self, centre: Array, velocity: Array, base: Array, pushed: Array, how: OuterStep
+    ) -> None:
+        self._call("outer_step", centre, velocity, base, pushed, len(centre), *how)
 
     def all_finite(self, x: Array) -> bool:
         return not x.size or bool(self._builds[0].all_finite(x, x.size))

@@ -7,10 +7,11 @@ from typing import Any
 
 import h5py
 import msgspec
+import numpy as np
 
+from hpcdl.backends.base import HostArray
 from hpcdl.checkpoint.hdf5 import new_file
 from hpcdl.checkpoint.model import (
-    VERSION,
     Frozen,
     Model,
     ModelSpec,
@@ -27,7 +28,7 @@ from hpcdl.errors import UserError
 from hpcdl.files import check_version
 from hpcdl.state import StateLayout
 
-FORMAT = "hpcdl-checkpoint"
+FORMAT, VERSION = "hpcdl-checkpoint", 3
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ class _Facts(msgspec.Struct, omit_defaults=True):
     scores_without_gain: int
     unscored: int
     skipped: int = 0
+    exchanged_bytes: int = 0
 
 
 def as_model(
@@ -71,14 +73,20 @@ def save_checkpoint(checkpoint: Checkpoint, path: Path, when_written: Callable[[
         progress.scores_without_gain,
         len(progress.unscored),
         progress.skipped,
+        progress.exchanged_bytes,
     )
     with new_file(path, sealed=True, when_written=when_written) as file:
-        file.attrs.update(format=FORMAT, version=checkpoint.spec.version)
+        file.attrs.update(format=FORMAT, version=VERSION)
         file["progress"] = msgspec.json.encode(facts).decode()
         for name, each in snapshots.items():
             group = file.create_group(name)
             write_model(as_model(checkpoint.spec, checkpoint.layout, each), group)
             group.attrs["exchanges"] = each.number
+        if (velocity := progress.velocity) is not None:
+            layout = checkpoint.layout
+            write_tensors(
+                ((k, layout.view(velocity, k)) for k in layout.parameters), file, "velocity"
+            )
         write_tensors(checkpoint.frozen(), file, "frozen")
         for name, values in checkpoint.private_state:
             file[f"worker/{name}"] = values
@@ -117,5 +125,14 @@ def _read(file: h5py.File, facts: _Facts, spec: ModelSpec, layout: StateLayout) 
         facts.scores_without_gain,
         unscored,
         facts.skipped,
+        facts.exchanged_bytes,
+        _velocity(file["velocity"], layout) if "velocity" in file else None,
     )
     return Checkpoint(spec, layout, facts.identity, progress)
+
+
+def _velocity(group: h5py.Group, layout: StateLayout) -> HostArray:
+    velocity = np.zeros(layout.parameter_size, np.float32)
+    for name in layout.parameters:
+        layout.assign(velocity, name, group[name][...])
+    return velocity

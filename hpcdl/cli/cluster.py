@@ -112,6 +112,8 @@ def submit_script(dry_run: bool, **options: Any) -> None:
 def _queue(submission: "Submission", dry_run: bool) -> None:
     from hpcdl.cluster.submission import submit
 
+    if submission.notice:
+        click.echo(f"Note: {submission.notice}", err=True)
     if dry_run:
         click.echo(os.fsencode(submission.script()), nl=False)
     else:

@@ -33,6 +33,7 @@ OPS = (
     *("batchnorm_pool_backward", "pool_forward", "pool_backward", "dropout", "lstm_forward"),
     *("lstm_backward", "clear_padding", "shorten", "cross_entropy", "squared_error", "ctc_loss"),
     *("clamp", "clip_norm", "sgd_step", "adam_step", "elastic_move", "add"),
+    *("muon_direction", "gram", "matrix_quadratic", "batched_matmul", "muon_update"),
 )
 SCRATCH_ARGUMENT = {"ctc_loss": 6, "batchnorm_pool_backward": 0}  # back ends differ in these
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -90,7 +91,9 @@ def _models() -> Iterator[tuple[Schema, list[dict[str, Any]], Batch, OptimizerSe
     fused = {"batchnorm": True, "activation": "leaky"}
     pool = random.integers(256, size=(LANES, STEPS // 2, STEPS // 2, 3), dtype=np.uint8)
     images = Picks.of(pool, random.permutation(LANES), [Scaling(np.full(3, 120), np.full(3, 70))])
-    images.table[:, Pick.DOWN :] = random.integers([-2, -2, 0], [3, 3, 2], (LANES, 3))
+    images.table[:, Pick.DOWN :] = random.integers(
+        [-2, -2, 0, -2, -2, 0], [3, 3, 2, 9, 9, 6], (LANES, 6)
+    )
     layers: list[dict[str, Any]] = [
         {"type": "conv2d", "filters": WIDTH, **fused},
         {"type": "maxpool", "size": 2},
@@ -104,6 +107,10 @@ def _models() -> Iterator[tuple[Schema, list[dict[str, Any]], Batch, OptimizerSe
     batch = Batch(random.normal(size=(LANES, WIDTH)), random.normal(size=(LANES, 1)))
     layers = [{"type": "connected", "size": 4 * WIDTH, **fused}]
     yield Schema((WIDTH,), "regress", targets=("y",)), layers, batch, OptimizerSettings(name="adam")
+
+    batch = Batch(random.normal(size=(LANES, WIDTH // 2)), random.integers(3, size=LANES))
+    layers = [{"type": "connected", "size": WIDTH // 2}] * 2
+    yield Schema((WIDTH // 2,), "classify", classes), layers, batch, OptimizerSettings(name="muon")
 
     lengths = np.array([STEPS, *random.integers(STEPS // 2, STEPS, LANES - 1)])
     frames = random.normal(size=(STEPS * LANES, 5))
@@ -123,7 +130,7 @@ def _calls(precision: Precision) -> list[_Call]:
             (*layers, {"type": "connected"}), schema, identity, identity, longest_text=2
         )
         capacity = Capacity(LANES, len(batch.x) // LANES)
-        trainer = Trainer(spec, settings, ops, capacity, 1, precision)
+        trainer = Trainer(spec, settings, ops, capacity, 1, precision, label_smoothing=0.1)
         trainer.network.state[...] = architecture_of(spec).initial_state(seed=0)
         trainer.network.round_parameters()
         trainer.step(batch, rate=0.1)

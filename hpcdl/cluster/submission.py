@@ -17,6 +17,7 @@ from msgspec.structs import replace as changed
 from hpcdl.checkpoint.run_dir import is_alive
 from hpcdl.cluster import slurm
 from hpcdl.config import SlurmSettings, load_config
+from hpcdl.easgd.scaling_rules import shortage
 from hpcdl.errors import UserError
 from hpcdl.files import explained, text_encoding
 from hpcdl.mpi.launcher import hpcdl_command, mpi_vendor, mpiexec_command, srun_plugin
@@ -47,10 +48,16 @@ class Submission:
     has_leaders: bool = False
     array: Mapping[int, Path] = field(default_factory=dict)  # a study's runs, by task
     script_settings: str | None = None  # if the command is a user's script
+    notice: str | None = None  # what to tell the user before it is queued
 
     @property
     def ranks(self) -> int:
         return self.nodes * (self.workers_per_node + self.has_leaders) + 1
+
+    @property
+    def layout(self) -> list[range]:
+        """Each node's ranks."""
+        return [range(node, self.ranks, self.nodes) for node in range(self.nodes)]
 
     @property
     def log(self) -> Path:
@@ -182,7 +189,8 @@ def training_job(
     if check:
         if is_alive(request.out):
             raise UserError(f"{request.out} is in use by another job. Choose another --out.")
-        starting_point(request, prepare(request, submission.ranks))
+        job, _ = starting_point(request, prepare(request, submission.ranks, submission.layout))
+        return replace(submission, notice=shortage(job.scaled_settings(), len(job.workers)))
     return submission
 
 

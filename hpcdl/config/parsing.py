@@ -89,7 +89,12 @@ def flat_settings(config: Config) -> dict[str, Any]:
 
 
 def _set_keys(table: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in table.items() if value is not None}
+    """TOML has no null, in a layer's body either."""
+    kept = {key: value for key, value in table.items() if value is not None}
+    for key, value in kept.items():
+        if isinstance(value, list):
+            kept[key] = [_set_keys(each) if isinstance(each, dict) else each for each in value]
+    return kept
 
 
 def _override(table: Any, dotted_key: str, value: Any) -> None:
@@ -175,7 +180,10 @@ def described(kind: inspect.Type) -> str:
             return " or ".join(map(described, members))
         case inspect.TupleType():
             return f"a list of {len(kind.item_types)}, each {described(kind.item_types[0])}"
-        case inspect.VarTupleType(item_type=inspect.DictType()):
+        case (
+            inspect.VarTupleType(item_type=inspect.DictType())
+            | inspect.ListType(item_type=inspect.DictType())
+        ):
             return "a list, each item a table, as [[double brackets]] start one"
         case inspect.VarTupleType():
             return f"a list, each item {described(kind.item_type)}"

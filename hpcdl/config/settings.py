@@ -47,6 +47,7 @@ class BatchSettings(Settings, frozen=True):
 class AugmentSettings(Settings, frozen=True):
     shift: CountOrZero = 0  # images: up to so many pixels each way
     flip: bool = False  # images: left to right
+    cutout: CountOrZero = 0  # images: the side of a square to blank out, in pixels
     skip: CountOrZero = 0  # recordings: leave out up to so many leading steps each epoch
     time_shift: Fraction = 0.0  # recordings: move the signal by up to this share of a step
     time_masks: CountOrZero = 0  # utterances: how many stretches of frames to zero
@@ -66,6 +67,7 @@ class LossSettings(Settings, frozen=True):
     options: dict[str, Any] | None = None  # keyword arguments of a registered loss
     # By class name or position, and for training only. Classes that are left out weigh 1.
     class_weights: dict[str, PositiveOrZero] | Literal["balanced"] | None = None
+    label_smoothing: Fraction = 0.0  # the share of each label that is spread over all classes
 
 
 class DecodeSettings(Settings, frozen=True):
@@ -73,19 +75,20 @@ class DecodeSettings(Settings, frozen=True):
 
 
 class OptimizerSettings(Settings, frozen=True):
-    name: Literal["sgd", "adam", "adamw"] = "sgd"  # the arithmetic is PyTorch's
+    # The arithmetic is PyTorch's. "muon" takes hidden matrices and filters, and AdamW the rest.
+    name: Literal["sgd", "adam", "adamw", "muon"] = "sgd"
     lr: Positive = 0.05  # the peak rate
-    momentum: Fraction = 0.9  # SGD only
-    nesterov: bool = False  # SGD only
-    betas: tuple[Fraction, Fraction] = (0.9, 0.999)  # Adam and AdamW only
-    epsilon: Positive = 1e-8  # Adam and AdamW only
+    momentum: Fraction = 0.9  # SGD and Muon only
+    nesterov: bool = False  # SGD only; Muon's momentum always is
+    betas: tuple[Fraction, Fraction] = (0.9, 0.999)  # of Adam and AdamW
+    epsilon: Positive = 1e-8  # of Adam and AdamW
     weight_decay: PositiveOrZero = 0.0  # on all parameters
     clip_norm: PositiveOrZero = 0.0  # of all gradients together; 0 is off
     clip_delta: PositiveOrZero = 0.0  # of each sample's gradient at each layer's output; 0 is off
 
 
 class ScheduleSettings(Settings, frozen=True):
-    kind: Literal["constant", "step", "cosine"] = "cosine"  # of the rate after the warm-up
+    kind: Literal["constant", "step", "cosine", "linear"] = "cosine"  # after the warm-up
     warmup: Fraction = 0.05  # the share of the run over which the rate rises
     steps: tuple[Fraction, ...] = (0.5, 0.75)  # where in the run "step" applies `factor`
     factor: Positive = 0.1  # by which "step" multiplies the rate
@@ -94,11 +97,15 @@ class ScheduleSettings(Settings, frozen=True):
 
 class EasgdSettings(Settings, frozen=True):
     mode: Literal["async", "sync", "hierarchical"] = "async"  # "sync" is in lockstep rounds
-    tau: Count | None = None  # steps between exchanges; unset, it follows the run and the network
+    # Steps between exchanges. Unset or "auto", it follows the workers, the run and the link.
+    tau: Count | Literal["auto"] | None = None
     alpha: Annotated[float, Meta(gt=0, le=1)] | None = None  # async: 0.5; sync: 0.9 / workers
     base: Annotated[int, Meta(ge=2, le=2**20)] = 4  # the broadcast tree's fan-out
     overlap: bool | None = None  # of exchanges with training; unset, once workers are seen to wait
-    wire: Literal["float32", "bfloat16"] = "float32"  # of exchanges with the server
+    wire: Literal["float32", "bfloat16", "int8", "int4"] = "float32"  # to and from the server
+    # Either key gives the centre an optimiser in place of the elastic. Unset, its rate is 1.
+    outer_lr: Positive | None = None
+    outer_momentum: Fraction | None = None  # unset, it grows with the workers
     # Hierarchical: each worker's exchanges with its leader, at least, for one with the server.
     local_exchanges: Annotated[int, Meta(ge=1, le=1000)] = 1
 

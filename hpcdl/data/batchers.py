@@ -11,7 +11,7 @@ from typing import Any, Generic, NamedTuple, Self, TypeVar
 import numpy as np
 
 from hpcdl.backends import host_backend
-from hpcdl.backends.base import HostArray, Pick
+from hpcdl.backends.base import HostArray, Pick, Shape
 from hpcdl.config import AugmentSettings, SettingError
 from hpcdl.data.dataset import Dataset
 from hpcdl.data.manifest import Kind, Schema
@@ -159,8 +159,11 @@ class SampleBatcher(_Shuffled[SamplePlan]):
     def _assemble(self, pool: Pool, epoch: int, index: int) -> Batch:
         places = self._places(epoch, index)
         picks = Picks.of(pool.x, places, [self._scaling])
-        if self._augment.shift or self._augment.flip:
-            shift_and_flip(picks.table, self._augment, self._random(epoch, index))
+        if self._augment.shift or self._augment.flip or self._augment.cutout:
+            random = self._random(epoch, index)
+            shift_and_flip(picks.table, self._augment, random)
+            if self._augment.cutout:
+                cut_out(picks.table, self._augment.cutout, pool.x.shape[1:3], random)
         return Batch(picks, pool.y[places])
 
 
@@ -233,7 +236,7 @@ def choose_batcher(wanted: str, kind: Kind) -> str:
 def check_augmentation(settings: AugmentSettings, schema: Schema) -> None:
     is_image = schema.kind == "samples" and len(schema.shape) in (2, 3)
     needs = {
-        ("shift", "flip"): (is_image, "images"),
+        ("shift", "flip", "cutout"): (is_image, "images"),
         ("skip", "time_shift"): (schema.kind == "recordings", "recordings"),
         ("time_masks", "frequency_masks"): (schema.kind == "utterances", "utterances"),
     }
@@ -245,6 +248,11 @@ def check_augmentation(settings: AugmentSettings, schema: Schema) -> None:
                     f"is for {data}, but the dataset holds {schema.kind} of shape "
                     f"{list(schema.shape)}. Remove it.",
                 )
+    if settings.cutout and settings.cutout >= max(schema.shape[:2]):
+        raise SettingError(
+            "augment.cutout",
+            f"is {settings.cutout}, which could blank out a whole image of {list(schema.shape)}.",
+        )
 
 
 def shift_and_flip(
@@ -254,6 +262,14 @@ def shift_and_flip(
     shifts = random.integers(-settings.shift, settings.shift + 1, (len(table), 2))
     table[:, Pick.DOWN : Pick.RIGHT + 1] = shifts
     table[:, Pick.FLIP] = (random.random(len(table)) < 0.5) & settings.flip
+
+
+def cut_out(table: HostArray, side: int, image: Shape, random: np.random.Generator) -> None:
+    """Draws a square for each image, with its middle at any pixel."""
+    table[:, Pick.CUT_TOP : Pick.CUT_SIDE] = (
+        random.integers(image, size=(len(table), 2)) - side // 2
+    )
+    table[:, Pick.CUT_SIDE] = side
 
 
 def mask_spectrum(

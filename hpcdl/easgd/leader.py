@@ -3,6 +3,9 @@
 The team exchanges with a local centre, and the leader pushes that centre as a worker pushes its
 state. The server's pull then moves the whole node: the local centre at once, and each worker at
 its next exchange. If it moved the local centre alone, the team would just drag that back.
+
+Where the centre has an optimiser, that is the server's alone. The local centre adds up the team's
+mean change, and workers restart from it, which brings them the server's pull too.
 """
 
 from collections import Counter, deque
@@ -10,7 +13,7 @@ from collections.abc import Iterator, Sequence
 
 from hpcdl.backends.base import HostArray
 from hpcdl.easgd.actions import Answer, Send
-from hpcdl.easgd.centre import Centre, Elastic
+from hpcdl.easgd.centre import Centre, Elastic, Nesterov
 from hpcdl.easgd.compression import Float32Codec
 from hpcdl.easgd.messages import (
     Failed,
@@ -38,16 +41,20 @@ class Leader:
         outbox: HostArray,
         alpha: float,
         local_exchanges: int = 1,
+        restarts: bool = False,
     ) -> None:
         self._rank, self._codec, self._outbox = rank, codec, outbox
         self._ops, self._split = codec.ops, codec.split
         self._depth, self._local_exchanges = 1, local_exchanges
         local = Float32Codec(codec.ops, codec.size, codec.split, codec.size - codec.averaged)
-        self.centre = Centre(outbox, local, len(team), Elastic(local, alpha))
+        optimizer = Nesterov(local) if restarts else Elastic(local, alpha)
+        self.centre = Centre(outbox, local, len(team), optimizer)
         self._leases: dict[int, deque[Lease]] = {worker: deque() for worker in team}
         self._handed_on: Counter[int] = Counter()  # of the leases, counted from the oldest
         self._moves_due: dict[int, HostArray] = {}  # those who are due the same share a buffer
-        self._buffers = [codec.ops.zeros((codec.split,)) for _ in range(len(team) + 1)]
+        self._buffers = [
+            codec.ops.zeros((codec.split,)) for _ in range(0 if restarts else len(team) + 1)
+        ]
         self._unrelayed: list[Reply] = []
         self._awaits_pull = False
 
@@ -56,6 +63,8 @@ class Leader:
         match message:
             case Start():
                 self.centre.state[...] = payload
+                self.centre.start(self._leases)
+                self._codec.start(self.centre.state)
             case TeamLeases(leases, overlap):
                 self._depth = 1 + overlap
                 for rank, lease in leases:
@@ -94,9 +103,9 @@ class Leader:
         parameters, due = payload[: self._split], self._moves_due.pop(rank, None)
         if due is not None:
             self._ops.add(parameters, due, -1.0)
-        if not self.centre.absorb_push(payload):
+        if not self.centre.absorb_push(payload, rank):
             return False
-        if self.centre.members == 1:
+        if self.centre.copies:
             parameters[...] = 0
         if due is not None:
             self._ops.add(parameters, due)
@@ -104,6 +113,8 @@ class Leader:
 
     def _move_node(self, move: HostArray) -> None:
         self._ops.add(self.centre.state[: self._split], move, -1.0)
+        if self.centre.optimizer.restarts:
+            return
         in_use = {id(due): due for due in self._moves_due.values()}
         for due in in_use.values():
             self._ops.add(due, move)

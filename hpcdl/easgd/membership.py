@@ -30,9 +30,13 @@ class Membership:
         return self.workers - self.lost
 
     @property
+    def members(self) -> set[int]:
+        """The live ranks that push to the server itself."""
+        return {self.leader_of.get(rank, rank) for rank in self.live_workers}
+
+    @property
     def live_members(self) -> int:
-        """How many ranks push to the server itself."""
-        return len({self.leader_of.get(rank, rank) for rank in self.live_workers})
+        return len(self.members)
 
     @property
     def live_tester(self) -> int | None:

@@ -114,7 +114,7 @@ class Lease(Message, frozen=True):
 
 
 class Pull(Message, frozen=True):
-    """Answers every push. Payload, if the centre moved: how far, for the pusher to subtract."""
+    """Answers every push. Payload, unless the centre copied it: what the pusher must subtract."""
 
 
 class TeamLeases(Message, frozen=True):
@@ -134,6 +134,7 @@ class Round(Message, frozen=True):
     """A synchronous round. Payload: the centre."""
 
     leases: dict[int, Lease]
+    restarts: bool = False  # each worker trains from the centre, and not from where it is
 
 
 class Snapshot(Message, frozen=True):

@@ -1,22 +1,42 @@
-"""The rate, warm-up and tau that suit the number of workers.
+"""The rule that suits rate, warm-up and tau to the workers and the length of the run.
 
-An exchange conserves the sum of worker and centre, so the centre moves at the workers' mean pace.
-More workers thus act like a larger batch: each takes fewer steps, and their mean has less noise.
+More workers act like a larger batch: each takes fewer steps, and their mean has less noise. The
+link has its say in scheduler.py, which raises tau as far as this rule allows.
 """
 
 import math
 from typing import NamedTuple
 
-from hpcdl.config import Config
+from hpcdl.config import Config, EasgdSettings
 from hpcdl.easgd.centre import elastic_strength
 
-USUAL_TAU, LONGEST_TAU = 4, 32
-ENOUGH_EXCHANGES = 100  # for each worker; with fewer, they end too far apart to be averaged
-# A PyTorch model is most often large, or pretrained, and both bear rarer exchanges.
-MODULE_EXCHANGES, LONGEST_MODULE_TAU, LONGEST_LONE_TAU = 8, 128, 4096
+USUAL_TAU, LONGEST_LONE_TAU = 4, 4096
 MOST_GROWTH = 8  # each worker must still be stable at the rate on its own
 LONGEST_WARMUP = 0.4
+MOST_OUTER_MOMENTUM = 0.8
 MOST_OVERLAPPED_ALPHA = 0.5
+ENOUGH_STEPS = 100  # for each worker; below that, no rate makes up for the steps that are lost
+
+
+class Exchanges(NamedTuple):
+    """How many each worker needs over the whole run."""
+
+    wanted: int
+    least: int  # on a slow link
+    longest_tau: int
+
+
+ELASTIC = Exchanges(100, 100, 32)  # with fewer, workers end too far apart to be averaged
+OUTER = Exchanges(32, 16, 128)
+# A PyTorch model is most often large, or pretrained, and both bear rarer exchanges.
+MODULE_EXCHANGES, LONGEST_MODULE_TAU = 8, 128
+
+
+class Outer(NamedTuple):
+    """The settings of the centre's optimiser."""
+
+    lr: float
+    momentum: float
 
 
 class ScaledSettings(NamedTuple):
@@ -26,6 +46,17 @@ class ScaledSettings(NamedTuple):
     exchanges: int  # for each worker, over the whole run
     longest_tau: int  # to which it may grow while workers wait for their exchanges
     overlap: bool | None  # None is once they do
+    steps: int  # for each worker
+    outer: Outer | None
+
+
+def outer_settings(easgd: EasgdSettings, workers: int) -> Outer | None:
+    """Its momentum lengthens the centre's step by the root of the workers, as noise shortens it."""
+    if workers == 1 or (easgd.outer_lr is None and easgd.outer_momentum is None):
+        return None
+    by_rule = min(1 - 1 / math.sqrt(workers), MOST_OUTER_MOMENTUM)
+    momentum = by_rule if easgd.outer_momentum is None else easgd.outer_momentum
+    return Outer(easgd.outer_lr or 1.0, momentum)
 
 
 def scale_settings(
@@ -39,21 +70,23 @@ def scale_settings(
     growth = min(max(workers / (schedule.tuned_for or workers), 1), MOST_GROWTH)
     # So the warm-up keeps its number of steps on each worker.
     warmup = max(schedule.warmup, min(schedule.warmup * growth, LONGEST_WARMUP))
-    lowered = min(max(steps // ENOUGH_EXCHANGES, 1), USUAL_TAU)
-    tau = config.easgd.tau or (lowered if workers > 2 else USUAL_TAU)
     # On a squared error SGD diverges above a fixed rate, however little noise there is.
     is_capped = regresses and config.optimizer.name == "sgd"
     lr = config.optimizer.lr * (1 if is_capped else math.sqrt(growth))
-    is_fixed = config.easgd.tau or config.train.repeatable or config.easgd.mode == "sync"
-    longest = min(steps // ENOUGH_EXCHANGES, LONGEST_TAU) if workers > 1 else tau
+
+    outer, given = outer_settings(config.easgd, workers), config.easgd.tau
+    needs = OUTER if outer else ELASTIC
+    lowered = min(max(steps // needs.wanted, 1), USUAL_TAU)
+    tau = given if isinstance(given, int) else lowered if workers > 2 else USUAL_TAU
+    longest = min(steps // needs.least, needs.longest_tau) if workers > 1 else tau
     if is_module and workers > 1:
         longest = min(steps // MODULE_EXCHANGES, LONGEST_MODULE_TAU)
     elif is_module and not config.validation.every:  # which counts exchanges
         longest = LONGEST_LONE_TAU
-    longest = tau if is_fixed else longest
-    return ScaledSettings(
-        lr, warmup, tau, steps // tau, max(longest, tau), _overlap(config, workers, tau)
-    )
+    if isinstance(given, int) or config.train.repeatable or config.easgd.mode == "sync":
+        longest = tau
+    overlap = _overlap(config, workers, tau)
+    return ScaledSettings(lr, warmup, tau, steps // tau, max(longest, tau), overlap, steps, outer)
 
 
 def _overlap(config: Config, workers: int, tau: int) -> bool | None:
@@ -68,11 +101,20 @@ def _overlap(config: Config, workers: int, tau: int) -> bool | None:
 
 
 def shortage(scaled: ScaledSettings, workers: int) -> str | None:
-    """What to tell a user whose settings leave too few exchanges."""
-    if workers == 1 or scaled.exchanges >= ENOUGH_EXCHANGES:
+    """What to tell a user whose run is too short for its workers, or for its tau."""
+    if workers == 1:
         return None
-    return (
-        f"Each worker gets only about {scaled.exchanges} exchanges, and below {ENOUGH_EXCHANGES} "
-        f"the centre tends to lag. Lower {'easgd.tau or ' * (scaled.tau > 1)}batch.size, raise "
-        "train.epochs, or use fewer workers."
-    )
+    if scaled.steps < ENOUGH_STEPS:
+        most = max(scaled.steps * workers // ENOUGH_STEPS, 1)
+        return (
+            f"This run is too short for {workers} workers: each gets only about {scaled.steps} "
+            f"steps. With more than {most}, they cost accuracy. Use fewer workers, lower "
+            "batch.size, or raise train.epochs."
+        )
+    if scaled.exchanges < (least := (OUTER if scaled.outer else ELASTIC).least):
+        return (
+            f"Each worker gets only about {scaled.exchanges} exchanges, and below {least} the "
+            "centre tends to lag. Lower easgd.tau or batch.size, raise train.epochs, or use fewer "
+            "workers."
+        )
+    return None

@@ -45,6 +45,8 @@ class Progress:
     scores_without_gain: int
     unscored: list[CentreSnapshot]
     skipped: int = 0
+    exchanged_bytes: int = 0
+    velocity: HostArray | None = None  # of the centre's optimiser
 
 
 class Server:
@@ -71,6 +73,7 @@ class Server:
             self._unscored[:1] if membership.live_tester or "valid" in scoring.sizes else []
         )
         self.samples = self.skipped = self.exchanges = 0
+        self.exchanged_bytes = 0  # its caller counts them
         self.train_seconds = self._earlier_seconds = 0.0
         self.final: CentreSnapshot | None = None
         self.failure: Failed | None = None
@@ -89,7 +92,7 @@ class Server:
 
         A large centre is not copied, so write it out before the next message.
         """
-        scoring = self.scoring
+        scoring, velocity = self.scoring, self.centre.optimizer.velocity
         unscored = [each for each in scoring.unfinished() if each is not self.final]
         return Progress(
             self.snapshot(copies=not self._is_large),
@@ -99,6 +102,8 @@ class Server:
             scoring.scores_without_gain,
             unscored,
             self.skipped,
+            self.exchanged_bytes,
+            velocity if velocity is None or self._is_large else velocity.copy(),
         )
 
     def restore(self, progress: Progress) -> None:
@@ -108,10 +113,16 @@ class Server:
         self.train_seconds = self._earlier_seconds = progress.train_seconds
         self.skipped, self.scoring.best = progress.skipped, progress.best
         self.scoring.scores_without_gain = progress.scores_without_gain
+        self.exchanged_bytes, velocity = progress.exchanged_bytes, self.centre.optimizer.velocity
+        if velocity is not None and progress.velocity is not None:
+            velocity[...] = progress.velocity
         for snapshot in progress.unscored:
             self.scoring.request("valid", snapshot)
 
     def start(self) -> list[Action]:
+        self.centre.start_rounds() if self._in_rounds else self.centre.start(
+            self.membership.members
+        )
         self.membership.ask(TREE)
         return [Broadcast(Start(), self.centre.state)]
 
@@ -152,10 +163,12 @@ class Server:
 
         actions: list[Action] = []
         pushes = [reply for reply in replies if isinstance(reply, Push)]
-        absorbed = bool(pushes) and not self.failure and self._absorb(pushes, payload)
+        absorbed = bool(pushes) and not self.failure and self._absorb(pushes, payload, sender)
         if isinstance(message, Push | Relayed):
+            if not pushes and payload is not None:  # a leader's, from workers that are lost by now
+                self.centre.pass_over(payload, sender)
             actions += [
-                Send(sender, Pull(), payload if absorbed and self.centre.members > 1 else None)
+                Send(sender, Pull(), payload if absorbed and not self.centre.copies else None)
             ]
         if absorbed:
             actions += self._commit(pushes, seconds)
@@ -196,15 +209,16 @@ class Server:
         self._snapshot_on.pop(rank, None)
         self.membership.ask(rank)
         self.centre.members = self.membership.live_members
+        self.centre.start({rank} & self.membership.members)
         return [Send(rank, Start(), self.centre.state), Returned(rank)]
 
-    def _absorb(self, pushes: list[Push], payload: HostArray | None) -> bool:
+    def _absorb(self, pushes: list[Push], payload: HostArray | None, sender: int) -> bool:
         assert payload is not None
         centre, first = self.centre, pushes[0]
         if (
             centre.absorb_round(payload, len(pushes))
             if self._in_rounds
-            else centre.absorb_push(payload)
+            else centre.absorb_push(payload, sender)
         ):
             return True
         last_step = self.ledger.lease_of(first.rank).last_step
@@ -258,7 +272,9 @@ class Server:
             offers = {rank: self.ledger.lease(rank) for rank in sorted(membership.workers)}
             leases = {rank: lease for rank, lease in offers.items() if lease}
             membership.ask(TREE)
-            yield Broadcast(Round(leases), self.centre.state)
+            yield Broadcast(
+                Round(leases, self.centre.optimizer.restarts), self.centre.round_payload()
+            )
 
     def _wanted_for_scoring(self) -> set[int]:
         """A worker that is always given its next lease in advance would never become idle."""

@@ -97,7 +97,7 @@ class Worker:
         self, rank: int, learner: Learner, alpha: float, codec: Float32Codec, outbox: HostArray
     ) -> None:
         self._rank, self._learner, self._alpha = rank, learner, alpha
-        self._codec, self._split, self._outbox = codec, codec.split, outbox
+        self.codec, self._split, self._outbox = codec, codec.split, outbox
         self._replica = learner.replica(outbox)
         self.inbox, self.is_on_gpu = self._replica.inbox, self._replica.is_on_gpu
         self.awaits_pull = False
@@ -180,7 +180,7 @@ class Worker:
         if isinstance(reply, Failed):
             self.awaits_pull = False
             return Answer(reply)
-        return Answer(reply, self._codec.pack(state, self._outbox))
+        return Answer(reply, self.codec.pack(state, self._outbox))
 
     @contextmanager
     def _reporting_errors(self) -> Iterator[None]:
@@ -194,6 +194,7 @@ class Worker:
         match order:
             case Start():
                 assert payload is not None
+                self.codec.start(payload)
                 self._replica.load(payload)
                 self.awaits_pull, self._idle_since = False, time.perf_counter()
                 return Ready(self._rank)
@@ -201,11 +202,14 @@ class Worker:
                 self._lease = order
             case Round():
                 assert payload is not None
-                self._round, self._lease = (order, payload), order.leases.get(self._rank)
+                centre = self.codec.follow(payload, self.inbox)
+                if order.restarts:
+                    self._replica.load(centre)
+                self._round, self._lease = (order, centre), order.leases.get(self._rank)
             case Pull():
                 self.awaits_pull = False
                 if payload is not None:
-                    move = self._codec.unpack(payload, self.inbox)
+                    move = self.codec.unpack(payload, self.inbox)
                     self._note_distance(move)
                     self._replica.subtract(move)
             case Snapshot():
@@ -264,7 +268,7 @@ class Worker:
             share[self._split :] = 0
             return Answer(reply, share)
         if self._rank != min(order.leases):
-            share[self._codec.averaged :] = 0
+            share[self.codec.averaged :] = 0
         if isinstance(reply, Push) and not math.isfinite(share.sum()):
             # The server sees only the sum, and could not tell whose fault it is.
             reply = diverged(self._rank, lease.last_step, "a weight", reply.rate)

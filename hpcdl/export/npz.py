@@ -12,7 +12,7 @@ from hpcdl.export.folding import Tensors
 from hpcdl.export.layout import channels_first
 from hpcdl.nn.layers.base import Layer
 from hpcdl.nn.layers.batchnorm import BatchNorm
-from hpcdl.nn.layers.chain import Chain
+from hpcdl.nn.layers.chain import Block, Chain
 from hpcdl.nn.layers.connected import Connected
 from hpcdl.nn.layers.conv import Conv2d
 from hpcdl.nn.layers.lstm import Lstm
@@ -53,6 +53,14 @@ def _state_dict(layers: list[Layer], image: Shape = ()) -> tuple[Tensors, Shape]
         if isinstance(layer, Chain):
             inner, image = _state_dict(layer.layers, image)
             tensors |= inner
+        elif isinstance(layer, Block):
+            branches = {k: _state_dict(v.layers, image) for k, v in layer.branches.items()}
+            tensors = {
+                f"{k}.{n}": t for k, (inner, _) in branches.items() for n, t in inner.items()
+            }
+            image, shortcut = branches["body"][1], branches.get("projection", (None, image))[1]
+            if image[1:] != shortcut[1:] and not layer.output_shape[1:]:
+                raise layer.slot.refusal("adds flattened channels, which PyTorch would reorder.")
         else:
             if image:
                 tensors |= {name: channels_first(tensors[name], image) for name in _readers(layer)}

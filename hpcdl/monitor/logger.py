@@ -261,6 +261,7 @@ class Logger:
             "skipped_samples": server.skipped,
             "epochs": float(server.ledger.epochs_committed),
             "exchanges": server.exchanges,
+            "exchanged_bytes": server.exchanged_bytes,
             "train_seconds": server.train_seconds,
             "samples_per_second": speed,
             "flops_per_second": speed * self._flops_per_sample or None,

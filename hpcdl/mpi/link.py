@@ -93,10 +93,13 @@ class Link:
         if floats < 0:
             assert self.mailbox is not None
             return header, self.mailbox[:-floats]
-        self.grant()
-        for chunk in chunks(inbox[:floats]):
-            self.receive_chunk(chunk)
+        self.receive_payload(inbox[:floats])
         return header, inbox[:floats]
+
+    def receive_payload(self, payload: HostArray) -> None:
+        self.grant()
+        for chunk in chunks(payload):
+            self.receive_chunk(chunk)
 
     def has_header(self) -> bool:
         return probe(self.comm, self.rank, HEADER)

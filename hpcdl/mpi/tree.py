@@ -4,6 +4,8 @@ A payload therefore enters each node once. It moves in chunks, and a rank passes
 next arrives.
 """
 
+from typing import Protocol
+
 import numpy as np
 from mpi4py import MPI
 
@@ -26,6 +28,18 @@ def split_levels(comm: MPI.Intracomm) -> list[MPI.Comm]:
     return [firsts, node] if node.rank == 0 else [node]
 
 
+class SumCodec(Protocol):
+    """Narrows the sums that go up the tree."""
+
+    @property
+    def room(self) -> HostArray:
+        """For one payload."""
+
+    def pack_sum(self, total: HostArray) -> HostArray: ...
+
+    def add_sum(self, payload: HostArray, total: HostArray) -> None: ...
+
+
 class Tree:
     """Its root is rank 0 of the top level."""
 
@@ -37,6 +51,7 @@ class Tree:
             for level in levels
             for child in children_of(level.rank, level.size, base)
         ]
+        self.gathered_bytes = 0  # of the payloads from its children
 
     def broadcast(self, header: bytes, payload: HostArray | None = None) -> None:
         """On the root."""
@@ -46,10 +61,10 @@ class Tree:
             self._pass_down(payload)
 
     def relay(self, inbox: HostArray | None = None) -> bytes:
-        """On the others: returns the broadcast header. A payload fills `inbox`."""
+        """On the others: returns the broadcast header. A payload goes to the start of `inbox`."""
         assert self.parent
         header, floats = self.parent.receive_header()
-        self.broadcast(header, inbox if floats else None)
+        self.broadcast(header, inbox[:floats] if floats and inbox is not None else None)
         return header
 
     def _pass_down(self, payload: HostArray) -> None:
@@ -71,7 +86,11 @@ class Tree:
         return next((child for child in self.children if not child.has_header()), None)
 
     def gather(
-        self, header: bytes, payload: HostArray | None, total: HostArray | None = None
+        self,
+        header: bytes,
+        payload: HostArray | None,
+        total: HostArray | None = None,
+        codec: SumCodec | None = None,
     ) -> bytes:
         """Joins the ranks' headers end to end, and sums their payloads, in a fixed order.
 
@@ -82,17 +101,29 @@ class Tree:
             child_header, floats = child.receive_header()
             header += child_header
             senders += [child] if floats else []
+            self.gathered_bytes += 4 * floats
         if payload is None and not senders:
             total = None
         else:
             assert total is not None
         if self.parent:
-            self.parent.send_header(header, 0 if total is None else len(total))
+            self.parent.send_header(
+                header, 0 if total is None else len(codec.room if codec else total)
+            )
         if total is not None:
             if payload is not total:
                 total[...] = 0 if payload is None else payload
-            self._pass_up(total, senders)
+            self._pass_up_coded(total, senders, codec) if codec else self._pass_up(total, senders)
         return header
+
+    def _pass_up_coded(self, total: HostArray, senders: list[Link], codec: SumCodec) -> None:
+        for child in senders:
+            child.receive_payload(codec.room)
+            codec.add_sum(codec.room, total)
+        if self.parent:
+            payload = codec.pack_sum(total)
+            self.parent.await_grant()
+            self.parent.deliver(payload)
 
     def _pass_up(self, total: HostArray, senders: list[Link]) -> None:
         if self.parent:

@@ -1,26 +1,25 @@
 """A network's layers, their shapes and the layout of their state. It holds no arrays."""
 
 import math
-import os
-import resource
 from bisect import bisect_left
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import msgspec
 import numpy as np
 
 from hpcdl.backends.base import HostArray, Shape
 from hpcdl.config import SettingError
 from hpcdl.errors import UserError
-from hpcdl.nn.layers.base import Slot, is_built_in
-from hpcdl.nn.layers.chain import Chain
-from hpcdl.state import StateLayout
+from hpcdl.nn.layers.base import Layer, Slot, is_built_in
+from hpcdl.nn.layers.chain import Chain, filled_tables
+from hpcdl.nn.layers.residual import Residual
+from hpcdl.nn.muon import hidden_matrices
+from hpcdl.state import StateLayout, host_memory
 from hpcdl.text import aligned
 
 MOST_STATE = 1 << 32  # floats
 MOST_OUTPUTS = 1 << 28  # floats from one layer, for one sample or step
-MOST_LAYERS = 1000
+MOST_LAYERS, MOST_NESTING = 1000, 16
 MOST_STEPS = 1 << 20  # that strides and windows along time may need for one output
 SERVER_COPIES = 3  # of the state: the first one, the centre, and a worker's push
 _UNREMARKABLE = [("activation", "linear"), ("padding", "same"), ("stride", 1), ("levels", 1)]
@@ -94,13 +93,15 @@ class Architecture:
 
     def tables(self) -> tuple[dict[str, Any], ...]:
         """The layers' config, with every default filled in."""
-        return tuple(
-            {"type": table["type"], **msgspec.to_builtins(layer.options)}
-            for table, layer in zip(self._tables, self.layers, strict=True)
-        )
+        return tuple(filled_tables(self.chain, self._tables))
+
+    def hidden_matrices(self) -> list[tuple[int, Shape]]:
+        """Where Muon's tensors start in the state, and their shapes."""
+        shapes = {name: each.shape for name, each in self.tensors.items() if each.trainable}
+        return [self.layout.tensors[name] for name in hidden_matrices(shapes)]
 
     def initial_state(self, seed: int) -> HostArray:
-        if (needed := SERVER_COPIES * 4 * self.layout.size) > (memory := _host_memory()):
+        if (needed := SERVER_COPIES * 4 * self.layout.size) > (memory := host_memory()):
             raise UserError(
                 f"the model's {self.layout.size:,} numbers need at least {needed / 2**30:,.1f} GiB "
                 f"to train, and there are {memory / 2**30:,.1f}. Lower the layers' sizes."
@@ -114,29 +115,44 @@ class Architecture:
     def describe(self) -> list[str]:
         """The layer table, as lines of text."""
         rows = [("layer", "output", "parameters"), ("input", _sides(self.input_shape), "")]
-        total = 0
-        for index, (table, layer) in enumerate(zip(self.tables(), self.layers, strict=True)):
-            size = sum(math.prod(t.shape) for t in layer.tensors.values() if t.trainable)
-            total += size
-            rows.append((f"{index} {_summary(table)}", _sides(layer.output_shape), f"{size:,}"))
-        rows.append(("total", "", f"{total:,}"))
+        rows += _rows(self.tables(), self.chain)
+        rows.append(("total", "", f"{_parameters(self.chain):,}"))
         return [line.rstrip() for line in aligned(rows, left=1)]
+
+
+def _rows(
+    tables: Sequence[dict[str, Any]], chain: Chain, indent: str = ""
+) -> Iterator[tuple[str, str, str]]:
+    for index, (table, layer) in enumerate(zip(tables, chain.layers, strict=True)):
+        summary, sizes = _summary(table), (_sides(layer.output_shape), f"{_parameters(layer):,}")
+        if isinstance(layer, Residual):
+            summary = _summary(table | {"body": None, "projected": bool(layer.projection)})
+        yield f"{indent}{index} {summary}", *sizes
+        if isinstance(layer, Residual):
+            yield from _rows(table["body"], layer.body, indent + "  ")
+
+
+def _parameters(layer: Layer) -> int:
+    return sum(math.prod(each.shape) for each in layer.tensors.values() if each.trainable)
+
+
+def _count(tables: object, depth: int = 0) -> int:
+    """Of the layers in what may be a list of tables. Each level of an LSTM is one."""
+    if depth > MOST_NESTING:
+        raise SettingError("layers", f"are nested over the limit of {MOST_NESTING} deep.")
+    count = 0
+    for table in tables if isinstance(tables, list | tuple) else ():
+        levels, body = map(table.get, ("levels", "body")) if isinstance(table, Mapping) else (1, ())
+        count += (max(levels, 1) if isinstance(levels, int) else 1) + _count(body, depth + 1)
+    return count
 
 
 def _check_depth(tables: Sequence[Mapping[str, Any]]) -> None:
     """Before the layers are made, since an LSTM makes each of its levels."""
-    levels = (table.get("levels") for table in tables)
-    if sum(max(each, 1) if isinstance(each, int) else 1 for each in levels) > MOST_LAYERS:
+    if _count(tables) > MOST_LAYERS:
         raise SettingError(
             "layers", f"are over the limit of {MOST_LAYERS:,}, counting each level of an LSTM."
         )
-
-
-def _host_memory() -> int:
-    """In bytes: what the machine has, or less under `ulimit -v`."""
-    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    allowed, _ = resource.getrlimit(resource.RLIMIT_AS)
-    return installed if allowed == resource.RLIM_INFINITY else min(installed, allowed)
 
 
 def _sides(shape: Shape) -> str:

@@ -1,9 +1,11 @@
-"""SGD, Adam and AdamW over a flat parameter buffer, and the learning rate's schedule."""
+"""SGD, Adam, AdamW and Muon over a flat parameter buffer, and the learning rate's schedule."""
 
 import math
+from collections.abc import Sequence
 
-from hpcdl.backends.base import Array, Backend, StepScalars
+from hpcdl.backends.base import Array, Backend, Shape, StepScalars
 from hpcdl.config import OptimizerSettings, ScheduleSettings
+from hpcdl.nn.muon import Muon
 
 
 class Optimizer:
@@ -19,12 +21,22 @@ class Optimizer:
         parameters: Array,
         gradients: Array,
         rounded: Array | None = None,
+        matrices: Sequence[tuple[int, Shape]] = (),
     ) -> None:
+        """Muon takes the `matrices`, each a start and a shape, and leaves the rest to AdamW."""
         self._settings, self._ops, self._rounded = settings, ops, rounded
         self._parameters, self._gradients = parameters, gradients
         self.moments = [ops.zeros(parameters.shape) for _ in range(1 + (settings.name != "sgd"))]
         self.steps = 0
         self.scalars = ops.zeros((len(StepScalars._fields),))
+        matrices = sorted(matrices) if settings.name == "muon" else []
+        dtype = None if rounded is None else rounded.dtype
+        self._muon = Muon(ops, matrices, dtype) if matrices else None
+        starts = [0, *(start + math.prod(shape) for start, shape in matrices)]
+        stops = [*(start for start, _ in matrices), parameters.size]
+        self._adam_parts = [
+            slice(*each) for each in zip(starts, stops, strict=True) if each[0] < each[1]
+        ]
 
     def next_scalars(self, rate: float) -> StepScalars:
         self.steps += 1
@@ -46,16 +58,21 @@ class Optimizer:
                 settings.weight_decay,
                 self._rounded,
             )
-        else:
+            return
+        if self._muon:
+            rates = settings.momentum, settings.weight_decay
+            self._muon.step(*arrays, self.moments[0], scalars, *rates, self._rounded)
+        for part in self._adam_parts:
             self._ops.adam_step(
-                *arrays,
-                (self.moments[0], self.moments[1]),
+                self._parameters[part],
+                self._gradients[part],
+                (self.moments[0][part], self.moments[1][part]),
                 scalars,
                 settings.betas,
                 settings.epsilon,
                 settings.weight_decay,
-                decoupled=settings.name == "adamw",
-                rounded=self._rounded,
+                decoupled=settings.name != "adam",
+                rounded=None if self._rounded is None else self._rounded[part],
             )
 
 
@@ -66,4 +83,6 @@ def rate_factor(settings: ScheduleSettings, progress: float) -> float:
         factor *= settings.factor ** sum(progress >= step for step in settings.steps)
     elif settings.kind == "cosine" and progress > settings.warmup:
         factor *= (1 + math.cos(math.pi * (progress - settings.warmup) / (1 - settings.warmup))) / 2
+    elif settings.kind == "linear" and progress > settings.warmup:
+        factor *= (1 - progress) / (1 - settings.warmup)
     return factor

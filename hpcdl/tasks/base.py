@@ -24,6 +24,7 @@ class Task(ABC):
     criteria: ClassVar[dict[str, int]]
     loss_name: ClassVar[str]
     outputs: int
+    label_smoothing = 0.0  # in the training loss of classes
 
     @abstractmethod
     def new_targets(self, ops: Backend, capacity: Capacity) -> tuple[Array, ...]:

@@ -42,8 +42,8 @@ class Classify(Task):
         losses: Array,
         delta: Array,
     ) -> None:
-        labels, weights = targets
-        ops.cross_entropy(outputs, labels[: at.rows], weights[: at.rows], losses[: at.rows], delta)
+        labels, weights, losses = (each[: at.rows] for each in (*targets, losses))
+        ops.cross_entropy(outputs, labels, weights, losses, delta, self.label_smoothing)
 
     def tally(self, outputs: HostArray, labels: HostArray) -> HostArray:
         """The summed loss; each class's right, true and predicted counts; the confusion matrix."""

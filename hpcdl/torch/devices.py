@@ -2,9 +2,11 @@
 
 import socket
 from collections.abc import Callable, Sequence
+from functools import cache
 
 import torch
 
+from hpcdl.backends import host_backend
 from hpcdl.config import Device
 from hpcdl.errors import UserError
 from hpcdl.mpi.launcher import current_launch, rank_on_node
@@ -38,6 +40,17 @@ def hardware_of(where: torch.device) -> Hardware:
     card = torch.cuda.get_device_properties(where)
     # Before PyTorch 2.5 a card has no name of its own, and sharing goes unreported.
     return Hardware("cuda", f"{card.name}, {software}", str(getattr(card, "uuid", "")), threads)
+
+
+def has_bfloat16(where: torch.device) -> bool:
+    if where.type == "cpu":
+        return _cpu_has_bfloat16()
+    return where.type == "cuda" and torch.cuda.get_device_capability(where) >= (8, 0)
+
+
+@cache
+def _cpu_has_bfloat16() -> bool:
+    return host_backend().has_bfloat16
 
 
 def generator_of(where: torch.device) -> torch.Generator:

@@ -85,7 +85,7 @@ class Loss:
         self._function: Callable[..., Tensor] = _bound(
             (usual | LOSSES)[name], arguments, spec, settings.options, "loss"
         )
-        self._weights = torch.tensor(spec.class_weights)
+        self._weights, self._smoothing = torch.tensor(spec.class_weights), settings.label_smoothing
 
     def __call__(self, outputs: Tensor, frames: Tensor | None, batch: Tensors) -> Tensor:
         """`frames` is how many outputs each utterance has. The batch is on the host."""
@@ -105,11 +105,14 @@ class Loss:
         return self._function(outputs, y.to(outputs.device, non_blocking=True)).mean()
 
     def _cross_entropy(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        losses = functional.cross_entropy(
+            outputs, targets, reduction="none", label_smoothing=self._smoothing
+        )
         if not len(self._weights):
-            return functional.cross_entropy(outputs, targets)
-        self._weights = weights = self._weights.to(outputs.device)
-        total = functional.cross_entropy(outputs, targets, weights, reduction="sum")
-        return total / weights[targets].sum().clamp(min=1e-30)
+            return losses
+        self._weights = self._weights.to(outputs.device)
+        weights = self._weights[targets]
+        return (losses * weights).sum() / weights.sum().clamp(min=1e-30)
 
 
 def own_metrics(spec: ModelSpec, output_shape: Shape) -> tuple[list[OwnMetric], dict[str, str]]:

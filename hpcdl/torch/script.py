@@ -34,7 +34,7 @@ from hpcdl.torch.learner import ModuleLearner, check_same
 from hpcdl.torch.loader import check_dataset, dataset_fingerprint
 from hpcdl.torch.tensors import ModuleTensors
 from hpcdl.training.job import NOT_FOR_SCRIPTS, Job, Nodes, Part, Seat, StartingPoint
-from hpcdl.training.setup import checked_roles, resumed, spec_of, with_batcher
+from hpcdl.training.setup import check_server_memory, checked_roles, resumed, spec_of, with_batcher
 from hpcdl.training.supervised import given_settings
 
 OWN_KEYS = (*NOT_FOR_SCRIPTS, "layers", "train.precision", "train.tf32", "validation.fraction")
@@ -99,6 +99,7 @@ class Script:
         if is_final(summary) and summary.get("script") == job.script:
             raise Finished(f"{self.out} is finished, so the model just gets its final weights.")
         check_folder(self.out, resume=True)
+        check_server_memory(job)
         job, progress = resumed(job)
         state = progress.centre.state if progress else tensors.state()
         return job, StartingPoint(state, progress, tensors.frozen)

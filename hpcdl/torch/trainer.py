@@ -6,17 +6,17 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from hpcdl.backends import host_backend
 from hpcdl.config import OptimizerSettings
 from hpcdl.data.batchers import Batch
 from hpcdl.easgd.messages import Lease, Split
 from hpcdl.easgd.worker import Step, Tally
 from hpcdl.torch.batches import as_tensors
-from hpcdl.torch.devices import choose_device, generator_of, read_later, scalar
+from hpcdl.torch.devices import choose_device, generator_of, has_bfloat16, read_later, scalar
 from hpcdl.torch.forward import Forward, ModuleInference
 from hpcdl.torch.learner import ModuleLearner
+from hpcdl.torch.muon import Muon
 from hpcdl.torch.objectives import Loss
 from hpcdl.torch.tensors import ModuleTensors
 from hpcdl.training.evaluator import Evaluator, OwnMetric
@@ -40,11 +40,11 @@ class ModuleTrainer(ModuleLearner):
             torch.backends.cudnn.allow_tf32 = config.train.tf32
         module.to(device).train()  # a pretrained one may come in eval mode
         self._parameters = [each for each in module.parameters() if each.requires_grad]
-        self._optimizer = _new_optimizer(config.optimizer, self._parameters)
-        super().__init__(tensors, [self._optimizer], cleanup)
         wanted = config.train.precision if seat.trains else "float32"
-        is_narrow = wanted == "bfloat16" or (wanted == "auto" and _has_bfloat16(device))
+        is_narrow = wanted == "bfloat16" or (wanted == "auto" and has_bfloat16(device))
         self.precision = "bfloat16" if is_narrow else "float32"
+        self._optimizer = _new_optimizer(config.optimizer, module, getattr(torch, self.precision))
+        super().__init__(tensors, [self._optimizer], cleanup)
         self._schema, self._clip = spec.schema, config.optimizer.clip_norm
         self._forward, self._loss = Forward(module, spec), Loss(config.loss, spec)
         self._rate, self._generator = job.learning_rates(), generator_of(device)
@@ -99,17 +99,16 @@ class ModuleTrainer(ModuleLearner):
         self._forward.state, self._batcher.last_served = tree["state"], tuple(tree["last_served"])
 
 
-def _new_optimizer(settings: OptimizerSettings, parameters: list[Any]) -> torch.optim.Optimizer:
+def _new_optimizer(
+    settings: OptimizerSettings, module: nn.Module, dtype: torch.dtype
+) -> torch.optim.Optimizer:
     lr, decay = settings.lr, settings.weight_decay
+    if settings.name == "muon":
+        return Muon(module, lr, settings.momentum, decay, settings.betas, settings.epsilon, dtype)
+    parameters = [each for each in module.parameters() if each.requires_grad]
     if settings.name == "sgd":
         nesterov = settings.nesterov and settings.momentum > 0
         return torch.optim.SGD(parameters, lr, settings.momentum, 0, decay, nesterov)
     kind = torch.optim.AdamW if settings.name == "adamw" else torch.optim.Adam
     fused = all(each.is_floating_point() for each in parameters)
     return kind(parameters, lr, settings.betas, settings.epsilon, decay, fused=fused)
-
-
-def _has_bfloat16(device: torch.device) -> bool:
-    if device.type == "cpu":
-        return host_backend().has_bfloat16
-    return torch.cuda.get_device_capability(device) >= (8, 0)

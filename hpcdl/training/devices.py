@@ -98,7 +98,8 @@ def place_worker(
 
 def place_leader(job: Job, rank: int, mailbox: HostArray | None = None) -> Leader:
     easgd, outbox = job.config.easgd, _outbox(job, mailbox)
-    return Leader(rank, job.teams[rank], job.codec(), outbox, job.alpha, easgd.local_exchanges)
+    rule = job.alpha, easgd.local_exchanges, job.outer is not None
+    return Leader(rank, job.teams[rank], job.codec(), outbox, *rule)
 
 
 def _outbox(job: Job, mailbox: HostArray | None) -> HostArray:

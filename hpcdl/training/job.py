@@ -24,7 +24,13 @@ from hpcdl.data.plans import Plan, plan_for
 from hpcdl.easgd.centre import elastic_strength
 from hpcdl.easgd.compression import CODECS, Float32Codec
 from hpcdl.easgd.messages import Failed, Lease, Split
-from hpcdl.easgd.scaling_rules import ScaledSettings, scale_settings, shortage
+from hpcdl.easgd.scaling_rules import (
+    Outer,
+    ScaledSettings,
+    outer_settings,
+    scale_settings,
+    shortage,
+)
 from hpcdl.easgd.scoring import Metrics
 from hpcdl.easgd.server import Progress
 from hpcdl.easgd.worker import Learner, Worker
@@ -123,7 +129,12 @@ class Job:
 
     @property
     def alpha(self) -> float:
-        return elastic_strength(self.config.easgd, len(self.workers))
+        """The share of its distance from the centre that a worker gives up at an exchange."""
+        return 1.0 if self.outer else elastic_strength(self.config.easgd, len(self.workers))
+
+    @property
+    def outer(self) -> Outer | None:
+        return outer_settings(self.config.easgd, len(self.workers))
 
     def hub_of(self, rank: int) -> int:
         """The rank that this one pushes to."""
@@ -187,6 +198,7 @@ class Job:
             "datasets": {name: part.path for name, part in parts if part.path},
             "samples": {name: part.samples for name, part in parts if part.samples},
             "alpha": self.alpha,
+            "outer": scaled.outer and scaled.outer._asdict(),
             "tester": self.tester,
             "teams": {str(leader): team for leader, team in self.teams.items()},
         }
@@ -217,7 +229,9 @@ class Job:
             + f" under {leaders} leader{'s' * (leaders > 1)}" * bool(leaders),
             f"{easgd.mode} EASGD",
             f"tau {scaled.tau}" + f" to {scaled.longest_tau}" * (scaled.longest_tau > scaled.tau),
-            f"alpha {self.alpha:.3g}",
+            "outer rate {:.3g} and momentum {:.3g}".format(*scaled.outer)
+            if scaled.outer
+            else f"alpha {self.alpha:.3g}",
             {True: "overlapped", None: "overlapped if they wait", False: ""}[scaled.overlap],
             f"in {easgd.wire}" * (easgd.wire != "float32"),
         ]

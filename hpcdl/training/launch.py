@@ -52,7 +52,9 @@ def _run_server(world: World, program: Program, cleanup: ExitStack, quiet: bool)
     del start  # its state may be large
     everyone = world.tree(world.share(job.config.easgd.base))
     everyone.broadcast(pack(job))
-    transport = MpiTransport(world, workers_tree(world, job, everyone), job.layout)
+    transport = MpiTransport(
+        world, workers_tree(world, job, everyone), job.layout, job.codec().for_sums
+    )
     world.open_mailboxes(None, job.layout.size)
     world.on_this_node({})
 

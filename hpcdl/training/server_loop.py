@@ -10,7 +10,7 @@ from hpcdl.checkpoint.format import Checkpoint, as_model
 from hpcdl.checkpoint.model import Frozen, NamedArrays
 from hpcdl.checkpoint.saver import Saver
 from hpcdl.easgd.actions import Action, Broadcast, Send
-from hpcdl.easgd.centre import Centre, Elastic
+from hpcdl.easgd.centre import Centre, Elastic, Nesterov
 from hpcdl.easgd.ledger import Ledger
 from hpcdl.easgd.membership import Membership
 from hpcdl.easgd.messages import Failed, Incoming, Order
@@ -32,6 +32,10 @@ DRAIN_SECONDS = 20.0  # well within the warning that a Slurm job gets
 
 class Transport(Protocol):
     """The server's way to its workers."""
+
+    @property
+    def exchanged_bytes(self) -> int:
+        """Of all payloads that it has sent and received."""
 
     def send(self, rank: int, order: Order, payload: HostArray | None) -> None: ...
 
@@ -59,8 +63,9 @@ def new_server(job: Job, start: StartingPoint) -> Server:
         job.plan(), config.train.epochs, scaled.tau, progress.ledger if progress else None
     )
     membership = Membership(job.workers, job.tester, config.faults.silent_seconds, job.teams)
+    optimizer = Nesterov(codec, *scaled.outer) if scaled.outer else Elastic(codec, job.alpha)
     server = Server(
-        Centre(start.state, codec, membership.live_members, Elastic(codec, job.alpha)),
+        Centre(start.state, codec, membership.live_members, optimizer),
         Scheduler(ledger, membership, scaled.overlap, easgd.local_exchanges, scaled.longest_tau),
         Scoring(
             sizes={split: part.items for split, part in job.scored.items()},
@@ -111,6 +116,7 @@ class _Loop:
         self._saver = Saver(run, self._checkpoint, settings.every_seconds, logger.say, trace)
         self._preemption = Preemption(settings.deadline_seconds, settings.margin_seconds)
         self._next_tick = self._drained_for = 0.0
+        self._earlier_bytes = server.exchanged_bytes
 
     def run(self, placements: Sequence[Placement]) -> RankRun:
         server, scaled = self._server, self._job.scaled_settings()
@@ -194,6 +200,7 @@ class _Loop:
                     self._logger.report(action)
                     if isinstance(action, Evaluated) and action.is_best:
                         self._save_model("best", action.snapshot)
+        self._server.exchanged_bytes = self._earlier_bytes + self._transport.exchanged_bytes
 
     def _finish(self) -> dict[str, Any]:
         assert self._server.final

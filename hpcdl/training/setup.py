@@ -25,6 +25,7 @@ from hpcdl.easgd.messages import Split
 from hpcdl.easgd.server import Progress
 from hpcdl.errors import UserError, import_extra, some
 from hpcdl.monitor.records import is_run
+from hpcdl.state import host_memory
 from hpcdl.tasks.transcribe import frames_needed
 from hpcdl.training.definitions import Definition, definition_of
 from hpcdl.training.evaluator import ITEMS_PER_PIECE
@@ -50,6 +51,8 @@ def prepare(request: Request, ranks: int, nodes: Nodes | None = None) -> Job:
     if given & {"optimizer.lr", "schedule.warmup"} and "schedule.tuned_for" not in given:
         # What is set for one run is meant for that run's workers.
         config = changed(config, schedule=changed(config.schedule, tuned_for=0))
+    if "easgd.alpha" in given and not given & {"easgd.outer_lr", "easgd.outer_momentum"}:
+        config = changed(config, easgd=changed(config.easgd, outer_lr=None, outer_momentum=None))
     check_folder(request.out, request.resume)
     try:
         with ExitStack() as datasets:
@@ -61,6 +64,7 @@ def prepare(request: Request, ranks: int, nodes: Nodes | None = None) -> Job:
 def starting_point(request: Request, job: Job) -> tuple[Job, StartingPoint]:
     """The job takes over the scalings that its weights were trained with, and says what it did."""
     definition, seed = definition_of(job.spec), job.config.train.seed
+    check_server_memory(job)
     job, progress = resumed(job)
     if progress:
         state = progress.centre.state
@@ -82,6 +86,19 @@ def starting_point(request: Request, job: Job) -> tuple[Job, StartingPoint]:
     frozen = list(definition.frozen())  # the rest of a module is let go
     job = replace(job, fingerprint=job.fingerprint | definition.fingerprint())
     return job, StartingPoint(state, progress, lambda: frozen)
+
+
+def check_server_memory(job: Job) -> None:
+    """Of the copies that grow with the workers."""
+    members = len({job.hub_of(rank) or rank for rank in job.workers})
+    if job.config.easgd.mode == "sync" or not (job.outer or job.codec().sends_changes):
+        return
+    if (needed := 4 * job.layout.parameter_size * members) > (memory := host_memory()):
+        raise UserError(
+            f"the server would keep the parameters of {members} ranks, which takes "
+            f"{needed / 2**30:,.1f} GiB, and there are {memory / 2**30:,.1f}. Set easgd.mode to "
+            '"hierarchical" or "sync", or use fewer workers.'
+        )
 
 
 def resumed(job: Job) -> tuple[Job, Progress | None]:
@@ -139,6 +156,11 @@ def _prepare(request: Request, config: Config, nodes: Nodes, datasets: ExitStack
 
     if config.validation.patience and "valid" not in scored:
         raise SettingError("validation.patience", "needs --valid or validation.fraction.")
+    is_cross_entropy = schema.task == "classify" and config.loss.name in (None, "cross_entropy")
+    if config.loss.label_smoothing and not is_cross_entropy:
+        raise SettingError(
+            "loss.label_smoothing", 'is only for the loss "cross_entropy". Set it to 0.'
+        )
     roles = checked_roles(config, nodes, has_scoring=bool(scored))
     definition = definition_of(spec_of(config, train))
     config = _with_metric(definition.resolved(with_batcher(config, schema)), definition)
@@ -172,8 +194,16 @@ def _prepare(request: Request, config: Config, nodes: Nodes, datasets: ExitStack
 def checked_roles(config: Config, nodes: Nodes, has_scoring: bool) -> Roles:
     """Refuses exchanges that cannot work on these ranks."""
     easgd = config.easgd
-    if easgd.mode == "sync" and easgd.wire != "float32":
-        raise SettingError("easgd.wire", 'must be "float32" in synchronous rounds.')
+    if easgd.mode == "sync" and easgd.wire == "bfloat16":
+        raise SettingError(
+            "easgd.wire", 'must be "float32", "int8" or "int4" in synchronous rounds.'
+        )
+    if easgd.alpha and (easgd.outer_lr or easgd.outer_momentum is not None):
+        raise SettingError(
+            "easgd.alpha",
+            "is the elastic's strength, but easgd.outer_lr or outer_momentum gives the centre an "
+            "optimiser in place of the elastic. Remove one or the other.",
+        )
     if easgd.mode == "hierarchical" and config.train.repeatable:
         raise SettingError("train.repeatable", 'needs an easgd.mode of "async" or "sync".')
     if config.train.tensorboard:

@@ -15,6 +15,8 @@ from hpcdl.training.server_loop import new_server, serve
 
 
 class _LocalTransport:
+    exchanged_bytes = 0  # nothing leaves the process
+
     def __init__(self, worker: Worker, learner: JobLearner) -> None:
         self._worker, self._learner = worker, learner
 

@@ -59,7 +59,9 @@ class NativeLearner:
             plan, self._batcher = job.plan(), job.open_batcher(cleanup, gathers=False)
             steps = min(job.scaled_settings().longest_tau, plan.longest_span)
             capacity = Capacity(plan.lanes, plan.steps)
-            self._trainer = Trainer(spec, config.optimizer, ops, capacity, steps, precision)
+            self._trainer = Trainer(
+                spec, config.optimizer, ops, capacity, steps, precision, config.loss.label_smoothing
+            )
             self.state = self._trainer.network.state
 
     def replica(self, outbox: HostArray) -> ArrayReplica:
@@ -99,8 +101,7 @@ class NativeLearner:
 
     def _private_arrays(self) -> dict[str, Array]:
         arrays = {f"carried/{i}": each for i, each in enumerate(self._trainer.network.carried)}
-        split = self._layout.parameter_size
-        names = [name for name, (at, _) in self._layout.tensors.items() if at < split]
+        names = self._layout.parameters
         for index, moment in enumerate(self._trainer.optimizer.moments):
             arrays |= {f"moment{index}/{name}": self._layout.view(moment, name) for name in names}
         return arrays
@@ -126,12 +127,14 @@ class Trainer:
         capacity: Capacity,
         most_steps: int,
         precision: Precision = "float32",
+        label_smoothing: float = 0.0,
     ) -> None:
         self._ops, self._settings, self._task = ops, settings, spec.task()
+        self._task.label_smoothing = label_smoothing
         architecture, batches = architecture_of(spec), min(ops.steps_per_replay, most_steps)
         self.network = network = Network(architecture, ops, capacity, precision, batches)
         arrays = network.parameters, network.gradients, network.rounded
-        self.optimizer = Optimizer(settings, ops, *arrays)
+        self.optimizer = Optimizer(settings, ops, *arrays, architecture.hidden_matrices())
         targets = self._task.new_targets(ops, network.output_capacity)
         scaling_size = max(spec.input_scaling.mean.size, *spec.schema.shape[-1:], 1)
         self._queue = InputQueue(network, scaling_size, [self.optimizer.scalars, *targets])

@@ -21,7 +21,7 @@ from hpcdl.easgd.messages import (
 from hpcdl.errors import HpcdlError
 from hpcdl.mpi.link import TransportError, next_caller
 from hpcdl.mpi.mailbox import unmap
-from hpcdl.mpi.tree import Tree
+from hpcdl.mpi.tree import SumCodec, Tree
 from hpcdl.mpi.waiting import Stopwatch, Unreachable, nap
 from hpcdl.mpi.world import World
 from hpcdl.state import StateLayout
@@ -33,8 +33,11 @@ class Crashed(Message, frozen=True):
 
 
 class MpiTransport:
-    def __init__(self, world: World, tree: Tree | None, layout: StateLayout) -> None:
+    def __init__(
+        self, world: World, tree: Tree | None, layout: StateLayout, codec: SumCodec | None = None
+    ) -> None:
         assert tree
+        self._codec, self._bytes = codec, 0
         self._world, self._tree, self._is_large = world, tree, layout.is_large
         self._inbox: HostArray = host_backend().zeros((layout.size,))
         self._gathering: Stopwatch | None = None
@@ -43,9 +46,14 @@ class MpiTransport:
         self._cut_off: set[int] = set()  # for good: half a message is on their link
         self.dead: set[int] = set()
 
+    @property
+    def exchanged_bytes(self) -> int:
+        return self._bytes + self._tree.gathered_bytes
+
     def send(self, rank: int, order: Order, payload: HostArray | None) -> None:
         link = self._world.link(rank)
         if rank not in self._cut_off:
+            self._bytes += 0 if payload is None else payload.nbytes
             with self._noting_deaths(), self._noting_stall(rank):
                 link.send(pack(order), payload)
         if self._is_large and link.mailbox is not None:
@@ -54,6 +62,7 @@ class MpiTransport:
 
     def broadcast(self, order: Order, payload: HostArray) -> None:
         self._gathering = Stopwatch()
+        self._bytes += payload.nbytes * len(self._tree.children)
         with self._noting_deaths():
             self._tree.broadcast(pack(order), payload)
         self._last_order = time.monotonic()
@@ -121,13 +130,15 @@ class MpiTransport:
 
     def _gather(self) -> Gathered:
         self._gathering = None
-        return Gathered(list(unpack_all(self._tree.gather(b"", None, total=self._inbox), Reply)))
+        replies = self._tree.gather(b"", None, self._inbox, self._codec)
+        return Gathered(list(unpack_all(replies, Reply)))
 
     def _reply(self) -> tuple[Reply | Relayed, HostArray | None]:
         header, payload = self._world.link(self._caller).receive(self._inbox)
         reply: Reply | Relayed | Crashed = unpack(header, Reply | Relayed | Crashed)
         if isinstance(reply, Crashed):
             raise HpcdlError(reply.summary)
+        self._bytes += 0 if payload is None else payload.nbytes
         return reply, payload
 
     @contextmanager

@@ -111,7 +111,8 @@ class WorkerClient(_Client):
         if caller is self._hub:
             self._uplink.send(answer)
         elif self._tree and caller is self._tree.parent:
-            self._tree.gather(pack(answer.reply), answer.payload, total=self.worker.inbox)
+            inbox, codec = self.worker.inbox, self.worker.codec.for_sums
+            self._tree.gather(pack(answer.reply), answer.payload, inbox, codec)
         else:
             caller.send(pack(answer.reply))
 

@@ -29,6 +29,10 @@ enum { STRETCH = 2048 };
 #define FOR_EACH(i, count) \
     _Pragma("omp simd") for (long i = first; i < smaller(first + STRETCH, count); i++)
 
+// The moments of a dead unit decay into denormal numbers, which some processors take a hundred
+// times longer over.
+INLINE float flushed(float x) { return fabsf(x) < 1e-32f ? 0.f : x; }
+
 // expf to 2e-7, in a form that vectorises: e^x = 2^n e^r with |r| <= ln(2) / 2.
 INLINE float vector_exp(float x) {
     const float rounder = 12582912.f;  // adding 1.5 * 2^23 leaves the nearest integer in the low bits

@@ -41,6 +41,13 @@ static void move_image(real *out, Source s, const int *pick, int height, int wid
     }
 }
 
+static void cut_out(real *out, const int *pick, int height, int width, int channels) {
+    int left = larger(pick[CUT_LEFT], 0), right = smaller(pick[CUT_LEFT] + pick[CUT_SIDE], width);
+    int top = larger(pick[CUT_TOP], 0), bottom = smaller(pick[CUT_TOP] + pick[CUT_SIDE], height);
+    for (long y = top; y < bottom && left < right; y++)
+        memset(out + (y * width + left) * channels, 0, (right - left) * channels * sizeof(real));
+}
+
 KERNEL void gather(const char *bytes, const float *floats, const int *picks, const float *mean,
                    const float *deviation, real *x, int rows, int height, int width, int channels,
                    int period, float clip) {
@@ -63,5 +70,6 @@ KERNEL void gather(const char *bytes, const float *floats, const int *picks, con
             copy_run(out, s, row - delay, 0, size + delay);
             copy_run(out + size + delay, s, next, size + delay, -delay);
         }
+        cut_out(out, pick, height, width, channels);
     }
 }

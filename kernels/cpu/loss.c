@@ -3,7 +3,7 @@
 #include "common.h"
 
 KERNEL void cross_entropy(const float *scores, const int *labels, const float *weights,
-                          float *losses, float *delta, int rows, int columns) {
+                          float *losses, float *delta, int rows, int columns, float smoothing) {
     PARALLEL_FOR((long)rows * columns)
     for (long r = 0; r < rows; r++) {
         float *row = delta + r * columns, weight = weights[r];
@@ -13,9 +13,11 @@ KERNEL void cross_entropy(const float *scores, const int *labels, const float *w
             continue;
         }
         log_softmax(scores + r * columns, row, columns);
-        losses[r] = -weight * row[labels[r]];
-        for (int c = 0; c < columns; c++) row[c] = weight * probability(row[c]);
-        row[labels[r]] -= weight;
+        float spread = smoothing / columns, sum = 0.f;
+        for (int c = 0; c < columns && smoothing; c++) sum += row[c];
+        losses[r] = -weight * ((1.f - smoothing) * row[labels[r]] + spread * sum);
+        for (int c = 0; c < columns; c++) row[c] = weight * (probability(row[c]) - spread);
+        row[labels[r]] -= weight * (1.f - smoothing);
     }
 }
 

@@ -2,10 +2,6 @@
 // also writes the parameters' 16-bit copy to `halves`, unless it is null.
 #include "common.h"
 
-// The moments of a dead unit decay into denormal numbers, which some processors take a hundred
-// times longer over.
-INLINE float flushed(float x) { return fabsf(x) < 1e-32f ? 0.f : x; }
-
 KERNEL void clip_norm(const float *gradients, float *scalars, long count, float limit) {
     enum { PARTS = 64 };
     double parts[PARTS] = {0}, total = 0;

@@ -208,3 +208,24 @@ KERNEL void matmul(const real *a, const real *b, real *out, float *sums, int row
         if (out) close_block(out, grid, block);
     }
 }
+
+// x x^T or, if x is TRANSPOSED, x^T x. It is symmetric, so only one triangle is multiplied out.
+KERNEL void gram(const real *x, real *out, int side, int inner, int form) {
+    enum { WIDTH = 64, TILE = 16 };
+    Rows both = {x, form == PLAIN ? inner : side};
+    Grid grid = {side, side};
+    int is_shared = (long)side * side * inner / PRODUCTS_PER_ELEMENT >= LEAST_SHARED_WORK;
+#pragma omp parallel for schedule(dynamic) if (is_shared)
+    for (int column = 0; column < side; column += WIDTH)
+        for (int row = column; row < side; row += BLOCK_ROWS) {
+            Block block = {row, smaller(BLOCK_ROWS, side - row), column, smaller(WIDTH, side - column)};
+            multiply(open_block(out, grid, block),
+                     form == PLAIN ? from_row(both, row) : from_column(both, row), form,
+                     form == PLAIN ? from_row(both, column) : from_column(both, column), !form,
+                     block.rows, block.columns, inner, OVERWRITE);
+            close_block(out, grid, block);
+            for (long top = larger(row, column + WIDTH); top < row + block.rows; top += TILE)
+                for (long c = column; c < column + WIDTH; c++)
+                    for (long r = top; r < smaller(top + TILE, side); r++) out[c * side + r] = out[r * side + c];
+        }
+}

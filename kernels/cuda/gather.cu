@@ -11,7 +11,9 @@ KERNEL void gather(const char *bytes, const float *floats, const int *picks, con
     const int *pick = picks + r * PICK_FIELDS;
     int index = at - r * size, pixel = index / channels, row = pick[SOURCE];
     int y = pixel / width - pick[DOWN], column = pixel % width - pick[RIGHT];
-    if (row < 0 || y < 0 || y >= height || column < 0 || column >= width) {
+    int down = pixel / width - pick[CUT_TOP], across = pixel % width - pick[CUT_LEFT];
+    bool is_cut = 0 <= down && down < pick[CUT_SIDE] && 0 <= across && across < pick[CUT_SIDE];
+    if (row < 0 || is_cut || y < 0 || y >= height || column < 0 || column >= width) {
         x[at] = 0.f;
         return;
     }

@@ -8,16 +8,21 @@ INLINE void clear_row(float *loss, float *delta, int columns) {
 }
 
 KERNEL void cross_entropy(const float *scores, const int *labels, const float *weights,
-                          float *losses, float *delta, int rows, int columns) {
+                          float *losses, float *delta, int rows, int columns, float smoothing) {
     long r = thread_index() / WARP;
     if (r >= rows) return;
     scores += r * columns;
     delta += r * columns;
     if (weights[r] == 0.f) return clear_row(losses + r, delta, columns);
     LogSoftmax log_softmax(scores, columns);
-    for (int c = lane_index(); c < columns; c += WARP)
-        delta[c] = weights[r] * (expf(log_softmax(scores[c])) - (c == labels[r]));
-    if (lane_index() == 0) losses[r] = -weights[r] * log_softmax(scores[labels[r]]);
+    float sum = 0.f;
+    for (int c = lane_index(); c < columns; c += WARP) {
+        float target = (1.f - smoothing) * (c == labels[r]) + smoothing / columns;
+        delta[c] = weights[r] * (expf(log_softmax(scores[c])) - target);
+        if (target > 0.f) sum += target * log_softmax(scores[c]);
+    }
+    sum = warp_sum(sum);
+    if (lane_index() == 0) losses[r] = -weights[r] * sum;
 }
 
 KERNEL void squared_error(const float *outputs, const float *targets, const float *weights,

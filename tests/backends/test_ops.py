@@ -151,6 +151,18 @@ def test_cross_entropy_matches_pytorch(ops, random, shape, spread):
     assert_close(get(ops, delta), x.grad)
 
 
+@pytest.mark.parametrize("shape", SHAPES)
+def test_label_smoothing_matches_pytorch(ops, random, shape):
+    scores, labels = 3 * normal(random, *shape), random.integers(shape[1], size=shape[0])
+    x, weights = leaf(scores), random.integers(3, size=shape[0]) / 2
+    each = functional.cross_entropy(x, torch.tensor(labels), reduction="none", label_smoothing=0.2)
+    (expected := each * torch.tensor(weights)).sum().backward()
+    losses, delta = unset(ops, shape[0]), unset(ops, *shape)
+    ops.cross_entropy(put(ops, scores), put(ops, labels), put(ops, weights), losses, delta, 0.2)
+    assert_close(get(ops, losses), expected)
+    assert_close(get(ops, delta), x.grad)
+
+
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 @pytest.mark.filterwarnings("ignore:invalid value")
 def test_cross_entropy_shows_a_bad_score_in_any_column(ops, bad):

@@ -122,13 +122,17 @@ def test_gather_picks_moves_and_normalises_rows(ops, random, stored, period):
     picks = np.zeros((40, len(Pick)), np.int32)
     picks[:, : Pick.DELAY] = random.integers([-1, 0, 0], [6, 2, 6], (40, 3))
     picks[:10, Pick.DELAY] = random.integers(-59, 60, 10)
-    picks[15:, Pick.DOWN :] = random.integers([-6, -5, 0], [7, 6, 2], (25, 3)) // [2, 1, 1]
+    moves = random.integers([-6, -5, 0], [7, 6, 2], (25, 3)) // [2, 1, 1]
+    picks[15:, Pick.DOWN : Pick.CUT_TOP] = moves
+    picks[::2, Pick.CUT_TOP :] = random.integers([-3, -3, 0], [6, 5, 5], (20, 3))
     expected = []
-    for source, scaling, neighbour, delay, down, right, flip in picks:
+    for source, scaling, neighbour, delay, down, right, flip, top, left, side in picks:
         signal = pool[[neighbour, source, neighbour]].ravel()[60 - delay :][:60].reshape(-1, period)
         image = ((signal - mean[scaling]) / deviation[scaling]).clip(-1, 1).reshape(5, 4, 3)
         framed = np.pad(image[:, ::-1] if flip else image, [(6, 6), (6, 6), (0, 0)])
         expected.append(framed[6 - down :][:5, 6 - right :][:, :4] * (source >= 0))
+        cut = [np.isin(range(n), range(at, at + side)) for n, at in ((5, top), (4, left))]
+        expected[-1][np.outer(*cut)] = 0
 
     x, arrays = unset(ops, 40, 5, 4, 3), (put(ops, each) for each in (picks, mean, deviation))
     ops.gather(ops.load_pool(pool), *arrays, 1.0, x)

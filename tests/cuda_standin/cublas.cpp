@@ -76,3 +76,17 @@ cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t a_form, cub
     };
     return enqueue(handle->stream, multiply) ? CUBLAS_STATUS_EXECUTION_FAILED : CUBLAS_STATUS_SUCCESS;
 }
+
+cublasStatus_t cublasGemmStridedBatchedEx(
+    cublasHandle_t handle, cublasOperation_t a_form, cublasOperation_t b_form, int m, int n, int k,
+    const void *alpha, const void *a, cudaDataType a_type, int a_stride, long long a_step, const void *b,
+    cudaDataType b_type, int b_stride, long long b_step, const void *beta, void *c, cudaDataType c_type,
+    int c_stride, long long c_step, int count, cublasComputeType_t compute, cublasGemmAlgo_t algorithm) {
+    auto at = [](const void *x, cudaDataType type, long offset) { return (char *)x + offset * (type == CUDA_R_16BF ? 2 : 4); };
+    for (long i = 0; i < count; i++)
+        if (auto status = cublasGemmEx(handle, a_form, b_form, m, n, k, alpha, at(a, a_type, i * a_step), a_type,
+                                       a_stride, at(b, b_type, i * b_step), b_type, b_stride, beta,
+                                       at(c, c_type, i * c_step), c_type, c_stride, compute, algorithm))
+            return status;
+    return valid_if(count > 0);
+}

@@ -31,7 +31,13 @@ from tests.export.models import (
     saved,
     softmax,
 )
-from tests.nn.test_network import IMAGE_LAYERS, SIGNAL_LAYERS, SPEECH_LAYERS
+from tests.nn.test_network import (
+    IMAGE_LAYERS,
+    RESIDUAL_LAYERS,
+    RESIDUAL_SPEECH_LAYERS,
+    SIGNAL_LAYERS,
+    SPEECH_LAYERS,
+)
 from tests.support import ROOT, hpcdl, refusal, succeeded
 from tests.twin import Twin
 
@@ -53,6 +59,10 @@ CASES = {
     "mlp": (recipe("mlp"), (6, 5), {"normalise": "global"}),
     "teacher": (recipe("teacher"), (7,), {"task": "regress", "normalise": "feature"}),
     "cnn": (recipe("cnn"), (33, 35, 3), {}),
+    "mlp-muon": (recipe("mlp-muon"), (9,), {}),
+    "resnet": (recipe("resnet"), (9, 8, 3), {}),
+    "projections": (RESIDUAL_LAYERS, (7, 7, 2), {}),
+    "projected time": (RESIDUAL_SPEECH_LAYERS, (3,), SPEECH),
     "cifar": (recipe("cifar"), (16, 16, 3), {}),
     "sleep": (recipe("sleep"), (400, 1), {"kind": "recordings"}),
     "sleep-features": (recipe("sleep-features"), (9,), RECORDINGS | {"clip": 1.5}),

@@ -91,7 +91,29 @@ FUSED_LAYERS = [
     layer("lstm", size=4, bidirectional=True),
     layer("connected"),
 ]
+# With no projection, one for more channels and an odd side, one inside another, and a flat one.
+RESIDUAL_LAYERS = [
+    layer("residual", body=[layer("conv2d", filters=2, **FUSED)]),
+    layer(
+        "residual",
+        activation="tanh",
+        body=[
+            layer("conv2d", filters=3, **FUSED),
+            layer("maxpool", size=2),
+            layer("residual", body=[layer("conv2d", filters=2, stride=2, activation="tanh")]),
+        ],
+    ),
+    layer("residual", body=[layer("connected", size=5, activation="tanh"), layer("dropout")]),
+    layer("connected"),
+]
+RESIDUAL_SPEECH_LAYERS = [
+    layer("residual", activation="logistic", body=[layer("conv1d", filters=3, stride=2, **FUSED)]),
+    layer("residual", body=[layer("lstm", size=2, bidirectional=True)]),
+    layer("connected"),
+]
 MODELS = {
+    "residual": model_spec(RESIDUAL_LAYERS, (7, 7, 2)),
+    "residual speech": model_spec(RESIDUAL_SPEECH_LAYERS, (3,), "transcribe", "utterances"),
     "fused": model_spec(FUSED_LAYERS, (5, 2), kind="recordings"),
     "mlp": mlp(),
     "regression": mlp(task="regress"),

@@ -1,6 +1,6 @@
 """Row-major matrix products on cuBLAS."""
 
-from ctypes import byref, c_float, c_int, c_size_t, c_void_p
+from ctypes import byref, c_float, c_int, c_longlong, c_size_t, c_void_p
 
 from hpcdl.backends.base import BFLOAT16
 from hpcdl.backends.cuda.libraries import Refusal, load, require_match
@@ -43,17 +43,22 @@ class Cublas:
         transpose_b: bool,
         tf32: bool,
     ) -> None:
+        """Of matrices, or of batches of them."""
         # cuBLAS is column-major and so sees each matrix transposed: out^T = b^T a^T.
-        rows, columns = out.shape
-        inner = a.shape[0 if transpose_a else 1]
-        self._library.cublasGemmEx(
+        *batch, rows, columns = out.shape
+        inner = a.shape[-2 if transpose_a else -1]
+        (self._library.cublasGemmStridedBatchedEx if batch else self._library.cublasGemmEx)(
             self._handle,
             *(int(transpose_b), int(transpose_a), columns, rows, inner),
             *(byref(c_float(1)), *_matrix(b), *_matrix(a), byref(c_float(0)), *_matrix(out)),
+            *batch,
             COMPUTE_32F_FAST_TF32 if tf32 and a.dtype != BFLOAT16 else COMPUTE_32F,
             GEMM_DEFAULT,
         )
 
 
-def _matrix(array: DeviceArray) -> tuple[c_void_p, int, int]:
-    return array.pointer, CUDA_R_16BF if array.dtype == BFLOAT16 else CUDA_R_32F, array.shape[1]
+def _matrix(array: DeviceArray) -> list[object]:
+    """With the stride from one matrix to the next, if it is a batch."""
+    *batch, rows, columns = array.shape
+    kind = CUDA_R_16BF if array.dtype == BFLOAT16 else CUDA_R_32F
+    return [array.pointer, kind, columns, *(c_longlong(rows * columns) for _ in batch)]

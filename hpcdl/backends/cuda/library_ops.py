@@ -80,6 +80,17 @@ class LibraryOps(PlainOps):
         shape = a.shape, b.shape, out.dtype.itemsize, transpose_a, transpose_b
         self._tuned("matmul", shape, tuned, partial(super().matmul, *arguments), a, [out])
 
+    def batched_matmul(
+        self, a: Array, b: Array, out: Array, transpose_a: bool = False, transpose_b: bool = False
+    ) -> None:
+        arguments = a, b, out, transpose_a, transpose_b
+        singly = partial(super().batched_matmul, *arguments)
+        if len(out) == 1:
+            return singly()
+        tuned = partial(self._cublas.matmul, *arguments, self._tf32)
+        shape = a.shape, b.shape, out.dtype.itemsize, transpose_a, transpose_b
+        self._tuned("batched_matmul", shape, tuned, singly, a, [out])
+
     def conv_forward(
         self, x: Array, weight: Array, y: Array, window: Window, workspace: Array
     ) -> None:

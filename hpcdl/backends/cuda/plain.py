@@ -167,3 +167,19 @@ class PlainOps(CudaDevice):
         sums = self.temporary("sums", (blocks,))
         self._launch("square_sums", blocks * BLOCK, gradients, sums, gradients.size)
         self._launch("clip_scale", BLOCK, sums, scalars, blocks, limit)
+
+    def muon_direction(
+        self,
+        gradients: Array,
+        velocity: Array,
+        scalars: Array,
+        starts: Array,
+        directions: Array,
+        momentum: float,
+    ) -> None:
+        size = directions.size // len(starts)
+        parts = min(math.ceil(size / (4 * BLOCK)), MOST_SLICES)
+        sums = self.temporary("sums", (len(starts) * parts,))
+        arrays, threads = (gradients, velocity, scalars, starts, sums), sums.size * BLOCK
+        self._launch("muon_velocity", threads, *arrays, parts, size, momentum)
+        self._launch("muon_direction", threads, *arrays, directions, parts, size, momentum)

@@ -5,6 +5,7 @@ from numpy.typing import DTypeLike
 
 from hpcdl.backends.base import (
     BFLOAT16,
+    LEAST_MUON_NORM,
     NORM_EPSILON,
     NORM_MOMENTUM,
     Activation,
@@ -17,7 +18,7 @@ from hpcdl.backends.base import (
     StepScalars,
     Window,
 )
-from hpcdl.backends.reference import batches, sequences, windows
+from hpcdl.backends.reference import batches, exchanges, sequences, windows
 from hpcdl.backends.reference.functions import (
     ACTIVATE,
     SLOPE,
@@ -142,14 +143,21 @@ class ReferenceBackend(Backend):
         shortened[...] = shortened_lengths(lengths, added, stride)
 
     def cross_entropy(
-        self, scores: Array, labels: Array, weights: Array, losses: Array, delta: Array
+        self,
+        scores: Array,
+        labels: Array,
+        weights: Array,
+        losses: Array,
+        delta: Array,
+        smoothing: float = 0.0,
     ) -> None:
         rows = np.flatnonzero(weights)
         log_probabilities = log_softmax(scores[rows])
         truth = labels[rows, None] == np.arange(scores.shape[1])
         losses[...] = delta[...] = 0
-        losses[rows] = -weights[rows] * log_probabilities[truth]
-        delta[rows] = weights[rows, None] * (np.exp(log_probabilities) - truth)
+        targets = (1 - smoothing) * truth + smoothing / scores.shape[1]
+        losses[rows] = -weights[rows] * (np.where(targets, log_probabilities, 0) * targets).sum(1)
+        delta[rows] = weights[rows, None] * (np.exp(log_probabilities) - targets)
 
     def squared_error(
         self, outputs: Array, targets: Array, weights: Array, losses: Array, delta: Array
@@ -209,6 +217,41 @@ class ReferenceBackend(Backend):
         if rounded is not None:
             store(rounded, parameters)
 
+    def matrix_quadratic(self, x: Array, squares: Array, a: float, b: float, c: float) -> None:
+        store(squares, a * np.eye(x.shape[1]) + b * wide(x) + c * wide(squares))
+
+    def muon_direction(
+        self,
+        gradients: Array,
+        velocity: Array,
+        scalars: Array,
+        starts: Array,
+        directions: Array,
+        momentum: float,
+    ) -> None:
+        for start, direction in zip(starts, directions, strict=True):
+            part = slice(start, start + direction.size)
+            fresh = (1 - momentum) * StepScalars(*scalars).gradient_scale * gradients[part]
+            velocity[part] = momentum * velocity[part] + fresh
+            ahead = (momentum * velocity[part] + fresh).reshape(direction.shape)
+            store(direction, ahead / np.maximum(np.linalg.norm(ahead), LEAST_MUON_NORM))
+
+    def muon_update(
+        self,
+        parameters: Array,
+        scalars: Array,
+        starts: Array,
+        directions: Array,
+        gain: float,
+        decay: float,
+        rounded: Array | None = None,
+    ) -> None:
+        for start, direction in zip(starts, wide(directions), strict=True):
+            part, rate = slice(start, start + direction.size), StepScalars(*scalars).rate
+            parameters[part] -= rate * (gain * direction.ravel() + decay * parameters[part])
+            if rounded is not None:
+                store(rounded[part], parameters[part])
+
     def elastic_move(self, moved: Array, other: Array, alpha: float) -> None:
         other -= moved
         other *= alpha
@@ -218,6 +261,10 @@ class ReferenceBackend(Backend):
         store(x, wide(x) + factor * wide(amount))
 
     # Only back ends on the host have the ops below, which work on pushes.
+
+    quantize = staticmethod(exchanges.quantize)
+    dequantize = staticmethod(exchanges.dequantize)
+    outer_step = staticmethod(exchanges.outer_step)
 
     def all_finite(self, x: Array) -> bool:
         return bool(np.isfinite(x).all())

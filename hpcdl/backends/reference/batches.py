@@ -15,8 +15,11 @@ def gather(pool: Array, picks: Array, mean: Array, deviation: Array, clip: float
     rows = rows.reshape(len(x), -1, mean.shape[1])
     rows = (rows - mean[scaling, None]) / deviation[scaling, None]
     store(x, (rows.clip(-clip, clip) if clip else rows).reshape(x.shape))
-    for row in np.flatnonzero(picks[:, Pick.DOWN :].any(axis=1)):
-        _move(x[row], *picks[row, Pick.DOWN :])
+    for row in np.flatnonzero(picks[:, Pick.DOWN : Pick.CUT_TOP].any(axis=1)):
+        _move(x[row], *picks[row, Pick.DOWN : Pick.CUT_TOP])
+    for row in np.flatnonzero(picks[:, Pick.CUT_SIDE]):
+        top, left, side = picks[row, Pick.CUT_TOP :]
+        x[row, max(top, 0) : max(top + side, 0), max(left, 0) : max(left + side, 0)] = 0
     x[source < 0] = 0
 
 

@@ -17,6 +17,7 @@ from hpcdl.nn.layers.connected import Connected
 from hpcdl.nn.layers.conv import Conv2d
 from hpcdl.nn.layers.lstm import Lstm
 from hpcdl.nn.layers.pool import MaxPool
+from hpcdl.nn.layers.residual import Residual
 from hpcdl.nn.layers.simple import Dropout, Flatten
 from hpcdl.nn.layers.sliding import Sliding
 
@@ -37,6 +38,7 @@ class LayerGraph(Graph):
             MaxPool.forward: self._sliding,
             BatchNorm.forward: self._batchnorm,
             Lstm.forward: self._lstm,
+            Residual.forward: self._residual,
             Flatten.forward: self._flat,
             Dropout.forward: lambda layer, x: x,
             Chain.forward: lambda layer, x: self.chain(layer.layers, x),
@@ -62,6 +64,15 @@ class LayerGraph(Graph):
     def _batchnorm(self, layer: BatchNorm, x: str) -> str:
         gain, offset = gain_and_offset(layer.values())
         return self._activated(layer, self.op("Add", self.op("Mul", x, gain), offset))
+
+    def _residual(self, layer: Residual, x: str) -> str:
+        shortcut = x
+        if layer.projection:
+            lengths = self.lanes.lengths if layer.slot.kind != "samples" else None
+            shortcut = self.chain(layer.projection.layers, x)
+            if lengths:  # the body shortens them again
+                self.lanes.lengths = lengths
+        return self._activated(layer, self.op("Add", self.chain(layer.body.layers, x), shortcut))
 
     def _sliding(self, layer: Sliding, x: str) -> str:
         if not layer.along_time:

@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import msgspec
+
 from hpcdl.backends.base import Array, Pooling, Shape
 from hpcdl.nn.layers.base import Capacity, Layer, Pass, Slot, Steps, is_built_in
 from hpcdl.nn.layers.conv import Conv1d, Conv2d
@@ -28,7 +30,10 @@ class Chain(Layer):
         """Every layer in it, at any depth."""
         for layer in self.layers:
             yield layer
-            yield from layer.walk() if isinstance(layer, Chain) else ()
+            if isinstance(layer, Chain):
+                yield from layer.walk()
+            elif isinstance(layer, Block):
+                yield from (inner for branch in layer.branches.values() for inner in branch.walk())
 
     def training_flops(self, steps: int, with_dx: bool) -> int:
         total = 0
@@ -107,6 +112,20 @@ class Chain(Layer):
         for layer in self._stages:
             passes.append(layer.output_pass(passes[-1]))
         return passes
+
+
+class Block(Layer):
+    """A layer with chains inside it, side by side."""
+
+    branches: dict[str, Chain]  # by the prefix of their tensors' names
+
+
+def filled_tables(chain: Chain, tables: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """The tables that the chain was made from, with every default filled in."""
+    return [
+        {"type": table["type"], **msgspec.to_builtins(layer.options)}
+        for table, layer in zip(tables, chain.layers, strict=True)
+    ]
 
 
 def _in_use(first: Array, between: list[Array], last: Array, passes: list[Pass]) -> list[Array]:

@@ -26,7 +26,7 @@ LAYERS: dict[str, type[Layer]] = {
     "flatten": Flatten,
     "lstm": Lstm,
 }
-_BUILT_IN = frozenset(LAYERS)
+_BUILT_IN = frozenset(LAYERS)  # never add to these: a user's layer wins over any newer name
 
 
 def register_layer(name: str) -> Callable[[L], L]:
