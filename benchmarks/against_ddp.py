@@ -1,4 +1,4 @@
-"""Trains `mlp` on Fashion-MNIST with two workers, in turn under hpcdl and under PyTorch DDP."""
+"""Trains a recipe with two workers, in turn under hpcdl and under PyTorch DDP."""
 
 import json
 import os
@@ -44,17 +44,25 @@ def fastest_options(one_epoch: Callable[[list[str]], dict[str, Any]]) -> list[st
 @click.command(help=__doc__)
 @click.option("--data", type=Path, default=FASHION_MNIST, help="The folder of the four IDX files.")
 @click.option("--seeds", default=5, help="Pairs of runs.")
-def main(data: Path, seeds: int) -> None:
-    ours, theirs = [], []
+@click.option("--recipe", default="mlp")
+@click.option("--datasets", type=Path, nargs=2, help="To train and test on, in place of --data.")
+@click.option("--epochs", type=int, help="In place of the recipe's.")
+def main(
+    data: Path, seeds: int, recipe: str, datasets: tuple[Path, Path] | None, epochs: int | None
+) -> None:
+    ours, theirs, os.environ["DDP_RECIPE"] = [], [], recipe
     with tempfile.TemporaryDirectory() as scratch:
-        train, test = import_fashion_mnist(data, Path(scratch))
+        train, test = datasets or import_fashion_mnist(data, Path(scratch))
         options = fastest_options(partial(ddp, train, test, 0, 1))
         for seed in range(seeds):
             run = Path(scratch, f"run{seed}")
             settings = [
                 f"--set=train.{each}" for each in (f"seed={seed}", "device=cpu", "threads=1")
             ]
-            hpcdl("train", "mlp", "--data", train, "--test", test, "--out", run, "-n", 3, *settings)
+            settings += [f"--set=train.epochs={epochs}"] if epochs else []
+            hpcdl(
+                "train", recipe, "--data", train, "--test", test, "--out", run, "-n", 3, *settings
+            )
             ours.append(json.loads((run / "summary.json").read_text()))
             theirs.append(ddp(train, test, seed, round(ours[-1]["epochs"]), options))
 

@@ -26,18 +26,21 @@ Seconds = dict[tuple[str, type], float]  # that a role takes over a kind of mess
 class Mode(NamedTuple):
     name: str  # as in the config
     wire: str = "float32"
+    has_outer: bool = False
 
     def simulation(self, plan: Any, workers: int, per_node: int, **options: Any) -> Simulation:
         """Its workers' steps do nothing."""
         team = per_node if self.name == "hierarchical" else 0
         options |= {"team": team, "synchronous": self.name == "sync", "wire": CODECS[self.wire]}
+        options = {"start": np.ones(16), "ops": host_backend()} | options
+        options["outer"] = (1.0, 0.5) if self.has_outer else None
         return Simulation(plan, workers, lambda *batch: None, **options)
 
 
 def handling_seconds(mode: Mode, floats: int, workers: int, per_node: int) -> Seconds:
     """Times the real server, leaders and workers, over ten exchanges each."""
     plan, samples = SamplePlan(10 * workers, 1, 1, seed=0, pool_bytes=10), defaultdict(list)
-    cluster = mode.simulation(plan, workers, per_node, start=np.ones(floats), ops=host_backend())
+    cluster = mode.simulation(plan, workers, per_node, start=np.ones(floats, np.float32))
 
     def time_it(role: str, rank: Any) -> None:
         def timed(message: object, *rest: object, handle: Any = rank.handle) -> object:
@@ -66,7 +69,7 @@ class Measured:
     @classmethod
     def here(cls, floats: int, modes: list[Mode]) -> "Measured":
         seconds = {mode: handling_seconds(mode, floats, 16, 8) for mode in {Mode("async"), *modes}}
-        return cls(floats, seconds, handling_seconds(Mode("async"), 1, 256, 8)["server", Push])
+        return cls(floats, seconds, handling_seconds(Mode("async"), 16, 256, 8)["server", Push])
 
 
 @dataclass(frozen=True)
@@ -124,5 +127,7 @@ class Costs:
         return self._link_seconds() if node else 0.0
 
     def _link_seconds(self) -> float:
-        bits = {"float32": 32, "bfloat16": 16}[self.mode.wire] * self.measured.floats
+        bits = {"float32": 32, "bfloat16": 16, "int8": 8.125, "int4": 4.125}[
+            self.mode.wire
+        ] * self.measured.floats
         return 2 * bits / (self.gigabits * 1e9)

@@ -1,11 +1,12 @@
-"""The `mlp` recipe under PyTorch DistributedDataParallel, at its best settings. Prints JSON.
+"""A recipe for images under PyTorch DistributedDataParallel, at its best settings. Prints JSON.
 
-gloo, one thread a rank, fused SGD, and the data standardised in memory before the clock starts.
+gloo, one thread a rank, a fused optimiser, and the data standardised in memory before the clock starts.
 
     ddp_peer.py TRAIN TEST SEED EPOCHS [RENDEZVOUS RANK]
 
 With the last two it is just that rank, and otherwise it starts both. DDP_OPTIONS may list,
-with commas, "autocast" (to bfloat16), "compress" (16-bit gradients) and "compile".
+with commas, "autocast" (to bfloat16), "compress" (16-bit gradients) and "compile". DDP_RECIPE
+names the recipe, if it is not `mlp`.
 """
 
 import json
@@ -18,39 +19,53 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from step_peer import Reshape, peer_layers, peer_optimizer
 from torch import distributed, nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 
-from hpcdl.config import load_config
+from hpcdl.config import AugmentSettings, load_config
 from hpcdl.data.dataset import Dataset
+from hpcdl.nn.architecture import Architecture
 from hpcdl.nn.optimizer import rate_factor
 from hpcdl.recipes import recipe_path
 
 RANKS = 2
 OPTIONS = os.environ.get("DDP_OPTIONS", "").split(",")
+RECIPE = os.environ.get("DDP_RECIPE", "mlp")
 
 
 def tensors(path: Path) -> tuple[torch.Tensor, torch.Tensor]:
     with Dataset(path) as dataset:
         rows = np.arange(len(dataset))
         x, y = dataset.inputs(rows), dataset.labels(rows)
-    return torch.from_numpy(x).flatten(1).float(), torch.from_numpy(y).long()
+    return torch.from_numpy(x).float(), torch.from_numpy(y).long()
 
 
-def hidden(inputs: int, outputs: int) -> list[nn.Module]:
-    return [nn.Linear(inputs, outputs, bias=False), nn.BatchNorm1d(outputs), nn.ReLU(inplace=True)]
+def augmented(x: torch.Tensor, settings: AugmentSettings) -> torch.Tensor:
+    """Of images with their channels last."""
+    if not settings.shift:
+        return x
+    shift, (count, height, width) = settings.shift, x.shape[:3]
+    down, right = torch.randint(2 * shift + 1, (2, count, 1))
+    rows, columns = down + torch.arange(height), right + torch.arange(width)
+    columns = columns.flip(1).where(torch.rand(count, 1) < settings.flip / 2, columns)
+    framed = nn.functional.pad(x, (0, 0, *[shift] * 4))
+    return framed[torch.arange(count)[:, None, None], rows[:, :, None], columns[:, None]]
 
 
 def run(rank: int, rendezvous: str, train: Path, test: Path, seed: int, epochs: int) -> None:
     torch.set_num_threads(1)
     torch.manual_seed(seed)
     distributed.init_process_group("gloo", f"file://{rendezvous}", rank=rank, world_size=RANKS)
-    config = load_config(recipe_path("mlp"), {})
+    config = load_config(recipe_path(RECIPE), {})
     (x, y), (test_x, test_y) = tensors(train), tensors(test)
     mean, deviation = x.mean(), x.std()
     x, test_x = (x - mean) / deviation, (test_x - mean) / deviation
 
-    model = nn.Sequential(*hidden(x.shape[1], 512), *hidden(512, 512), nn.Linear(512, 10))
+    layers = Architecture(config.layers, x.shape[1:], int(y.max()) + 1).layers
+    channels_first = [Reshape(lambda x: x.movedim(-1, 1))] * (x.ndim == 4)
+    model = nn.Sequential(*channels_first, *peer_layers(layers, config.layers, 1))
+    model.to(memory_format=torch.channels_last)
     if "compile" in OPTIONS:
         model.compile()
     parallel = nn.parallel.DistributedDataParallel(
@@ -59,21 +74,15 @@ def run(rank: int, rendezvous: str, train: Path, test: Path, seed: int, epochs: 
     if "compress" in OPTIONS:
         parallel.register_comm_hook(None, fp16_compress_hook)  # the bfloat16 hook needs NCCL
     peak = config.optimizer.lr * math.sqrt(RANKS)  # its batch is that of all ranks together
-    optimizer = torch.optim.SGD(
-        model.parameters(),
-        peak,
-        config.optimizer.momentum,
-        weight_decay=config.optimizer.weight_decay,
-        nesterov=config.optimizer.nesterov,
-        fused=True,
-    )
+    optimizer = peer_optimizer(model, config.optimizer)
     steps = epochs * math.ceil(len(x) / RANKS / config.batch.size)
 
     def backward(rows: torch.Tensor) -> None:
         optimizer.zero_grad()
         with torch.autocast("cpu", torch.bfloat16, "autocast" in OPTIONS):
-            loss = nn.functional.cross_entropy(parallel(x[rows]), y[rows])
-        loss.backward()
+            scores = parallel(augmented(x[rows], config.augment)).float()
+        smoothing = config.loss.label_smoothing
+        nn.functional.cross_entropy(scores, y[rows], label_smoothing=smoothing).backward()
 
     for size in config.batch.size, len(x) // RANKS % config.batch.size or config.batch.size:
         backward(torch.arange(size))  # so that compiling is not timed
@@ -92,7 +101,12 @@ def run(rank: int, rendezvous: str, train: Path, test: Path, seed: int, epochs: 
 
     if rank == 0:
         with torch.no_grad():
-            accuracy = (model.eval()(test_x).argmax(1) == test_y).float().mean().item()
+            accuracy = (
+                (torch.cat([*map(model.eval(), test_x.split(500))]).argmax(1) == test_y)
+                .float()
+                .mean()
+                .item()
+            )
         samples = epochs * len(x)
         result = {"samples": samples, "train_seconds": seconds, "test": {"accuracy": accuracy}}
         print(json.dumps(result))

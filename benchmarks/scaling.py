@@ -38,9 +38,13 @@ WORKERS = [2**power for power in range(1, 11)]
 MODES = {
     "flat": Mode("async"),
     "flat, 16-bit": Mode("async", "bfloat16"),
+    "flat, 8-bit": Mode("async", "int8"),
     "tree": Mode("sync"),
     "hierarchical": Mode("hierarchical"),
+    "outer, 4-bit": Mode("hierarchical", "int4", has_outer=True),
 }
+TAU, ALPHA = 10, 0.05  # rounds of twelve would refuse the recipe's alpha
+OUTER = {"easgd.outer_lr": 1.0, "easgd.tau": "auto"}
 CHECK_STEP, CHECK_GIGABITS = 0.02, 2
 
 # Two cores cannot compute for many workers, but can carry their exchanges.
@@ -58,7 +62,8 @@ NativeLearner.train = train
 
 
 def settings(mode: Mode, epochs: int) -> dict[str, Any]:
-    return {"easgd.mode": mode.name, "easgd.wire": mode.wire, "train.epochs": epochs}
+    keys = {"easgd.mode": mode.name, "easgd.wire": mode.wire, "train.epochs": epochs}
+    return keys | (OUTER if mode.has_outer else {"easgd.tau": TAU, "easgd.alpha": ALPHA})
 
 
 def cifar(overrides: dict[str, Any]) -> tuple[Config, SamplePlan]:
@@ -89,7 +94,6 @@ def real(hosts: Hosts, mode: Mode, per_node: int) -> float:
     folder, ranks = hosts.folder, 1 + 3 * (per_node + (mode.name == "hierarchical"))
     run = Path(tempfile.mkdtemp(dir=folder))
     keys = settings(mode, 1) | {"train.device": "cpu", "train.threads": 1}
-    keys["easgd.alpha"] = 0.05  # rounds of twelve would refuse the recipe's
     options = f"--data={folder}/images", f"--out={run}", f"--plugin={folder}/sleeping.py"
     command = hpcdl_command("train", "cifar", *options, *(f"--set={k}={keys[k]}" for k in keys))
     succeeded(hosts.run(*hosts.mpiexec(ranks), *command, timeout=600))
@@ -157,7 +161,7 @@ def main(
 
     def efficiency(mode: Mode, workers: int, milliseconds: float) -> float:
         costs = Costs(measured, mode, workers, per_node, gigabits, config.easgd.base)
-        epochs = math.ceil(workers * leases * int(config.easgd.tau or 1) / plan.batches)
+        epochs = math.ceil(workers * leases * TAU / plan.batches)
         return simulated(costs, milliseconds / 1000, epochs)
 
     studies: dict[float, dict[str, list[float]]] = {each: {} for each in steps}

@@ -4,7 +4,7 @@ It has the same layers, a fused optimiser, channels-last images, and its batch o
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from torch.nn import functional
 from hpcdl.checkpoint.model import ModelSpec
 from hpcdl.config import OptimizerSettings
 from hpcdl.data.batchers import Batch
+from hpcdl.torch import Muon
 from hpcdl.training.native import architecture_of
 
 OPTIMIZERS = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
@@ -32,6 +33,30 @@ class Reshape(nn.Module):
         self.forward = function
 
 
+class Residual(nn.Sequential):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x + super().forward(x)
+
+
+def peer_layers(layers: Sequence[Any], tables: Sequence[Any], lanes: int) -> list[nn.Module]:
+    pairs = zip(layers, tables, strict=True)
+    return [m for each, table in pairs for m in peer_modules(each, table["type"], lanes)]
+
+
+def peer_optimizer(
+    model: nn.Module, settings: OptimizerSettings, **more: Any
+) -> torch.optim.Optimizer:
+    """`more` is for Adam."""
+    rate, decay = settings.lr, settings.weight_decay
+    if settings.name == "muon":  # faster than PyTorch's own, which takes one matrix at a time
+        return Muon(model, rate, settings.momentum, decay)
+    if settings.name == "sgd":
+        more = {"momentum": settings.momentum, "nesterov": settings.nesterov}
+    return OPTIMIZERS[settings.name](
+        model.parameters(), rate, weight_decay=decay, fused=True, **more
+    )
+
+
 def peer_modules(layer: Any, kind: str, lanes: int) -> list[nn.Module]:
     """Between layers a tensor is [row][channel][...], with rows step-major, as in hpcdl."""
     options, width = layer.options, layer.output_shape[-1]
@@ -40,6 +65,10 @@ def peer_modules(layer: Any, kind: str, lanes: int) -> list[nn.Module]:
         return [nn.Dropout(options.rate)]
     if kind == "maxpool":
         return [getattr(nn, f"MaxPool{axes}d")(options.size)]
+    if kind == "avgpool":
+        return [nn.AdaptiveAvgPool2d(1)]
+    if kind == "residual":
+        return [Residual(*peer_layers(layer.body.layers, options.body, lanes))]
     if kind == "lstm":
         lstm = nn.LSTM(inputs, options.size, bidirectional=options.bidirectional)
         as_steps = Reshape(lambda x: x.reshape(-1, lanes, inputs))
@@ -79,23 +108,14 @@ def _step(
     precision: str,
     mode: str,
 ) -> Callable[[], None]:
-    layers = zip(architecture_of(spec).layers, spec.layers, strict=True)
-    model = nn.Sequential(
-        *(m for each, table in layers for m in peer_modules(each, table["type"], lanes))
-    )
+    model = nn.Sequential(*peer_layers(architecture_of(spec).layers, spec.layers, lanes))
     model.to(device, memory_format=torch.channels_last)
     x = torch.tensor(batch.x.gathered(), device=device).movedim(-1, 1)
     y, classes = torch.tensor(batch.y, device=device), spec.schema.classes
     labels = [[1 + classes.index(each) for each in text] for text in batch.texts]
     labels, counts = torch.tensor(labels, device=device), list(map(len, labels))
-    options = {"momentum": settings.momentum, "nesterov": settings.nesterov}
-    optimizer = OPTIMIZERS[settings.name](
-        model.parameters(),
-        1e-5,
-        weight_decay=settings.weight_decay,
-        fused=True,
-        **(options if settings.name == "sgd" else {"capturable": mode == "graph"}),
-    )
+    optimizer = peer_optimizer(model, settings, capturable=mode == "graph")
+    optimizer.param_groups[0]["lr"] = 1e-5
     if mode == "compiled":
         model.compile()
 

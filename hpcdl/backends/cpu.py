@@ -292,7 +292,7 @@ class CpuBackend(CompiledBackend, ReferenceBackend):
         self._call("dequantize", *codes[:2], base, out, len(out), codes.bits)
 
     def outer_step(
-        self, centre: Array, velocity: Array, base: Array, pushed: Array, how: OuterStep
+        self, centre: Array, velocity: Array | None, base: Array, pushed: Array, how: OuterStep
     ) -> None:
         self._call("outer_step", centre, velocity, base, pushed, len(centre), *how)
 

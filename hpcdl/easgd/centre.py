@@ -73,8 +73,8 @@ class Nesterov:
 
     def __init__(self, codec: Float32Codec, rate: float = 1.0, momentum: float = 0.0) -> None:
         self._codec, self._rate, self._momentum = codec, rate, momentum
-        self._velocity: HostArray = codec.ops.zeros((codec.split,))  # a mean, and not a sum
-        self.velocity: HostArray | None = self._velocity
+        # A running mean of the steps, where SGD keeps a sum.
+        self.velocity: HostArray | None = codec.ops.zeros((codec.split,)) if momentum else None
         self._velocity_rate = rate * momentum / (1 - momentum)
 
     def exchange(
@@ -84,15 +84,17 @@ class Nesterov:
         rates = share * self._rate, share * self._velocity_rate
         how = OuterStep(*rates, 1 - self._momentum**share, REPEATED, kept=(1 - share) / 2)
         for part, pushed in codec.pushed(payload, base):
-            codec.ops.outer_step(centre[part], self._velocity[part], base[part], pushed, how)
+            velocity = None if self.velocity is None else self.velocity[part]
+            codec.ops.outer_step(centre[part], velocity, base[part], pushed, how)
             codec.reply(pushed, payload, part, base)
 
     def round(self, centre: HostArray, moves: HostArray, members: int) -> None:
         ops = self._codec.ops
-        self._velocity *= self._momentum
-        ops.add(self._velocity, moves, (self._momentum - 1) / members)
         ops.add(centre, moves, -self._rate / members)
-        ops.add(centre, self._velocity, self._velocity_rate)
+        if self.velocity is not None:
+            self.velocity *= self._momentum
+            ops.add(self.velocity, moves, (self._momentum - 1) / members)
+            ops.add(centre, self.velocity, self._velocity_rate)
 
 
 class Centre:

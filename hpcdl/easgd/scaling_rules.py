@@ -13,7 +13,7 @@ from hpcdl.easgd.centre import elastic_strength
 USUAL_TAU, LONGEST_LONE_TAU = 4, 4096
 MOST_GROWTH = 8  # each worker must still be stable at the rate on its own
 LONGEST_WARMUP = 0.4
-MOST_OUTER_MOMENTUM = 0.8
+MOST_OUTER_GAIN = 5
 MOST_OVERLAPPED_ALPHA = 0.5
 ENOUGH_STEPS = 100  # for each worker; below that, no rate makes up for the steps that are lost
 
@@ -50,12 +50,19 @@ class ScaledSettings(NamedTuple):
     outer: Outer | None
 
 
-def outer_settings(easgd: EasgdSettings, workers: int) -> Outer | None:
-    """Its momentum lengthens the centre's step by the root of the workers, as noise shortens it."""
-    if workers == 1 or (easgd.outer_lr is None and easgd.outer_momentum is None):
-        return None
-    by_rule = min(1 - 1 / math.sqrt(workers), MOST_OUTER_MOMENTUM)
-    momentum = by_rule if easgd.outer_momentum is None else easgd.outer_momentum
+def has_outer(easgd: EasgdSettings, workers: int) -> bool:
+    """Whether the centre has an optimiser. A lone worker is only copied."""
+    return workers > 1 and (easgd.outer_lr is not None or easgd.outer_momentum is not None)
+
+
+def _outer(easgd: EasgdSettings, workers: int, steps: int, tau: int) -> Outer:
+    """Momentum lengthens the centre's step by 1 / (1 - momentum), and takes as many rounds to turn.
+
+    Averaging the workers' noise shortens it by up to the root of their number. A short run has no
+    time to turn.
+    """
+    gain = max(min(math.sqrt(workers), MOST_OUTER_GAIN, steps / 16, steps / tau / 3), 1)
+    momentum = 1 - 1 / gain if easgd.outer_momentum is None else easgd.outer_momentum
     return Outer(easgd.outer_lr or 1.0, momentum)
 
 
@@ -74,8 +81,7 @@ def scale_settings(
     is_capped = regresses and config.optimizer.name == "sgd"
     lr = config.optimizer.lr * (1 if is_capped else math.sqrt(growth))
 
-    outer, given = outer_settings(config.easgd, workers), config.easgd.tau
-    needs = OUTER if outer else ELASTIC
+    given, needs = config.easgd.tau, OUTER if has_outer(config.easgd, workers) else ELASTIC
     lowered = min(max(steps // needs.wanted, 1), USUAL_TAU)
     tau = given if isinstance(given, int) else lowered if workers > 2 else USUAL_TAU
     longest = min(steps // needs.least, needs.longest_tau) if workers > 1 else tau
@@ -86,6 +92,7 @@ def scale_settings(
     if isinstance(given, int) or config.train.repeatable or config.easgd.mode == "sync":
         longest = tau
     overlap = _overlap(config, workers, tau)
+    outer = _outer(config.easgd, workers, steps, tau) if needs is OUTER else None
     return ScaledSettings(lr, warmup, tau, steps // tau, max(longest, tau), overlap, steps, outer)
 
 

@@ -98,7 +98,7 @@ def place_worker(
 
 def place_leader(job: Job, rank: int, mailbox: HostArray | None = None) -> Leader:
     easgd, outbox = job.config.easgd, _outbox(job, mailbox)
-    rule = job.alpha, easgd.local_exchanges, job.outer is not None
+    rule = job.alpha, easgd.local_exchanges, job.has_outer
     return Leader(rank, job.teams[rank], job.codec(), outbox, *rule)
 
 

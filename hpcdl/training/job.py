@@ -25,9 +25,8 @@ from hpcdl.easgd.centre import elastic_strength
 from hpcdl.easgd.compression import CODECS, Float32Codec
 from hpcdl.easgd.messages import Failed, Lease, Split
 from hpcdl.easgd.scaling_rules import (
-    Outer,
     ScaledSettings,
-    outer_settings,
+    has_outer,
     scale_settings,
     shortage,
 )
@@ -130,11 +129,11 @@ class Job:
     @property
     def alpha(self) -> float:
         """The share of its distance from the centre that a worker gives up at an exchange."""
-        return 1.0 if self.outer else elastic_strength(self.config.easgd, len(self.workers))
+        return 1.0 if self.has_outer else elastic_strength(self.config.easgd, len(self.workers))
 
     @property
-    def outer(self) -> Outer | None:
-        return outer_settings(self.config.easgd, len(self.workers))
+    def has_outer(self) -> bool:
+        return has_outer(self.config.easgd, len(self.workers))
 
     def hub_of(self, rank: int) -> int:
         """The rank that this one pushes to."""

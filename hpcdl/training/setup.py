@@ -1,6 +1,7 @@
 """Rank 0 checks what the user asked for, turns it into a job, and finds the state to start from."""
 
 import os
+from collections.abc import Set
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -51,14 +52,22 @@ def prepare(request: Request, ranks: int, nodes: Nodes | None = None) -> Job:
     if given & {"optimizer.lr", "schedule.warmup"} and "schedule.tuned_for" not in given:
         # What is set for one run is meant for that run's workers.
         config = changed(config, schedule=changed(config.schedule, tuned_for=0))
-    if "easgd.alpha" in given and not given & {"easgd.outer_lr", "easgd.outer_momentum"}:
-        config = changed(config, easgd=changed(config.easgd, outer_lr=None, outer_momentum=None))
+    config = with_given_rule(config, given)
     check_folder(request.out, request.resume)
     try:
         with ExitStack() as datasets:
             return _prepare(request, config, nodes or [range(ranks)], datasets)
     except SettingError as error:
         raise error.located(request.config, request.overrides) from error
+
+
+def with_given_rule(config: Config, given: Set[str]) -> Config:
+    """The elastic or the centre's optimiser, if `given` for one run, takes the other's place."""
+    is_elastic, is_outer = "easgd.alpha" in given, any(k.startswith("easgd.outer") for k in given)
+    others = ["outer_lr", "outer_momentum"] if is_elastic else ["alpha"]
+    if is_elastic == is_outer:
+        return config
+    return changed(config, easgd=changed(config.easgd, **dict.fromkeys(others)))
 
 
 def starting_point(request: Request, job: Job) -> tuple[Job, StartingPoint]:
@@ -91,7 +100,7 @@ def starting_point(request: Request, job: Job) -> tuple[Job, StartingPoint]:
 def check_server_memory(job: Job) -> None:
     """Of the copies that grow with the workers."""
     members = len({job.hub_of(rank) or rank for rank in job.workers})
-    if job.config.easgd.mode == "sync" or not (job.outer or job.codec().sends_changes):
+    if job.config.easgd.mode == "sync" or not (job.has_outer or job.codec().sends_changes):
         return
     if (needed := 4 * job.layout.parameter_size * members) > (memory := host_memory()):
         raise UserError(

@@ -65,8 +65,9 @@ KERNEL void outer_step(float *centre, float *velocity, float *base, float *pushe
                        float rate, float velocity_rate, float fresh, float stale, float kept) {
     FOR_STRETCHES(count) FOR_EACH(i, count) {
         float change = pushed[i] - base[i], step = change - stale * (centre[i] - base[i]);
-        velocity[i] = flushed(velocity[i] + fresh * (step - velocity[i]));
-        centre[i] += rate * step + velocity_rate * velocity[i];
+        float moving = 0.f;
+        if (velocity) moving = velocity[i] = flushed(velocity[i] + fresh * (step - velocity[i]));
+        centre[i] += rate * step + velocity_rate * moving;
         base[i] = centre[i] + kept * change;
         pushed[i] -= base[i];
     }

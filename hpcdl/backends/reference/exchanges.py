@@ -71,7 +71,11 @@ def dequantize(codes: Codes, base: HostArray | None, out: HostArray) -> None:
 
 
 def outer_step(
-    centre: HostArray, velocity: HostArray, base: HostArray, pushed: HostArray, how: OuterStep
+    centre: HostArray,
+    velocity: HostArray | None,
+    base: HostArray,
+    pushed: HostArray,
+    how: OuterStep,
 ) -> None:
     """Steps the centre for a member that trained from `base` to `pushed`.
 
@@ -79,7 +83,9 @@ def outer_step(
     """
     change = pushed - base
     step = change - how.stale * (centre - base)
-    velocity += how.fresh * (step - velocity)
-    centre += how.rate * step + how.velocity_rate * velocity
+    centre += how.rate * step
+    if velocity is not None:
+        velocity += how.fresh * (step - velocity)
+        centre += how.velocity_rate * velocity
     base[...] = centre + how.kept * change
     pushed -= base
