@@ -1,6 +1,6 @@
 """A recipe for images under PyTorch DistributedDataParallel, at its best settings. Prints JSON.
 
-gloo, one thread a rank, a fused optimiser, and the data standardised in memory before the clock starts.
+gloo, one thread a rank, a fused optimiser, and the data standardised in memory beforehand.
 
     ddp_peer.py TRAIN TEST SEED EPOCHS [RENDEZVOUS RANK]
 

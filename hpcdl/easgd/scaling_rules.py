@@ -7,7 +7,7 @@ link has its say in scheduler.py, which raises tau as far as this rule allows.
 import math
 from typing import NamedTuple
 
-from hpcdl.config import Config, EasgdSettings
+from hpcdl.config import Config, EasgdSettings, ScheduleSettings
 from hpcdl.easgd.centre import elastic_strength
 
 USUAL_TAU, LONGEST_LONE_TAU = 4, 4096
@@ -27,6 +27,7 @@ class Exchanges(NamedTuple):
 
 
 ELASTIC = Exchanges(100, 100, 32)  # with fewer, workers end too far apart to be averaged
+AUTO_ELASTIC = Exchanges(1000, 100, 32)  # CTC gains from every one that the link can spare
 OUTER = Exchanges(32, 16, 128)
 # A PyTorch model is most often large, or pretrained, and both bear rarer exchanges.
 MODULE_EXCHANGES, LONGEST_MODULE_TAU = 8, 128
@@ -66,6 +67,12 @@ def _outer(easgd: EasgdSettings, workers: int, steps: int, tau: int) -> Outer:
     return Outer(easgd.outer_lr or 1.0, momentum)
 
 
+def scale_schedule(schedule: ScheduleSettings, workers: int) -> tuple[float, float]:
+    """The rate's factor, and the warm-up, which keeps its number of steps on each worker."""
+    growth = min(max(workers / (schedule.tuned_for or workers), 1), MOST_GROWTH)
+    return math.sqrt(growth), max(schedule.warmup, min(schedule.warmup * growth, LONGEST_WARMUP))
+
+
 def scale_settings(
     config: Config,
     workers: int,
@@ -73,15 +80,14 @@ def scale_settings(
     regresses: bool = False,
     is_module: bool = False,
 ) -> ScaledSettings:
-    schedule, steps = config.schedule, config.train.epochs * batches_per_epoch // workers
-    growth = min(max(workers / (schedule.tuned_for or workers), 1), MOST_GROWTH)
-    # So the warm-up keeps its number of steps on each worker.
-    warmup = max(schedule.warmup, min(schedule.warmup * growth, LONGEST_WARMUP))
+    steps = config.train.epochs * batches_per_epoch // workers
+    gain, warmup = scale_schedule(config.schedule, workers)
     # On a squared error SGD diverges above a fixed rate, however little noise there is.
     is_capped = regresses and config.optimizer.name == "sgd"
-    lr = config.optimizer.lr * (1 if is_capped else math.sqrt(growth))
+    lr = config.optimizer.lr * (1 if is_capped else gain)
 
-    given, needs = config.easgd.tau, OUTER if has_outer(config.easgd, workers) else ELASTIC
+    given, is_outer = config.easgd.tau, has_outer(config.easgd, workers)
+    needs = OUTER if is_outer else AUTO_ELASTIC if given == "auto" else ELASTIC
     lowered = min(max(steps // needs.wanted, 1), USUAL_TAU)
     tau = given if isinstance(given, int) else lowered if workers > 2 else USUAL_TAU
     longest = min(steps // needs.least, needs.longest_tau) if workers > 1 else tau
@@ -92,7 +98,7 @@ def scale_settings(
     if isinstance(given, int) or config.train.repeatable or config.easgd.mode == "sync":
         longest = tau
     overlap = _overlap(config, workers, tau)
-    outer = _outer(config.easgd, workers, steps, tau) if needs is OUTER else None
+    outer = _outer(config.easgd, workers, steps, tau) if is_outer else None
     return ScaledSettings(lr, warmup, tau, steps // tau, max(longest, tau), overlap, steps, outer)
 
 

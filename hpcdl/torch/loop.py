@@ -13,17 +13,21 @@ from types import TracebackType
 from typing import Any, Self
 
 import torch
+from msgspec.structs import replace as changed
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from hpcdl.checkpoint.fingerprint import first_difference
 from hpcdl.checkpoint.run_dir import model_path
+from hpcdl.config import ScheduleSettings, parse_table
 from hpcdl.data.plans import SamplePlan
 from hpcdl.easgd.messages import Failed, Lease
+from hpcdl.easgd.scaling_rules import scale_schedule
 from hpcdl.errors import Finished, HpcdlError, UserError
 from hpcdl.files import PathLike
 from hpcdl.monitor.records import read_summary
 from hpcdl.mpi.launcher import current_launch
+from hpcdl.nn.optimizer import rate_factor
 from hpcdl.torch.batches import Portion, as_tensors, in_portions
 from hpcdl.torch.devices import generator_of, scalar
 from hpcdl.torch.loader import Loader, Order
@@ -80,6 +84,7 @@ class Run:
         self._batches: Iterator[Any] | None = None
         self._turn: Turn | None = None
         self._steps: StepLog | None = None
+        self._schedule: tuple[dict[str, Any], float, ScheduleSettings] | None = None  # the last
         self._leases, self._is_worker, self._has_ended = 0, False, False
 
     def __enter__(self) -> Self:
@@ -104,6 +109,21 @@ class Run:
         if self._batches is None:
             raise UserError("write `with elastic(...) as run:` round the loop over `run`.")
         return self._batches
+
+    def rate(self, peak: float, **schedule: Any) -> float:
+        """The learning rate for this batch, by the rule that hpcdl's recipes follow.
+
+        `peak` is the rate that suits two workers. The keywords are the keys of a config's
+        [schedule], such as `warmup`, `kind` and `tuned_for`.
+        """
+        if not self._is_worker:
+            raise UserError("call `run.rate` inside the loop over `run`.")
+        if self._schedule is None or self._schedule[0] != schedule:
+            settings = parse_table(ScheduleSettings, {"tuned_for": 2} | schedule, "schedule.")
+            gain, warmup = scale_schedule(settings, len(self._job.workers))
+            self._schedule = schedule, gain, changed(settings, warmup=warmup)
+        _, gain, settings = self._schedule
+        return peak * gain * rate_factor(settings, self.progress)
 
     def log(self, **values: Tensor | float) -> None:
         """Their means go to the log and TensorBoard. It does not wait for the device."""

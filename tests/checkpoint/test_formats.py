@@ -9,7 +9,8 @@ import hpcdl
 from hpcdl.data.dataset import Dataset
 from tests.support import ROOT
 
-# Version 2 is of PyTorch models alone, and is tested with them.
+# Version 2 is of PyTorch models alone, and is tested with them, as is version 3 of
+# checkpoints with the centre's optimiser.
 each_version = pytest.mark.parametrize("folder", [ROOT / "tests/fixtures/v1"], ids=lambda p: p.name)
 
 

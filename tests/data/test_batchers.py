@@ -9,8 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hpcdl import ShardWriter
+from hpcdl.backends.base import Pick
 from hpcdl.config import AugmentSettings
-from hpcdl.data.batchers import BATCHERS, Picks, mask_spectrum, shift_and_flip
+from hpcdl.data.batchers import BATCHERS, Picks, cut_out, mask_spectrum, shift_and_flip
 from hpcdl.data.dataset import Dataset
 from hpcdl.data.manifest import Schema, Source
 from hpcdl.data.plans import SamplePlan, UtterancePlan, WindowPlan
@@ -270,3 +271,10 @@ def test_augmentation_and_dropout_follow_the_batch_and_not_the_rank(tmp_path, ra
     keys = {one.batch(*each).key for each in np.ndindex(2, 5)}
     assert len(keys) == 10
     assert all(map(np.array_equal, one.batch(1, 3), other.batch(1, 3)))
+
+
+def test_cutout_has_its_middle_at_any_pixel(random):
+    table = np.zeros((500, len(Pick)), np.int32)
+    cut_out(table, 3, (4, 6), random)
+    squares = {tuple(row) for row in table[:, Pick.CUT_TOP :].tolist()}
+    assert squares == {(y - 1, x - 1, 3) for y in range(4) for x in range(6)}

@@ -4,7 +4,7 @@ import pytest
 
 from hpcdl.config import load_config
 from hpcdl.easgd.scaling_rules import scale_settings, shortage
-from hpcdl.recipes import recipe_path
+from hpcdl.recipes import recipe_path, recipes
 from hpcdl.training.job import Request
 from hpcdl.training.setup import prepare
 from tests.support import events, succeeded, summary, train, write_dataset
@@ -82,12 +82,51 @@ def test_too_few_exchanges_are_told_with_a_cure_that_is_left():
     assert "about 14 exchanges" in told(16, **{"easgd.tau": 10})
     assert "easgd.tau" in told(16, **{"easgd.tau": 10})
     assert "easgd.tau" not in told(64)
+    assert "too short for 64 workers: each gets only about 36 steps. With more than 23," in told(64)
+
+
+@pytest.mark.parametrize(
+    ("workers", "settings", "tau", "longest_tau", "outer"),
+    [
+        (1, {}, 4, 4, None),
+        (4, {}, 4, 36, (1, 0.5)),
+        (16, {}, 4, 9, (1, 0.75)),
+        (64, {}, 1, 2, (1, 1 - 16 / 36)),
+        (64, {"train.epochs": 999}, 4, 128, (1, 0.8)),
+        (16, {"easgd.tau": 73}, 73, 73, (1, 0)),
+        (16, {"easgd.outer_lr": 0.7, "easgd.outer_momentum": 0}, 4, 9, (0.7, 0)),
+    ],
+)
+def test_the_centres_momentum_follows_the_workers_and_the_runs_length(
+    workers, settings, tau, longest_tau, outer
+):
+    scaled = scale_settings(load_config(recipe_path("mlp-muon"), settings), workers, 469)
+    assert (scaled.tau, scaled.longest_tau, scaled.outer) == (
+        tau,
+        longest_tau,
+        pytest.approx(outer),
+    )
+
+
+@pytest.mark.parametrize("recipe", recipes())
+def test_every_recipe_follows_the_rule(recipe):
+    config = load_config(recipe_path(recipe), {})
+    few, many = (scale_settings(config, workers, 9) for workers in (2, 8))
+    assert (few.lr, many.lr) == (config.optimizer.lr, 2 * config.optimizer.lr)
+    assert many.tau < few.tau or recipe == "cifar"  # which is the textbook's set-up
+
+
+def test_an_automatic_tau_starts_lower_and_may_grow_as_far():
+    auto, unset = (
+        scale_settings(load_config(MLP, k), 8, 1600) for k in ({"easgd.tau": "auto"}, {})
+    )
+    assert (auto.tau, unset.tau, auto.longest_tau, unset.longest_tau) == (1, 4, 10, 10)
 
 
 def test_the_run_says_what_is_in_force_and_trains_by_it(data, tmp_path):
     output = succeeded(train(data, tmp_path, "schedule.tuned_for=1", ranks=4))
     assert "3 workers, async EASGD, tau 1, alpha 0.5\nrate 0.0866, warm-up 0.15 of" in output
-    assert "Note: Each worker gets only about 32 exchanges" in output
+    assert "Note: This run is too short for 3 workers: each gets only about 32 steps" in output
     assert summary(tmp_path)["exchanges"] == 3 * 32
     # The first push is of one of the first steps, each taken half-way through its batch.
     rates = [0.05 * 3**0.5 * (step + 0.5) / 96 / 0.15 for step in range(3)]

@@ -24,6 +24,8 @@ ROUTES = {
     "overlapped": {"easgd.overlap": True, "easgd.wire": "bfloat16"},
     "sync": {"easgd.mode": "sync"},
     "hierarchical": {"easgd.mode": "hierarchical", "easgd.wire": "bfloat16"},
+    "outer": {"easgd.outer_lr": 1.0, "easgd.wire": "int4"},
+    "outer-sync": {"easgd.outer_lr": 1.0, "easgd.wire": "int8", "easgd.mode": "sync"},
     "tester": {"validation.tester": True},
 }
 

@@ -20,7 +20,7 @@ from hpcdl.cluster.status import describe, status_of
 from hpcdl.data.plans import SamplePlan
 from hpcdl.export.formats import export
 from hpcdl.study.inspection import inspect
-from hpcdl.torch import elastic
+from hpcdl.torch import Muon, elastic
 from hpcdl.torch.loader import Order
 from tests.support import blobs, events, summary, write_dataset
 from tests.torch.models import HUGE, Awkward, accuracy, fit, points, small, step
@@ -353,3 +353,22 @@ def test_an_epoch_of_several_pools_has_each_sample_once(count):
     portions = [each for batch in range(plan.batches) for each in order.request(1, batch)[1]]
     assert sorted(sum(portions, [])) == list(range(count))  # noqa: RUF017
     assert all(min(2, count) <= len(each) <= 4 for each in portions)
+
+
+def test_a_loop_can_take_its_rate_from_the_rule_and_resume_its_muon(tmp_path):
+    def rates_and_weights(out, stop=None):
+        model, rates = small()[0], []
+        optimizer = Muon(model)
+        with elastic(model, optimizer, points(200), 10, 1, out, overrides=TAU, quiet=True) as run:
+            for count, (x, y, _) in enumerate(run):
+                rates.append(run.rate(0.1, kind="linear", warmup=0.25))
+                optimizer.param_groups[0]["lr"] = rates[-1]
+                step(model, optimizer, x, y)
+                stop_at(stop)(count)
+        return rates, model.state_dict()
+
+    rates, whole = rates_and_weights(tmp_path / "whole")
+    assert rates == pytest.approx(np.interp(np.arange(0.5, 20), [0, 5, 20], [0, 0.1, 0]))
+    with pytest.raises(hpcdl.Interrupted):
+        rates_and_weights(tmp_path / "parts", stop=6)
+    assert_same(rates_and_weights(tmp_path / "parts")[1], whole)

@@ -15,7 +15,7 @@ from hpcdl.training.native import load_model
 from tests.support import ROOT, events, hpcdl, refusal, run, succeeded, summary
 from tests.torch.models import HUGE
 
-ROUTES = "async", "overlapped", "sync", "hierarchical", "tester"
+ROUTES = "async", "overlapped", "sync", "hierarchical", "outer", "outer-sync", "tester"
 PATH = {"PYTHONPATH": str(ROOT)}
 
 

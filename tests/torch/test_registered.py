@@ -62,6 +62,13 @@ def test_a_table_is_learnt_and_the_module_comes_back(data, tmp_path, device, pre
     torch.testing.assert_close(load_file(tmp_path / "model.safetensors"), model.module.state_dict())
 
 
+def test_muon_and_label_smoothing_reach_a_module(data, tmp_path):
+    settings = {"optimizer.name": "muon", "loss.label_smoothing": 0.6}
+    result = train("mlp", data / "train", tmp_path, settings, test=data / "test")["test"]
+    assert result["accuracy"] > 0.9
+    assert result["loss"] == pytest.approx(-np.log(0.6), abs=0.1)  # of the smoothed label
+
+
 def test_images_arrive_channels_first_and_export(tmp_path, random):
     y = np.arange(120) % 3
     x = random.integers(99, size=(120, 5, 6, 3), dtype=np.uint8)
