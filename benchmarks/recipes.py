@@ -1,11 +1,11 @@
-"""Trains a recipe on public data with `mpiexec -n 3` on the CPU, and prints its score.
+"""Trains a recipe on public data under `mpiexec` on the CPU, and prints its score.
 
 \b
 fashion         SOURCE holds Fashion-MNIST's four IDX files
 teacher         SOURCE is any folder, as the data is generated
 an4             SOURCE is the an4 folder of github.com/cmusphinx/an4
 digits          SOURCE is the recordings folder of the Free Spoken Digit Dataset
-cifar           SOURCE holds train/CLASS/*.png and test/CLASS/*.png
+cifar           SOURCE holds train/CLASS/*.png and test/CLASS/*.png; `resnet` takes the same
 sleep-features  SOURCE holds the Sleep-EDF feature files, SC4*.npz; `sleep` is the same
 """
 
@@ -39,11 +39,16 @@ class Bench:
     scratch: Path
     options: list[str]
     validate: bool  # score held-out training data, and leave the test data alone
+    workers: int = 2
+
+    @property
+    def ranks(self) -> tuple[str, ...]:
+        return f"-n{self.workers + 1}", "--set=train.device=cpu"
 
     def train(self, recipe: str, *options: str) -> dict[str, Any]:
         data, run = self.scratch / "train", self.scratch / "run"
         scoring = HOLD_OUT if self.validate else f"--test={self.scratch / 'test'}"
-        arguments = "--data", data, "--out", run, scoring, "-n3", "--set=train.device=cpu"
+        arguments = "--data", data, "--out", run, scoring, *self.ranks
         hpcdl("train", recipe, *arguments, *options, *self.options)
         summary = json.loads((run / "summary.json").read_text())
         return summary["valid" if self.validate else "test"] | {"seconds": summary["train_seconds"]}
@@ -87,17 +92,17 @@ def digits(source: Path, bench: Bench) -> dict[str, Any]:
     return bench.train("speech", "--set=train.epochs=15")
 
 
-def cifar(source: Path, bench: Bench) -> dict[str, Any]:
+def cifar(source: Path, bench: Bench, recipe: str = "cnn") -> dict[str, Any]:
     for split in "train", "test":
         hpcdl("import", "images", source / split, "-o", bench.scratch / split)
-    return bench.train("cnn")
+    return bench.train(recipe)
 
 
 def sleep_features(source: Path, bench: Bench) -> dict[str, Any]:
     nights, study = bench.scratch / "nights", bench.scratch / "study"
     options = "--sequence", r"--group=SC4(\d\d)", "--trim-wake=60"
     hpcdl("import", "npz", *sorted(source.glob("SC4*.npz")), *options, "-o", nights)
-    arguments = "--data", nights, "--folds", FOLDS, "--out", study, "-n3", "--set=train.device=cpu"
+    arguments = "--data", nights, "--folds", FOLDS, "--out", study, *bench.ranks
     hpcdl("crossval", "sleep-features", *arguments, *[HOLD_OUT] * bench.validate, *bench.options)
     summaries = [json.loads(path.read_text()) for path in study.glob("*/summary.json")]
     seconds = {"seconds": sum(each["train_seconds"] for each in summaries)}
@@ -117,6 +122,7 @@ def sleep_features(source: Path, bench: Bench) -> dict[str, Any]:
 
 
 STUDIES = {study.__name__: study for study in (fashion, teacher, an4, digits, cifar)}
+STUDIES |= {"resnet": partial(cifar, recipe="resnet")}
 STUDIES |= {"sleep-features": sleep_features, "sleep": sleep_features}
 
 
@@ -125,9 +131,10 @@ STUDIES |= {"sleep-features": sleep_features, "sleep": sleep_features}
 @click.argument("source", type=click.Path(exists=True, resolve_path=True, path_type=Path))
 @click.option("--validate", is_flag=True, help="Score held-out training data, to choose settings.")
 @click.option("--set", "settings", multiple=True, metavar="KEY=VALUE")
-def main(study: str, source: Path, validate: bool, settings: tuple[str, ...]) -> None:
+@click.option("--workers", default=2, show_default=True)
+def main(study: str, source: Path, validate: bool, settings: tuple[str, ...], workers: int) -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        bench = Bench(Path(scratch), [f"--set={each}" for each in settings], validate)
+        bench = Bench(Path(scratch), [f"--set={each}" for each in settings], validate, workers)
         result = STUDIES[study](source, bench)
     scores = ", ".join(f"{k} {v:.4g}" for k, v in result.items() if isinstance(v, float))
     split = "validation" if validate else "test"

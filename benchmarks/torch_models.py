@@ -19,6 +19,8 @@ import numpy as np
 from common import processor, spread
 from faults import kill_ranks
 
+from hpcdl.config import ScheduleSettings
+from hpcdl.easgd.scaling_rules import scale_schedule
 from hpcdl.mpi.launcher import hpcdl_command, mpiexec_command
 
 sys.path.append(str(Path(__file__).parents[1]))
@@ -120,6 +122,24 @@ def time_to(loss: float, limit: float, hosts: Hosts | None, size: int, **options
         size = size // 2 if last["score"] <= loss else size * 2
     losses, seconds = np.transpose(sorted((each["score"], each["seconds"]) for each in runs[-2:]))
     return float(np.exp(np.interp(loss, losses, np.log(seconds))))
+
+
+@main.command()
+@click.option("--workers", default=8)
+@click.option("--tau", default=50)
+@click.option("--windows", default=20_000)
+@click.option("--muon", is_flag=True, help="With the centre's optimiser, and twice the rate.")
+def rare(workers: int, tau: int, windows: int, muon: bool) -> None:
+    """The transformer's loss with rare exchanges, beside averaged gradients in one process."""
+    with tempfile.NamedTemporaryFile() as text:
+        text.write(gzip.decompress(GCIDE.read_bytes()))
+        options = {"work": "transformer", "data": text.name, "windows": windows, "muon": muon}
+        options["gain"] = (1 + muon) * scale_schedule(ScheduleSettings(tuned_for=2), workers)[0]
+        overrides = {"easgd.tau": tau, "easgd.wire": "int8"}
+        overrides |= {"easgd.outer_lr": 1.0} if muon else {}
+        ours = train("elastic", ranks=workers + 1, batch=8, overrides=overrides, **options)
+        theirs = train("bare", batch=8 * workers, **options)
+    print(f"hpcdl's loss is {ours['score'] / theirs['score'] - 1:+.1%} from averaged gradients'")
 
 
 @main.command()

@@ -49,13 +49,15 @@ def resnet(data: str, **_: Any) -> Work:
     )
 
 
-def transformer(data: str, windows: int, **_: Any) -> Work:
+def transformer(data: str, windows: int, muon: bool = False, gain: float = 1, **_: Any) -> Work:
     import train_transformer as example
 
     (train, valid), model = example.split(data, windows), example.Transformer()
     optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), fused=True)
+    if muon:
+        optimizer = hpcdl.torch.Muon(model, weight_decay=0.01, betas=(0.9, 0.95))
     loss, score = lambda net, batch: net(batch), lambda: model(valid).item()
-    return Work(model, optimizer, train, loss, example.rate, score, clip=1.0)
+    return Work(model, optimizer, train, loss, lambda at: gain * example.rate(at), score, clip=1.0)
 
 
 def large(**_: Any) -> Work:

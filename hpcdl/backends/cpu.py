@@ -296,5 +296,14 @@ class CpuBackend(CompiledBackend, ReferenceBackend):
     ) -> None:
         self._call("outer_step", centre, velocity, base, pushed, len(centre), *how)
 
+    def coded_elastic_move(self, centre: Array, base: Array, codes: Codes, alpha: float) -> None:
+        self._call("coded_elastic_move", centre, base, *codes[:2], len(base), codes.bits, alpha)
+
+    def coded_outer_step(
+        self, centre: Array, velocity: Array | None, base: Array, codes: Codes, how: OuterStep
+    ) -> None:
+        arrays = centre, velocity, base, *codes[:2]
+        self._call("coded_outer_step", *arrays, len(base), codes.bits, *how)
+
     def all_finite(self, x: Array) -> bool:
         return not x.size or bool(self._builds[0].all_finite(x, x.size))

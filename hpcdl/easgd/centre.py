@@ -80,13 +80,10 @@ class Nesterov:
     def exchange(
         self, centre: HostArray, payload: HostArray, base: HostArray, members: int
     ) -> None:
-        codec, share = self._codec, 1 / members
+        share = 1 / members
         rates = share * self._rate, share * self._velocity_rate
         how = OuterStep(*rates, 1 - self._momentum**share, REPEATED, kept=(1 - share) / 2)
-        for part, pushed in codec.pushed(payload, base):
-            velocity = None if self.velocity is None else self.velocity[part]
-            codec.ops.outer_step(centre[part], velocity, base[part], pushed, how)
-            codec.reply(pushed, payload, part, base)
+        self._codec.outer_step(centre, self.velocity, payload, base, how)
 
     def round(self, centre: HostArray, moves: HostArray, members: int) -> None:
         ops = self._codec.ops

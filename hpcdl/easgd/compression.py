@@ -8,7 +8,7 @@ import numpy as np
 
 from hpcdl.backends.base import HostArray
 from hpcdl.backends.reference import ReferenceBackend
-from hpcdl.backends.reference.exchanges import CODED_BLOCK, Codes
+from hpcdl.backends.reference.exchanges import CODED_BLOCK, Codes, OuterStep
 
 PIECE = 1 << 15  # floats, which stay in the cache from one pass over them to the next
 
@@ -64,14 +64,28 @@ class Float32Codec:
         """The member's parameters, piece by piece. Each piece may be overwritten."""
         return ((part, payload[part]) for part in self._parts)
 
-    def reply(self, move: HostArray, payload: HostArray, part: slice, base: HostArray) -> None:
-        """Puts a piece into the payload, once it holds a move. `base` has already made that."""
-
     def elastic_move(
         self, centre: HostArray, payload: HostArray, alpha: float, base: HostArray
     ) -> None:
         """Moves the centre's parameters towards those pushed. The payload gets that move."""
         self.ops.elastic_move(centre, payload[: self.split], alpha)
+
+    def outer_step(
+        self,
+        centre: HostArray,
+        velocity: HostArray | None,
+        payload: HostArray,
+        base: HostArray,
+        how: OuterStep,
+    ) -> None:
+        """The same for the centre's optimiser. `base` becomes where the member restarts."""
+        for part, pushed in self.pushed(payload, base):
+            own = None if velocity is None else velocity[part]
+            self.ops.outer_step(centre[part], own, base[part], pushed, how)
+            self._reply(pushed, payload, part)
+
+    def _reply(self, move: HostArray, payload: HostArray, part: slice) -> None:
+        """Puts a piece from `pushed` back into the payload."""
 
     @cached_property
     def _piece(self) -> HostArray:
@@ -116,7 +130,7 @@ class Bfloat16Codec(Float32Codec):
             self.ops.widen(_halves(payload)[part], piece)
             yield part, piece
 
-    def reply(self, move: HostArray, payload: HostArray, part: slice, base: HostArray) -> None:
+    def _reply(self, move: HostArray, payload: HostArray, part: slice) -> None:
         self.ops.narrow(move, _halves(payload)[part])
 
     def elastic_move(
@@ -125,7 +139,7 @@ class Bfloat16Codec(Float32Codec):
         for part, move in self.pushed(payload, base):
             move -= centre[part]
             move *= alpha
-            self.reply(move, payload, part, base)
+            self._reply(move, payload, part)
             self.ops.widen(_halves(payload)[part], move)
             centre[part] += move
 
@@ -181,18 +195,20 @@ class Int8Codec(Float32Codec):
             self.ops.dequantize(codes.part(part), base[part], piece)
             yield part, piece
 
-    def reply(self, move: HostArray, payload: HostArray, part: slice, base: HostArray) -> None:
-        self.ops.quantize(move, None, self._codes(payload).part(part), both=True)
-        self.ops.add(base[part], move)  # what is left of the move, which the member will not make
-
     def elastic_move(
         self, centre: HostArray, payload: HostArray, alpha: float, base: HostArray
     ) -> None:
-        codes = self._codes(payload)
-        for part in self._parts:
-            own, pushed = codes.part(part), base[part]
-            self.ops.dequantize(own, pushed, pushed)
-            self.ops.quantize(pushed, centre[part], own, alpha, both=True)
+        self.ops.coded_elastic_move(centre, base, self._codes(payload), alpha)
+
+    def outer_step(
+        self,
+        centre: HostArray,
+        velocity: HostArray | None,
+        payload: HostArray,
+        base: HostArray,
+        how: OuterStep,
+    ) -> None:
+        self.ops.coded_outer_step(centre, velocity, base, self._codes(payload), how)
 
     # In a round, each rank of the tree sends on the sum of its own share and its children's.
 

@@ -75,7 +75,8 @@ def test_launch_signatures_are_those_that_nvrtc_compiled(nvrtc):
 
 
 def test_each_family_of_ops_has_a_file_on_both_sides():
-    cpu = {path.stem for path in source_folder("cpu").glob("*.c")} - {"all", "machine"}
+    host_only = {"all", "machine", "exchange"}
+    cpu = {path.stem for path in source_folder("cpu").glob("*.c")} - host_only
     assert cpu == {path.stem.split("_")[0] for path in source_folder("cuda").glob("*.cu")}
 
 

@@ -195,3 +195,26 @@ def test_rounds_that_are_stopped_and_resumed_end_where_they_would_have():
 
     resumed = simulation(progress=simulation().run(messages=9).server.progress()).run()
     assert resumed.server.centre.state == pytest.approx(simulation().run().server.centre.state)
+
+
+@on_the_host
+@each_integer_wire
+@pytest.mark.parametrize("how", [0.3, OuterStep(0.2, 0.4, 0.1, 1 / 3, 0.45)])
+def test_a_coded_push_is_answered_as_a_plain_one_to_within_a_level(ops, random, wire, how):
+    base, centre, velocity, trained = random.normal(size=(4, 528)).astype(np.float32)
+    member, hub = wire(ops, 528, 528), wire(ops, 528, 528)
+    member.start(base)
+    payload = member.pack(trained, np.empty_like(trained))
+    pushed = np.concatenate([piece for _, piece in hub.pushed(payload, base)])
+    plain = [each.copy() for each in (centre, velocity, pushed, base)]
+    if isinstance(how, OuterStep):
+        hub.outer_step(centre, velocity, payload, base, how)
+        Float32Codec(ReferenceBackend(), 528, 528).outer_step(*plain, how)
+    else:
+        hub.elastic_move(centre, payload, how, base)
+        ReferenceBackend().elastic_move(plain[0], plain[2], how)
+    pull = member.unpack(payload, np.empty_like(trained))
+    half_a_level = np.abs(plain[2]).max() / (2**wire.bits - 2) + 1e-5
+    for ours, theirs in zip((centre, velocity, pull), plain, strict=False):
+        assert np.abs(ours - theirs).max() <= half_a_level
+    np.testing.assert_allclose(base, pushed - pull, atol=1e-5)  # so both ends keep the same base

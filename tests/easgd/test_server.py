@@ -285,10 +285,12 @@ def test_early_stopping_and_the_best_model_survive_a_restart(messages):
 
 def test_the_centre_moves_only_by_its_outer_optimizer():
     class Doubling:
-        def exchange(self, centre, payload):
+        restarts = False
+
+        def exchange(self, centre, payload, base, members):
             centre[...] = 2 * payload[:1]
 
-        def round(self, centre, moves):
+        def round(self, centre, moves, members):
             centre[...] = 3 * moves
 
     codec = Float32Codec(ReferenceBackend(), 2, 1)

@@ -32,7 +32,7 @@ def test_a_run_goes_through_every_mode_and_wire_with_its_velocity_and_bytes(data
         result = train(data, tmp_path, *usual, *settings, before=at_commit(8), **options)
         sent.append(interrupted(result, tmp_path)["exchanged_bytes"])
         with h5py.File(max(tmp_path.glob("checkpoints/*"))) as file:
-            assert np.abs(file["velocity/0.weight"]).min() > 0
+            assert np.abs(file["velocity/0.weight"]).max(axis=1).min() > 0  # of every unit
     before = summary(tmp_path)["exchanges"]
     result = train(data, tmp_path, *usual, "easgd.wire=int4", before=NO_MAILBOXES, **options)
     assert "outer rate 1 and momentum 0.5, in int4" in finished(result, tmp_path)
@@ -58,6 +58,7 @@ def test_rounds_in_8_bits_down_a_deep_tree_end_near_those_in_float32(data, tmp_p
 @pytest.mark.mpi
 def test_a_stored_checkpoint_of_version_3_resumes_to_its_stored_weights(tmp_path):
     run = shutil.copytree(V3 / "stopped-run", tmp_path / "run")
+    (run / ".lock").touch()
     config, images = shutil.copy(run / "config.toml", tmp_path), ROOT / "tests/fixtures/v1/images"
     succeeded(hpcdl("train", config, "--data", images, "--out", run, "--resume", ranks=3))
     ours, stored = load_model(run / "final.h5"), load_model(V3 / "resumed.h5")

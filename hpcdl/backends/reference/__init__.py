@@ -265,6 +265,8 @@ class ReferenceBackend(Backend):
     quantize = staticmethod(exchanges.quantize)
     dequantize = staticmethod(exchanges.dequantize)
     outer_step = staticmethod(exchanges.outer_step)
+    coded_elastic_move = staticmethod(exchanges.coded_elastic_move)
+    coded_outer_step = staticmethod(exchanges.coded_outer_step)
 
     def all_finite(self, x: Array) -> bool:
         return bool(np.isfinite(x).all())

@@ -89,3 +89,19 @@ def outer_step(
         centre += how.velocity_rate * velocity
     base[...] = centre + how.kept * change
     pushed -= base
+
+
+def coded_elastic_move(centre: HostArray, base: HostArray, codes: Codes, alpha: float) -> None:
+    """`codes` come as a member's change from `base`, and leave as its pull, which `base` makes."""
+    dequantize(codes, base, base)
+    quantize(base, centre, codes, alpha, both=True)
+
+
+def coded_outer_step(
+    centre: HostArray, velocity: HostArray | None, base: HostArray, codes: Codes, how: OuterStep
+) -> None:
+    """The same for `outer_step`."""
+    dequantize(codes, base, move := np.empty_like(base))
+    outer_step(centre, velocity, base, move, how)
+    quantize(move, None, codes, both=True)
+    base += move  # what rounding left of the move, which the member will not make
