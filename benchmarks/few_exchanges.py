@@ -54,7 +54,7 @@ def scores(train: Path, test: Path, case: Case, seed: int) -> tuple[float, float
     keys = FINAL_SCORE_ONLY | case.settings | {"train.seed": seed, "train.threads": 1}
     request = Request(recipe_path("mlp-muon"), train, train.parent / "unused", None, test, keys)
     result = final_scores(request, case.workers, case.nodes, case.slow)
-    return result[ACCURACY], 1 / result[SAVING]
+    return result[ACCURACY], 1 / result[SAVING] if case.workers > 1 else 1.0
 
 
 def draw(means: dict[str, np.ndarray], path: Path) -> None:

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from hpcdl.errors import HpcdlError as HpcdlError
     from hpcdl.errors import Interrupted as Interrupted
     from hpcdl.errors import UserError as UserError
+    from hpcdl.nn.layer_check import check_layer as check_layer
     from hpcdl.nn.layers.base import Layer as Layer
     from hpcdl.nn.layers.chain import Chain as Chain
     from hpcdl.nn.layers.registry import register_layer as register_layer
@@ -33,6 +34,7 @@ _HOMES = {
     "ShardWriter": "hpcdl.data.writer",
     "TrainedModel": "hpcdl.study.trained",
     "UserError": "hpcdl.errors",
+    "check_layer": "hpcdl.nn.layer_check",
     "crossval": "hpcdl.study.crossval",
     "load": "hpcdl.study.trained",
     "register_layer": "hpcdl.nn.layers.registry",

@@ -36,6 +36,10 @@ class WriteError(UserError):
     """The output cannot be written, which leaving out an input would not cure."""
 
 
+class DataWarning(UserWarning):
+    """Something about the data may spoil a score or a prediction."""
+
+
 @contextmanager
 def prefixed(place: str) -> Iterator[None]:
     """Begins the message of a UserError with where it arose."""

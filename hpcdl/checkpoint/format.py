@@ -28,7 +28,7 @@ from hpcdl.errors import UserError
 from hpcdl.files import check_version
 from hpcdl.state import StateLayout
 
-FORMAT, VERSION = "hpcdl-checkpoint", 3
+FORMAT, VERSION = "hpcdl-checkpoint", 4
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,9 @@ import numpy as np
 from hpcdl.backends.base import HostArray
 from hpcdl.checkpoint.hdf5 import arrays_in, new_file
 from hpcdl.config import SettingError
+from hpcdl.data.alignment import align, ordered_like
 from hpcdl.data.manifest import Schema
+from hpcdl.data.provenance import Seen
 from hpcdl.data.scaling import Scaling
 from hpcdl.errors import UserError
 from hpcdl.files import check_version
@@ -22,7 +24,7 @@ from hpcdl.state import StateLayout
 from hpcdl.tasks import Classify, Regress, Task, Transcribe
 
 FORMAT = "hpcdl-model"
-VERSION = 2  # of a PyTorch model; one of hpcdl's own layers needs only version 1
+VERSION = 3
 MOST_COMPRESSION = 1032  # deflate's best, in case a tool has repacked the file
 
 
@@ -53,15 +55,28 @@ class ModelSpec:
     beam: int = 1
     longest_text: int = 0  # in the training data
     module: ModuleSpec | None = None  # in place of `layers`
-
-    @property
-    def version(self) -> int:
-        """The oldest format that holds it."""
-        return VERSION if self.module else 1
+    # Of each training behind it, the last one last. None is one that kept no record.
+    trained_on: tuple[Seen | None, ...] = (None,)
 
     def has_outputs_of(self, other: "ModelSpec") -> bool:
         old, new = other.schema, self.schema
         return (old.task, old.classes, old.targets) == (new.task, new.classes, new.targets)
+
+    def ordered_like(self, other: "ModelSpec") -> "ModelSpec":
+        """With its inputs, targets and classes in the places that they have in `other`."""
+        schema = ordered_like(self.schema, other.schema)
+        if schema == self.schema:
+            return self
+        places, weights = align("the data", self.schema, schema), self.class_weights
+        return replace(
+            self,
+            schema=schema,
+            input_scaling=self.input_scaling.taken(places.inputs),
+            target_scaling=self.target_scaling.taken(places.targets),
+            class_weights=tuple(weights[at] for at in places.classes)
+            if weights and places.classes
+            else weights,
+        )
 
     def task(self) -> Task:
         if self.schema.task == "classify":
@@ -93,16 +108,18 @@ def save_model(model: Model, path: Path) -> None:
 
 def write_model(model: Model, file: h5py.Group) -> None:
     spec = model.spec
-    file.attrs.update(format=FORMAT, version=spec.version)
+    file.attrs.update(format=FORMAT, version=VERSION)
     file.attrs.update(epochs=model.epochs, samples=model.samples)
     file.attrs.update(window=spec.window, beam=spec.beam, longest_text=spec.longest_text)
     file["class_weights"] = np.array(spec.class_weights, np.float64)
     file["layers"] = msgspec.json.encode(spec.layers).decode()
     file["schema"] = msgspec.json.encode(spec.schema).decode()
+    file["trained_on"] = msgspec.json.encode(spec.trained_on).decode()
     for name, scaling in (("inputs", spec.input_scaling), ("targets", spec.target_scaling)):
         file[f"scaling/{name}/mean"] = scaling.mean
         file[f"scaling/{name}/deviation"] = scaling.deviation
         file[f"scaling/{name}"].attrs.update(clip=scaling.clip, per_sequence=scaling.per_sequence)
+    file["scaling/inputs"].attrs["untrimmed"] = spec.input_scaling.untrimmed
     if spec.module:
         file["module"] = msgspec.json.encode(spec.module).decode()
         file["layout"] = msgspec.json.encode(model.layout).decode()
@@ -160,9 +177,11 @@ def read_spec(file: h5py.Group) -> ModelSpec:
     def scaling(name: str) -> Scaling:
         group = file[f"scaling/{name}"]
         options = float(group.attrs["clip"]), bool(group.attrs["per_sequence"])
-        return Scaling(group["mean"][...], group["deviation"][...], *options)
+        untrimmed = bool(group.attrs.get("untrimmed", False))
+        return Scaling(group["mean"][...], group["deviation"][...], *options, untrimmed)
 
     window, beam, longest = (int(file.attrs[name]) for name in ("window", "beam", "longest_text"))
+    trained_on = file["trained_on"][()] if "trained_on" in file else b"[null]"
     return ModelSpec(
         msgspec.json.decode(file["layers"][()], type=tuple[dict[str, Any], ...]),
         msgspec.json.decode(file["schema"][()], type=Schema),
@@ -173,6 +192,7 @@ def read_spec(file: h5py.Group) -> ModelSpec:
         beam,
         longest,
         msgspec.json.decode(file["module"][()], type=ModuleSpec) if "module" in file else None,
+        msgspec.json.decode(trained_on, type=tuple[Seen | None, ...]),
     )
 
 

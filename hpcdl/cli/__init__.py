@@ -6,11 +6,14 @@ They import what they call only when they run, so that `--help` is quick and nee
 import io
 import sys
 import time
+import warnings
+from functools import partial
+from typing import Any
 
 import click
 
 from hpcdl.cli import cluster, data, exporting, importing, models, studies, training
-from hpcdl.errors import HpcdlError, Interrupted
+from hpcdl.errors import DataWarning, HpcdlError, Interrupted
 from hpcdl.mpi.launcher import QUIET_RANK_SECONDS, current_launch
 
 
@@ -35,6 +38,7 @@ for command in (
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # batch jobs often have an ASCII locale
+    warnings.showwarning = partial(_show_warning, warnings.showwarning)
     try:
         hpcdl.main(prog_name="hpcdl", standalone_mode=False)
     except click.Abort:
@@ -48,6 +52,13 @@ def main() -> None:
     except HpcdlError as error:
         together = sys.argv[1:2] in (["train"], ["crossval"], ["demo"], ["run"])
         _fail(click.ClickException(str(error)), error.exit_status, on_every_rank=together)
+
+
+def _show_warning(usual: Any, message: object, category: type[Warning], *place: Any) -> None:
+    if category is DataWarning:
+        click.echo(f"Warning: {message}", err=True)
+    else:
+        usual(message, category, *place)
 
 
 def _fail(error: click.ClickException, status: int, on_every_rank: bool) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from hpcdl.cli.options import PATH, encoding
+from hpcdl.cli.options import PATH, TakesDataOnce, encoding
 
 POSITIVE = click.FloatRange(0, 1e6, min_open=True)
 
@@ -28,6 +28,7 @@ skip_bad = click.option(
 group = click.option(
     "--group", metavar="REGEX", help="Its first group finds the subject in a file's name."
 )
+unit = click.option("--unit", help="Of the inputs, in place of what the files say.")
 trim_wake = click.option(
     "--trim-wake",
     type=click.IntRange(min=0),
@@ -39,6 +40,9 @@ trim_wake = click.option(
 @click.group("import", context_settings={"show_default": True})
 def import_group() -> None:
     """Turn files into a sharded dataset."""
+
+
+import_group.command_class = TakesDataOnce
 
 
 @contextmanager
@@ -78,10 +82,16 @@ def _array_options(command: Callable[..., None]) -> Callable[..., None]:
             files,
             output,
             click.option("--x", default="x", metavar="KEY", help="The inputs, in any letter case."),
-            click.option("--y", default="y", metavar="KEY", help="The labels, in any letter case."),
+            click.option(
+                "--y",
+                default=["y"],
+                multiple=True,
+                metavar="KEY",
+                help="The labels. Repeat it for several targets.",
+            ),
             click.option("--sequence", is_flag=True, help="Each file is one recording."),
             click.option("--transpose", is_flag=True, help="The inputs have the samples last."),
-            *(group, trim_wake, task, no_labels, skip_bad),
+            *(group, trim_wake, unit, task, no_labels, skip_bad),
         ]
     ):
         command = option(command)
@@ -151,16 +161,23 @@ def _size(context: object, option: object, text: str | None) -> tuple[int, int] 
 @output
 @click.option("--size", callback=_size, metavar="N|WxH", help="Scale, and crop the centre.")
 @click.option("--grey", is_flag=True, help="One channel instead of red, green and blue.")
+@click.option("--deep", is_flag=True, help="Keep all levels of 16-bit greys, as float32.")
 @no_labels
 @skip_bad
 def images(
-    paths: tuple[Path, ...], out: Path, size: Any, grey: bool, no_labels: bool, skip_bad: bool
+    paths: tuple[Path, ...],
+    out: Path,
+    size: Any,
+    grey: bool,
+    deep: bool,
+    no_labels: bool,
+    skip_bad: bool,
 ) -> None:
     """A folder with a subfolder of images per class, or CIFAR-10's binary files."""
     from hpcdl.data.importers.images import import_images
 
     with _importing(out, skip_bad) as watcher:
-        import_images(paths, out, size, grey, not no_labels, watcher)
+        import_images(paths, out, size, grey, not no_labels, watcher, deep)
 
 
 @import_group.command()
@@ -183,12 +200,13 @@ def audio(
     manifest: Path, out: Path, rate: int | None, no_labels: bool, skip_bad: bool, **settings: Any
 ) -> None:
     """WAV or FLAC files, from a table with the columns path, text and perhaps speaker."""
+    from hpcdl.data.account import Account
     from hpcdl.data.importers.audio import import_audio, read_manifest
     from hpcdl.data.preprocessing import AudioSettings
 
     with _importing(out, skip_bad) as watcher:
-        utterances = read_manifest(manifest, not no_labels)
-        import_audio(utterances, out, AudioSettings(rate or 0, **settings), watcher)
+        utterances = read_manifest(manifest, not no_labels, account := Account())
+        import_audio(utterances, out, AudioSettings(rate or 0, **settings), watcher, account)
 
 
 def _label_changes(context: object, option: object, pairs: tuple[str, ...]) -> dict[str, str]:
@@ -201,7 +219,11 @@ def _label_changes(context: object, option: object, pairs: tuple[str, ...]) -> d
 @files
 @output
 @click.option(
-    "--channel", "channels", multiple=True, help="Repeat it for several.  [default: the first EEG]"
+    "--channel",
+    "channels",
+    multiple=True,
+    metavar="LABEL[=NAME]",
+    help="Repeat it for several. NAME renames it.  [default: the first EEG]",
 )
 @click.option("--rate", type=POSITIVE, default=100.0, help="In Hz.")
 @click.option("--window", "window_seconds", type=POSITIVE, default=30.0, help="In seconds.")
@@ -222,6 +244,7 @@ def _label_changes(context: object, option: object, pairs: tuple[str, ...]) -> d
 )
 @group
 @trim_wake
+@unit
 @no_labels
 @skip_bad
 @encoding

@@ -4,6 +4,7 @@ import codecs
 import importlib.util
 import runpy
 import tomllib
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,17 @@ from hpcdl.files import text_encoding
 PATH = click.Path(path_type=Path, readable=False)
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+class TakesDataOnce(click.Command):
+    """click keeps only the last of a repeated option, which here would drop data in silence."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        given = Counter(self.make_parser(ctx).parse_args(list(args))[2])
+        for option in (each for each in given if given[each] > 1):
+            if option.name in ("x", "group"):
+                raise click.UsageError(f"{option.opts[0]} is given twice, and takes only one.", ctx)
+        return super().parse_args(ctx, args)
 
 
 def echo_json(value: object) -> None:

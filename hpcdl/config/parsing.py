@@ -134,15 +134,25 @@ def _parse_value(kind: Any, value: Any, key: str) -> Any:
     if isinstance(kind, type) and issubclass(kind, Settings):
         return parse_table(kind, value, f"{key}.")
     try:
+        value = _plain(value)
         if isinstance(value, float) and not math.isfinite(value):
             raise msgspec.ValidationError
         parsed = msgspec.convert(value, kind)
-    except msgspec.ValidationError as error:
+    except (msgspec.ValidationError, RecursionError) as error:
         wanted = described(inspect.type_info(kind))
         raise SettingError(key, f"must be {wanted}, not {_shown(value)}.") from error
     if isinstance(parsed, int) and parsed > LARGEST_WHOLE:
         raise SettingError(key, f"is over the limit of {LARGEST_WHOLE:,}.")
     return parsed
+
+
+def _plain(value: Any) -> Any:
+    """NumPy's scalars and arrays as Python's, as a search over settings gives them."""
+    if isinstance(value, dict):
+        return {_plain(key): _plain(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [*map(_plain, value)] if isinstance(value, list) else (*map(_plain, value),)
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _nearest(prefix: str, name: str, siblings: Mapping[str, object]) -> str:

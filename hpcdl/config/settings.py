@@ -78,6 +78,7 @@ class OptimizerSettings(Settings, frozen=True):
     # The arithmetic is PyTorch's. "muon" takes hidden matrices and filters, and AdamW the rest.
     name: Literal["sgd", "adam", "adamw", "muon"] = "sgd"
     lr: Positive = 0.05  # the peak rate
+    lr_per_target: PositiveOrZero = 0.0  # SGD's rate in a regression, at most; 0 is no limit
     momentum: Fraction = 0.9  # SGD and Muon only
     nesterov: bool = False  # SGD only; Muon's momentum always is
     betas: tuple[Fraction, Fraction] = (0.9, 0.999)  # of Adam and AdamW

@@ -195,7 +195,7 @@ class WindowBatcher(Batcher[WindowPlan]):
         # A window's rows lie side by side in the pool, with the one before and the one after.
         places = np.searchsorted(pool.rows, dataset.starts[windows.item] + windows.start) + depth
         items = windows.item if self._scaling.per_sequence else windows.item[:1]
-        scalings = [self._scaling.for_recording(dataset.sequences[item]) for item in items]
+        scalings = [dataset.scaling_of(item, self._scaling) for item in items]
         picks = Picks.of(pool.x, np.where(is_real, places, -1), scalings)
         if self._augment.time_shift:
             shifts = np.array([self._shift(epoch, item) for item in windows.item.tolist()])
@@ -248,6 +248,11 @@ def check_augmentation(settings: AugmentSettings, schema: Schema) -> None:
                     f"is for {data}, but the dataset holds {schema.kind} of shape "
                     f"{list(schema.shape)}. Remove it.",
                 )
+    if settings.shift and settings.shift >= max(schema.shape[:2]):
+        raise SettingError(
+            "augment.shift",
+            f"is {settings.shift}, which could move all of an image of {list(schema.shape)} away.",
+        )
     if settings.cutout and settings.cutout >= max(schema.shape[:2]):
         raise SettingError(
             "augment.cutout",

@@ -10,9 +10,9 @@ import msgspec
 import numpy as np
 
 from hpcdl.backends.base import HostArray
-from hpcdl.data.importers.table import column_key
+from hpcdl.data.alignment import Alignment, Mismatch, align, target_places
 from hpcdl.data.manifest import Schema, Source
-from hpcdl.data.preprocessing import check_alike
+from hpcdl.data.scaling import Scaling
 from hpcdl.data.shards import ShardStore
 from hpcdl.errors import UserError, some
 from hpcdl.files import PathLike
@@ -32,7 +32,7 @@ class Dataset:
         self.selection: HostArray | None = None  # the stored items in this part; None is all
         self.is_sequences = self.schema.kind != "samples"
         self._class_numbers: HostArray | None = None
-        self._feature_order: list[int] | None = None
+        self._alignment = Alignment()
         self._source_starts = np.cumsum([0, *(each.rows for each in self.manifest.sources)])
         self._use(self.manifest.sources if self.is_sequences else ())
 
@@ -73,13 +73,15 @@ class Dataset:
 
     def inputs(self, rows: HostArray, out: HostArray | None = None) -> HostArray:
         """`out` is an earlier result, at least as long, whose memory may be used again."""
-        if self._feature_order is None:
+        if self._alignment.inputs is None:
             return self.store.read("x", self._stored(rows), out)
-        return self.store.read("x", self._stored(rows))[:, self._feature_order]
+        return self.store.read("x", self._stored(rows)).take(self._alignment.inputs, axis=-1)
 
     def labels(self, rows: HostArray) -> HostArray:
         """Class numbers, with -1 for a step that was not scored, or regression targets."""
         y = self.store.read("y", self._stored(rows))
+        if self._alignment.targets:
+            return y.take(self._alignment.targets, axis=1)
         return y if self._class_numbers is None else self._class_numbers[y]
 
     def all_labels(self) -> HostArray | list[str]:
@@ -90,15 +92,18 @@ class Dataset:
 
     def truths(self) -> HostArray | None:
         """Every sample's class name, targets or text. None if they are not of `schema`'s task."""
-        own, targets = self.manifest.schema, self.schema.targets
-        if (own.task, len(own.targets)) != (self.schema.task, len(targets)):
+        own = self.manifest.schema
+        if own.task != self.schema.task:
             return None
         if own.task == "transcribe":
             return np.array(self.all_labels(), object)
         y = self.store.read("y", self._stored(np.arange(self.rows)))
         if own.task == "classify":
             return np.asarray(np.array([*own.classes, ""])[y])  # -1 has no name
-        return y[:, [*map(own.targets.index, targets)]] if {*own.targets} == {*targets} else y
+        try:
+            return y[:, target_places(self.path, own, self.schema) or slice(None)]
+        except Mismatch:
+            return None
 
     def per_sample(self, values: HostArray) -> HostArray:
         """Each item's value, repeated for each of its samples."""
@@ -117,6 +122,10 @@ class Dataset:
         facts = [each.sha256 for each in manifest.shards], manifest.schema.classes, sequences
         return hashlib.sha256(msgspec.json.encode(facts)).hexdigest()
 
+    def checksum(self) -> str:
+        """Of all that is stored, whichever part this is."""
+        return hashlib.sha256(msgspec.json.encode(self.manifest)).hexdigest()
+
     def origins(self) -> Iterator[tuple[str, int]]:
         """Each sample's file, and its position in that."""
         is_whole = self.schema.kind == "utterances"
@@ -126,63 +135,37 @@ class Dataset:
         return zip(names, (rows - self._source_starts[sources]).tolist(), strict=True)
 
     def conformed(self, schema: Schema, labelled: bool = True) -> Self:
-        """This dataset with the class numbers and column order of a model's `schema`."""
-        mine, part = self.schema, copy.copy(self)
-        if mine.kind != schema.kind:
-            raise UserError(
-                f"{self.path} holds {mine.kind}, but the model takes {schema.kind}. "
-                "Import it as the training data was."
-            )
-        check_alike(self.path, mine.preprocessing, schema.preprocessing)
-        if schema.features and mine.features and mine.features != schema.features:
-            if self.is_sequences:
-                raise UserError(f"{self.path} must have the features {some(schema.features)}.")
-            place = {column_key(name): index for index, name in enumerate(mine.features)}
-            if missing := [name for name in schema.features if column_key(name) not in place]:
-                raise UserError(f"{self.path} lacks columns that the model takes: {some(missing)}.")
-            part._feature_order = [
-                mine.features.index(name) if name in mine.features else place[column_key(name)]
-                for name in schema.features
-            ]
-        elif mine.shape != schema.shape:
-            raise UserError(
-                f"{self.path} has inputs of shape {list(mine.shape)}, but the model takes "
-                f"{list(schema.shape)}. Import it as the training data was."
-            )
-        if labelled:
-            self._check_labels(schema)
-            if mine.classes != schema.classes:
-                number = {name: index for index, name in enumerate(schema.classes)}
-                numbers = [number.get(name, -1) for name in mine.classes]
-                part._class_numbers = np.array([*numbers, -1], np.int32)  # -1 stays -1
-        part.schema = schema
+        """This dataset with its inputs, targets and classes in the order of a model's `schema`."""
+        part, own = copy.copy(self), self.manifest.schema
+        part.schema, part._alignment = schema, align(self.path, own, schema, labelled)
+        part._class_numbers = None
+        if places := part._alignment.classes:
+            part._class_numbers = numbers = np.full(len(own.classes) + 1, -1, np.int32)
+            numbers[places] = np.arange(len(places))
+            numbers[-1] = -1  # a step that is not scored
+            counts = zip(own.classes, self.manifest.class_counts, numbers, strict=False)
+            if unknown := [name for name, count, number in counts if count and number < 0]:
+                raise Mismatch(
+                    f"{self.path} has classes that the training data lacks: {some(unknown)}.",
+                    f"The model knows {some(schema.classes)}.",
+                )
         return part
 
-    def _check_labels(self, schema: Schema) -> None:
-        mine = self.schema
-        if mine.task is None:
-            raise UserError(f"{self.path} has no labels, so it serves only `hpcdl predict`.")
-        if mine.task != schema.task:
-            raise UserError(
-                f"{self.path} is a dataset to {mine.task}, but the model's task is to "
-                f"{schema.task}. Import it with --task {schema.task}."
-            )
-        if len(mine.targets) != len(schema.targets) or (
-            mine.targets != schema.targets and set(mine.targets) == set(schema.targets)
-        ):
-            raise UserError(
-                f"{self.path} has the targets {some(mine.targets)}, but the model has "
-                f"{some(schema.targets)}. Import it as the training data was."
-            )
-        if mine.task != "classify":  # a character that the model lacks just counts as an error
-            return
-        counts = zip(mine.classes, self.manifest.class_counts, strict=True)
-        known = set(schema.classes)
-        if unknown := [name for name, count in counts if count and name not in known]:
-            raise UserError(
-                f"{self.path} has classes that the training data lacks: {some(unknown)}. "
-                f"The model knows {some(schema.classes)}."
-            )
+    def scaling_of(self, item: int, scaling: Scaling) -> Scaling:
+        """That of one recording."""
+        if not scaling.per_sequence:
+            return scaling
+        source = self.sequences[item]
+        is_untrimmed = scaling.untrimmed and source.untrimmed
+        moments = np.array(source.untrimmed if is_untrimmed else (source.mean, source.deviation))
+        mean, deviation = moments.astype(np.float32)[:, self._alignment.inputs or slice(None)]
+        return Scaling(mean, deviation, scaling.clip)
+
+    def group_names(self) -> list[str]:
+        """Of those that this part has."""
+        names = self.manifest.groups
+        is_all = self.selection is None or not names
+        return list(names) if is_all else [names[each] for each in np.unique(self.groups())]
 
     def _stored(self, rows: HostArray) -> HostArray:
         if self.selection is None:

@@ -25,16 +25,22 @@ def fit_inputs(dataset: Dataset, settings: DataSettings) -> Scaling:
             "data.normalise", f'is "recording", but {dataset.path} holds separate samples.'
         )
     if mode in ("none", "recording"):
-        return replace(Scaling.identity(), clip=settings.clip, per_sequence=mode == "recording")
+        is_own, knows_trimming = mode == "recording", dataset.manifest.version > 1
+        return replace(
+            Scaling.identity(),
+            clip=settings.clip,
+            per_sequence=is_own,
+            untrimmed=is_own and knows_trimming,
+        )
     kept: Shape = {"feature": shape, "channel": shape[-1:], "global": (1,)}[mode]
-    scaling = Scaling.fit(_pieces(dataset, dataset.inputs), math.prod(kept))
+    scaling = Scaling.fit(sampled_pieces(dataset, dataset.inputs), math.prod(kept))
     return Scaling(scaling.mean.reshape(kept), scaling.deviation.reshape(kept), settings.clip)
 
 
 def fit_targets(dataset: Dataset) -> Scaling:
     if dataset.schema.task != "regress":
         return Scaling.identity()
-    return Scaling.fit(_pieces(dataset, dataset.labels), len(dataset.schema.targets))
+    return Scaling.fit(sampled_pieces(dataset, dataset.labels), len(dataset.schema.targets))
 
 
 def fit_class_weights(
@@ -47,7 +53,7 @@ def fit_class_weights(
     if dataset.schema.task != "classify":
         raise SettingError("loss.class_weights", f"is set, but {dataset.path} has no classes.")
     if isinstance(wanted, str):
-        pieces = _pieces(dataset, dataset.labels)
+        pieces = sampled_pieces(dataset, dataset.labels)
         counts = np.sum([np.bincount(y[y >= 0], minlength=len(classes)) for y in pieces], axis=0)
         return tuple((counts.sum() / len(classes) / np.maximum(counts, 1)).tolist())
     places = {str(place): place for place in range(len(classes))}
@@ -70,7 +76,7 @@ def _usual_mode(dataset: Dataset) -> str:
     return "channel" if axes == 3 or dataset.is_sequences else "global"
 
 
-def _pieces(dataset: Dataset, read: Callable[[HostArray], HostArray]) -> Iterator[HostArray]:
+def sampled_pieces(dataset: Dataset, read: Callable[[HostArray], HostArray]) -> Iterator[HostArray]:
     row_bytes = dataset.store.row_bytes
     rows = SamplePlan(dataset.rows, row_bytes, 1, seed=0, pool_bytes=FIT_BYTES).items(0, 0)
     step = max(1, PIECE_BYTES // (8 * row_bytes))

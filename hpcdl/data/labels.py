@@ -7,10 +7,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from hpcdl.backends.base import HostArray
-from hpcdl.data.manifest import Source, TaskName
+from hpcdl.data.manifest import LabelType, Source, TaskName
 from hpcdl.errors import UserError
+from hpcdl.text import storable
 
 MOST_CLASSES = 100_000
+LABEL_TYPES: dict[str, LabelType] = {"i": "int", "u": "int", "f": "float", "b": "bool"}
 
 
 def label_name(label: object) -> str:
@@ -22,9 +24,11 @@ def label_name(label: object) -> str:
     return storable(str(label))
 
 
-def storable(name: str) -> str:
-    """A file's name need not be valid UTF-8, but the manifest must be."""
-    return name.encode(errors="backslashreplace").decode()
+def typed(names: Sequence[str], kind: LabelType) -> HostArray:
+    """The labels that have these names."""
+    if kind == "bool":
+        return np.array([name == "True" for name in names])
+    return np.array(names if kind == "str" else [*map(int if kind == "int" else float, names)])
 
 
 def natural_order(name: str) -> tuple[float, str]:
@@ -120,9 +124,9 @@ def finite_floats(values: HostArray, noun: str, first: int) -> HostArray:
     if not (finite := np.isfinite(floats)).all():
         row, *place = (int(i) for i in np.unravel_index(finite.argmin(), finite.shape))
         value = values[row, *place]
-        fault = (
-            "missing: NaN, or the file's fill value" if np.isnan(value) else "not a finite float32"
-        )
+        fault = "not a finite float32"
+        if np.isnan(value):
+            fault = "missing: NaN, or the file's fill value, or outside its valid range"
         raise UserError(
             f"sample {first + row} has the {noun} {value}{f' at {place}' if place else ''}, "
             f"which is {fault}. Fill it in or remove the sample."
@@ -139,19 +143,28 @@ class LabelEncoder:
         if len(set(classes)) < len(classes):
             raise UserError("each class may be named only once.")
         self.task: TaskName | None = "classify" if classes else task
-        self._given, self._targets = tuple(map(str, classes)), tuple(targets)
+        self._given, self.targets = tuple(map(str, classes)), tuple(targets)
         self.classes = Vocabulary(self._given)
+        self._types: set[LabelType] = set()
+
+    @property
+    def label_type(self) -> LabelType:
+        """The one that all labels came in. Named classes are text."""
+        if self._types == {"int", "float"}:
+            return "float"
+        return next(iter(self._types)) if len(self._types) == 1 and not self._given else "str"
 
     def encode(self, y: HostArray, first: int, may_mask: bool) -> HostArray:
         """Float32 targets, or provisional class numbers. If it `may_mask`, -1 stays -1."""
         self.task = self.task or ("regress" if y.dtype.kind == "f" else "classify")
         if self.task == "regress":
             width = math.prod(y.shape[1:])
-            if self._targets and len(self._targets) != width:
-                raise UserError(f"{len(self._targets)} targets are named, but y is {y.shape}.")
+            if self.targets and len(self.targets) != width:
+                raise UserError(f"{len(self.targets)} targets are named, but y is {y.shape}.")
             return finite_floats(y.reshape(len(y), width), "target", first)
         y = class_column(y)
         is_text = y.dtype.kind in "SU"
+        self._types.add(LABEL_TYPES.get(y.dtype.kind, "str"))
         if not is_text:
             finite_floats(y, "label", first)
         scored = y != -1 if may_mask and not is_text else np.full(len(y), True)
@@ -174,4 +187,4 @@ class LabelEncoder:
         return (self._given, np.arange(len(self._given))) if self._given else self.classes.sorted()
 
     def target_names(self, width: int) -> tuple[str, ...]:
-        return self._targets or tuple(f"y{index}" for index in range(width))
+        return self.targets or tuple(f"y{index}" for index in range(width))

@@ -1,6 +1,5 @@
 """A dataset's manifest.json. docs/formats.md describes it."""
 
-import hashlib
 import math
 import re
 from pathlib import Path
@@ -10,17 +9,19 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 
+from hpcdl.data.account import Account
 from hpcdl.data.preprocessing import Preprocessing
 from hpcdl.errors import UserError
 from hpcdl.files import check_version, explained, open_text
 
 FORMAT = "hpcdl-dataset"
-VERSION = 1
+VERSION = 2
 MANIFEST = "manifest.json"
 MOST_AXES = 32  # of an array, with its rows: the limit in HDF5
 
 Kind = Literal["samples", "recordings", "utterances"]
 TaskName = Literal["classify", "regress", "transcribe"]
+LabelType = Literal["str", "int", "float", "bool"]
 
 
 class Schema(Struct, frozen=True):
@@ -33,6 +34,9 @@ class Schema(Struct, frozen=True):
     features: tuple[str, ...] = ()  # column names, where the source had them
     kind: Kind = "samples"
     preprocessing: Preprocessing | None = None
+    units: tuple[str, ...] = ()  # of each channel, or one for all inputs; "" is not known
+    target_units: tuple[str, ...] = ()
+    label_type: LabelType = "str"  # that the classes came in
 
 
 class Shard(Struct, frozen=True):
@@ -51,6 +55,7 @@ class Source(Struct, omit_defaults=True, gc=False):
     text: str | None = None
     mean: tuple[float, ...] = ()  # a recording's own, for each feature or channel
     deviation: tuple[float, ...] = ()
+    untrimmed: tuple[tuple[float, ...], ...] = ()  # those two before its wake was trimmed
 
 
 class Manifest(Struct, frozen=True, kw_only=True):
@@ -63,16 +68,12 @@ class Manifest(Struct, frozen=True, kw_only=True):
     groups: tuple[str, ...]
     sources: tuple[Source, ...]
     shards: tuple[Shard, ...]
+    account: Account = msgspec.field(default_factory=Account)
 
 
 class _Header(Struct):
     format: str
     version: int
-
-
-def checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
@@ -118,6 +119,9 @@ def _check_claims(manifest: Manifest) -> None:
         "a shard is not a file in its folder": all(
             re.fullmatch(r"[^/\0]+", each.file) for each in shards
         ),
+        "a checksum is no SHA-256": all(re.fullmatch("[0-9a-f]{64}", s.sha256) for s in shards),
+        "its units do not match its shape": len(schema.units) in (0, 1, schema.shape[-1])
+        and len(schema.target_units) in (0, 1, len(schema.targets)),
         "its classes and their counts do not match": schema.task != "classify"
         or len(set(schema.classes)) == len(schema.classes) == len(manifest.class_counts),
         "its features do not match its shape": not schema.features
@@ -125,7 +129,9 @@ def _check_claims(manifest: Manifest) -> None:
         "its task does not match its kind": schema.task is None
         or (schema.task == "transcribe") == (schema.kind == "utterances"),
         "a source's group or statistics are wrong": all(
-            each.group in groups and len(each.mean) == len(each.deviation) == moments
+            each.group in groups
+            and len(each.mean) == len(each.deviation) == moments
+            and [*map(len, each.untrimmed)] in ([], [moments] * 2)
             for each in sources
         ),
     }

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from hpcdl.backends.base import HostArray
-from hpcdl.data.manifest import Source
 
 
 class Moments:
@@ -19,7 +18,7 @@ class Moments:
     def add(self, piece: HostArray) -> None:
         rows = piece.reshape(-1, len(self._origin)).astype(np.float64)
         # Sums about the first row, so that a large mean does not cancel the variance.
-        if not self._count:
+        if len(rows) and not self._count:
             self._origin[...] = rows[0]
         rows -= self._origin
         self._count += len(rows)
@@ -41,6 +40,7 @@ class Scaling:
     deviation: HostArray
     clip: float = 0.0
     per_sequence: bool = False  # each recording or utterance then brings its own statistics
+    untrimmed: bool = False  # and those are from before its wake was trimmed, which needs labels
 
     @classmethod
     def identity(cls) -> "Scaling":
@@ -53,11 +53,11 @@ class Scaling:
             moments.add(piece)
         return moments.scaling()
 
-    def for_recording(self, source: Source) -> "Scaling":
-        if not self.per_sequence:
+    def taken(self, places: list[int] | None) -> "Scaling":
+        """For data whose last axis is put in another order."""
+        if places is None or self.mean.shape[-1] == 1:
             return self
-        mean, deviation = np.array([source.mean, source.deviation], np.float32)
-        return Scaling(mean, deviation, self.clip)
+        return replace(self, mean=self.mean[..., places], deviation=self.deviation[..., places])
 
     def for_utterance(self, x: HostArray) -> "Scaling":
         return replace(self.fit([x], x.shape[-1]), clip=self.clip) if self.per_sequence else self

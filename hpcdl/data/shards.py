@@ -1,10 +1,9 @@
 """Checks and reads a dataset's HDF5 files."""
 
-import os
 import threading
 from collections import OrderedDict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from itertools import pairwise
 from pathlib import Path
 
@@ -12,7 +11,8 @@ import h5py
 import numpy as np
 
 from hpcdl.backends.base import HostArray, Shape
-from hpcdl.data.manifest import Shard, checksum, read_manifest
+from hpcdl.data.checksums import CheckedFile, blocks_in, checksums_of
+from hpcdl.data.manifest import Shard, read_manifest
 from hpcdl.errors import UserError, some
 
 MOST_OPEN_FILES = 256
@@ -23,27 +23,29 @@ DAMAGE = OSError, KeyError, RuntimeError, TypeError, ValueError  # how h5py repo
 
 
 class _OpenShard:
-    """HDF5 says where each array lies, and the rows then come by plain reads.
+    """HDF5 says where each array lies, and the rows then come by plain reads, which are checked."""
 
-    Those go straight into the caller's memory and release the interpreter, which h5py's do not.
-    """
-
-    def __init__(self, path: Path) -> None:
+    def __init__(self, folder: Path, shard: Shard, first_block: int) -> None:
         # Shards never change, and many parallel file systems have no locks.
-        with h5py.File(path, "r", locking=False) as file:
+        with h5py.File(folder / shard.file, "r", locking=False) as file:
             self._arrays = {k: (v.id.get_offset(), v.shape[1:], v.dtype) for k, v in file.items()}
-        self.file = path.open("rb", buffering=0)
+            if scattered := [name for name, (offset, *_) in self._arrays.items() if offset is None]:
+                raise OSError(f"its array {scattered[0]} is not stored contiguously")
+            spans = sorted((v.id.get_offset(), v.id.get_offset() + v.nbytes) for v in file.values())
+        with ExitStack() as unless_whole:
+            self.file = unless_whole.enter_context(closing(CheckedFile(folder, shard, first_block)))
+            # What HDF5 has just read lies round the arrays.
+            edges = np.clip([0, *np.ravel(spans), shard.bytes], 0, shard.bytes).reshape(-1, 2)
+            for start, stop in edges[edges[:, 0] < edges[:, 1]].tolist():
+                self.file.read(start, memoryview(bytearray(stop - start)))
+            unless_whole.pop_all()
 
     def empty(self, column: str, rows: int) -> HostArray:
         _, shape, dtype = self._arrays[column]
         return np.empty((rows, *shape), dtype)
 
     def read(self, column: str, first: int, out: HostArray) -> HostArray:
-        offset = self._arrays[column][0]
-        if offset is None:
-            raise OSError(f"its array {column} is not stored contiguously")
-        if os.preadv(self.file.fileno(), [out.data], offset + first * out.strides[0]) < out.nbytes:
-            raise OSError("it has been cut short")
+        self.file.read(self._arrays[column][0] + first * out.strides[0], out.data.cast("B"))
         return out
 
 
@@ -53,6 +55,7 @@ class ShardStore:
         self.manifest = manifest = read_manifest(path)
         self.row_bytes = int(np.prod(manifest.schema.shape)) * np.dtype(manifest.dtype).itemsize
         self._starts = np.cumsum([0, *(shard.rows for shard in manifest.shards)])
+        self._first_blocks = np.cumsum([0, *(blocks_in(each.bytes) for each in manifest.shards)])
         self._open_shards: OrderedDict[int, _OpenShard] = OrderedDict()
         self._lock = threading.Lock()  # a prefetch thread must not close a file under a reader
 
@@ -67,8 +70,9 @@ class ShardStore:
         try:
             if (size := path.stat().st_size) != shard.bytes:
                 return f"{shard.file} has {size:,} bytes instead of {shard.bytes:,}"
-            if checksums and checksum(path) != shard.sha256:
-                return f"{shard.file} does not match its checksum"
+            with path.open("rb") as raw:
+                if checksums and checksums_of(raw.fileno())[0] != shard.sha256:
+                    return f"{shard.file} does not match its checksum"
             with h5py.File(path, "r", locking=False) as file:
                 for name, (shape, dtype) in self._columns().items():
                     if (file[name].shape, file[name].dtype) != ((shard.rows, *shape), dtype):
@@ -138,7 +142,8 @@ class ShardStore:
         with self._lock:
             try:
                 if index not in self._open_shards:
-                    self._open_shards[index] = _OpenShard(self._path_of(index))
+                    shard, first = self.manifest.shards[index], int(self._first_blocks[index])
+                    self._open_shards[index] = _OpenShard(self.path, shard, first)
                 self._open_shards.move_to_end(index)
                 if len(self._open_shards) > MOST_OPEN_FILES:
                     self._open_shards.popitem(last=False)[1].file.close()

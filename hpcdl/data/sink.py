@@ -7,9 +7,11 @@ import h5py
 import numpy as np
 
 from hpcdl.backends.base import HostArray
-from hpcdl.data.manifest import FORMAT, VERSION, Shard, checksum
+from hpcdl.data.checksums import CHECKSUMS, checksums_of
+from hpcdl.data.manifest import FORMAT, Shard
 from hpcdl.errors import UserError
 
+SHARD_VERSION = 1  # the same data keeps its checksums, by which runs know it
 Columns = dict[str, HostArray]  # arrays of equal length, by their names in a shard
 
 
@@ -68,7 +70,10 @@ class ShardSink:
                 with path.open("r+b") as raw, h5py.File(raw, "r+") as file:
                     file["y"][...] = labels = np.append(renumbered, -1)[file["y"][...]]
                 counts += np.bincount(labels[labels >= 0], minlength=len(counts))
-            shards.append(Shard(path.name, rows, path.stat().st_size, checksum(path)))
+            with path.open("rb") as done, (self._folder / CHECKSUMS).open("ab") as tables:
+                sha256, table = checksums_of(done.fileno())
+                tables.write(table.data)
+            shards.append(Shard(path.name, rows, path.stat().st_size, sha256))
         return tuple(shards), tuple(counts.tolist())
 
     def _path(self, index: int) -> Path:
@@ -79,7 +84,7 @@ class ShardSink:
             return
         image = io.BytesIO()
         with h5py.File(image, "w") as file:
-            file.attrs.update(format=FORMAT, version=VERSION)
+            file.attrs.update(format=FORMAT, version=SHARD_VERSION)
             for name, values in self.buffers.items():
                 file[name] = values[: self._filled]
         self._path(len(self._sizes)).write_bytes(image.getbuffer())

@@ -10,13 +10,16 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from hpcdl.backends.base import HostArray
-from hpcdl.data.labels import LabelEncoder, Vocabulary, alphabet, finite_floats, one_each, storable
+from hpcdl.data.account import Account
+from hpcdl.data.labels import LabelEncoder, Vocabulary, alphabet, finite_floats, one_each
 from hpcdl.data.manifest import Kind, Manifest, Schema, Source, TaskName, write_manifest
 from hpcdl.data.preprocessing import Preprocessing
+from hpcdl.data.rounding import Rounding
 from hpcdl.data.scaling import Moments
 from hpcdl.data.sink import Columns, ShardSink
 from hpcdl.errors import UserError, prefixed
 from hpcdl.files import PathLike, explained, flush_to_disk, refuse_occupied, written_whole
+from hpcdl.text import storable
 
 SHARD_BYTES = 64 << 20
 
@@ -44,7 +47,12 @@ class ShardWriter:
         shard_bytes: int = SHARD_BYTES,
     ) -> None:
         self.path = Path(path).resolve()
-        self.preprocessing: Preprocessing | None = None  # importers set it
+        # Importers fill in these four.
+        self.preprocessing: Preprocessing | None = None
+        self.units: tuple[str, ...] = ()
+        self.target_units: tuple[str, ...] = ()
+        self.account = Account()
+        self._rounding = {"input": Rounding(), "target": Rounding()}
         self._labels = LabelEncoder(task, classes, targets)
         self._features, self._groups = tuple(features), Vocabulary()
         self._kind: Kind | None = None
@@ -117,6 +125,18 @@ class ShardWriter:
             current.mean = tuple(scaling.mean.tolist())
             current.deviation = tuple(scaling.deviation.tolist())
 
+    def name_targets(self, names: Sequence[str]) -> None:
+        """For an importer that learns them from its files."""
+        self._labels.targets = tuple(names)
+
+    def was_trimmed_from(self, whole: Moments) -> None:
+        """Gives the last recording the statistics that a new one, with no labels, would have."""
+        scaling = whole.scaling()
+        self._sources[-1].untrimmed = (
+            tuple(scaling.mean.tolist()),
+            tuple(scaling.deviation.tolist()),
+        )
+
     def append_utterance(
         self,
         x: ArrayLike,
@@ -139,9 +159,11 @@ class ShardWriter:
         vocabularies = self._labels.classes, self._groups
         sizes = [len(each.numbers) for each in vocabularies]
         position, sources = self._sink.position(), len(self._sources)
+        take_back = self.account.mark()
         try:
             yield
         except UserError:
+            take_back()
             self._sink.rewind(*position)
             del self._sources[sources:]
             for vocabulary, size in zip(vocabularies, sizes, strict=True):
@@ -189,9 +211,14 @@ class ShardWriter:
             raise UserError(f"{len(self._features)} features are named, but x is {x.shape}.")
         as_bytes = x.dtype == np.uint8 and self._sink.buffers.get("x", x).dtype == np.uint8
         columns = {"x": x if as_bytes else finite_floats(x, "input", source.rows)}
+        self._rounding["input"].add(x, columns["x"])
         if y is not None:
             labels, may_mask = one_each(y, len(x), "labels"), self._kind == "recordings"
             columns["y"] = self._labels.encode(labels, source.rows, may_mask)
+            if self._labels.task == "regress":
+                self._rounding["target"].add(labels, columns["y"])
+            elif labels.size > len(labels):
+                self.account.changed("one-hot rows, each taken as its class", count=len(labels))
         return columns
 
     def _store(self, columns: Columns, source: Source) -> None:
@@ -211,15 +238,26 @@ class ShardWriter:
         if self._sources[0].text is not None:
             task, classes = "transcribe", alphabet(self._sources)
         targets = self._labels.target_names(buffers["y"].shape[1]) if task == "regress" else ()
+        for noun, names in ("input", self._features), ("target", targets):
+            self.account.warn(
+                f"{noun}s that lose their precision in float32",
+                *self._rounding[noun].spoilt(noun, names),
+                cure="Subtract a constant first, such as the earliest time.",
+            )
         assert self._kind
+        schema = Schema(
+            *(x.shape[1:], task, classes, targets, self._features, self._kind, self.preprocessing),
+            units=self.units,
+            target_units=self.target_units if targets else (),
+            label_type=self._labels.label_type if task == "classify" else "str",
+        )
         return Manifest(
             rows=sum(shard.rows for shard in shards),
             dtype="uint8" if x.dtype == np.uint8 else "float32",
-            schema=Schema(
-                x.shape[1:], task, classes, targets, self._features, self._kind, self.preprocessing
-            ),
+            schema=schema,
             class_counts=counts,
             groups=tuple(self._groups.numbers),
             sources=tuple(self._sources),
             shards=shards,
+            account=self.account,
         )

@@ -77,14 +77,16 @@ def scale_settings(
     config: Config,
     workers: int,
     batches_per_epoch: int,
-    regresses: bool = False,
+    targets: int = 0,  # of a regression
     is_module: bool = False,
 ) -> ScaledSettings:
     steps = config.train.epochs * batches_per_epoch // workers
     gain, warmup = scale_schedule(config.schedule, workers)
     # On a squared error SGD diverges above a fixed rate, however little noise there is.
-    is_capped = regresses and config.optimizer.name == "sgd"
-    lr = config.optimizer.lr * (1 if is_capped else gain)
+    optimizer = config.optimizer
+    lr = optimizer.lr * gain
+    if targets and optimizer.name == "sgd":
+        lr = min(optimizer.lr, targets * optimizer.lr_per_target or math.inf)
 
     given, is_outer = config.easgd.tau, has_outer(config.easgd, workers)
     needs = OUTER if is_outer else AUTO_ELASTIC if given == "auto" else ELASTIC

@@ -69,8 +69,15 @@ def flop_rate(per_second: float) -> str:
     return f"{per_second / size:.3g} {unit}FLOP/s"
 
 
+def figure(value: float) -> str:
+    """Four places, unless those would hide a small error."""
+    return f"{value:.3g}" if 0 < abs(value) < 0.01 else f"{value:.4f}"
+
+
 def metrics_line(metrics: Metrics) -> str:
-    scores = [f"{name} {value:.4f}" for name, value in metrics.items() if isinstance(value, float)]
+    scores = [
+        f"{name} {figure(value)}" for name, value in metrics.items() if isinstance(value, float)
+    ]
     samples = (
         [f"({metrics['samples']:,} samples)"] if isinstance(metrics.get("samples"), int) else []
     )

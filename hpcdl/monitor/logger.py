@@ -14,11 +14,18 @@ import msgspec
 from hpcdl.config import TrainSettings
 from hpcdl.easgd.actions import Committed, Lost, Report, Returned
 from hpcdl.easgd.messages import Failed, Incoming, Push, Scored, replies_in
-from hpcdl.easgd.scoring import Evaluated, Total
+from hpcdl.easgd.scoring import Evaluated, Metrics, Total
 from hpcdl.easgd.server import Server
 from hpcdl.errors import Interrupted
 from hpcdl.files import explained, written_whole
-from hpcdl.monitor.console import Console, confusion_lines, duration, flop_rate, metrics_line
+from hpcdl.monitor.console import (
+    Console,
+    confusion_lines,
+    duration,
+    figure,
+    flop_rate,
+    metrics_line,
+)
 from hpcdl.monitor.records import EVENTS, LOG, SUMMARY, VERSION
 from hpcdl.monitor.tensorboard import TensorBoardLog
 from hpcdl.monitor.utilization import Placement, Utilization
@@ -50,6 +57,12 @@ def _common(values: set[str]) -> str:
     return values.pop() if len(values) == 1 else "mixed"
 
 
+def _is_no_better_than_constant(metrics: Metrics) -> bool:
+    rows = metrics.get("confusion", [])
+    is_one_class = sum(map(any, zip(*rows, strict=True))) == 1 < sum(map(any, rows))
+    return bool(is_one_class or metrics.get("r2", 1) < 0 or metrics.get("cer", 0) >= 1)
+
+
 class Logger:
     def __init__(
         self,
@@ -72,6 +85,7 @@ class Logger:
         self._flops_per_sample = flops_per_sample
         self._gpu_seconds = 0.0
         self._notices: set[str] = set()
+        self._warnings: list[str] = []
 
     def say(self, *lines: str) -> None:
         for line in lines:
@@ -85,6 +99,7 @@ class Logger:
 
     def start(self, server: Server, **fields: Any) -> None:
         self._epochs = int(server.ledger.epochs_committed)
+        self._warnings = [*fields["warnings"]]
         self._earlier_seconds = server.train_seconds
         self._since_event = _Interval(server.train_seconds)
         self._since_line = _Interval(server.train_seconds)
@@ -181,7 +196,7 @@ class Logger:
         left = commit.seconds * (epochs / (commit.epochs or epochs) - 1)
         speed = interval.samples / interval.seconds
         means = interval.means()
-        loss = f"loss {means.pop('loss'):.4f}  " if "loss" in means else ""
+        loss = f"loss {figure(means.pop('loss'))}  " if "loss" in means else ""
         return (
             f"epoch {commit.epochs:.1f}/{epochs}",
             f"{loss}{speed:,.0f} samples/s",
@@ -227,6 +242,13 @@ class Logger:
                 f"Warning: {server.skipped:,} samples do not count as trained, as the loop made no "
                 "backward pass on their batches, or logged a loss that is not finite."
             )
+        test, best = server.scoring.latest.get("test"), server.scoring.best
+        if not script and (scored := test or best) and _is_no_better_than_constant(scored.metrics):
+            self._warnings.append(
+                f"on the {'test' if test else 'validation'} data, the model does no better than "
+                "one answer for all. Try another optimizer.lr, or more epochs."
+            )
+            self.say(f"Warning: {self._warnings[-1]}")
         summary = self._summarise(
             server, "finished", exit_status=0, stopped_early=stopped_early, **more
         )
@@ -267,6 +289,7 @@ class Logger:
             "flops_per_second": speed * self._flops_per_sample or None,
             "worker_samples": {str(r): self._worker_samples[r] for r in self._workers},
             "lost_ranks": sorted(server.membership.lost),
+            **({"warnings": self._warnings} if self._warnings else {}),
             **more,
         }
         seconds = server.train_seconds - self._earlier_seconds

@@ -11,7 +11,7 @@ from hpcdl.backends.base import HostArray, Shape
 from hpcdl.config import SettingError
 from hpcdl.errors import UserError
 from hpcdl.nn.layers.base import Layer, Slot, is_built_in
-from hpcdl.nn.layers.chain import Chain, filled_tables
+from hpcdl.nn.layers.chain import BareChain, Chain, filled_tables
 from hpcdl.nn.layers.residual import Residual
 from hpcdl.nn.muon import hidden_matrices
 from hpcdl.state import StateLayout, host_memory
@@ -77,7 +77,9 @@ class Architecture:
             )
 
     def new_chain(self) -> Chain:
-        return Chain(None, Slot("layers", self.input_shape, self.outputs, self.kind), self._tables)
+        return BareChain(
+            None, Slot("layers", self.input_shape, self.outputs, self.kind), self._tables
+        )
 
     def least_steps(self) -> int:
         """The shortest input that gives any output."""

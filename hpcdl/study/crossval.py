@@ -70,7 +70,7 @@ def crossval(
     finished, rank 0 returns what `report` gives as JSON. Otherwise the result is None.
     """
     like = Request(config_source(config), Path(data), Path(out), None, None, overrides or {})
-    schedule = _Schedule(like, folds, seeds, splits, split_seed, only, Console(quiet))
+    schedule = _Schedule(like, folds, int(seeds), splits, split_seed, only, Console(quiet))
     with listening():
         for request in in_step(schedule.requests(), like):
             try:

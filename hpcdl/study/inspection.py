@@ -68,6 +68,15 @@ def inspect_dataset(path: Path, checksums: bool = False) -> tuple[dict[str, Any]
     for title, names in (("features", schema.features), ("groups", manifest.groups)):
         lines += [f"{len(names)} {title}: {some(names)}"] if names else []
     lines += spelt_alike("groups", manifest.groups)
+    for title, units in ("inputs", schema.units), ("targets", schema.target_units):
+        lines += [f"{title} in: {some(unit or '?' for unit in units)}"] if units else []
+    if read := ", ".join(f"{what} {count:,}" for what, count in manifest.account.read.items()):
+        unscored = (schema.task == "classify") * (manifest.rows - sum(manifest.class_counts))
+        lines.append(f"read: {read}")
+        lines.append(
+            f"kept: {contents}" + f", of which {unscored:,} are not scored" * bool(unscored)
+        )
+    lines += manifest.account.lines()
     lines += ["every checksum matches"] if checksums else []
     return facts, list(map(printable, lines))
 
@@ -90,6 +99,7 @@ def _inspect_run(path: Path) -> tuple[dict[str, Any], list[str]]:
             f"{facts['workers']} worker(s), {facts['device']}"
         )
     lines += [facts["error"]] if "error" in facts else []
+    lines += [printable(f"Warning: {each}") for each in facts.get("warnings", ())]
     lines += [
         f"{split}  {metrics_line(facts[split])}" for split in ("valid", "test") if split in facts
     ]

@@ -1,6 +1,7 @@
 """The predictions file. docs/formats.md describes it."""
 
 import csv
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -59,7 +60,7 @@ def _header(schema: Schema) -> list[str]:
     header = ["source", "group", "position"]
     header += [name + end for name in ("truth", "prediction") for end in ("", *further)]
     if schema.task == "classify":
-        return header + [f"probability_{name}" for name in schema.classes]
+        return header + [as_text(f"probability_{name}") for name in schema.classes]
     return header + ["probability"] * (schema.task == "transcribe")
 
 
@@ -70,6 +71,15 @@ def _groups(piece: Dataset) -> list[str]:
 
 
 def as_text(cell: str) -> str:
-    """Keeps a spreadsheet from running a label as a formula, or from ending the row inside it."""
-    is_formula = len(cell) > 1 and cell[0] in "=+-@\t\r" and not is_number(cell)
-    return (f"'{cell}" if is_formula else cell).replace("\r", "\n")
+    """Keeps a spreadsheet from running a label as a formula, or from ending the row inside it.
+
+    One that expects semicolons or tabs cuts a cell at those, whatever its quotes.
+    """
+
+    def guarded(part: re.Match[str]) -> str:
+        start = part[0].lstrip().lstrip('"').lstrip()
+        is_formula = len(start) > 1 and start[0] in "=+-@" and not is_number(start)
+        return "'" * is_formula + part[0]
+
+    text = re.sub(r"[^;\t\r\n]+", guarded, cell)
+    return ("'" * (len(cell) > 1 and cell[0] in "\t\r") + text).replace("\r", "\n")

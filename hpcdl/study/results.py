@@ -9,7 +9,7 @@ import numpy as np
 
 from hpcdl.backends.base import HostArray
 from hpcdl.data.dataset import Dataset
-from hpcdl.data.labels import natural_order, storable
+from hpcdl.data.labels import natural_order
 from hpcdl.errors import UserError, some
 from hpcdl.monitor.records import History, is_run, read_summary
 from hpcdl.study.folder import is_scored, is_study, read_study
@@ -18,6 +18,7 @@ from hpcdl.study.scores import Examples, Scores, read_scores, score
 from hpcdl.study.splits import Units
 from hpcdl.study.trained import load
 from hpcdl.tasks import Metrics, Task
+from hpcdl.text import storable
 
 RESAMPLES, FEW_UNITS = 2000, 10
 PERCENTILES = 2.5, 97.5
@@ -46,6 +47,7 @@ class Result:
     by_fold: list[Metrics] = field(default_factory=list)
     by_group: dict[str, Metrics] = field(default_factory=dict)
     note: str = ""
+    warnings: list[str] = field(default_factory=list)  # of its runs
     examples: Examples | None = None
 
     def facts(self) -> dict[str, Any]:
@@ -57,7 +59,12 @@ class Result:
 
 
 def result_of(path: Path, name: str | None = None) -> Result:
-    name = storable(name or str(path))
+    result = _result_of(path, storable(name or str(path)))
+    found = (each for run in result.runs for each in (read_summary(run) or {}).get("warnings", ()))
+    return replace(result, warnings=[*dict.fromkeys(found)])
+
+
+def _result_of(path: Path, name: str) -> Result:
     if is_study(path):
         study = read_study(path)
         runs = study.runs(path)

@@ -53,7 +53,9 @@ def legend(results: Sequence[Result], plus_or_minus: str = "+/-") -> list[str]:
         lines.append(f"In brackets: the 95% bootstrap interval over {' or '.join(units)}.")
     if any(each.seed_deviation for each in results):
         lines.append(f"After {plus_or_minus}: the standard deviation over seeds.")
-    return lines + [printable(f"{each.name}: {each.note}") for each in results if each.note]
+    lines += (f"{each.name}: {each.note}" for each in results if each.note)
+    lines += (f"Warning for {each.name}: {text}" for each in results for text in each.warnings)
+    return [*map(printable, lines)]
 
 
 def terminal(results: Sequence[Result]) -> str:

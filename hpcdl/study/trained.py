@@ -17,15 +17,25 @@ from hpcdl.checkpoint.run_dir import find_model
 from hpcdl.config import Device
 from hpcdl.data.dataset import Dataset
 from hpcdl.data.importers.like import import_like
+from hpcdl.data.labels import typed
 from hpcdl.data.manifest import MANIFEST
 from hpcdl.data.writer import ShardWriter
 from hpcdl.easgd.scoring import Total
-from hpcdl.errors import UserError
+from hpcdl.errors import DataWarning, UserError, some
 from hpcdl.files import PathLike
 from hpcdl.tasks import Metrics
+from hpcdl.text import printable
 from hpcdl.training.definitions import definition_of
 from hpcdl.training.evaluator import Evaluator
+from hpcdl.training.leaks import TOO_GOOD, trained_groups
 from hpcdl.training.native import load_model
+from hpcdl.training.setup import import_warnings
+
+ARRAY = "the array"
+
+
+def _warn(text: str) -> None:
+    warnings.warn(printable(text), DataWarning, stacklevel=3)
 
 
 class TrainedModel:
@@ -44,6 +54,11 @@ class TrainedModel:
         return self.schema.classes
 
     @property
+    def labels(self) -> HostArray:
+        """`classes` in the type that the training data had them in, as `predict` gives them."""
+        return typed(self.classes, self.schema.label_type)
+
+    @property
     def module(self) -> Any:
         """The `torch.nn.Module` of a registered model, in eval mode. It takes normalised inputs."""
         if not self.spec.module:
@@ -57,12 +72,14 @@ class TrainedModel:
         return pieces[0][0] if self.schema.kind == "utterances" else np.concatenate(pieces)
 
     def predict(self, x: ArrayLike | PathLike, channels: Sequence[str] = ()) -> HostArray:
-        """Class names, targets in their own units, or texts. `x` may be a dataset or a raw file."""
+        """Labels, targets in their own units, or texts. `x` may be a dataset or a raw file."""
         with self.opened(x, channels) as dataset:
-            return np.concatenate([self.task.decode(each) for each in self._outputs(dataset)])
+            return np.concatenate([*map(self._decoded, self._outputs(dataset))])
 
     def probabilities(self, x: ArrayLike | PathLike, channels: Sequence[str] = ()) -> HostArray:
         """A row for each prediction: of each of `classes`, or for speech of the decoded text."""
+        if self.schema.task == "regress":
+            raise UserError("a regression has no probabilities. `predict` gives its targets.")
         with self.opened(x, channels) as dataset:
             return np.concatenate([*map(self.task.probabilities, self._outputs(dataset))])
 
@@ -72,12 +89,14 @@ class TrainedModel:
         """Each sample's file, its position in that, and its prediction, in bounded memory."""
         with self.opened(path, channels) as dataset:
             for piece, outputs in self.pieces(dataset):
-                for origin, guess in zip(piece.origins(), self.task.decode(outputs), strict=True):
+                for origin, guess in zip(piece.origins(), self._decoded(outputs), strict=True):
                     yield *origin, guess
 
     def evaluate(self, path: PathLike) -> Metrics:
         """In the same pieces as during training, so that the figures are the same."""
         with self._checked(Path(path), labelled=True) as dataset:
+            if shared := trained_groups(self.spec.trained_on, dataset):
+                _warn(f"the model was trained on groups of {path}, {TOO_GOOD}: {some(shared)}.")
             tally, total = self._evaluator_for(dataset).score(dataset, 0, len(dataset)), Total()
         self._warn_of_fallbacks()
         total.add(tally.counts, tally.sums)
@@ -87,6 +106,11 @@ class TrainedModel:
         """A few items at a time, with their outputs. The dataset must be conformed to `schema`."""
         yield from self._evaluator_for(dataset).pieces(dataset, 0, len(dataset))
         self._warn_of_fallbacks()
+
+    def _decoded(self, outputs: Any) -> HostArray:
+        if self.schema.task == "classify":
+            return np.asarray(self.labels[outputs.argmax(axis=1)])
+        return self.task.decode(outputs)
 
     def _warn_of_fallbacks(self) -> None:
         while self._evaluator and (notices := self._evaluator.inference.notices):
@@ -106,7 +130,10 @@ class TrainedModel:
         dataset = Dataset(path)
         dataset.store.check()
         dataset.path = Path(str(name or path))
-        return dataset.conformed(self.schema, labelled)
+        conformed = dataset.conformed(self.schema, labelled)
+        for each in import_warnings(dataset) if name != ARRAY else ():
+            _warn(each)
+        return conformed
 
     @contextmanager
     def opened(self, x: Any, channels: Sequence[str] = ()) -> Iterator[Dataset]:
@@ -127,7 +154,7 @@ class TrainedModel:
                 path = Path(x)
             else:
                 import_like(self.schema, Path(x), path, channels)
-            with self._checked(path, labelled=False, name=x if is_path else "the array") as dataset:
+            with self._checked(path, labelled=False, name=x if is_path else ARRAY) as dataset:
                 yield dataset
 
 

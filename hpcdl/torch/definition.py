@@ -63,6 +63,10 @@ class ModuleDefinition:
         mode: Any = settings.mode or modes.get(str(settings.metric))
         return changed(config, validation=changed(settings, mode=mode))
 
+    def checked(self, batch_size: int) -> list[str]:
+        """Autograd's gradients are right, and PyTorch itself refuses a batchnorm of one value."""
+        return []
+
     def training_flops(self, steps: int) -> float:
         """Unknown: PyTorch's counter misses some layers, such as LSTMs."""
         return 0.0

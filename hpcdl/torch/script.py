@@ -34,7 +34,14 @@ from hpcdl.torch.learner import ModuleLearner, check_same
 from hpcdl.torch.loader import check_dataset, dataset_fingerprint
 from hpcdl.torch.tensors import ModuleTensors
 from hpcdl.training.job import NOT_FOR_SCRIPTS, Job, Nodes, Part, Seat, StartingPoint
-from hpcdl.training.setup import check_server_memory, checked_roles, resumed, spec_of, with_batcher
+from hpcdl.training.setup import (
+    check_server_memory,
+    checked_roles,
+    import_warnings,
+    resumed,
+    spec_of,
+    with_batcher,
+)
 from hpcdl.training.supervised import given_settings
 
 OWN_KEYS = (*NOT_FOR_SCRIPTS, "layers", "train.precision", "train.tf32", "validation.fraction")
@@ -127,10 +134,11 @@ class Script:
                 spec = replace(spec_of(config, stored), target_scaling=Scaling.identity())
                 spec = replace(spec, input_scaling=fit_inputs(stored, config.data))
                 train, row_bytes = Part.of(stored), stored.store.row_bytes
+                warnings = import_warnings(stored)
         else:
             spec = ModelSpec((), Schema((), None), Scaling.identity(), Scaling.identity())
             config, size = with_batcher(config, spec.schema), len(self.dataset)
-            train, row_bytes = Part("", size, size, none, "", None), 1
+            train, row_bytes, warnings = Part("", size, size, none, "", None), 1, []
         fingerprint = self.fingerprint()
         return Job(
             config=config,
@@ -143,6 +151,7 @@ class Script:
             row_bytes=row_bytes,
             **roles._asdict(),
             notices=list(self._notices()),
+            warnings=warnings,
             out=bytes(self.out),
             resume=True,
             piece=1,

@@ -100,7 +100,7 @@ class Evaluator:
         stop = min(first + self._spec.window, dataset.lengths[item])
         if not len(rows := dataset.starts[item] + np.arange(first, stop)):
             return np.empty((0, *self._spec.schema.shape))
-        return self._scaling.for_recording(dataset.sequences[item]).apply(dataset.inputs(rows))
+        return dataset.scaling_of(item, self._scaling).apply(dataset.inputs(rows))
 
     def _utterances(self, dataset: Dataset, start: int, stop: int) -> list[HostArray]:
         lengths, lanes = dataset.lengths[start:stop], self.inference.lanes

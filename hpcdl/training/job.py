@@ -33,6 +33,7 @@ from hpcdl.easgd.scaling_rules import (
 from hpcdl.easgd.scoring import Metrics
 from hpcdl.easgd.server import Progress
 from hpcdl.easgd.worker import Learner, Worker
+from hpcdl.errors import UserError
 from hpcdl.monitor.utilization import Placement, describe_placements
 from hpcdl.nn.optimizer import rate_factor
 from hpcdl.state import StateLayout
@@ -78,6 +79,7 @@ class Part:
     lengths: HostArray  # of sequences
     fingerprint: str  # of the contents, wherever they lie
     chosen: HostArray | None  # one bit per stored item
+    stored: str = ""  # a checksum of the whole dataset, with its names
 
     @classmethod
     def of(cls, dataset: Dataset) -> Self:
@@ -91,10 +93,16 @@ class Part:
             dataset.lengths,
             dataset.fingerprint(),
             chosen,
+            dataset.checksum(),
         )
 
     def open(self, schema: Schema) -> Dataset:
-        dataset = Dataset(self.path).conformed(schema)
+        dataset = Dataset(self.path)
+        if dataset.checksum() != self.stored:
+            raise UserError(
+                f"{self.path} has been replaced by other data since the run began. Put it back."
+            )
+        dataset = dataset.conformed(schema)
         if self.chosen is None:
             return dataset
         return dataset.select(np.flatnonzero(np.unpackbits(self.chosen)))
@@ -117,6 +125,7 @@ class Job:
     out: bytes  # the run's folder
     resume: bool
     piece: int  # items in a scoring lease
+    warnings: list[str] = field(default_factory=list)  # of what may spoil its scores
     fingerprint: Fingerprint = field(default_factory=dict)  # of what each rank builds for itself
     script: str | None = None  # for a user's own loop: a checksum of all that asks for this run
     frozen_from: bytes | None = None  # the file that has a module's frozen parameters
@@ -166,9 +175,9 @@ class Job:
         return float(metrics[name] if mode == "max" else -metrics[name])
 
     def scaled_settings(self) -> ScaledSettings:
-        batches, regresses = self.plan().spans(0)[-1].stop, self.spec.schema.task == "regress"
+        batches, targets = self.plan().spans(0)[-1].stop, len(self.spec.schema.targets)
         is_module = self.spec.module is not None
-        return scale_settings(self.config, len(self.workers), batches, regresses, is_module)
+        return scale_settings(self.config, len(self.workers), batches, targets, is_module)
 
     def learning_rates(self) -> Callable[[float], float]:
         """The rate at each share of the run."""
@@ -199,6 +208,7 @@ class Job:
             "alpha": self.alpha,
             "outer": scaled.outer and scaled.outer._asdict(),
             "tester": self.tester,
+            "warnings": self.warnings,
             "teams": {str(leader): team for leader, team in self.teams.items()},
         }
 
@@ -206,7 +216,9 @@ class Job:
         """The run's first lines."""
         config, sizes = self.config, self.facts(scaled)["samples"]
         rate = f"rate {scaled.lr:.3g}, warm-up {scaled.warmup:.3g} of the run"
-        if (scaled.lr, scaled.warmup) != (config.optimizer.lr, config.schedule.warmup):
+        if scaled.lr < config.optimizer.lr:
+            rate += ", held down by optimizer.lr_per_target"
+        elif (scaled.lr, scaled.warmup) != (config.optimizer.lr, config.schedule.warmup):
             rate += f", scaled up since schedule.tuned_for is {config.schedule.tuned_for}"
         notices = filter(None, [*self.notices, shortage(scaled, len(self.workers))])
         return [
@@ -217,6 +229,7 @@ class Job:
             *([] if self.script else [rate]),
             *describe_placements(placements),
             *(printable(f"Note: {notice}") for notice in notices),
+            *(printable(f"Warning: {warning}") for warning in self.warnings),
         ]
 
     def _workers_line(self, scaled: ScaledSettings) -> str:

@@ -16,6 +16,7 @@ from hpcdl.errors import UserError
 from hpcdl.training.evaluator import Evaluator
 from hpcdl.training.inference import NativeInference
 from hpcdl.training.job import Job, Seat
+from hpcdl.training.learnability import checked_layers
 from hpcdl.training.native import architecture_of
 from hpcdl.training.trainer import NativeLearner
 
@@ -42,6 +43,9 @@ class NativeDefinition:
             )
         train = changed(config.train, device="cpu") if needs_numpy else config.train
         return changed(config, train=train, layers=self.spec.layers)
+
+    def checked(self, batch_size: int) -> list[str]:
+        return [*checked_layers(self._architecture, self.spec, batch_size)]
 
     def training_flops(self, steps: int) -> float:
         return self._architecture.chain.training_flops(steps, with_dx=False)

@@ -1,7 +1,6 @@
 """Rank 0 checks what the user asked for, turns it into a job, and finds the state to start from."""
 
 import os
-from collections.abc import Set
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -15,22 +14,28 @@ from hpcdl.checkpoint.optimizers import find_optimizers
 from hpcdl.checkpoint.restore import restore
 from hpcdl.checkpoint.run_dir import check_folder, checkpoint_paths, find_model
 from hpcdl.config import Config, SettingError, load_config
+from hpcdl.data.alignment import align
 from hpcdl.data.batchers import check_augmentation, choose_batcher
 from hpcdl.data.dataset import Dataset, hold_out
 from hpcdl.data.fitting import fit_class_weights, fit_inputs, fit_targets
 from hpcdl.data.labels import alphabet
 from hpcdl.data.manifest import Schema
+from hpcdl.data.provenance import Seen
 from hpcdl.data.scaling import Scaling
 from hpcdl.easgd.centre import elastic_strength
 from hpcdl.easgd.messages import Split
 from hpcdl.easgd.server import Progress
-from hpcdl.errors import UserError, import_extra, some
+from hpcdl.errors import UserError, import_extra, prefixed, some
 from hpcdl.monitor.records import is_run
 from hpcdl.state import host_memory
 from hpcdl.tasks.transcribe import frames_needed
 from hpcdl.training.definitions import Definition, definition_of
 from hpcdl.training.evaluator import ITEMS_PER_PIECE
+from hpcdl.training.fine_tuning import inherited
+from hpcdl.training.given_settings import with_given, without_effect
 from hpcdl.training.job import Job, Nodes, Part, Request, StartingPoint
+from hpcdl.training.leaks import between_splits, with_earlier_training
+from hpcdl.training.learnability import checked_settings, weights_by_position
 from hpcdl.training.native import load_model
 
 
@@ -46,13 +51,6 @@ def prepare(request: Request, ranks: int, nodes: Nodes | None = None) -> Job:
     Without `nodes`, all ranks count as being on one.
     """
     config = load_config(request.config, request.overrides)
-    given = request.overrides.keys()
-    if "model.name" in given:  # as in `train mlp --set model.name=mine`
-        config = changed(config, layers=())
-    if given & {"optimizer.lr", "schedule.warmup"} and "schedule.tuned_for" not in given:
-        # What is set for one run is meant for that run's workers.
-        config = changed(config, schedule=changed(config.schedule, tuned_for=0))
-    config = with_given_rule(config, given)
     check_folder(request.out, request.resume)
     try:
         with ExitStack() as datasets:
@@ -61,40 +59,40 @@ def prepare(request: Request, ranks: int, nodes: Nodes | None = None) -> Job:
         raise error.located(request.config, request.overrides) from error
 
 
-def with_given_rule(config: Config, given: Set[str]) -> Config:
-    """The elastic or the centre's optimiser, if `given` for one run, takes the other's place."""
-    is_elastic, is_outer = "easgd.alpha" in given, any(k.startswith("easgd.outer") for k in given)
-    others = ["outer_lr", "outer_momentum"] if is_elastic else ["alpha"]
-    if is_elastic == is_outer:
-        return config
-    return changed(config, easgd=changed(config.easgd, **dict.fromkeys(others)))
-
-
 def starting_point(request: Request, job: Job) -> tuple[Job, StartingPoint]:
-    """The job takes over the scalings that its weights were trained with, and says what it did."""
-    definition, seed = definition_of(job.spec), job.config.train.seed
+    """The job takes over what its weights were trained with, and says what it did."""
     check_server_memory(job)
     job, progress = resumed(job)
+    source, seed = None, job.config.train.seed
+    if request.init_from and not progress:
+        source = load_model(path := find_model(request.init_from, "best"))
+        spec, notices = inherited(job.spec, source.spec)
+        job = replace(job, spec=replace(spec, trained_on=(*source.spec.trained_on, None)))
+    definition = definition_of(job.spec)
     if progress:
         state = progress.centre.state
-    elif request.init_from:
-        path = find_model(request.init_from, "best")
-        source = load_model(path)
+    elif source:
         state, fresh = definition.fine_tuned(source, path, seed)
         rest = f", except for layer(s) {some(fresh)}, which start afresh" if fresh else ""
-        job = replace(
-            job,
-            spec=_with_scalings(job.spec, source.spec),
-            frozen_from=bytes(path.absolute()),
-            notices=[*job.notices, f"The weights are from {path}{rest}."],
-        )
+        notices = [*job.notices, f"The weights are from {path}{rest}.", *notices]
+        job = replace(job, frozen_from=bytes(path.absolute()), notices=notices)
     else:
         state = definition.initial_state(seed)
     if job.frozen_from:
         definition.load_frozen(Path(os.fsdecode(job.frozen_from)))
     frozen = list(definition.frozen())  # the rest of a module is let go
-    job = replace(job, fingerprint=job.fingerprint | definition.fingerprint())
+    job = replace(_with_provenance(job), fingerprint=job.fingerprint | definition.fingerprint())
     return job, StartingPoint(state, progress, lambda: frozen)
+
+
+def _with_provenance(job: Job) -> Job:
+    """Records this training as the model's last, and compares the scored data with the others."""
+    earlier, warnings = job.spec.trained_on[:-1], [*job.warnings]
+    with ExitStack() as datasets:
+        own = Seen.of(datasets.enter_context(job.train.open(job.spec.schema)))
+        for split, dataset in job.open_scored(datasets).items() if earlier else ():
+            warnings += with_earlier_training(earlier, dataset, split)
+    return replace(job, spec=replace(job.spec, trained_on=(*earlier, own)), warnings=warnings)
 
 
 def check_server_memory(job: Job) -> None:
@@ -121,28 +119,24 @@ def resumed(job: Job) -> tuple[Job, Progress | None]:
         return replace(job, notices=[*job.notices, notice]), None
     path, checkpoint, notices = restore(paths, job.layout, job.identity())
     optimizers, notice = find_optimizers(out, path, len(job.workers))
-    saved = checkpoint.spec
+    saved, spec = checkpoint.spec, job.spec
+    if spec.schema.task:
+        with prefixed("the run cannot be resumed: "):
+            align(job.train.path, spec.schema, saved.schema)
+        spec = spec.ordered_like(saved)
     job = replace(
         job,
         spec=replace(
-            job.spec, input_scaling=saved.input_scaling, target_scaling=saved.target_scaling
+            spec,
+            input_scaling=saved.input_scaling,
+            target_scaling=saved.target_scaling,
+            trained_on=saved.trained_on,
         ),
         frozen_from=bytes(path.absolute()),
         optimizers_from=[bytes(each.absolute()) for each in optimizers],
         notices=[*job.notices, *notices, notice],
     )
     return job, checkpoint.progress
-
-
-def _with_scalings(spec: ModelSpec, source: ModelSpec) -> ModelSpec:
-    if (
-        source.schema.shape == spec.schema.shape
-        and source.input_scaling.per_sequence == spec.input_scaling.per_sequence
-    ):
-        spec = replace(spec, input_scaling=source.input_scaling)
-    if spec.has_outputs_of(source):
-        spec = replace(spec, target_scaling=source.target_scaling)
-    return spec
 
 
 def _prepare(request: Request, config: Config, nodes: Nodes, datasets: ExitStack) -> Job:
@@ -157,6 +151,7 @@ def _prepare(request: Request, config: Config, nodes: Nodes, datasets: ExitStack
         raise UserError(f"{train.path} has only the class {some(schema.classes)}. It needs two.")
     given: dict[Split, Path | None] = {"valid": request.valid, "test": request.test}
     scored = {split: checked(path).conformed(schema) for split, path in given.items() if path}
+    warnings = [*between_splits(train, scored), *import_warnings(train, *scored.values())]
     if request.fold:
         scored = {split: train.select(items) for split, items in request.fold.scored.items()}
         train = train.select(request.fold.train)
@@ -170,12 +165,18 @@ def _prepare(request: Request, config: Config, nodes: Nodes, datasets: ExitStack
         raise SettingError(
             "loss.label_smoothing", 'is only for the loss "cross_entropy". Set it to 0.'
         )
+    keys, workers = request.overrides.keys(), assign_roles(config, nodes, bool(scored)).workers
+    config, notices = with_given(config, keys, len(workers), len(schema.targets))
+    notices += without_effect(config, keys, schema, has_valid=bool(request.valid))
     roles = checked_roles(config, nodes, has_scoring=bool(scored))
     definition = definition_of(spec_of(config, train))
     config = _with_metric(definition.resolved(with_batcher(config, schema)), definition)
-    notices: list[str] = []
+    notices += weights_by_position(config, schema.classes)
+    warnings += checked_settings(config, definition.spec, train)
+    warnings += definition.checked(min(config.batch.size, train.samples))
     if schema.task == "transcribe":
-        train, notices = _without_short(train, scored, definition, config)
+        train, more = _without_short(train, scored, definition, config)
+        notices += more
     steps = round(train.lengths.mean()) if schema.kind == "utterances" else 1
     _, needs_all_outputs = definition.own_metrics()
     longest = max(map(len, scored.values()), default=1)
@@ -190,6 +191,7 @@ def _prepare(request: Request, config: Config, nodes: Nodes, datasets: ExitStack
         row_bytes=train.store.row_bytes,
         **roles._asdict(),
         notices=notices,
+        warnings=warnings,
         out=bytes(request.out),
         resume=request.resume,
         piece=longest if needs_all_outputs else ITEMS_PER_PIECE[schema.kind],
@@ -198,6 +200,12 @@ def _prepare(request: Request, config: Config, nodes: Nodes, datasets: ExitStack
             k: v if isinstance(v, str) else None for k, v in definition.fingerprint().items()
         },
     )
+
+
+def import_warnings(*datasets: Dataset) -> list[str]:
+    """Whoever trains may not be who imported, and `ShardWriter` prints nothing."""
+    found = ((d.path, each) for d in datasets for each in d.manifest.account.warnings())
+    return [*dict.fromkeys(f"{path} was imported with {each}" for path, each in found)]
 
 
 def checked_roles(config: Config, nodes: Nodes, has_scoring: bool) -> Roles:

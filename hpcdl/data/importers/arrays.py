@@ -9,11 +9,13 @@ from typing import Protocol, TypeAlias
 import numpy as np
 
 from hpcdl.backends.base import HostArray
-from hpcdl.data.importers.common import Watcher, groups_of, import_each, round_sleep
+from hpcdl.data.account import Account
+from hpcdl.data.importers.common import Watcher, common_units, groups_of, import_each, round_sleep
 from hpcdl.data.importers.streams import ArrayStream
 from hpcdl.data.labels import class_column, finite_floats, guess_task, label_name
 from hpcdl.data.manifest import TaskName
 from hpcdl.data.preprocessing import ArraySettings
+from hpcdl.data.scaling import Moments
 from hpcdl.data.writer import ShardWriter
 from hpcdl.errors import UserError, prefixed, some
 
@@ -23,7 +25,9 @@ NOT_SLEEP = {"0", "w", "wake", "-1"}
 class ArrayFile(Protocol):
     def names(self) -> list[str]: ...
 
-    def stream(self, key: str, transpose: bool) -> ArrayStream:
+    def has(self, key: str) -> bool: ...
+
+    def stream(self, key: str, transpose: bool, account: Account | None = None) -> ArrayStream:
         """A single number comes as an array of one."""
 
 
@@ -33,12 +37,17 @@ Opener: TypeAlias = Callable[[Path], AbstractContextManager[ArrayFile]]
 @dataclass(frozen=True)
 class ArrayOptions:
     x: str = "x"
-    y: str | None = "y"  # None for unlabelled data
+    y: str | Sequence[str] | None = "y"  # several are targets, and None is unlabelled data
     sequence: bool = False
     group: str | None = None
     task: TaskName | None = None
     trim_wake: int | None = None
     transpose: bool = False  # x has its axes the other way round, the samples last
+    unit: str | None = None  # of x, in place of what the files say
+
+    @property
+    def label_keys(self) -> Sequence[str]:
+        return [self.y] if isinstance(self.y, str) else self.y or ()
 
 
 def import_arrays(
@@ -50,8 +59,12 @@ def import_arrays(
 ) -> None:
     if options.trim_wake is not None and not (options.sequence and options.y):
         raise UserError("--trim-wake needs --sequence, and labels.")
-    groups = groups_of(paths, options.group)
-    task = options.task or guess_task(_all_labels(paths, opener, options.y))
+    groups, keys = groups_of(paths, options.group), options.label_keys
+    if keys[1:] and (options.task == "classify" or options.trim_wake is not None):
+        raise UserError("classes need a single --y. Several make a regression task.")
+    if len(set(keys)) < len(keys):
+        raise UserError("--y names one array twice.")
+    task = "regress" if keys[1:] else options.task or guess_task(_all_labels(paths, opener, keys))
     with ShardWriter(out, task=task) as writer:
 
         def add(path: Path) -> None:
@@ -68,8 +81,22 @@ def _append(
     writer: ShardWriter, path: Path, file: ArrayFile, options: ArrayOptions, group: str | None
 ) -> Iterator[float]:
     """Yields the share of the file that is done."""
-    x = file.stream(_key(path, file, options.x, "--x"), options.transpose)
-    y = file.stream(_key(path, file, options.y, "--y"), False) if options.y else None
+    account, keys = writer.account, [_key(path, file, each, "--y") for each in options.label_keys]
+    x = file.stream(x_key := _key(path, file, options.x, "--x"), options.transpose, account)
+    parts = [file.stream(key, False, account) for key in keys]
+    y = ArrayStream.side_by_side(parts) if parts[1:] else next(iter(parts), None)
+    units = common_units(writer.units, [options.unit or x.unit], x.name)
+    own = [each.unit for each in parts for _ in range(each.width if parts[1:] else 1)]
+    target_units = common_units(writer.target_units, () if options.unit else own, path)
+    account.count("steps" if options.sequence else "samples", x.shape[0])
+    used = {
+        x_key,
+        *keys,
+        *(key for key in file.names() if options.sequence and key.lower() == "fs"),
+    }
+    account.left_out("arrays", *(key for key in file.names() if key not in used))
+    if parts[1:]:
+        writer.name_targets(_target_names(options.label_keys, parts))
     if y:
         x.check_paired(y)
     rate = _rate(file) if options.sequence else None
@@ -85,11 +112,11 @@ def _append(
             [label_name(each).lower() not in NOT_SLEEP for each in labels.tolist()]
         )
         kept, y = (
-            round_sleep(is_asleep, options.trim_wake, path),
+            round_sleep(is_asleep, options.trim_wake, path, account),
             ArrayStream.from_array(y.name, labels),
         )
 
-    done = 0
+    done, whole = 0, None
     for piece in x.pieces(y):
         part = slice(max(kept.start - done, 0), max(kept.stop - done, 0))
         targets = y.take(len(piece))[part] if y else None
@@ -102,9 +129,24 @@ def _append(
             steps = _as_signal(piece[part]) if rate else piece[part]
             later = done > kept.start
             writer.append_recording(steps, targets, group=group, source=str(path), continues=later)
+        if kept != slice(0, x.shape[0]) and piece.dtype.kind in "biuf":
+            steps = (
+                _as_signal(piece) if rate else piece.reshape(len(piece), *piece.shape[1:] or [1])
+            )
+            whole = whole or Moments(steps.shape[-1])
+            whole.add(steps[np.isfinite(steps).all(axis=tuple(range(1, steps.ndim)))])
         done += len(piece)
         yield done / x.shape[0]
-    writer.preprocessing = settings
+    if whole:
+        writer.was_trimmed_from(whole)
+    if rate and len(x.shape) == 3 and x.shape[1] < x.shape[2]:
+        account.changed("signals turned to have their shorter axis, the channels, last", path)
+    writer.preprocessing, writer.units, writer.target_units = settings, units, target_units
+
+
+def _target_names(keys: Sequence[str], parts: Sequence[ArrayStream]) -> list[str]:
+    pairs = zip(keys, parts, strict=True)
+    return [f"{k}[{at}]" if each.width > 1 else k for k, each in pairs for at in range(each.width)]
 
 
 def _rate(file: ArrayFile) -> float | None:
@@ -126,7 +168,9 @@ def _as_signal(steps: HostArray) -> HostArray:
 
 def _key(path: Path, file: ArrayFile, wanted: str, option: str) -> str:
     keys, wanted = file.names(), wanted.lstrip("/")
-    matches = [wanted] if wanted in keys else [key for key in keys if key.lower() == wanted.lower()]
+    matches = (
+        [wanted] if file.has(wanted) else [key for key in keys if key.lower() == wanted.lower()]
+    )
     if len(matches) != 1:
         raise UserError(
             f"{path} has no array {wanted!r}. It holds: {some(keys) or 'none'}. "
@@ -135,7 +179,7 @@ def _key(path: Path, file: ArrayFile, wanted: str, option: str) -> str:
     return matches[0]
 
 
-def _all_labels(paths: Sequence[Path], opener: Opener, key: str | None) -> Iterator[HostArray]:
-    for path in paths if key else ():
+def _all_labels(paths: Sequence[Path], opener: Opener, keys: Sequence[str]) -> Iterator[HostArray]:
+    for path in paths if keys else ():
         with suppress(UserError), opener(path) as file:  # the import itself reports it
-            yield from file.stream(_key(path, file, str(key), "--y"), False).pieces()
+            yield from file.stream(_key(path, file, keys[0], "--y"), False).pieces()

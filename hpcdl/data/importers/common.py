@@ -3,12 +3,15 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
 
 from hpcdl.backends.base import HostArray
+from hpcdl.data.account import Account
+from hpcdl.data.alignment import same_unit
 from hpcdl.data.writer import ShardWriter
 from hpcdl.errors import UserError, WriteError
 
@@ -36,6 +39,8 @@ def import_each(
             if watcher.skipped is None or isinstance(error, WriteError):
                 raise
             watcher.skipped(str(error))
+            writer.account.left_out("bad files", str(error).rstrip("."))
+        writer.account.count("files")
         watcher.progress((index + 1) / len(items))
 
 
@@ -58,11 +63,25 @@ def groups_of(paths: Sequence[Path], pattern: str | None) -> dict[Path, str | No
     return groups
 
 
-def round_sleep(is_asleep: HostArray, margin: int | None, name: object) -> slice:
+def round_sleep(is_asleep: HostArray, margin: int | None, name: object, account: Account) -> slice:
     """The steps from `margin` before the first of sleep to `margin` after the last."""
     if margin is None:
         return slice(0, len(is_asleep))
     asleep = np.flatnonzero(is_asleep)
     if not len(asleep):
         raise UserError(f"{name} has no sleep to trim the wake to. Import it without --trim-wake.")
-    return slice(max(int(asleep[0]) - margin, 0), min(int(asleep[-1]) + margin + 1, len(is_asleep)))
+    start, stop = max(int(asleep[0]) - margin, 0), min(int(asleep[-1]) + margin + 1, len(is_asleep))
+    account.left_out("steps outside the night, by --trim-wake", count=len(is_asleep) - stop + start)
+    return slice(start, stop)
+
+
+def common_units(earlier: tuple[str, ...], units: Sequence[str], name: object) -> tuple[str, ...]:
+    """Of the files so far. One that is not known takes that of the others."""
+    for before, unit in zip(earlier, units, strict=False):
+        if not same_unit(before, unit):
+            raise UserError(
+                f"{name} has values in {unit!r}, but the files before it have {before!r}. Convert "
+                "them, or if the unit is the same, give --unit."
+            )
+    known = tuple(before or unit for before, unit in zip_longest(earlier, units, fillvalue=""))
+    return known if any(known) else ()

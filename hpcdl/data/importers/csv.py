@@ -10,6 +10,8 @@ from typing import TypeAlias
 import numpy as np
 
 from hpcdl.backends.base import HostArray
+from hpcdl.data.account import Account
+from hpcdl.data.importers.class_names import ClassNames
 from hpcdl.data.importers.common import Watcher
 from hpcdl.data.importers.numbers import (
     FLOAT32_MAX,
@@ -18,11 +20,12 @@ from hpcdl.data.importers.numbers import (
     is_number,
     parse_number,
 )
-from hpcdl.data.importers.table import Table, tidy
-from hpcdl.data.labels import guess_task, label_name
+from hpcdl.data.importers.table import Table
+from hpcdl.data.labels import MOST_CLASSES, guess_task
 from hpcdl.data.manifest import TaskName
 from hpcdl.data.writer import ShardWriter
 from hpcdl.errors import UserError
+from hpcdl.text import tidy
 
 PIECE_CELLS = 1 << 18
 MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "?"}
@@ -50,6 +53,8 @@ def import_csv(
     rest = [index for index, name in enumerate(table.names) if name and index not in taken]
     inputs = [table.column(name) for name in features] or rest
     _check_features(table, inputs)
+    if len(set(label_columns)) < len(label_columns):
+        raise UserError("--label names one column twice.")
     if not (labels or others or features):
         _check_has_header(table)
 
@@ -61,14 +66,19 @@ def import_csv(
     names = [table.names[index] for index in inputs]
     targets = [table.names[index] for index in label_columns]
     with ShardWriter(out, task=task, features=names, targets=targets) as writer:
-        done = 0
-        for rows in reader.pieces():
-            y: list[str] | HostArray | None = None
-            if label_columns and task == "classify":
-                y = reader.class_names(rows, label_columns[0])
+        done, account = 0, writer.account
+        account.count("rows", reader.row_count)
+        group_column = table.column(group) if group else None
+        table.leave_out_all_but({*inputs, *label_columns, group_column}, account)
+        is_classes = label_columns and task == "classify"
+        classes = ClassNames(reader.label_cells if is_classes else (), reader.mark, account)
+        for rows in reader.pieces(account):
+            y: HostArray | None = None
+            if is_classes:
+                y = classes.labels(reader.texts(rows, label_columns[0]))
             elif label_columns:
                 y = reader.numbers(rows, label_columns)
-            groups = reader.texts(rows, table.column(group)) if group else None
+            groups = None if group_column is None else reader.texts(rows, group_column)
             writer.append(reader.numbers(rows, inputs), y, group=groups, source=str(path))
             done += len(rows)
             watcher.progress(done / reader.row_count)
@@ -98,10 +108,12 @@ class _CellReader:
         self, table: Table, inputs: list[int], labels: list[int], mark: str | None
     ) -> None:
         self._table, self._labels, numeric = table, labels, inputs + labels
-        self.row_count = 0
+        self.row_count, self.label_cells = 0, set[str]()
         unnamed = [index for index, name in enumerate(table.names) if not name]
         for line, cells in table.rows():
             self.row_count += 1
+            if labels and len(self.label_cells) <= MOST_CLASSES:
+                self.label_cells.add(cells[labels[0]])
             if mark is None:
                 mark = decimal_mark(c for i in numeric if "," in (c := cells[i]) or "." in c)
             # An unnamed first column is the row index that pandas and R write.
@@ -112,14 +124,14 @@ class _CellReader:
                 )
         if not self.row_count:
             raise UserError(f"{table.path} has a header but no rows.")
-        self._mark = mark
+        self.mark = mark
         if mark is None and table.delimiter == ";":  # semicolons usually go with decimal commas
             for line, cells in table.rows():
                 if unclear := [index for index in numeric if has_thousands_points(cells[index])]:
                     raise self._error(line, unclear[0], tidy(cells[unclear[0]]))
 
-    def pieces(self) -> Iterator[Rows]:
-        rows = self._table.rows()
+    def pieces(self, account: Account | None = None) -> Iterator[Rows]:
+        rows = self._table.rows(account)
         while piece := list(islice(rows, max(1, PIECE_CELLS // len(self._table.names)))):
             yield piece
 
@@ -141,18 +153,9 @@ class _CellReader:
                 raise self._error(line, column, text)
         return texts
 
-    def class_names(self, rows: Rows, column: int) -> list[str]:
-        texts = self.texts(rows, column)
-        names = {}
-        for text in set(texts):
-            # A spreadsheet may have saved the class 3 as 3.0 or 3,0.
-            number = parse_number(text, self._mark) if "." in text or "," in text else None
-            names[text] = text if number is None else label_name(number)
-        return [names[text] for text in texts]
-
     def numbers(self, rows: Rows, columns: list[int]) -> HostArray:
         grid = [[cells[index] for index in columns] for _, cells in rows]
-        if self._mark != "," and not any("_" in "".join(row) for row in grid):
+        if self.mark != "," and not any("_" in "".join(row) for row in grid):
             with suppress(ValueError):  # the usual file needs no more than this
                 values = np.array(grid, np.float64)
                 if (np.abs(values) <= FLOAT32_MAX).all():
@@ -160,7 +163,7 @@ class _CellReader:
         values = np.empty((len(rows), len(columns)))
         for row, (line, cells) in enumerate(rows):
             for place, column in enumerate(columns):
-                if (number := parse_number(cells[column], self._mark)) is None:
+                if (number := parse_number(cells[column], self.mark)) is None:
                     raise self._error(line, column, tidy(cells[column]))
                 values[row, place] = number
         return values

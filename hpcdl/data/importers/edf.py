@@ -12,18 +12,18 @@ from typing import Any
 import numpy as np
 
 from hpcdl.backends.base import HostArray
-from hpcdl.data.importers.common import Watcher, groups_of, import_each, round_sleep
+from hpcdl.data.account import Account
+from hpcdl.data.importers.common import Watcher, common_units, groups_of, import_each, round_sleep
 from hpcdl.data.importers.hypnogram import LabelMap, hypnogram_for, is_hypnogram, read_stage_table
+from hpcdl.data.importers.signals import choose_channels, windows
 from hpcdl.data.importers.table import TABLES
 from hpcdl.data.preprocessing import EdfSettings
+from hpcdl.data.scaling import Moments
 from hpcdl.data.writer import ShardWriter
-from hpcdl.errors import UserError, import_extra, suggest
+from hpcdl.errors import UserError, import_extra
 from hpcdl.files import explained
 
-MICROVOLTS = {"v": 1e6, "mv": 1e3, "nv": 1e-3}
 DAY = 24 * 3600
-MOST_VALUES = 1 << 30  # of one recording, once it is resampled
-MOST_UPSAMPLING = 1000
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,7 @@ class EdfOptions:
     trim_wake: int | None = None
     group: str | None = None
     labelled: bool = True
+    unit: str | None = None  # in place of what the files say
 
 
 def import_edf(
@@ -49,37 +50,68 @@ def import_edf(
     groups, label_map = groups_of(recordings, options.group), LabelMap(options.label_changes)
     given = dict(zip(recordings, options.hypnograms, strict=False))
 
-    @cache
-    def hypnograms_near(folder: Path) -> list[Path]:
-        beside = (each for each in folder.iterdir() if each.suffix.lower() == ".edf")
-        named = (each for each in [*paths, *beside] if is_hypnogram(each))
-        return sorted({each.resolve() for each in named})
+    pairing = _Pairing(paths)
 
     with ShardWriter(out, classes=label_map.classes) as writer:
+        account, channels = writer.account, options.channels
 
         def add(path: Path) -> None:
-            earlier = writer.preprocessing
+            nonlocal channels
             with _opened(path) as edf:
-                channels = (
-                    earlier.channels if isinstance(earlier, EdfSettings) else options.channels
-                )
-                settings = EdfSettings(
-                    tuple(channels or _first_eeg(path, edf)), options.rate, options.window_seconds
-                )
-                x, start = _windows(path, edf, settings), edf.starttime
-            y, kept = None, slice(None)
+                chosen = choose_channels(path, edf, channels, account)
+                settings = EdfSettings(tuple(chosen), options.rate, options.window_seconds)
+                x, units = windows(path, edf, chosen, settings, options.unit, account)
+                start = edf.starttime
+            known_units = common_units(writer.units, units, path)
+            y, kept = None, slice(0, len(x))
             if options.labelled:
-                scoring = (
-                    given.get(path) or hypnogram_for(path, hypnograms_near(path.parent)) or path
+                scoring = given.get(path) or pairing.hypnogram_of(path) or path
+                y = _stages(scoring, start, len(x), settings, label_map, account)
+                kept = round_sleep(
+                    np.isin(y, label_map.asleep), options.trim_wake, scoring, account
                 )
-                y = _stages(scoring, start, len(x), settings, label_map)
-                asleep = [place for place, name in enumerate(label_map.classes) if name != "W"]
-                kept = round_sleep(np.isin(y, asleep), options.trim_wake, scoring)
             labels = None if y is None else y[kept]
             writer.append_recording(x[kept], labels, group=groups[path], source=str(path))
-            writer.preprocessing = settings
+            if len(x[kept]) < len(x):
+                (whole := Moments(x.shape[-1])).add(x)
+                writer.was_trimmed_from(whole)
+            writer.preprocessing, writer.units, channels = (
+                settings,
+                known_units,
+                channels or [*chosen],
+            )
 
         import_each(writer, recordings, add, watcher)
+        if options.labelled and not given:
+            cure = "Pair them with --hypnogram."
+            account.warn("hypnograms that fit no signal file", *pairing.unused(), cure=cure)
+
+
+class _Pairing:
+    """Finds a signal file's hypnogram: in its own folder, or in one that has only hypnograms."""
+
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self._named = sorted({each.resolve() for each in paths if is_hypnogram(each)})
+        self._owners: dict[Path, Path] = {}
+        self._files_in = cache(_edf_files_in)
+        self._apart = [
+            each for each in self._named if all(map(is_hypnogram, self._files_in(each.parent)))
+        ]
+
+    def hypnogram_of(self, path: Path) -> Path | None:
+        beside = sorted({e.resolve() for e in self._files_in(path.parent) if is_hypnogram(e)})
+        found = hypnogram_for(path, beside) or hypnogram_for(path, self._apart)
+        if found and (owner := self._owners.setdefault(found, path)).resolve() != path.resolve():
+            raise UserError(f"{found} matches both {owner} and {path}. Choose with --hypnogram.")
+        return found
+
+    def unused(self) -> list[Path]:
+        return [each for each in self._named if each not in self._owners]
+
+
+def _edf_files_in(folder: Path) -> list[Path]:
+    with explained("read", folder):
+        return [each for each in folder.iterdir() if each.suffix.lower() == ".edf"]
 
 
 def _check(recordings: Sequence[Path], options: EdfOptions) -> None:
@@ -116,82 +148,25 @@ def _opened(path: Path) -> Iterator[Any]:
         raise UserError(f"{path} is not a whole EDF file ({cause:.200}).") from error
 
 
-def _first_eeg(path: Path, edf: Any) -> list[str]:
-    if not edf.labels:
-        raise UserError(f"{path} has annotations but no signal. Give it as --hypnogram.")
-    eeg = [label for label in edf.labels if "eeg" in label.lower()]
-    if not eeg and len(edf.labels) > 1:
-        raise UserError(
-            f"{path} has no channel named EEG. Give --channel. {suggest('', edf.labels)}"
-        )
-    return [(eeg or edf.labels)[0]]
-
-
-def _windows(path: Path, edf: Any, settings: EdfSettings) -> HostArray:
-    """[window][sample][channel], with voltages in microvolts. A last partial window is left out."""
-    import soxr
-
-    if edf.reserved.startswith("EDF+D") and not edf.is_continuous:
-        raise UserError(f"{path} has gaps (EDF+D). Convert it to continuous files first.")
-    size, count = (
-        round(settings.rate * settings.window_seconds),
-        int(edf.duration / settings.window_seconds + 1e-9),
-    )
-    if count < 1:
-        raise UserError(f"{path} lasts {edf.duration:g} s, which is less than one window.")
-    signals = [_channel(path, edf, name) for name in settings.channels]
-    if count * size * len(signals) > MOST_VALUES:
-        raise UserError(
-            f"{path} claims to last {edf.duration:g} s, which at {settings.rate:g} Hz is over the "
-            f"limit of {MOST_VALUES:,} values. Lower --rate, or choose fewer channels."
-        )
-    for signal in signals:
-        _check_signal(path, signal, settings.rate)
-    x = np.zeros((count * size, len(signals)), np.float32)
-    for index, signal in enumerate(signals):
-        values = signal.data * MICROVOLTS.get(signal.physical_dimension.strip().lower(), 1)
-        if signal.sampling_frequency != settings.rate:
-            values = soxr.resample(values, signal.sampling_frequency, settings.rate)
-        x[: len(values), index] = values[: len(x)]
-    return x.reshape(count, size, -1)
-
-
-def _check_signal(path: Path, signal: Any, rate: float) -> None:
-    if signal.sampling_frequency * MOST_UPSAMPLING < rate:
-        raise UserError(
-            f"{path} claims {signal.sampling_frequency:g} Hz for {signal.label!r}. Raising that to "
-            f"{rate:g} Hz is over the limit of {MOST_UPSAMPLING:,} times."
-        )
-    # Where a range is no number, edfio would give the raw counts without a word.
-    if not all(abs(end) < 1e30 for end in (*signal.physical_range, *signal.digital_range)):
-        raise UserError(f"{path} has no finite range for {signal.label!r}. Is it damaged?")
-
-
-def _channel(path: Path, edf: Any, name: str) -> Any:
-    """ "Fpz-Cz" and "eeg fpz-cz" both find "EEG Fpz-Cz"."""
-    wanted = name.strip().lower().removeprefix("eeg ")
-    for signal in edf.signals:
-        if signal.label.strip().lower().removeprefix("eeg ") == wanted:
-            return signal
-    raise UserError(f"{path} has no channel {name!r}. {suggest(name, edf.labels)}")
-
-
 def _stages(
     path: Path,
     signal_start: datetime.time,
-    windows: int,
+    count: int,
     settings: EdfSettings,
     label_map: LabelMap,
+    account: Account,
 ) -> HostArray:
     if path.suffix.lower() in TABLES:
-        annotations, start = read_stage_table(path, label_map), signal_start
+        annotations, start = read_stage_table(path, label_map, account), signal_start
     else:
         with _opened(path) as edf:
             annotations, start = edf.annotations, edf.starttime
     # By the time of day alone, since anonymised files often have false dates.
     lead = (_seconds(signal_start) - _seconds(start) + DAY / 2) % DAY - DAY / 2
-    centres = lead + (np.arange(windows) + 0.5) * settings.window_seconds
-    return label_map.labels(path, annotations, centres, settings.window_seconds)
+    if lead:
+        account.changed("hypnograms moved to their signal's start time", f"{path} by {-lead:+g} s")
+    centres = lead + (np.arange(count) + 0.5) * settings.window_seconds
+    return label_map.labels(path, annotations, centres, settings.window_seconds, account)
 
 
 def _seconds(time: datetime.time) -> float:

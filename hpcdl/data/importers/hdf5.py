@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,11 @@ import h5py
 import numpy as np
 
 from hpcdl.backends.base import HostArray
+from hpcdl.data.account import Account
 from hpcdl.data.importers.streams import MOST_SAMPLE_BYTES, ArrayStream
 from hpcdl.errors import UserError, import_extra
 from hpcdl.files import explained
+from hpcdl.text import storable
 
 OTHER_FORMATS = {
     b"CDF": "classic netCDF. Convert it with `nccopy -k nc4`",
@@ -28,8 +31,10 @@ MATLAB_NUMBERS = re.compile(r"double|single|logical|u?int\d+")
 class _Rows:
     """An HDF5 array as its writer meant it, read as it is sliced."""
 
-    def __init__(self, name: str, array: h5py.Dataset, field: str, transpose: bool) -> None:
-        self._name, self._array, self._field = name, array, field
+    def __init__(
+        self, name: str, array: h5py.Dataset, field: str, transpose: bool, account: Account
+    ) -> None:
+        self._name, self._array, self._field, self._account = name, array, field, account
         # MATLAB is column-major, so its arrays are stored with their axes reversed.
         self._transpose = transpose != ("MATLAB_class" in array.attrs)
         try:
@@ -70,6 +75,17 @@ class _Rows:
                 f"{self._name} has the shape {array.shape}, but {claimed - stored:,} of its "
                 f"{claimed:,} bytes were never written."
             )
+        if array.chunks:
+            sides = zip(array.shape, array.chunks, strict=True)
+            chunks = math.prod(-(-size // side) for size, side in sides)
+            self._account.warn(
+                "chunks that were never written, and so hold a fill value",
+                self._name,
+                count=chunks - array.id.get_num_chunks(),
+                cure="Did the program that wrote them finish?",
+            )
+        if "scale_factor" in array.attrs or "add_offset" in array.attrs:
+            self._account.changed("arrays unpacked by their scale and offset", self._name)
 
     def __getitem__(self, rows: slice) -> HostArray:
         source = self._array.fields(self._field) if self._field else self._array
@@ -82,7 +98,7 @@ class _Rows:
             raise UserError(f"{self._name} cannot be read: {self._cause(error)}") from error
         if self._is_text:
             return np.asarray(values.astype("S"))
-        with _parsing(self._name, "has a scale, offset or fill value that does not fit it"):
+        with _parsing(self._name, "has a scale, offset, range or fill value that does not fit it"):
             return np.asarray(self._unpacked(values))
 
     def _unpacked(self, values: HostArray) -> HostArray:
@@ -94,10 +110,33 @@ class _Rows:
         missing = np.isin(values, [mark for each in marks for mark in np.ravel(each)])
         if attributes.get("_Unsigned") in ("true", b"true"):
             values = values.view(values.dtype.str.replace("i", "u"))
+        elif not self._field and (fill := self._array.fillvalue):
+            self._account.warn(
+                "values that are their array's own fill value, and are kept as numbers",
+                f"{fill} in {self._name}",
+                count=int(((values == fill) & ~missing).sum()),
+                cure="If they are missing, fill them in.",
+            )
+        stored = values
         if "scale_factor" in attributes or "add_offset" in attributes:
             scale = np.float64(attributes.get("scale_factor", 1))
             values = values * scale + attributes.get("add_offset", 0)
+        missing |= self._invalid(stored, values)
         return np.where(missing, np.nan, values) if missing.any() else values
+
+    def _invalid(self, stored: HostArray, unpacked: HostArray) -> HostArray:
+        """A limit is of the stored values, unless it is a float and they are not."""
+        attributes, invalid = self._array.attrs, np.zeros(stored.shape, bool)
+        ends = [attributes.get("valid_min"), attributes.get("valid_max")]
+        for end, is_beyond in zip(
+            attributes.get("valid_range", ends), (np.less, np.greater), strict=True
+        ):
+            if end is not None and (end := np.ravel(end)).dtype.kind in "iuf":
+                is_unpacked = end.dtype.kind == "f" and stored.dtype.kind != "f"
+                if end.dtype == self.dtype or stored.dtype.kind == "f":
+                    end = end.astype(stored.dtype)  # also for _Unsigned
+                invalid |= is_beyond(unpacked if is_unpacked else stored, end)
+        return invalid
 
     def _cause(self, error: OSError) -> str:
         filters = self._array.id.get_create_plist()
@@ -114,7 +153,7 @@ class Hdf5File:
     """A table's columns are named PATH:COLUMN."""
 
     def __init__(self, path: Path, file: h5py.File) -> None:
-        self._path = path
+        self._path, self._file = path, file
         self._arrays: dict[str, tuple[h5py.Dataset, str]] = {}
         file.visititems(self._note)
 
@@ -130,14 +169,25 @@ class Hdf5File:
     def names(self) -> list[str]:
         return list(self._arrays)
 
-    def stream(self, key: str, transpose: bool) -> ArrayStream:
-        name = f"{self._path}[{key}]"
+    def has(self, key: str) -> bool:
+        """Also by a link, though `names` has each array only once."""
+        for path in () if key in self._arrays else filter(None, [key, key.rpartition(":")[0]]):
+            with _parsing(f"{self._path}[{path}]", "is a link that leads nowhere"):
+                if self._file.get(path, getlink=True):
+                    self._note(path, self._file[path])
+        return key in self._arrays
+
+    def stream(self, key: str, transpose: bool, account: Account | None = None) -> ArrayStream:
+        name, (array, field) = f"{self._path}[{key}]", self._arrays[key]
         with _parsing(name, "is damaged"):
-            return ArrayStream.from_array(name, _Rows(name, *self._arrays[key], transpose))
+            rows = _Rows(name, array, field, transpose, account or Account())
+            unit = _text(array, "units") or _text(array, "unit")
+            return replace(ArrayStream.from_array(name, rows), unit=storable(unit.strip()))
 
 
 def _text(array: h5py.Dataset, attribute: str) -> str:
     value = array.attrs.get(attribute, "")
+    value = value.item() if isinstance(value, np.ndarray) and value.size == 1 else value
     return value.decode("latin-1") if isinstance(value, bytes) else str(value)
 
 

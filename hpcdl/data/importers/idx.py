@@ -40,6 +40,7 @@ def import_idx(
         x.check_paired(y)
         with ShardWriter(out, task=task) as writer:
             done = 0
+            writer.account.count("samples", x.shape[0])
             for piece in x.pieces(y):
                 writer.append(piece, y.take(len(piece)), source=str(images))
                 done += len(piece)

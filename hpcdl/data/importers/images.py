@@ -1,23 +1,21 @@
 """Images: one folder per class, or CIFAR-10's binary files."""
 
-import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from hpcdl.backends.base import HostArray
+from hpcdl.data.account import Account
 from hpcdl.data.importers.common import Watcher, import_each
-from hpcdl.data.importers.table import tidy
+from hpcdl.data.importers.pixels import pixels, read_image
 from hpcdl.data.preprocessing import ImageSettings
 from hpcdl.data.writer import ShardWriter
 from hpcdl.errors import UserError, import_extra
 from hpcdl.files import explained
+from hpcdl.text import tidy
 
-FORMATS = ("PNG", "JPEG", "BMP", "TIFF", "WEBP", "GIF")
 CLUTTER = {"thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "icon\r", "@eadir"}
-MOST_PIXELS = 1 << 27
 CIFAR_CLASSES = (
     "airplane",
     "automobile",
@@ -40,20 +38,24 @@ def import_images(
     grey: bool = False,
     labelled: bool = True,
     watcher: Watcher = Watcher(),
+    deep: bool = False,
 ) -> None:
     """`size` is height and width. Without it, all images must have the size of the first."""
     import_extra("PIL", "images")
-    files = [each for path in paths for each in _listing(path, labelled)]
+    account = Account()
+    files = [each for path in paths for each in _listing(path, labelled, account)]
     with ShardWriter(out, task="classify") as writer:
+        writer.account = account
 
         def add(item: tuple[Path, str]) -> None:
             path, label = item
             if path.suffix.lower() == ".bin":
                 images, labels = _read_cifar(path)
             else:
-                images, labels = [_read_image(path)], [label]
-            x = np.stack([_pixels(image, size, grey) for image in images])
-            settings = ImageSettings(x.shape[1], x.shape[2], grey)
+                images, labels = [read_image(path, deep, account)], [label]
+            x = np.stack([pixels(image, size, grey, path, account) for image in images])
+            x = x.astype(np.float32) if deep else x
+            settings = ImageSettings(x.shape[1], x.shape[2], grey, deep)
             if isinstance(first := writer.preprocessing, ImageSettings) and first != settings:
                 raise UserError(
                     f"{path} is {settings.width} x {settings.height} pixels, but the images before "
@@ -65,7 +67,7 @@ def import_images(
         import_each(writer, files, add, watcher)
 
 
-def _listing(path: Path, labelled: bool) -> list[tuple[Path, str]]:
+def _listing(path: Path, labelled: bool, account: Account) -> list[tuple[Path, str]]:
     """Each file with its class."""
     with explained("read", path):
         if not path.is_dir() and (path.suffix.lower() == ".bin" or not labelled):
@@ -76,67 +78,37 @@ def _listing(path: Path, labelled: bool) -> list[tuple[Path, str]]:
                 f"{path}/test_batch.bin."
             )
         if labelled:
-            folders = [each for each in _visible(path) if each.is_dir()]
-            files = [(file, tidy(each.name)) for each in folders for file in _files_below(each)]
+            files = list(_by_class(path, account))
         else:
-            files = [(file, "") for file in _files_below(path)]
+            files = [(file, "") for file in _files_below(path, account)]
     if not files:
         raise UserError(f"{path} has no images{' in subfolders, one per class' * labelled}.")
     return files
 
 
-def _visible(folder: Path) -> list[Path]:
-    entries = sorted(folder.iterdir())
-    return [each for each in entries if each.name[0] != "." and each.name.lower() not in CLUTTER]
+def _by_class(folder: Path, account: Account) -> Iterator[tuple[Path, str]]:
+    for each in _visible(folder, account):
+        if not each.is_dir():
+            account.left_out("files that are in no class's folder", each)
+        elif not (files := _files_below(each, account)):
+            account.left_out("folders with no files", each)
+        else:
+            if (name := tidy(each.name)) != each.name:
+                account.changed("classes respelt", f"{each.name!r} as {name!r}")
+            yield from ((file, name) for file in files)
 
 
-def _files_below(folder: Path) -> list[Path]:
-    return [
-        f for each in _visible(folder) for f in (_files_below(each) if each.is_dir() else [each])
-    ]
+def _visible(folder: Path, account: Account) -> Iterator[Path]:
+    for each in sorted(folder.iterdir()):
+        if each.name[0] == "." or each.name.lower() in CLUTTER:
+            account.left_out("hidden files and folders", each)
+        else:
+            yield each
 
 
-def _read_image(path: Path) -> Any:
-    from PIL import Image, ImageOps, UnidentifiedImageError
-
-    with explained("read", path):
-        file = path.open("rb")
-    try:
-        # Pillow warns of large images and of odd metadata, neither of which is a fault.
-        with (
-            file,
-            warnings.catch_warnings(action="ignore"),
-            Image.open(file, formats=FORMATS) as image,
-        ):
-            if image.width * image.height > MOST_PIXELS:
-                raise Image.DecompressionBombError
-            return _in_8_bits(path, ImageOps.exif_transpose(image))  # also decodes it
-    except Image.DecompressionBombError as error:
-        raise UserError(
-            f"{path} claims a size over the limit of {MOST_PIXELS:,} pixels."
-        ) from error
-    except UnidentifiedImageError as error:
-        raise UserError(f"{path} is not an image in any of {', '.join(FORMATS)}.") from error
-    except (OSError, ValueError, SyntaxError) as error:
-        raise UserError(f"{path} cannot be decoded: {error}.") from error
-
-
-def _in_8_bits(path: Path, image: Any) -> Any:
-    """Pillow would clip deeper greys instead of scaling them."""
-    from PIL import Image
-
-    if image.mode[0] not in "IF":
-        return image
-    values = np.asarray(image)
-    if image.mode.startswith("I;16"):
-        values = values // 257
-    elif not (fits := np.isin(values, range(256))).all():
-        row, column = np.argwhere(~fits)[0]
-        raise UserError(
-            f"{path} has the pixel {values[row, column]:g} in row {row}, column {column}, and "
-            "does not say what is white. Save it with 8 or 16 bits, or as npz."
-        )
-    return Image.fromarray(values.astype(np.uint8))
+def _files_below(folder: Path, account: Account) -> list[Path]:
+    found = (_files_below(e, account) if e.is_dir() else [e] for e in _visible(folder, account))
+    return [file for files in found for file in files]
 
 
 def _read_cifar(path: Path) -> tuple[list[Any], list[str]]:
@@ -153,16 +125,3 @@ def _read_cifar(path: Path) -> tuple[list[Any], list[str]]:
         )
     images = [Image.fromarray(planes.transpose(1, 2, 0)) for planes in records["planes"]]
     return images, [CIFAR_CLASSES[label] for label in records["label"]]
-
-
-def _pixels(image: Any, size: tuple[int, int] | None, grey: bool) -> HostArray:
-    """Transparency is laid over white. Resizing keeps the proportions, and crops the centre."""
-    from PIL import Image, ImageOps
-
-    if image.has_transparency_data:
-        white = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(white, image.convert("RGBA"))
-    image = image.convert("L" if grey else "RGB")
-    if size and image.size != size[::-1]:
-        image = ImageOps.fit(image, size[::-1], Image.Resampling.BICUBIC)
-    return np.asarray(image)

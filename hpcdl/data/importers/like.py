@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from hpcdl.data.alignment import channel_key, input_names
 from hpcdl.data.importers.arrays import ArrayOptions, import_arrays
 from hpcdl.data.importers.audio import Utterance, import_audio, read_manifest
 from hpcdl.data.importers.csv import import_csv
@@ -12,7 +13,7 @@ from hpcdl.data.importers.images import import_images
 from hpcdl.data.importers.npz import open_npz
 from hpcdl.data.importers.table import TABLES
 from hpcdl.data.manifest import Schema
-from hpcdl.data.preprocessing import ArraySettings, AudioSettings, EdfSettings
+from hpcdl.data.preprocessing import ArraySettings, AudioSettings, EdfSettings, ImageSettings
 from hpcdl.errors import UserError
 
 HDF5 = {".h5", ".hdf5", ".mat", ".nc"}
@@ -36,6 +37,11 @@ def import_like(schema: Schema, path: Path, out: Path, channels: Sequence[str] =
             raise UserError(
                 f"the model does not know which channel of {path} to use. Give --channel."
             )
+        own = input_names(schema)
+        if len(own) == len(channels) and {*map(channel_key, own)} != {*map(channel_key, channels)}:
+            channels = [
+                c if "=" in c else f"{c}={name}" for c, name in zip(channels, own, strict=True)
+            ]
         import_edf(
             [path],
             out,
@@ -44,7 +50,8 @@ def import_like(schema: Schema, path: Path, out: Path, channels: Sequence[str] =
     elif suffix in TABLES and schema.kind == "samples":
         import_csv(path, out, labels=(), features=schema.features)
     elif schema.kind == "samples" and len(shape) > 1 and shape[2:] in ((), (3,)):
-        import_images([path], out, (shape[0], shape[1]), grey=len(shape) == 2, labelled=False)
+        deep = isinstance(settings, ImageSettings) and settings.deep
+        import_images([path], out, (shape[0], shape[1]), len(shape) == 2, labelled=False, deep=deep)
     else:
         raise UserError(
             f"the model takes {schema.kind} of shape {list(shape)}, and cannot make them from "

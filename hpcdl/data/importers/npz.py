@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 from numpy.lib import format as npy
 
+from hpcdl.data.account import Account
 from hpcdl.data.importers.streams import DEFLATE_RATIO, ArrayStream
 from hpcdl.errors import UserError
 from hpcdl.files import explained
@@ -29,7 +30,10 @@ class NpzFile:
         members = self._archive.namelist()
         return [name.removesuffix(".npy") for name in members if name.endswith(".npy")]
 
-    def stream(self, key: str, transpose: bool) -> ArrayStream:
+    def has(self, key: str) -> bool:
+        return key in self.names()
+
+    def stream(self, key: str, transpose: bool, account: Account | None = None) -> ArrayStream:
         name, member = f"{self._archive.filename}[{key}]", self._archive.getinfo(f"{key}.npy")
         stream = self._held.enter_context(self._archive.open(member))
         try:

@@ -10,6 +10,7 @@ from hpcdl.data.preprocessing import AudioSettings
 from hpcdl.errors import UserError
 
 POWER_FLOOR = 1e-6  # keeps digital silence from dwarfing everything else
+QUIETEST = 2e-5  # the deviation of a signal whose power is still near that floor
 
 
 def _sizes(settings: AudioSettings) -> tuple[int, int, int]:

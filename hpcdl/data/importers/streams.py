@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import IO, Any
 
@@ -25,6 +25,7 @@ class ArrayStream:
     shape: Shape
     dtype: np.dtype[np.generic]
     take: Callable[[int], HostArray]  # the next so many rows
+    unit: str = ""
 
     @classmethod
     def from_bytes(
@@ -66,6 +67,20 @@ class ArrayStream:
 
         return cls(name, array.shape, array.dtype, take)
 
+    @classmethod
+    def side_by_side(cls, parts: Sequence["ArrayStream"]) -> "ArrayStream":
+        """Arrays with as many rows each, as the columns of one."""
+
+        def take(rows: int) -> HostArray:
+            return np.hstack([each.take(rows).reshape(rows, -1) for each in parts], dtype=float)
+
+        for each in parts:
+            parts[0].check_paired(each)
+            if each.dtype.kind not in "biuf":
+                raise UserError(f"{each.name} holds text, but several labels must be numbers.")
+        shape = parts[0].shape[0], sum(each.width for each in parts)
+        return cls(" and ".join(each.name for each in parts), shape, np.dtype(float), take)
+
     def __post_init__(self) -> None:
         if not self.shape or min(self.shape) <= 0 or not self.dtype.itemsize:
             raise UserError(f"{self.name} holds no samples: its shape is {self.shape}.")
@@ -80,8 +95,12 @@ class ArrayStream:
             )
 
     @property
+    def width(self) -> int:
+        return math.prod(self.shape[1:])
+
+    @property
     def row_bytes(self) -> int:
-        return math.prod(self.shape[1:]) * self.dtype.itemsize
+        return self.width * self.dtype.itemsize
 
     def whole(self) -> HostArray:
         if self.shape[0] * self.row_bytes > MOST_SAMPLE_BYTES:

@@ -1,17 +1,18 @@
 """Reads delimited text as people and spreadsheets save it."""
 
 import csv
-import unicodedata
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import Counter, deque
+from collections.abc import Container, Iterable, Iterator, MutableSequence, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
+from hpcdl.data.account import Account
 from hpcdl.errors import UserError, suggest
 from hpcdl.files import open_text
+from hpcdl.text import column_key, tidy
 
 TABLES = {".csv", ".tsv", ".txt"}
 DELIMITERS = ",;\t|"
@@ -19,41 +20,32 @@ HEADER_WITHIN = 50  # rows; a title and notes may come first
 LONGEST_LINE = 1 << 22  # characters
 
 
-def tidy(cell: str) -> str:
-    """Runs of any kind of space become one, and an accent has one spelling."""
-    if not cell.isascii():
-        cell = unicodedata.normalize("NFC", cell.replace("\ufeff", "").replace("\u200b", ""))
-    return " ".join(cell.split())
-
-
-def column_key(name: str) -> str:
-    return " ".join(tidy(name).casefold().replace("_", " ").replace("-", " ").split())
-
-
 class Table:
     """A file's header and rows. The header is the first wide row that has the `required` names."""
 
     def __init__(self, path: Path, required: Sequence[str]) -> None:
-        self.path = path
+        self.path, self.names, self._has_quoting = path, list[str](), True
         with open_text(path) as file:
             starts = {each: self._start(file, each) for each in DELIMITERS}
         if not any(starts.values()):
             self.delimiter = DELIMITERS[0]
-            next(self._records(), None)  # says why, if there is a row that cannot be read
+            next(self._records(Account()), None)  # says why, if there is a row that cannot be read
             raise UserError(f"{path} is empty.")
         headers = {each: _header(rows, required) for each, rows in starts.items()}
         self.delimiter = max(DELIMITERS, key=lambda each: headers[each][0])
         _, self.header_line, cells = headers[self.delimiter]
         self.names = [tidy(cell) for cell in cells]
+        self._places: dict[str, list[int]] = {}
+        for index, name in enumerate(self.names):
+            self._places.setdefault(column_key(name), []).append(index)
+        self._has_quoting = self.delimiter != "\t" or not self._has_quotes_as_text()
         for name in required:
             self.column(name)
 
     def column(self, name: str) -> int:
         """A column's place, whatever its letter case and spacing."""
-        exact = [index for index, each in enumerate(self.names) if each == name]
-        found = exact or [
-            i for i, each in enumerate(self.names) if column_key(each) == column_key(name)
-        ]
+        near = self._places.get(column_key(name), [])
+        found = [index for index in near if self.names[index] == name] or near
         if not found:
             raise UserError(
                 f"{self.path}, line {self.header_line}: the header has no column {name!r}. "
@@ -67,13 +59,22 @@ class Table:
         return found[0]
 
     def has(self, name: str) -> bool:
-        return column_key(name) in map(column_key, self.names)
+        return column_key(name) in self._places
 
-    def rows(self) -> Iterator[tuple[int, list[str]]]:
+    def leave_out_all_but(self, used: Container[int | None], account: Account) -> None:
+        unused = [index for index in range(len(self.names)) if index not in used]
+        account.left_out("columns", *filter(None, (self.names[index] for index in unused)))
+        if 0 in unused and not self.names[0]:
+            account.left_out("unnamed first columns, taken for a row index", self.path)
+
+    def rows(self, account: Account | None = None) -> Iterator[tuple[int, list[str]]]:
         """Each row below the header that is not empty, with its line number."""
         width, header = len(self.names), list(map(column_key, self.names))
-        for line, cells in self._records():
+        account, above = account or Account(), None
+        for line, cells in self._records(account):
             if line <= self.header_line:
+                account.left_out("rows above the header", *filter(None, [above]))
+                above = self._at(line)
                 continue
             if any(map(tidy, cells[width:])) or any(self.names[len(cells) :]):
                 raise UserError(
@@ -81,7 +82,8 @@ class Table:
                     f"has {width}. Mend or remove the row."
                 )
             if column_key(cells[0]) == header[0] and list(map(column_key, cells)) == header:
-                continue  # files that were joined repeat their header
+                account.left_out("rows that repeat the header", self._at(line))  # as if joined
+                continue
             yield line, cells[:width] + [""] * (width - len(cells))
 
     def _start(self, file: TextIO, delimiter: str) -> list[tuple[int, list[str]]]:
@@ -94,17 +96,58 @@ class Table:
                 rows.append((reader.line_num, cells))
         return rows
 
-    def _records(self) -> Iterator[tuple[int, list[str]]]:
-        read = partial(csv.reader, delimiter=self.delimiter, skipinitialspace=True)
+    def _at(self, line: int) -> str:
+        return f"{self.path}:{line}"
+
+    def _has_quotes_as_text(self) -> bool:
+        """Corpora of speech join their cells with tabs, and leave quotations as they are."""
+        found = False
+        with open_text(self.path) as file:
+            lines = islice(self._lines(file, deque(maxlen=0)), self.header_line - 1, None)
+            if '"' in next(lines):
+                return False
+            for text in filter(str.strip, lines):
+                if text.count("\t") != len(self.names) - 1:
+                    return False
+                found = found or not self._is_well_quoted([text])
+        return found
+
+    def _is_well_quoted(self, lines: list[str]) -> bool:
+        try:
+            if '"' in lines[0]:
+                next(self._reader(lines, strict=True))
+        except csv.Error:
+            return False
+        return True
+
+    def _reader(self, lines: Iterable[str], strict: bool = False) -> Iterator[list[str]]:
+        quoting: Any = csv.QUOTE_MINIMAL if self._has_quoting else csv.QUOTE_NONE
+        return csv.reader(
+            lines, delimiter=self.delimiter, skipinitialspace=True, quoting=quoting, strict=strict
+        )
+
+    def _check_quotes(self, line: int, taken: list[str], account: Account) -> None:
+        """A stray quote would swallow the rows below it."""
+        if len(taken) > 1:
+            next(self._reader(taken, strict=True))
+            if all(each.count(self.delimiter) >= len(self.names) - 1 > 0 for each in taken):
+                raise csv.Error(f"a cell runs on over {len(taken)} lines that each look like a row")
+        elif not self._is_well_quoted(taken):
+            account.changed("rows that lose quotes which enclose no whole cell", self._at(line))
+
+    def _records(self, account: Account) -> Iterator[tuple[int, list[str]]]:
         line = 1
         taken: list[str] = []
         with open_text(self.path) as file:
+            if not file.encoding.startswith("utf-8"):
+                account.changed(f"files decoded as {file.encoding}", self.path)
             try:
-                for cells in read(self._lines(file, taken)):
-                    if len(taken) > 1:  # a stray quote would swallow the rows below it
-                        next(read(taken, strict=True))
+                for cells in self._reader(self._lines(file, taken)):
+                    self._check_quotes(line, taken, account)
                     if _is_filled(cells):
                         yield line, cells
+                    else:
+                        account.left_out("empty rows", self._at(line))
                     line += len(taken)
                     taken.clear()
             except csv.Error as error:
@@ -112,7 +155,7 @@ class Table:
                     f"{self.path}, line {line}: {error}. Is a quote left open?"
                 ) from error
 
-    def _lines(self, file: TextIO, taken: list[str]) -> Iterator[str]:
+    def _lines(self, file: TextIO, taken: MutableSequence[str]) -> Iterator[str]:
         """Each line is also added to `taken`."""
         for number, text in enumerate(iter(partial(file.readline, LONGEST_LINE + 1), ""), 1):
             if len(text) > LONGEST_LINE:

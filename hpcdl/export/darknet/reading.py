@@ -9,6 +9,7 @@ from msgspec.structs import replace as changed
 from hpcdl.checkpoint.model import ModelSpec, save_model
 from hpcdl.checkpoint.run_dir import model_path
 from hpcdl.config import Config, SettingError, to_toml
+from hpcdl.data.dataset import Dataset
 from hpcdl.data.manifest import Schema, read_manifest
 from hpcdl.data.preprocessing import ImageSettings
 from hpcdl.data.scaling import Scaling
@@ -70,7 +71,10 @@ def read_model_spec(
     if outputs > MOST_OUTPUTS:
         raise sections[-1].refusal(f"has {outputs:,} outputs, over the limit of {MOST_OUTPUTS:,}.")
     has_softmax = any(section.name == "softmax" for section in sections)
-    schema = _labelled(schema, outputs, names, has_softmax)
+    data, schema = schema, _labelled(schema, outputs, names, has_softmax)
+    if like and names and data.task == "classify":
+        with Dataset(like) as dataset:
+            dataset.conformed(schema)  # refuses its classes, if the names lack some
     if (count := len(schema.classes or schema.targets)) != outputs:
         raise UserError(f"{names or like} names {count:,} outputs, but {cfg} has {outputs:,}.")
     spec = ModelSpec(
@@ -102,7 +106,11 @@ def _schema_of(dataset: Path, net: Section, ours: Schema) -> Schema:
 
 def _labelled(schema: Schema, outputs: int, names: Path | None, has_softmax: bool) -> Schema:
     if names:
-        return changed(schema, task="classify", classes=_class_names(names), targets=())
+        classes = _class_names(names)
+        kind = schema.label_type if {*classes} == {*schema.classes} else "str"
+        return changed(
+            schema, task="classify", classes=classes, targets=(), target_units=(), label_type=kind
+        )
     if schema.task:
         return schema
     numbers = tuple(map(str, range(outputs)))

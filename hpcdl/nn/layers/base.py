@@ -83,6 +83,7 @@ class Layer(ABC):
     Options: ClassVar[type[Settings]] = Settings
     needs_numpy: ClassVar[bool] = False  # it computes on the arrays itself, and so not on a GPU
     takes_bfloat16: ClassVar[bool] = False  # its arrays may then be of `activation_dtype`
+    exact_gradients: ClassVar[bool] = True  # or else, as in a gradient reversal, none is checked
     ops: Backend
     activation_dtype: DTypeLike | None = None  # or else the back end's floating type
 

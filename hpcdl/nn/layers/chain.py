@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import msgspec
 
@@ -14,12 +14,17 @@ from hpcdl.nn.layers.registry import build_layer
 
 
 class Chain(Layer):
-    """A whole network is one. So is a block of your own, with its layers as config tables."""
+    """A block of your own, with its layers as config tables.
+
+    It works on copies of `y` and `dy`, so its caller may change the one and go on using the other.
+    """
+
+    copies: ClassVar[bool] = True
 
     def __init__(self, options: Any, slot: Slot, tables: Sequence[Mapping[str, Any]]) -> None:
         super().__init__(options, slot)
         self.layers: list[Layer] = []
-        self._stages = self.layers
+        self._stages, self._has_output = self.layers, False
         for index, table in enumerate(tables):
             place = slot._replace(key=f"{slot.key}.{index}", input_shape=self.output_shape)
             self.layers.append(layer := build_layer(table, place))
@@ -52,6 +57,10 @@ class Chain(Layer):
             shapes.append((capacity.rows, *stage.output_shape))
         self._values = [self.ops.zeros(shape, self.activation_dtype) for shape in shapes[:-1]]
         self._deltas = self._new_deltas(shapes[:-1]) if capacity.trainable else []
+        self._ends = [
+            self.ops.zeros(shape, self.activation_dtype)
+            for shape in shapes[-1:] * 2 * (self.copies and capacity.trainable)
+        ]
 
     def _plan_stages(self) -> list[Layer]:
         """The layers as they are run. A subclass may call them itself, so its own stay apart."""
@@ -89,14 +98,24 @@ class Chain(Layer):
 
     def forward(self, x: Array, y: Array, batch: Pass) -> None:
         passes = self._passes(batch)
-        values = _in_use(x, self._values, y, passes)
+        own_y = self._ends[0][: passes[-1].rows] if self._ends else y
+        values, self._has_output = _in_use(x, self._values, own_y, passes), bool(self._ends)
         for index, layer in enumerate(self._stages):
             layer.forward(values[index], values[index + 1], passes[index])
             if padding := passes[index + 1].padding:
                 self.ops.clear_padding(values[index + 1], padding)
+        if self._ends:
+            self.ops.copy(y, own_y.reshape(*y.shape))
 
     def backward(self, x: Array, y: Array, dy: Array, dx: Array | None, batch: Pass) -> None:
         passes = self._passes(batch)
+        if self._ends:
+            own_y, own_dy = (each[: passes[-1].rows] for each in self._ends)
+            self.ops.copy(own_dy, dy.reshape(*own_dy.shape))
+            y, dy = (
+                own_y if self._has_output else y,
+                own_dy,
+            )  # a subclass may call its layers itself
         values, deltas = _in_use(x, self._values, y, passes), _in_use(dx, self._deltas, dy, passes)
         for index, layer in reversed(list(enumerate(self._stages))):
             dx, dy = deltas[index], deltas[index + 1]
@@ -112,6 +131,12 @@ class Chain(Layer):
         for layer in self._stages:
             passes.append(layer.output_pass(passes[-1]))
         return passes
+
+
+class BareChain(Chain):
+    """A whole network, or a built-in block's branch. Its caller keeps `y`, and gives up `dy`."""
+
+    copies = False
 
 
 class Block(Layer):

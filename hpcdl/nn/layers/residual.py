@@ -10,7 +10,7 @@ import numpy as np
 from hpcdl.backends.base import Activation, Array
 from hpcdl.config import SettingError, Settings
 from hpcdl.nn.layers.base import Capacity, Pass, Slot, Steps
-from hpcdl.nn.layers.chain import Block, Chain, filled_tables
+from hpcdl.nn.layers.chain import BareChain, Block, Chain, filled_tables
 from hpcdl.nn.layers.registry import LAYERS
 from hpcdl.nn.layers.sliding import Sliding
 
@@ -31,7 +31,7 @@ class Residual(Block):
                 f"{slot.key}.body",
                 "is missing. `hpcdl init resnet` shows one. A layer of your own needs --plugin.",
             )
-        self.body = Chain(None, slot._replace(key=f"{slot.key}.body"), options.body)
+        self.body = BareChain(None, slot._replace(key=f"{slot.key}.body"), options.body)
         self.options = msgspec.structs.replace(options, body=filled_tables(self.body, options.body))
         self.output_shape = self.body.output_shape
         sliding = (each for each in self.body.layers if isinstance(each, Sliding | Residual))
@@ -55,7 +55,7 @@ class Residual(Block):
         slot = self.slot._replace(key=f"{self.slot.key}.projection")
         for table in self._projections():
             try:
-                chain = Chain(None, slot, [table | {"batchnorm": has_norm}])
+                chain = BareChain(None, slot, [table | {"batchnorm": has_norm}])
             except SettingError:
                 break
             if self._gives_output(chain):

@@ -1,0 +1,227 @@
+"""Compares data with what a model takes, by name: the one check wherever two schemas meet."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
+
+import msgspec
+from msgspec.structs import replace
+
+from hpcdl.data.manifest import Schema
+from hpcdl.data.preprocessing import AudioSettings, EdfSettings
+from hpcdl.errors import UserError, some
+from hpcdl.text import column_key
+
+T = TypeVar("T")
+Places = list[int] | None  # where each of the model's names is in the data; None is in its place
+
+AS_TRAINED = "Import it as the training data was."
+
+
+class Mismatch(UserError):
+    def __init__(self, fact: str, cure: str = AS_TRAINED) -> None:
+        super().__init__(f"{fact} {cure}".rstrip())
+        self.fact = fact
+
+
+class Alignment(NamedTuple):
+    inputs: Places = None  # along the last axis
+    targets: Places = None
+    classes: Places = None  # -1 for one that the data lacks
+
+
+def align(name: object, data: Schema, model: Schema, labelled: bool = True) -> Alignment:
+    """Raises a Mismatch for what no change of order can mend."""
+    if data.kind != model.kind:
+        raise Mismatch(f"{name} holds {data.kind}, but the model takes {model.kind}.")
+    _check_preprocessing(name, data, model)
+    inputs = _input_places(name, data, model)
+    shape = data.shape if inputs is None else (*data.shape[:-1], len(inputs))
+    if shape != model.shape:
+        raise Mismatch(
+            f"{name} has inputs of shape {list(data.shape)}, but the model takes "
+            f"{list(model.shape)}."
+        )
+    _check_units(name, _taken(data.units, inputs), model.units, input_names(model), "inputs")
+    if not labelled:
+        return Alignment(inputs)
+    if data.task is None:
+        raise Mismatch(f"{name} has no labels, so it serves only `hpcdl predict`.", "")
+    if data.task != model.task:
+        raise Mismatch(
+            f"{name} is a dataset to {data.task}, but the model's task is to {model.task}.",
+            f"Import it with --task {model.task}.",
+        )
+    targets = target_places(name, data, model)
+    units = _taken(data.target_units, targets)
+    _check_units(name, units, model.target_units, model.targets, "targets")
+    if data.task != "classify" or data.classes == model.classes:
+        return Alignment(inputs, targets)  # a character that the model lacks counts as an error
+    return Alignment(inputs, targets, _class_places(data.classes, model.classes))
+
+
+def ordered_like(data: Schema, model: Schema) -> Schema:
+    """`data`, with whatever the model also has in the model's places."""
+    inputs = _shared_first(input_names(data), input_names(model), _key_of(data))
+    targets = _shared_first(_target_names(data), _target_names(model), column_key)
+    is_same = data.task == "classify" and sorted(data.classes) == sorted(model.classes)
+    settings = data.preprocessing
+    if isinstance(settings, EdfSettings):
+        settings = replace(settings, channels=_taken(settings.channels, inputs))
+    return replace(
+        data,
+        features=_taken(data.features, inputs),
+        preprocessing=settings,
+        units=_taken(data.units, inputs),
+        targets=_taken(data.targets, targets),
+        target_units=_taken(data.target_units, targets),
+        classes=model.classes if is_same else data.classes,
+    )
+
+
+def input_names(schema: Schema) -> tuple[str, ...]:
+    """Along the last axis, if they have any."""
+    settings = schema.preprocessing
+    return settings.channels if isinstance(settings, EdfSettings) else schema.features
+
+
+def channel_key(name: str) -> str:
+    """ "Fpz-Cz" and "eeg fpz-cz" are "EEG Fpz-Cz"."""
+    return name.strip().lower().removeprefix("eeg ")
+
+
+def same_unit(one: str, other: str) -> bool:
+    """One that is not known fits any. Case counts in a prefix: mW is not MW."""
+    spelt = {
+        (each[:1] if each[:1] in "mM" and len(each) <= 3 else "", "".join(each.casefold().split()))
+        for each in (one, other)
+    }
+    return not (one and other) or len(spelt) == 1
+
+
+def target_places(name: object, data: Schema, model: Schema) -> Places:
+    ours, theirs = _target_names(data), _target_names(model)
+    if ours and theirs:
+        return _places(name, "targets", ours, theirs, column_key)
+    if len(data.targets) != len(model.targets):
+        raise Mismatch(
+            f"{name} has the targets {some(data.targets)}, but the model has {some(model.targets)}."
+        )
+    return None
+
+
+def _key_of(schema: Schema) -> Callable[[str], str]:
+    return channel_key if isinstance(schema.preprocessing, EdfSettings) else column_key
+
+
+def _input_places(name: object, data: Schema, model: Schema) -> Places:
+    ours, theirs = input_names(data), input_names(model)
+    if not (ours and theirs):
+        return None
+    if data.features:
+        return _places(name, "columns", ours, theirs, column_key)
+    cure = f"If another stands for one, import it with --channel 'OTHER={theirs[0]}'."
+    return _places(name, "channels", ours, theirs, channel_key, cure)
+
+
+def _target_names(schema: Schema) -> tuple[str, ...]:
+    """None, if they are only the numbers that hpcdl gave them."""
+    is_numbered = all(name in (f"y{at}", str(at)) for at, name in enumerate(schema.targets))
+    return () if is_numbered else schema.targets
+
+
+def _places(
+    name: object,
+    noun: str,
+    ours: Sequence[str],
+    theirs: Sequence[str],
+    key: Callable[[str], str],
+    cure: str = AS_TRAINED,
+) -> Places:
+    if ours == theirs:
+        return None
+    found = _matches(ours, theirs, key)
+    if missing := [each for each, places in zip(theirs, found, strict=True) if not places]:
+        raise Mismatch(
+            f"{name} lacks {noun} that the model takes: {some(missing)}. It has {some(ours)}.", cure
+        )
+    claims: dict[int, str] = {}
+    for wanted, places in zip(theirs, found, strict=True):
+        if places[1:] or places[0] in claims:
+            alike = [ours[at] for at in places] if places[1:] else [claims[places[0]], wanted]
+            raise Mismatch(
+                f"{name} cannot be matched with the model, as these {noun} have one name: "
+                f"{some(alike)}.",
+                "Rename some, or give them in the model's order and spelling.",
+            )
+        claims[places[0]] = wanted
+    return list(claims)
+
+
+def _matches(
+    ours: Sequence[str], theirs: Sequence[str], key: Callable[[str], str]
+) -> list[list[int]]:
+    """For each of `theirs`, where `ours` has that very name, or else any spelling of it."""
+    exact, near = defaultdict(list), defaultdict(list)
+    for place, name in enumerate(ours):
+        exact[name].append(place)
+        near[key(name)].append(place)
+    return [exact[name] or near[key(name)] for name in theirs]
+
+
+def _class_places(ours: Sequence[str], theirs: Sequence[str]) -> list[int]:
+    """Classes are spelt exactly, but that 3.0 is 3 where neither side has both."""
+    found = _matches(ours, theirs, lambda name: name.removesuffix(".0"))
+    known = set(theirs)
+    return [
+        places[0] if places and (ours[places[0]] == name or ours[places[0]] not in known) else -1
+        for name, places in zip(theirs, found, strict=True)
+    ]
+
+
+def _shared_first(ours: Sequence[str], theirs: Sequence[str], key: Callable[[str], str]) -> Places:
+    if len(ours) != len(theirs) or ours == theirs:
+        return None
+    found = enumerate(_matches(ours, theirs, key))
+    moves = {places[0]: wanted for wanted, places in found if len(places) == 1}
+    fixed = {wanted: place for place, wanted in moves.items()}
+    rest = (place for place in range(len(ours)) if place not in moves)
+    return [fixed[wanted] if wanted in fixed else next(rest) for wanted in range(len(ours))]
+
+
+def _taken(values: tuple[T, ...], places: Places) -> tuple[T, ...]:
+    """One value alone stands for all."""
+    return tuple(values[at] for at in places) if places and values[1:] else values
+
+
+def _check_units(
+    name: object, ours: Sequence[str], theirs: Sequence[str], names: Sequence[str], noun: str
+) -> None:
+    for place in range(max(len(ours), len(theirs)) if ours and theirs else 0):
+        own, wanted = ours[place % len(ours)], theirs[place % len(theirs)]
+        if not same_unit(own, wanted):
+            what = names[place] if len(names) == len(theirs) > 1 else f"its {noun}"
+            raise Mismatch(
+                f"{name} has {what} in {own!r}, but the training data had {wanted!r}.",
+                "Convert the values. If the unit is the same, import them with --unit.",
+            )
+
+
+def _check_preprocessing(name: object, data: Schema, model: Schema) -> None:
+    """Features of one shape can still differ in meaning, which would show only as bad scores."""
+    ours, theirs = data.preprocessing, model.preprocessing
+    rates = [getattr(each, "rate", None) for each in (ours, theirs)]
+    if all(rates) and rates[0] != rates[1]:
+        raise Mismatch(
+            f"{name} is sampled at {rates[0]:g} Hz, but the training data at {rates[1]:g}.",
+            f"Resample it, as with --rate {rates[1]:g}.",
+        )
+    if not (isinstance(ours, AudioSettings) and isinstance(theirs, AudioSettings)):
+        return
+    for key, value in msgspec.structs.asdict(theirs).items():
+        if getattr(ours, key) != value:
+            raise Mismatch(
+                f"{name} was imported with {key} {getattr(ours, key)}, but the training data "
+                f"with {value}.",
+                f"Import it again with --{key.replace('_', '-')} {value}.",
+            )
