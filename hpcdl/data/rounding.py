@@ -32,6 +32,6 @@ class Rounding:
             return
         spans, errors = self._seen[0] + self._seen[1], self._seen[2]
         varies = spans > FLOAT64_NOISE * np.abs(self._seen[1])
-        for at in np.flatnonzero(varies & (2 * errors * LEAST_LEVELS > spans)):
+        for at in np.flatnonzero(varies & (2 * errors * LEAST_LEVELS > spans)).tolist():
             name = names[at] if len(names) == len(spans) else f"{noun} {at}"
             yield f"{name}, rounded by up to {errors[at]:.2g} in a range of {spans[at]:.2g}"
