@@ -38,20 +38,11 @@ class Residual(hpcdl.Chain):
         linear = {"type": "connected", "size": slot.input_shape[-1], "batchnorm": True}
         super().__init__(options, slot, [linear | {"activation": "relu"}, linear])
 
-    def allocate(self, capacity):
-        super().allocate(capacity)
-        # The chain reads its output again on the way back, and overwrites its gradient.
-        self.fx, self.dfx = (self.ops.zeros((capacity.rows, *self.input_shape)) for _ in range(2))
-
     def forward(self, x, y, batch):
-        fx = self.fx[: len(x)]
-        super().forward(x, fx, batch)
-        self.ops.copy(y, fx)
+        super().forward(x, y, batch)
         self.ops.add(y, x)
 
     def backward(self, x, y, dy, dx, batch):
-        fx, dfx = self.fx[: len(x)], self.dfx[: len(x)]
-        self.ops.copy(dfx, dy)
-        super().backward(x, fx, dfx, dx, batch)
+        super().backward(x, y, dy, dx, batch)
         if dx is not None:
             self.ops.add(dx, dy)

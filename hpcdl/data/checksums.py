@@ -30,7 +30,7 @@ def blocks_in(size: int) -> int:
 def checksums_of(descriptor: int) -> tuple[str, HostArray]:
     """An open file's SHA-256, and its table."""
     whole, hashes = hashlib.sha256(), list[int]()
-    while piece := memoryview(os.pread(descriptor, 256 * BLOCK, len(hashes) * BLOCK)):
+    while piece := memoryview(os.pread(descriptor, 64 * BLOCK, len(hashes) * BLOCK)):
         whole.update(piece)
         hashes += (xxh3_64_intdigest(piece[at : at + BLOCK]) for at in range(0, len(piece), BLOCK))
     return whole.hexdigest(), _mixed(hashes, whole.hexdigest())

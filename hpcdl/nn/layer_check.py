@@ -13,7 +13,7 @@ from hpcdl.nn.layers.base import Capacity, Layer, Pass, Slot, is_built_in
 from hpcdl.nn.layers.chain import Chain
 from hpcdl.nn.layers.registry import build_layer
 
-LANES, STEPS, OUTPUTS, DIRECTIONS = 4, 6, 3, 2
+LANES, STEPS, OUTPUTS, DIRECTIONS = 4, 6, 3, 4
 # The first suits float64 and kinks, and the others a layer that rounds to float32 inside.
 NUDGES = 1e-7, 1e-9, 1e-5, 1e-3
 TOLERANCE = 2e-3

@@ -9,9 +9,10 @@ import hpcdl
 from hpcdl.data.dataset import Dataset
 from tests.support import ROOT
 
-# Version 2 is of PyTorch models alone, and is tested with them, as is version 3 of
-# checkpoints with the centre's optimiser.
-each_version = pytest.mark.parametrize("folder", [ROOT / "tests/fixtures/v1"], ids=lambda p: p.name)
+# The folders are named for their checkpoint's version. Those of PyTorch models (v2) and of the
+# centre's optimiser (v3) are tested with these.
+FOLDERS = [ROOT / "tests/fixtures" / name for name in ("v1", "v4")]
+each_version = pytest.mark.parametrize("folder", FOLDERS, ids=lambda p: p.name)
 
 
 @pytest.mark.parametrize("name", ["images", "table", "recordings", "utterances"])

@@ -36,6 +36,9 @@ class Positions:
     def labels(self, rows):
         return rows
 
+    def scaling_of(self, item, scaling):
+        return scaling
+
 
 def batcher_of(plan, dataset=None, **augment):
     dataset = dataset or Positions()
@@ -101,7 +104,7 @@ def test_shuffled_rows_are_read_in_large_pieces(tmp_path, monkeypatch, pool_byte
     pieces, plain = [], os.preadv
 
     def counted(descriptor, buffers, offset):
-        pieces.extend(len(each) for each in buffers if each.shape[1:] == x.shape[1:])
+        pieces.append(len(buffers[1]) / x.shape[1])  # between the ends of its first and last blocks
         return plain(descriptor, buffers, offset)
 
     monkeypatch.setattr(os, "preadv", counted)

@@ -1,6 +1,7 @@
 """What a file claims is refused before memory is taken for it."""
 
 import gzip
+import hashlib
 import io
 import json
 import struct
@@ -197,5 +198,9 @@ def test_a_manifest_that_claims_too_much_is_refused(tmp_path, old, new, words):
 def test_a_class_number_beyond_the_classes_never_reaches_a_kernel(tmp_path):
     with h5py.File(write_dataset(tmp_path / "set", *blobs(9)) / "shard-00000.h5", "r+") as file:
         file["y"][4] = 3
+    manifest = json.loads((path := tmp_path / "set/manifest.json").read_text())
+    content = (tmp_path / "set/shard-00000.h5").read_bytes()
+    manifest["shards"][0]["sha256"] = hashlib.sha256(content).hexdigest()  # as another tool would
+    path.write_text(json.dumps(manifest))
     with pytest.raises(UserError, match="y points beyond the 3 names"):
         Dataset(tmp_path / "set").labels(np.arange(9))

@@ -227,7 +227,7 @@ def test_a_nan_is_located_in_the_file_and_not_in_what_is_kept_of_it(tmp_path):
         ({"NAME": "This is a netCDF dimension but not a netCDF variable. 2"}, "no array 'x'"),
         ({"MATLAB_class": np.bytes_("categorical")}, "is a MATLAB categorical array"),
         ({"MATLAB_class": "double", "MATLAB_empty": 1}, "holds no samples"),
-        ({"scale_factor": "half"}, "has a scale, offset or fill value that does not fit"),
+        ({"scale_factor": "half"}, "has a scale, offset, range or fill value that does not fit"),
     ],
 )
 def test_hdf5_numbers_that_are_no_data_are_not_taken_for_it(tmp_path, attributes, words):

@@ -47,8 +47,10 @@ def test_what_is_set_for_one_run_is_not_scaled(data, tmp_path, overrides, expect
     assert job.scaled_settings()[:2] == pytest.approx(expected)
 
 
-@pytest.mark.parametrize(("optimizer", "lr"), [("sgd", 0.05), ("adamw", 0.1)])
-def test_sgd_on_a_squared_error_keeps_its_rate(tmp_path, random, optimizer, lr):
+@pytest.mark.parametrize(("optimizer", "lr"), [("sgd", 3 * 0.003), ("adamw", 0.1)])
+def test_sgd_on_a_squared_error_is_held_to_its_rate_for_each_target(
+    tmp_path, random, optimizer, lr
+):
     rows = write_dataset(tmp_path / "rows", *random.normal(size=(2, 9, 3)), task="regress")
     request = Request(MLP, rows, tmp_path / "run", None, None, {"optimizer.name": optimizer})
     assert prepare(request, ranks=9).scaled_settings()[:2] == pytest.approx((lr, 0.2))
