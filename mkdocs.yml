@@ -17,6 +17,7 @@ nav:
       - pytorch.md
       - pytorch-models.md
       - training.md
+      - checks.md
       - gpus.md
       - cluster.md
       - exchanges.md

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from hpcdl.config import Settings as Settings
     from hpcdl.data.writer import ShardWriter as ShardWriter
+    from hpcdl.errors import DataWarning as DataWarning
     from hpcdl.errors import HpcdlError as HpcdlError
     from hpcdl.errors import Interrupted as Interrupted
     from hpcdl.errors import UserError as UserError
@@ -27,6 +28,7 @@ __version__ = "0.1.0"
 # Loaded on first use, so that `hpcdl --help` does not wait for NumPy and HDF5.
 _HOMES = {
     "Chain": "hpcdl.nn.layers.chain",
+    "DataWarning": "hpcdl.errors",
     "HpcdlError": "hpcdl.errors",
     "Interrupted": "hpcdl.errors",
     "Layer": "hpcdl.nn.layers.base",

@@ -15,6 +15,7 @@ FOLDERS = [ROOT / "tests/fixtures" / name for name in ("v1", "v4")]
 each_version = pytest.mark.parametrize("folder", FOLDERS, ids=lambda p: p.name)
 
 
+@pytest.mark.filterwarnings("ignore:the model was trained on groups")
 @pytest.mark.parametrize("name", ["images", "table", "recordings", "utterances"])
 @each_version
 def test_a_stored_model_gives_its_stored_score_on_a_stored_dataset(folder, name):

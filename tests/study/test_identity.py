@@ -12,9 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import hpcdl
-from hpcdl import UserError
+from hpcdl import DataWarning, UserError
 from hpcdl.data.importers.edf import EdfOptions, import_edf
-from hpcdl.errors import DataWarning
 from tests import support
 from tests.data.test_importers import import_npz
 from tests.data.test_media import stages
