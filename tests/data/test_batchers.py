@@ -104,7 +104,8 @@ def test_shuffled_rows_are_read_in_large_pieces(tmp_path, monkeypatch, pool_byte
     pieces, plain = [], os.preadv
 
     def counted(descriptor, buffers, offset):
-        pieces.append(len(buffers[1]) / x.shape[1])  # between the ends of its first and last blocks
+        wanted = buffers[1].obj  # between the ends of its first and last blocks
+        pieces.extend([len(wanted)] if np.shape(wanted)[1:] == x.shape[1:] else [])
         return plain(descriptor, buffers, offset)
 
     monkeypatch.setattr(os, "preadv", counted)
