@@ -59,7 +59,7 @@ setup(
         "hpcdl.recipes": ["*.toml"],
         "hpcdl.study": ["templates/*"],
         "hpcdl.kernels": ["shared.h", "cpu/*", "cuda/*"],
-        "hpcdl.jobs": ["*.sh", "*.sbatch", "*.template"],
+        "hpcdl.jobs": ["*.def", "*.pbs", "*.sh", "*.sbatch", "*.template"],
     },
     ext_modules=[
         Extension(

@@ -1,5 +1,6 @@
 """Train neural networks on MPI clusters with elastic averaging SGD."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -52,3 +53,8 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'hpcdl' has no attribute {name!r}")
     return getattr(import_module(_HOMES[name]), name)
+
+
+# A supervised rank is watched from here on. The processes that it starts are no ranks.
+if _address := os.environ.pop("HPCDL_SUPERVISOR", None):
+    import_module("hpcdl.mpi.heartbeat").heartbeat.connect(_address)

@@ -7,7 +7,7 @@ import shutil
 import sys
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache, partial
 from pathlib import Path
@@ -58,6 +58,16 @@ def flush_to_disk(path: Path) -> None:
         os.fsync(file.fileno())
 
 
+def _flush_folder(folder: Path) -> None:
+    """Or a crash could undo a rename in it. Not every file system can."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
 @contextmanager
 def written_whole(path: Path) -> Iterator[Path]:
     """Yields a name to write a file or folder under, which becomes `path` if all goes well."""
@@ -69,6 +79,7 @@ def written_whole(path: Path) -> Iterator[Path]:
             if draft.is_file():
                 flush_to_disk(draft)
             draft.replace(path)
+            _flush_folder(path.parent)
     finally:
         if draft.is_dir():
             shutil.rmtree(draft, ignore_errors=True)

@@ -8,6 +8,7 @@
 #SBATCH --ntasks-per-node=4 # workers, one for each GPU
 #SBATCH --gres=gpu:4
 #SBATCH --cpus-per-task=4
+#SBATCH --hint=nomultithread
 #SBATCH --time=4:00:00
 #SBATCH --signal=B:USR1@120
 #SBATCH --requeue
@@ -21,7 +22,9 @@ run=$1
 shift
 export OMP_NUM_THREADS=$SLURM_CPUS_PER_TASK
 workers=$((SLURM_JOB_NUM_NODES * SLURM_NTASKS_PER_NODE))
+export SLURM_EXPORT_ENV=ALL # or after --export=NONE the ranks would lack what is set up here
 unset SLURM_NTASKS_PER_NODE # the first node has one more
+unset SLURM_GPUS_PER_TASK SLURM_TRES_PER_TASK # and that one takes no GPU
 
 # One task more than there are workers, for the server: it mostly sleeps, and takes no GPU.
 exec hpcdl supervise --requeue --restarts=3 "$run" \

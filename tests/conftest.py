@@ -13,7 +13,7 @@ from hpcdl.backends.reference import ReferenceBackend
 from hpcdl.errors import UserError
 from tests.bfloat16 import paired_backend
 from tests.cuda_standin import build
-from tests.support import blobs, write_dataset
+from tests.support import write_small_job
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -115,17 +115,4 @@ def random():
 @pytest.fixture(scope="session")
 def data(tmp_path_factory):
     """A folder with a small config, and train, valid and test sets of three separable classes."""
-    folder = tmp_path_factory.mktemp("blobs")
-    for seed, (name, size) in enumerate({"train": 1001, "valid": 2311, "test": 157}.items()):
-        write_dataset(folder / name, *blobs(size, seed), shard_bytes=9000)
-    (folder / "small.toml").write_text(
-        """
-        train = { epochs = 3, device = "cpu" }
-        batch = { size = 32 }
-        layers = [
-            { type = "connected", size = 17, batchnorm = true, activation = "relu" },
-            { type = "connected" },
-        ]
-        """
-    )
-    return folder
+    return write_small_job(tmp_path_factory.mktemp("blobs"))

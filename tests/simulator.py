@@ -9,7 +9,7 @@ import numpy as np
 from msgspec.structs import replace as changed
 
 from hpcdl.backends.reference import ReferenceBackend
-from hpcdl.easgd.actions import Answer, Broadcast, Lost, Send
+from hpcdl.easgd.actions import Answer, Broadcast, LeaveTree, Lost, Send
 from hpcdl.easgd.centre import Centre, Elastic, Nesterov
 from hpcdl.easgd.compression import Float32Codec
 from hpcdl.easgd.leader import Leader
@@ -73,8 +73,10 @@ class Cluster:
             assert membership.owing, "deadlock: the server waits for no one"
             until_next = self._arrivals[0][0] - self.now if self._arrivals else math.inf
             if until_next > membership.silent_seconds and TREE in membership.owing:
-                server.halt("the tree was silent")  # as its transport would
-                return self
+                self._serve(
+                    SERVER, Gone(TREE, "the tree was silent"), None
+                )  # as its transport would
+                continue
             passed = min(until_next, membership.silent_seconds)
             assert passed < math.inf, "deadlock: no message is on its way"
             self.now += passed
@@ -118,6 +120,9 @@ class Cluster:
                 case Send(rank, order, payload):
                     if answer := self._obey(rank, order, payload, now):
                         self._post(self._free_at[rank], hub, *answer)
+                case LeaveTree():
+                    self._arrivals = sorted(e for e in self._arrivals if type(e[3]) is not Gathered)
+                    self.reports.append(action)
                 case Broadcast(order, payload):
                     self._broadcast(order, payload, now)
                 case _:

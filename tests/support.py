@@ -63,6 +63,22 @@ def write_dataset(path, x, y=None, group=None, **options):
     return path
 
 
+def write_small_job(folder):
+    for seed, (name, size) in enumerate({"train": 1001, "valid": 2311, "test": 157}.items()):
+        write_dataset(folder / name, *blobs(size, seed), shard_bytes=9000)
+    (folder / "small.toml").write_text(
+        """
+        train = { epochs = 3, device = "cpu" }
+        batch = { size = 32 }
+        layers = [
+            { type = "connected", size = 17, batchnorm = true, activation = "relu" },
+            { type = "connected" },
+        ]
+        """
+    )
+    return folder
+
+
 def run(command, env=None, cwd=None, timeout=120):
     """Runs a process in a group of its own, so that a timeout ends all its ranks."""
     environment = {**os.environ, **(env or {})}

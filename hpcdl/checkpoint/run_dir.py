@@ -1,18 +1,16 @@
 """A run's folder. docs/formats.md describes its files."""
 
-import fcntl
-import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
+from hpcdl.checkpoint.lock import LOCK, FolderLock
 from hpcdl.errors import UserError
 from hpcdl.files import explained, refuse_occupied, written_whole
-from hpcdl.monitor.records import CONFIG, EVENTS, SUMMARY, is_run, read_summary
+from hpcdl.monitor.records import CONFIG, SUMMARY, is_run, read_summary
 
 CHECKPOINTS, REQUEST = "checkpoints", "checkpoint-wanted"
-LOCK = ".lock"
-SILENT_SECONDS = 120  # with no locks, a run that logged nothing for so long is taken for dead
-CLAIM_SECONDS = 1.0  # `hpcdl status`, or a job that is just dying, may hold the lock a moment
 
 
 def is_final(summary: dict[str, Any]) -> bool:
@@ -30,57 +28,24 @@ def check_folder(path: Path, resume: bool) -> None:
         raise UserError(f"{path} already exists. Go on with --resume, or choose another --out.")
 
 
-def claim_folder(path: Path, config_text: str, resume: bool) -> IO[str]:
-    """Makes it ready, and returns its lock, which holds until it is closed or the job dies."""
+@contextmanager
+def _claimed(path: Path, config_text: str, resume: bool) -> Iterator[None]:
     check_folder(path, resume)
-    with explained("write", path):
-        path.mkdir(parents=True, exist_ok=True)
-        lock = (path / LOCK).open("a" if resume else "x")
-    if _is_in_use(path, lock):
-        lock.close()
-        raise UserError(f"{path} is in use by another job. Wait for it, or choose another --out.")
-    with explained("write", path):
-        for leftover in path / SUMMARY, model_path(path, "last"), *path.rglob(".*.partial"):
-            leftover.unlink(missing_ok=True)
-    with written_whole(path / CONFIG) as draft:
-        draft.write_text(config_text, encoding="utf-8")
+    with closing(FolderLock(path)):
+        if is_run(path):  # another job may have had it meanwhile
+            check_folder(path, resume)
+        with explained("write", path):
+            for leftover in path / SUMMARY, model_path(path, "last"), *path.rglob(".*.partial"):
+                leftover.unlink(missing_ok=True)
+        with written_whole(path / CONFIG) as draft:
+            draft.write_text(config_text, encoding="utf-8")
+        yield
+
+
+def claim_folder(path: Path, config_text: str, resume: bool) -> ExitStack:
+    """Makes it ready, and returns its lock, which holds until it is closed or the job dies."""
+    (lock := ExitStack()).enter_context(_claimed(path, config_text, resume))
     return lock
-
-
-def _is_in_use(path: Path, lock: IO[str]) -> bool:
-    for _ in range(10):
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return False
-        except BlockingIOError:
-            time.sleep(CLAIM_SECONDS / 10)
-        except OSError:  # the file system has no locks
-            return _keeps_logging(path)
-    return True
-
-
-def _keeps_logging(path: Path) -> bool:
-    sizes: set[int] = set()
-    while _has_logged_lately(path) and len(sizes) < 2:
-        sizes.add((path / EVENTS).stat().st_size)
-        time.sleep(CLAIM_SECONDS)
-    return len(sizes) > 1
-
-
-def is_alive(run: Path) -> bool:
-    try:
-        with (run / LOCK).open() as lock:
-            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return True
-    except OSError:  # the file system has no locks
-        return _has_logged_lately(run)
-    return False
-
-
-def _has_logged_lately(run: Path) -> bool:
-    is_open = (run / EVENTS).exists() and not (run / SUMMARY).exists()
-    return is_open and time.time() - (run / EVENTS).stat().st_mtime < SILENT_SECONDS
 
 
 def checkpoint_paths(run: Path) -> list[Path]:

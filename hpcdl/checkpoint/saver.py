@@ -3,8 +3,9 @@
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from threading import Event
 
@@ -15,13 +16,14 @@ from hpcdl.checkpoint.run_dir import CHECKPOINTS, REQUEST, checkpoint_paths, mod
 from hpcdl.errors import HpcdlError
 from hpcdl.files import explained
 from hpcdl.monitor.trace import Trace
+from hpcdl.monitor.writer import Patience, Writer
 
 KEPT = 2
-POLL_SECONDS = 1.0
+POLL_SECONDS, RETRY_SECONDS = 1.0, 5.0
 
 
 class Saver:
-    """A checkpoint that cannot be written is reported, and leaves the earlier ones as they are."""
+    """A checkpoint that cannot be written leaves the earlier ones, and soon another is due."""
 
     def __init__(
         self,
@@ -30,28 +32,41 @@ class Saver:
         every_seconds: float,
         say: Callable[[str], None],
         trace: Trace | None,
+        patience: Patience,
     ) -> None:
         """`checkpoint` makes one, and is told whether to include the workers' own state."""
         self._run, self._checkpoint, self._every_seconds = run, checkpoint, every_seconds
         self._say, self._trace = say, trace
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="hpcdl-checkpoint")
         self._writing: Future[str] | None = None
-        self._model_writer = ThreadPoolExecutor(1, thread_name_prefix="hpcdl-save")
-        self._models: dict[str, Future[None]] = {}
-        self._saved = self._polled = time.monotonic()
+        self._patience, self._models, self._last = (
+            patience,
+            Writer(say, patience),
+            Writer(say, patience),
+        )
+        self._request: Future[bool] | None = None
+        self._polled, self._due = time.monotonic(), time.monotonic() + every_seconds
+        self._has_failed = False
 
     def is_due(self) -> bool:
         if self._writing and self._writing.done():
             self.wait()
-        now = time.monotonic()
-        if self._writing:
-            return False
-        if now - self._polled >= POLL_SECONDS:
-            self._polled = now
-            if (self._run / REQUEST).exists():
-                (self._run / REQUEST).unlink()
-                return True
-        return now - self._saved >= self._every_seconds
+        return not self._writing and (self._is_asked() or time.monotonic() >= self._due)
+
+    def _is_asked(self) -> bool:
+        """By `hpcdl checkpoint`. Even looking for that file can stall."""
+        if self._request and self._request.done():
+            request, self._request, self._polled = self._request, None, time.monotonic()
+            return request.result()
+        if not self._request and time.monotonic() - self._polled >= POLL_SECONDS:
+            self._request = self._writer.submit(self._take_request)
+        return False
+
+    def _take_request(self) -> bool:
+        with suppress(OSError):
+            (self._run / REQUEST).unlink()
+            return True
+        return False
 
     def save(self) -> None:
         """Copies the state at once, and writes it in the background.
@@ -67,32 +82,32 @@ class Saver:
             self._writing = self._writer.submit(self._write, checkpoint, written.set)
             if checkpoint.layout.is_large:
                 self._writing.add_done_callback(lambda _: written.set())  # if it fails
-                written.wait()
-            self._saved = time.monotonic()
+                self._patience.wait(written.is_set)
+            self._due = time.monotonic() + self._every_seconds
 
     def save_now(self, with_workers: bool) -> None:
+        """Once the centre is still. It waits for the disk, or raises its error."""
         self.wait()
-        self._say(self._write(self._checkpoint(with_workers)))
+        self._last.submit(lambda: self._say(self._write(self._checkpoint(with_workers))))
+        self._last.finish()
 
     def wait(self) -> None:
         if writing := self._writing:
-            self._writing = None
+            self._patience.wait(writing.done)
+            self._writing, had_failed, self._has_failed = None, self._has_failed, False
             try:
                 self._say(writing.result())
             except HpcdlError as error:
-                self._say(f"Warning: {error}. The checkpoint before it still holds.")
+                self._has_failed, self._due = True, min(self._due, time.monotonic() + RETRY_SECONDS)
+                if not had_failed:
+                    self._say(f"Warning: {error}. The checkpoint before it still holds.")
 
     def save_model(self, name: str, model: Model) -> None:
         """Returns at once. `wait_for_models` reports errors."""
-        if superseded := self._models.get(name):
-            superseded.cancel()
-        path = model_path(self._run, name)
-        self._models[name] = self._model_writer.submit(save_model, model, path)
+        self._models.submit(partial(save_model, model, model_path(self._run, name)), key=name)
 
     def wait_for_models(self) -> None:
-        self._model_writer.shutdown()
-        while self._models:
-            self._models.popitem()[1].result()
+        self._models.finish()
 
     def _traced(self, in_background: bool) -> AbstractContextManager[None]:
         return self._trace.checkpointing(in_background) if self._trace else nullcontext()

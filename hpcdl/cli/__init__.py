@@ -14,7 +14,10 @@ import click
 
 from hpcdl.cli import cluster, data, exporting, importing, models, studies, training
 from hpcdl.errors import DataWarning, HpcdlError, Interrupted
+from hpcdl.mpi.heartbeat import heartbeat
 from hpcdl.mpi.launcher import QUIET_RANK_SECONDS, current_launch
+
+JOINING_SECONDS = 600.0  # for the ranks of a command, which have only imports to do before
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -36,6 +39,18 @@ for command in (
 
 
 def main() -> None:
+    if current_launch().size != 1 and not heartbeat.address:
+        heartbeat.expect_monitor(JOINING_SECONDS)
+    try:
+        _main()
+    except SystemExit as ending:
+        heartbeat.report_exit(
+            int(ending.code if isinstance(ending.code, int) else bool(ending.code))
+        )
+        raise
+
+
+def _main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # batch jobs often have an ASCII locale
     warnings.showwarning = partial(_show_warning, warnings.showwarning)

@@ -4,7 +4,6 @@ import os
 import re
 import sys
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -134,20 +133,20 @@ def supervise(
     COMMAND must train into RUN, with --resume. If it runs a script that uses `elastic`, RUN is -.
     """
     listen()
-    from hpcdl.cluster import slurm, supervisor
+    from hpcdl.cluster import slurm
+    from hpcdl.cluster.supervisor import Supervisor
 
     if requeue and "SLURM_JOB_ID" not in os.environ:
         raise UserError("--requeue works only inside a Slurm job.")
-    is_script = str(run) == "-"
-    with supervisor.script_folder() if is_script else nullcontext(run) as run:
-        try:
-            exit_status = supervisor.supervise(command, run, restarts, (), until, is_script)
-        except Interrupted:
-            if not requeue:
-                raise
-            exit_status = Interrupted.exit_status
-        if requeue and exit_status == Interrupted.exit_status:
-            slurm.requeue(run)
+    supervisor = Supervisor(None if str(run) == "-" else run, restarts, until)
+    try:
+        exit_status = supervisor.supervise(command)
+    except Interrupted:
+        if not requeue:
+            raise
+        exit_status = Interrupted.exit_status
+    if requeue and exit_status == Interrupted.exit_status:
+        slurm.requeue(supervisor.last_run or run)
     sys.exit(exit_status)
 
 

@@ -1,16 +1,14 @@
 """`hpcdl crossval` and `hpcdl report`."""
 
-import sys
 from pathlib import Path
 from typing import Any
 
 import click
 
 from hpcdl.cli.options import PATH, as_json, encoding, plugin, set_option
-from hpcdl.cli.training import must_launch
+from hpcdl.cli.training import launch, must_launch, restarts_option
 from hpcdl.errors import UserError
 from hpcdl.files import written_whole
-from hpcdl.mpi.launcher import relaunch
 from hpcdl.training.preemption import listen
 
 SUFFIXES = {
@@ -34,18 +32,19 @@ SUFFIXES = {
 @click.option("--only", type=int, metavar="I", help="Just this one of the runs, counted from 0.")
 @set_option
 @click.option("-n", "ranks", type=click.IntRange(min=1), metavar="RANKS", help="As for train.")
+@restarts_option
 @click.option("--resume", is_flag=True, hidden=True, expose_value=False)  # it always does
 @plugin
 @encoding
-def crossval(ranks: int | None, **options: Any) -> None:
+def crossval(ranks: int | None, restarts: int, **options: Any) -> None:
     """Cross-validate: alone, with -n, or under mpirun or srun.
 
     CONFIG is a TOML file, or a recipe's name. Folds are stratified, and by group where the dataset
     has groups. The same command, run again, does only what is unfinished.
     """
-    if ranks and must_launch(ranks):
-        relaunch(ranks, sys.argv[1:])
     listen()  # before the slow imports, and until the process ends
+    if ranks and must_launch(ranks):
+        launch(ranks, restarts, options)
     from hpcdl.study.crossval import crossval
 
     crossval(**options)

@@ -6,14 +6,14 @@ from collections.abc import Callable
 from functools import wraps
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import click
 
 from hpcdl.cli.options import PATH, encoding, plugin, set_option
 from hpcdl.errors import UserError
 from hpcdl.mpi.launcher import current_launch, hpcdl_command, mpiexec_command, relaunch
-from hpcdl.recipes import recipe_path, recipes
+from hpcdl.recipes import config_path, recipe_path, recipes
 from hpcdl.training.preemption import listen
 
 DEMO_RANKS = 3
@@ -65,6 +65,19 @@ def run_options(command: Callable[..., None]) -> Callable[..., None]:
     return decorated
 
 
+def launch(ranks: int, restarts: int, options: dict[str, Any]) -> NoReturn:
+    """Runs this very command on so many ranks, and restarts it if they are killed."""
+    from hpcdl.checkpoint.lock import LOCK
+    from hpcdl.cluster.supervisor import Supervisor
+    from hpcdl.config import load_config
+
+    faults = load_config(config_path(options["config"]), options["overrides"]).faults
+    supervisor = Supervisor(options["out"], restarts, silent_seconds=faults.silent_seconds)
+    command = [*mpiexec_command(ranks, survive_deaths=True), *hpcdl_command(*sys.argv[1:])]
+    is_new = not (options["out"] / LOCK).exists()  # or a restart would resume another's run
+    sys.exit(supervisor.supervise(command, to_resume=["--resume"] * is_new))
+
+
 def must_launch(ranks: int) -> bool:
     """False in the ranks themselves, which get the same -n."""
     launched = current_launch().size
@@ -91,10 +104,7 @@ def train(ranks: int | None, restarts: int, **options: Any) -> None:
     """
     listen()  # before the slow imports, and until the process ends
     if ranks and must_launch(ranks):
-        from hpcdl.cluster.supervisor import supervise
-
-        command = [*mpiexec_command(ranks, survive_deaths=True), *hpcdl_command(*sys.argv[1:])]
-        sys.exit(supervise(command, options["out"], restarts, to_resume=["--resume"]))
+        launch(ranks, restarts, options)
 
     from hpcdl.training import api
 
@@ -122,7 +132,7 @@ def run_script(
     All that follows SCRIPT is the script's own.
     """
     listen()
-    from hpcdl.cluster import supervisor
+    from hpcdl.cluster.supervisor import Supervisor
     from hpcdl.training.supervised import SETTINGS_VARIABLE, script_command, settings_text
 
     if current_launch().size != 1:
@@ -130,8 +140,8 @@ def run_script(
     launcher = mpiexec_command(ranks, survive_deaths=True) if ranks > 1 else []
     command = [*launcher, *script_command(script, arguments)]
     os.environ[SETTINGS_VARIABLE] = settings_text(overrides)
-    with supervisor.script_folder() as run:
-        sys.exit(supervisor.supervise(command, run, restarts, is_script=True))
+    supervisor = Supervisor(None, restarts, silent_seconds=overrides.get("faults.silent_seconds"))
+    sys.exit(supervisor.supervise(command))
 
 
 @click.command()

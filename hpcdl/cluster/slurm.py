@@ -5,14 +5,17 @@ import os
 import re
 import shutil
 import subprocess
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from hpcdl.errors import HpcdlError, UserError
 from hpcdl.monitor.records import is_run, read_events
+from hpcdl.training.preemption import heard, plain_environment
 
-TIMEOUT_SECONDS = 120
+TIMEOUT_SECONDS, ASKING_SECONDS = 120, 15  # the second for a job that is about to end
+REQUEUE_TRIES, RETRY_SECONDS = 5, 3.0  # a busy controller drops calls
 IDLE_STARTS = 4  # in a row, after which a job is taken to be too short to get anywhere
 UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 
@@ -22,19 +25,20 @@ class Queued(NamedTuple):
     state: str  # such as PENDING or RUNNING
 
 
-def call(*command: str, text: str = "") -> str:
+def call(*command: str, text: str = "", seconds: int = TIMEOUT_SECONDS) -> str:
     if not shutil.which(command[0]):
         raise UserError(f"{command[0]} is not on PATH. Run this on the cluster's login node.")
     try:
         result = subprocess.run(
             command,
             input=text,
+            env=plain_environment(),
             capture_output=True,
             errors="surrogateescape",
-            timeout=TIMEOUT_SECONDS,
+            timeout=seconds,
         )
     except subprocess.TimeoutExpired as error:
-        raise HpcdlError(f"{command[0]} gave no answer in {TIMEOUT_SECONDS} s.") from error
+        raise HpcdlError(f"{command[0]} gave no answer in {seconds} s.") from error
     if result.returncode:
         raise UserError(f"{command[0]} refused: {' '.join(result.stderr.split())}")
     return result.stdout or result.stderr
@@ -74,7 +78,7 @@ def queued_jobs(out: Path) -> list[Queued]:
     with suppress(HpcdlError):
         lines = call("squeue", "--me", "--noheader", "--format=%i %T %k").splitlines()
         comment = tag(out)
-        return [Queued(*line.split()[:2]) for line in lines if line.endswith(comment)]
+        return [Queued(*line.split()[:2]) for line in lines if comment in line]
     return []
 
 
@@ -90,7 +94,11 @@ def requeue(run: Path) -> None:
     job = os.environ["SLURM_JOB_ID"]
     if "SLURM_ARRAY_TASK_ID" in os.environ:  # one task has the same id as its whole array
         job = "{SLURM_ARRAY_JOB_ID}_{SLURM_ARRAY_TASK_ID}".format_map(os.environ)
-    if call("squeue", "--noheader", "--format=%T", f"--jobs={job}").strip() != "RUNNING":
+    is_running = "SIGTERM" not in heard.names  # unless Slurm can say
+    with suppress(HpcdlError):
+        state = call("squeue", "--noheader", "--format=%T", f"--jobs={job}", seconds=ASKING_SECONDS)
+        is_running = state.strip() == "RUNNING"
+    if not is_running:
         return
     events = read_events(run) if is_run(run) else []
     starts = [each["from_epoch"] for each in events if each["event"] == "start"]
@@ -100,4 +108,9 @@ def requeue(run: Path) -> None:
             "requeued. Submit it again with --resume and more --time."
         )
     print(f"Requeueing job {job}.", flush=True)
+    for _ in range(REQUEUE_TRIES - 1):
+        with suppress(HpcdlError):
+            call("scontrol", "requeue", job, seconds=ASKING_SECONDS)
+            return
+        time.sleep(RETRY_SECONDS)
     call("scontrol", "requeue", job)

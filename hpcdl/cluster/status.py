@@ -4,7 +4,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-from hpcdl.checkpoint.run_dir import checkpoint_paths, is_alive
+from hpcdl.checkpoint.lock import is_alive
+from hpcdl.checkpoint.run_dir import checkpoint_paths
 from hpcdl.cluster.slurm import queued_jobs
 from hpcdl.errors import UserError
 from hpcdl.monitor.console import duration, metrics_line

@@ -14,7 +14,7 @@ from typing import Any
 import tomli_w
 from msgspec.structs import replace as changed
 
-from hpcdl.checkpoint.run_dir import is_alive
+from hpcdl.checkpoint.lock import is_alive
 from hpcdl.cluster import slurm
 from hpcdl.config import SlurmSettings, load_config
 from hpcdl.easgd.scaling_rules import shortage
@@ -29,6 +29,7 @@ from hpcdl.training.setup import prepare, starting_point
 from hpcdl.training.supervised import SETTINGS_VARIABLE, script_command, settings_text
 
 WARNING_SECONDS = 120  # before the job's end, or a quarter of a short job
+THREAD_OPTIONS = "--hint", "--threads-per-core", "--ntasks-per-core", "--extra-node-info", "-B"
 
 
 class _Template(string.Template):
@@ -86,16 +87,19 @@ class Submission:
         if seconds < 60:
             raise UserError(f"--time {self.time} is under a minute, which is Slurm's least.")
         hours, minutes = divmod(math.ceil(seconds / 60), 60)
-        gpus = settings.gpus_per_node
+        gpus, extras = settings.gpus_per_node, [*settings.sbatch]
+        comment = " ".join([*_taken(extras, "--comment"), slurm.tag(self.out)])
+        has_hint = any(each.startswith(THREAD_OPTIONS) for each in extras)
         options = {
             "--job-name": self.out.name,
-            "--comment": slurm.tag(self.out),
+            "--comment": comment,
             "--account": settings.account,
             "--partition": settings.partition,
             "--array": ",".join(map(str, self.array)) or None,
             "--nodes": self.nodes,
             "--ntasks-per-node": self.workers_per_node,
             "--cpus-per-task": settings.cores_per_worker,
+            "--hint": None if has_hint else "nomultithread",  # or a core may be half of one
             "--gres": f"gpu:{gpus}" if gpus else None,
             "--time": f"{hours}:{minutes:02}:00",
             "--signal": f"B:USR1@{min(WARNING_SECONDS, seconds // 4)}",
@@ -103,7 +107,7 @@ class Submission:
             "--open-mode": "append",
         }
         lines = [slurm.directive(*option) for option in options.items() if option[1] is not None]
-        return lines + [slurm.directive(option) for option in ("--requeue", *settings.sbatch)]
+        return lines + [slurm.directive(option) for option in ("--requeue", *extras)]
 
     def _runs(self) -> str:
         """Sets $run."""
@@ -170,7 +174,7 @@ def training_job(
     assert isinstance(request.config, Path)
     given, request = request.config, replace(request, config=config_path(request.config))
     config = load_config(request.config, request.overrides)
-    settings = _with_flags(config.slurm, flags)
+    settings = _with_flags(config.slurm, flags, sizes["workers_per_node"])
     if settings.gpus_per_node and config.train.device == "auto":  # GPUs paid for must be used
         request = replace(request, overrides={**request.overrides, "train.device": "cuda"})
     paths = {name: getattr(request, name) for name in ("data", "valid", "test", "init_from", "out")}
@@ -204,7 +208,7 @@ def script_job(
 ) -> Submission:
     """`out` only names the job and its log, and lets `hpcdl status` find it in the queue."""
     config = load_config({}, overrides)
-    settings = _with_flags(config.slurm, flags)
+    settings = _with_flags(config.slurm, flags, sizes["workers_per_node"])
     overrides = {key: value for key, value in overrides.items() if not key.startswith("slurm")}
     if settings.gpus_per_node:  # GPUs paid for must be used
         overrides.setdefault("train.device", "cuda")
@@ -233,11 +237,16 @@ def _as_array(
     return replace(submission, array=runs)
 
 
-def _with_flags(settings: SlurmSettings, flags: dict[str, Any]) -> SlurmSettings:
+def _with_flags(settings: SlurmSettings, flags: dict[str, Any], workers: int) -> SlurmSettings:
     """A flag replaces the config's value, but adds to its lists."""
     for key in "setup", "sbatch":
         flags[key] = (*getattr(settings, key), *flags[key])
     settings = changed(settings, **{k: v for k, v in flags.items() if v is not None})
+    extras = [*settings.sbatch]
+    for each in _taken(extras, "--gpus-per-task"):  # the server's task would ask for some too
+        kind, colon, count = each.rpartition(":")
+        total = f"{kind}{colon}{int(count) * workers}" if count.isdecimal() else each
+        settings = changed(settings, gpus_per_node=total, sbatch=tuple(extras))
     gpus = str(settings.gpus_per_node)
     if not re.fullmatch(r"([\w.-]+:)?\d+", gpus):
         raise UserError(f"--gpus-per-node {gpus!r} is not a count, or a type and count as a100:4.")
@@ -245,6 +254,13 @@ def _with_flags(settings: SlurmSettings, flags: dict[str, Any]) -> SlurmSettings
         if not option.startswith("-"):
             raise UserError(f"--sbatch {option!r} must start with a dash, as --qos=long does.")
     return changed(settings, gpus_per_node=0) if gpus == "0" else settings
+
+
+def _taken(options: list[str], name: str) -> list[str]:
+    """Removes that option from them, and gives its values."""
+    found = [re.fullmatch(f"{name}[= ](.*)", each, re.DOTALL) for each in options]
+    options[:] = [each for each, match in zip(options, found, strict=True) if not match]
+    return [match[1] for match in found if match]
 
 
 def _inline_toml(value: Any) -> str:

@@ -128,6 +128,7 @@ class CheckpointSettings(Settings, frozen=True):
 
 class FaultSettings(Settings, frozen=True):
     silent_seconds: Positive = 300.0  # that a rank may take over one lease, before it is taken back
+    disk_seconds: Positive = 300.0  # that a run's last writes are tried for, if they fail
 
 
 class SlurmSettings(Settings, frozen=True):

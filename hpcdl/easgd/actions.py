@@ -31,6 +31,13 @@ class Broadcast:
 
 
 @dataclass(frozen=True)
+class LeaveTree:
+    """It has a gap, so these workers must give up any broadcast."""
+
+    ranks: list[int]
+
+
+@dataclass(frozen=True)
 class Committed:
     push: Push
     epochs: float  # the run's totals, with this push
@@ -50,4 +57,4 @@ class Returned:
 
 
 Report: TypeAlias = Committed | Evaluated | Lost | Returned
-Action: TypeAlias = Send | Broadcast | Report
+Action: TypeAlias = Send | Broadcast | LeaveTree | Report

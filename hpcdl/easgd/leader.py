@@ -16,6 +16,7 @@ from hpcdl.easgd.actions import Answer, Send
 from hpcdl.easgd.centre import Centre, Elastic, Nesterov
 from hpcdl.easgd.compression import Float32Codec
 from hpcdl.easgd.messages import (
+    Awake,
     Failed,
     Lease,
     Order,
@@ -65,9 +66,11 @@ class Leader:
                 self.centre.state[...] = payload
                 self.centre.start(self._leases)
                 self._codec.start(self.centre.state)
+                self._awaits_pull = False
             case TeamLeases(leases, overlap):
                 self._depth = 1 + overlap
                 for rank, lease in leases:
+                    actions += [] if rank in self._leases else [self._take_back(rank)]
                     self._leases[rank].append(lease)
                     actions += self._hand_on(rank)
             case Pull():
@@ -75,12 +78,24 @@ class Leader:
                 if payload is not None:
                     self._move_node(self._codec.unpack(payload, self._outbox)[: self._split])
             case Revoke(rank):
-                del self._leases[rank]
+                for each in self._leases, self._handed_on, self._moves_due:
+                    each.pop(rank, None)
                 self._unrelayed = [reply for reply in self._unrelayed if reply.rank != rank]
                 self.centre.members = len(self._leases)
+                actions += [Send(rank, message)]
+            case Awake():
+                self._unrelayed.append(message)
             case Push() | Failed() if message.rank in self._leases:
                 actions += [*self._take(message, payload), *self._hand_on(message.rank)]
+            case Push():  # too late to count
+                actions += [Send(message.rank, Pull())]
         return [*actions, self._relay()] if self._should_relay() else actions
+
+    def _take_back(self, rank: int) -> Send:
+        self._leases[rank] = deque()
+        self.centre.members = len(self._leases)
+        self.centre.start([rank])
+        return Send(rank, Start(), self.centre.state.copy())
 
     def _hand_on(self, rank: int) -> Iterator[Send]:
         leases = self._leases[rank]
@@ -126,7 +141,8 @@ class Leader:
         if self._awaits_pull or not self._unrelayed:
             return False
         return len(self._unrelayed) >= self._local_exchanges * len(self._leases) or any(
-            isinstance(reply, Failed) or not self._leases[reply.rank] for reply in self._unrelayed
+            isinstance(reply, Failed) or not self._leases.get(reply.rank)
+            for reply in self._unrelayed
         )
 
     def _relay(self) -> Answer:

@@ -63,6 +63,10 @@ class Membership:
     def lose(self, rank: int) -> None:
         self.idle.discard(rank)
         self.lost.add(rank)
+        self.forget(rank)
+
+    def forget(self, rank: int) -> None:
+        """Whatever it owes."""
         self.owed[rank] = 0
         self._waited.pop(rank, None)
 

@@ -65,7 +65,13 @@ class Failed(Message, frozen=True):
         return error
 
 
-Reply: TypeAlias = Ready | Push | Scored | Failed
+class Awake(Message, frozen=True):
+    """Answers `Revoke`. No earlier work of this rank will follow it."""
+
+    rank: int
+
+
+Reply: TypeAlias = Ready | Awake | Push | Scored | Failed
 
 
 class Gathered(Message, frozen=True):
@@ -82,7 +88,10 @@ class Relayed(Message, frozen=True):
 
 
 class Gone(Message, frozen=True):
-    """From the transport: the rank died where MPI survives that, or stopped in mid-transfer."""
+    """From the transport: the rank died where MPI survives that, or stopped in mid-transfer.
+
+    Rank 0 stands for one that a broadcast waits for.
+    """
 
     rank: int
     how: str
@@ -125,7 +134,7 @@ class TeamLeases(Message, frozen=True):
 
 
 class Revoke(Message, frozen=True):
-    """Tells a leader that the server has given up on one of its team."""
+    """The server has taken back this worker's leases. A leader passes it on to the worker."""
 
     rank: int
 

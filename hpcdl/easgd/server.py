@@ -9,11 +9,21 @@ from dataclasses import dataclass
 from weakref import WeakValueDictionary
 
 from hpcdl.backends.base import HostArray
-from hpcdl.easgd.actions import Action, Broadcast, Committed, Lost, Report, Returned, Send
+from hpcdl.easgd.actions import (
+    Action,
+    Broadcast,
+    Committed,
+    LeaveTree,
+    Lost,
+    Report,
+    Returned,
+    Send,
+)
 from hpcdl.easgd.centre import Centre
 from hpcdl.easgd.ledger import LedgerState
 from hpcdl.easgd.membership import TREE
 from hpcdl.easgd.messages import (
+    Awake,
     Failed,
     Gathered,
     Gone,
@@ -58,6 +68,7 @@ class Server:
         synchronous: bool = False,
         score_every: int = 0,
         is_large: bool = False,
+        may_leave_rounds: bool = True,
     ) -> None:
         """Of a large state it keeps two copies at most: the best, and the one being scored."""
         self.centre, self.scheduler, self.scoring = centre, scheduler, scoring
@@ -65,6 +76,8 @@ class Server:
         self.membership = membership = scheduler.membership
         self._score_every, self._is_large = score_every, is_large
         self._in_rounds = synchronous and len(membership.workers) > 1
+        self._may_leave_rounds, self.has_tree = may_leave_rounds, True
+        self._recalled: set[int] = set()  # from a round, and yet to answer
         self._snapshot_on = WeakValueDictionary[int, CentreSnapshot]()
         self._first_lease_time: float | None = None
         self._unscored: list[Split] = [s for s in ("valid", "test") if s in scoring.sizes]
@@ -142,6 +155,8 @@ class Server:
     def handle(self, message: Incoming, payload: HostArray | None, now: float) -> list[Action]:
         membership = self.membership
         if isinstance(message, Gone):
+            if message.rank == TREE:
+                return self._without_tree(message.how) if self.has_tree else []
             if team := membership.teams.get(message.rank):
                 return self._lose(
                     team, f"lost its leader, rank {message.rank}, which {message.how}"
@@ -149,9 +164,11 @@ class Server:
             return self._lose([message.rank], message.how)
         sender = TREE if isinstance(message, Gathered) else message.rank
         if sender in membership.lost:
-            # A leader has forgotten its lost workers, and one that failed may have more to say.
-            is_back = sender not in membership.leader_of and not isinstance(message, Failed)
-            return self._take_back(sender) if is_back else []
+            return self._hear_from_lost(sender, message)
+        if isinstance(message, Awake):
+            return self._restart(sender) if sender in self._recalled else []
+        if sender in self._recalled or (sender == TREE and not self.has_tree):
+            return []
         replies = [reply for reply in replies_in(message) if reply.rank not in membership.lost]
         for rank in [TREE] if sender == TREE else [reply.rank for reply in replies]:
             membership.heard(rank)
@@ -164,12 +181,18 @@ class Server:
         actions: list[Action] = []
         pushes = [reply for reply in replies if isinstance(reply, Push)]
         absorbed = bool(pushes) and not self.failure and self._absorb(pushes, payload, sender)
-        if isinstance(message, Push | Relayed):
+        if isinstance(message, Relayed) and sender not in membership.members:
+            self.centre.start([sender])  # its whole team was lost, so its local centre is stale
+            actions += [Send(sender, Start(), self.centre.state)]
+        elif isinstance(message, Push | Relayed):
             if not pushes and payload is not None:  # a leader's, from workers that are lost by now
                 self.centre.pass_over(payload, sender)
             actions += [
                 Send(sender, Pull(), payload if absorbed and not self.centre.copies else None)
             ]
+        # Its link to its leader is clear. It must clear the one to the server too.
+        woken = (reply.rank for reply in replies_in(message) if isinstance(reply, Awake))
+        actions += [Send(rank, Revoke(rank)) for rank in woken]
         if absorbed:
             actions += self._commit(pushes, seconds)
         if isinstance(message, Scored):
@@ -189,28 +212,63 @@ class Server:
         if not (ranks := [rank for rank in ranks if rank not in membership.lost]):
             return []
         # The tree has a fixed place for each worker.
-        needs_tree = TREE in membership.owing or (self._in_rounds and not self.final)
+        needs_tree = TREE in membership.owing or self._in_rounds
         for rank in ranks:
             membership.lose(rank)
+            self._recalled.discard(rank)
             self.ledger.release(rank)
             self.scoring.release(rank)
-            if rank in membership.workers and (needs_tree or not membership.live_workers):
-                self.halt(f"rank {rank} {how}")
         self.centre.members = membership.live_members
-        revoked = [
+        orders: list[Action] = [
             Send(membership.leader_of[r], Revoke(r)) for r in ranks if r in membership.leader_of
         ]
-        orders = () if self.done else (*revoked, *self._assign())
-        return [*orders, *(Lost(rank, how) for rank in ranks)]
+        if workers := membership.workers.intersection(ranks):
+            if not membership.live_workers:
+                self.halt(f"rank {min(workers)} {how}")
+            elif needs_tree:
+                orders += self._without_tree(f"rank {min(workers)} {how}")
+        orders += [] if self.done else self._assign()
+        return [*([] if self.done else orders), *(Lost(rank, how) for rank in ranks)]
 
-    def _take_back(self, rank: int) -> list[Action]:
+    def _without_tree(self, fault: str) -> list[Action]:
+        """Rounds go on as asynchronous exchanges, with each worker that still answers."""
+        membership = self.membership
+        if not (self._in_rounds and self._may_leave_rounds) or self.interruption or self.failure:
+            if TREE in membership.owing or not self.final:
+                self.halt(fault)
+            return []
+        self._in_rounds = self.has_tree = False
+        self._recalled = membership.live_workers
+        membership.forget(TREE)
+        for rank in self._recalled:
+            membership.forget(rank)
+            membership.ask(rank)
+            self.ledger.release(rank)
+            self.scoring.release(rank)
+        recalls = (Send(rank, Revoke(rank)) for rank in sorted(self._recalled))
+        return [LeaveTree(sorted(membership.workers)), *recalls]
+
+    def _hear_from_lost(self, rank: int, message: Incoming) -> list[Action]:
         """Another rank has its leases by now, so its reply is dropped and it starts afresh."""
-        self.membership.lost.remove(rank)
+        membership = self.membership
+        in_team = rank in membership.leader_of
+        if isinstance(message, Failed) or (in_team and not isinstance(message, Awake)):
+            return []  # it may have more to say
+        membership.lost.remove(rank)
+        self.centre.members = membership.live_members
+        if not in_team:
+            return [*self._restart(rank), Returned(rank)]
         self._snapshot_on.pop(rank, None)
+        membership.idle.add(rank)  # its leader restarts it, with its next lease
+        return [*self._assign(), Returned(rank)]
+
+    def _restart(self, rank: int) -> list[Action]:
+        self._recalled.discard(rank)
+        self._snapshot_on.pop(rank, None)
+        self.membership.forget(rank)
         self.membership.ask(rank)
-        self.centre.members = self.membership.live_members
         self.centre.start({rank} & self.membership.members)
-        return [Send(rank, Start(), self.centre.state), Returned(rank)]
+        return [Send(rank, Start(), self.centre.state)]
 
     def _absorb(self, pushes: list[Push], payload: HostArray | None, sender: int) -> bool:
         assert payload is not None
@@ -298,9 +356,7 @@ class Server:
             split = self._unscored.pop(0)
             snapshot = final if split == "valid" else self.chosen or final
             self.scoring.request(split, snapshot)
-            if (
-                membership.lost
-            ):  # the tree may have a gap, so each is sent the snapshot with its lease
+            if membership.lost or not self.has_tree:  # each is sent the snapshot with its lease
                 yield from self._assign()
                 return
             self._snapshot_on.update(dict.fromkeys(membership.workers, snapshot))

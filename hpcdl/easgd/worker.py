@@ -13,6 +13,7 @@ from hpcdl.backends.base import HostArray
 from hpcdl.easgd.actions import Answer
 from hpcdl.easgd.compression import Float32Codec
 from hpcdl.easgd.messages import (
+    Awake,
     Examples,
     Failed,
     Lease,
@@ -21,6 +22,7 @@ from hpcdl.easgd.messages import (
     Push,
     Ready,
     Reply,
+    Revoke,
     Round,
     Score,
     Scored,
@@ -198,6 +200,8 @@ class Worker:
                 self._replica.load(payload)
                 self.awaits_pull, self._idle_since = False, time.perf_counter()
                 return Ready(self._rank)
+            case Revoke():
+                return Awake(self._rank)
             case Lease():
                 self._lease = order
             case Round():

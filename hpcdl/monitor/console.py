@@ -51,6 +51,8 @@ class Console:
                 print(text, flush=True)
             except BrokenPipeError:  # `| head` must not end a run, and the log has every line
                 os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            except OSError:  # nor must a full disk, and the next line takes this one along
+                pass
 
     def bar(self, share: float, title: str, details: str = "") -> None:
         self._progress.update(

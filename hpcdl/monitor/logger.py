@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from hpcdl.easgd.actions import Committed, Lost, Report, Returned
 from hpcdl.easgd.messages import Failed, Incoming, Push, Scored, replies_in
 from hpcdl.easgd.scoring import Evaluated, Metrics, Total
 from hpcdl.easgd.server import Server
-from hpcdl.errors import Interrupted
+from hpcdl.errors import Interrupted, WriteError
 from hpcdl.files import explained, written_whole
 from hpcdl.monitor.console import (
     Console,
@@ -29,6 +30,7 @@ from hpcdl.monitor.console import (
 from hpcdl.monitor.records import EVENTS, LOG, SUMMARY, VERSION
 from hpcdl.monitor.tensorboard import TensorBoardLog
 from hpcdl.monitor.utilization import Placement, Utilization
+from hpcdl.monitor.writer import Patience, Writer
 from hpcdl.text import printable
 
 EVENT_SECONDS = 1.0
@@ -72,7 +74,10 @@ class Logger:
         placements: Sequence[Placement],
         workers: Sequence[int],
         flops_per_sample: float,
+        patience: Patience,
     ) -> None:
+        self.writer = Writer(console.line, patience)
+        self._summary_writer = Writer(self.say, patience)
         self._run, self._console, self._all_epochs = run, console, settings.epochs
         self._placements, self._workers = placements, workers
         self._board = TensorBoardLog(run) if settings.tensorboard else None
@@ -95,7 +100,7 @@ class Logger:
     def event(self, kind: str, **fields: Any) -> None:
         self._append(EVENTS, msgspec.json.encode({"event": kind, "time": time.time(), **fields}))
         if self._board:
-            self._board.event(kind, fields)
+            self.writer.submit(partial(self._board.event, kind, fields))
 
     def start(self, server: Server, **fields: Any) -> None:
         self._epochs = int(server.ledger.epochs_committed)
@@ -117,10 +122,15 @@ class Logger:
             ranks=[msgspec.structs.asdict(each) for each in self._placements],
             **fields,
         )
+        self.writer.catch_up(EVENT_SECONDS)
 
     def close(self) -> None:
         if self._board:
-            self._board.close()
+            self.writer.submit(self._board.close)
+        try:
+            self.writer.finish()
+        except WriteError as error:
+            self._console.line(f"Warning: {error}. The logs lack their last lines.")
 
     def report(self, report: Report) -> None:
         match report:
@@ -147,8 +157,14 @@ class Logger:
         self._append(LOG, f"{time.strftime('%Y-%m-%d %H:%M:%S')}  {line}".encode(errors="replace"))
 
     def _append(self, name: str, line: bytes) -> None:
-        with explained("write", self._run / name), (self._run / name).open("ab") as file:
-            file.write(line + b"\n")
+        left = bytearray(line + b"\n")
+
+        def write() -> None:
+            with explained("write", self._run / name), (self._run / name).open("ab", 0) as file:
+                while left:
+                    del left[: file.write(left)]
+
+        self.writer.submit(write)
 
     def _name(self, rank: int) -> str:
         return f"rank {rank} on {self._hosts[rank]}"
@@ -299,8 +315,13 @@ class Logger:
             summary |= {"best_epoch": best.snapshot.epochs, "valid": best.metrics}
         if status == "finished" and "test" in server.scoring.latest:
             summary["test"] = server.scoring.latest["test"].metrics
-        with written_whole(self._run / SUMMARY) as draft:
-            draft.write_bytes(msgspec.json.format(msgspec.json.encode(summary)) + b"\n")
+
+        def write() -> None:
+            with written_whole(self._run / SUMMARY) as draft:
+                draft.write_bytes(msgspec.json.format(msgspec.json.encode(summary)) + b"\n")
+
+        self._summary_writer.submit(write)
+        self._summary_writer.finish()
         self._write_load(server)
         self.event("end", status=status, samples=server.samples, **more)
         return summary

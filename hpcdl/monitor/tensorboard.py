@@ -3,10 +3,11 @@
 import textwrap
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from hpcdl.errors import import_extra
+from hpcdl.errors import WriteError, import_extra
 from hpcdl.files import explained
 
 FOLDER = "tensorboard"
@@ -23,14 +24,25 @@ class TensorBoardLog:
 
     def event(self, kind: str, fields: Mapping[str, Any]) -> None:
         with explained("write", self._folder):
-            if kind == "start":
-                self._start(fields)
-            elif kind == "progress":
-                self._scalars("train", {**fields.get("logged", {}), **fields}, fields["epochs"])
-            elif kind == "evaluation":
-                self._evaluation(fields)
-            if self._file:
-                self._file.flush()
+            try:
+                self._record(kind, fields)
+            except OSError:  # half a record would hide the rest of its file
+                with suppress(WriteError):
+                    self.close()
+                raise
+
+    def _record(self, kind: str, fields: Mapping[str, Any]) -> None:
+        if not self._file:
+            self._open()
+        if kind == "start":
+            self._epoch_samples = fields["samples"]["train"]
+            # This makes TensorBoard drop what an earlier start logged after its last checkpoint.
+            self._write(self._step(fields["from_epoch"]) + 1, session_log={"status": "START"})
+        elif kind == "progress":
+            self._scalars("train", {**fields.get("logged", {}), **fields}, fields["epochs"])
+        elif kind == "evaluation":
+            self._evaluation(fields)
+        self._file.flush()
 
     def close(self) -> None:
         file, self._file = self._file, None
@@ -38,17 +50,12 @@ class TensorBoardLog:
             with explained("write", self._folder):
                 file.close()
 
-    def _start(self, fields: Mapping[str, Any]) -> None:
-        self.close()
+    def _open(self) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
-        self._epoch_samples = fields["samples"]["train"]
         # Names carry the second, so a quick restart would replace the file before.
         suffix = f".{len(list(self._folder.iterdir())):04}"
         writer = self._library.event_file_writer.EventsWriter
         self._file = writer(str(self._folder / "events"), suffix)
-        # This makes TensorBoard drop what an earlier start logged after its last checkpoint.
-        step = self._step(fields["from_epoch"]) + 1
-        self._write(step, session_log={"status": "START"})
 
     def _evaluation(self, fields: Mapping[str, Any]) -> None:
         split, epochs = fields["split"], fields["epochs"]

@@ -8,6 +8,7 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +16,9 @@ import msgspec
 
 from hpcdl.easgd.actions import Action, Broadcast, Lost, Send
 from hpcdl.easgd.messages import Incoming, Lease, Push, Round, Score, Scored, TeamLeases, replies_in
-from hpcdl.errors import HpcdlError
 from hpcdl.files import explained
 from hpcdl.monitor.utilization import Placement
+from hpcdl.monitor.writer import Writer
 
 TRACE, EARLIER_TRACE = "trace.json", "trace-before.json"
 MOST_BYTES = 64 << 20
@@ -28,14 +29,14 @@ class Trace:
     """After each `flush` the file is whole, so a run that is killed leaves one that opens."""
 
     def __init__(
-        self, run: Path, placements: Sequence[Placement], say: Callable[[str], None]
+        self, run: Path, placements: Sequence[Placement], say: Callable[[str], None], writer: Writer
     ) -> None:
-        self._path, self._say = run / TRACE, say
+        self._path, self._say, self._file_writer = run / TRACE, say, writer
         self._began = time.monotonic()
         self._asked: dict[int, deque[float]] = defaultdict(deque)
         self._idle_since: dict[int, float] = {}
         self._events: deque[dict[str, Any]] = deque()  # the checkpoints' thread appends too
-        self._size, self._has_ended = 0, False
+        self._size, self._submitted, self._has_ended, self._has_begun = 0, 0, False, False
         names = {SERVER: "server"} | {p.rank: f"rank {p.rank} on {p.host}" for p in placements}
         self._writer = max(names) + 1
         for track, name in (names | {self._writer: "checkpoint writer"}).items():
@@ -74,23 +75,25 @@ class Trace:
         events = [self._events.popleft() for _ in range(len(self._events))]
         if self._has_ended or not events:
             return
-        try:
-            self._append(msgspec.json.encode(events))
-        except HpcdlError as error:
-            self._has_ended = True
-            self._say(f"Warning: {error}. The trace ends here.")
+        self._submitted += len(array := msgspec.json.encode(events))
+        if self._submitted <= MOST_BYTES:
+            self._file_writer.submit(partial(self._append, array))
+        else:
+            self._has_ended, limit = True, f"{MOST_BYTES >> 20} MiB"
+            self._say(
+                f"Warning: {self._path} has reached its limit of {limit}. The trace ends here."
+            )
 
     def _append(self, array: bytes) -> None:
-        if self._size + len(array) > MOST_BYTES:
-            raise HpcdlError(f"{self._path} has reached its limit of {MOST_BYTES >> 20} MiB")
         with explained("write", self._path):
             if self._size:
                 with self._path.open("r+b") as file:
                     file.seek(self._size)
                     file.write(b"," + array[1:])
             else:
-                if self._path.exists():  # it shows what led to this restart
+                if not self._has_begun and self._path.exists():  # it shows what led to this restart
                     self._path.replace(self._path.with_name(EARLIER_TRACE))
+                self._has_begun = True
                 self._path.write_bytes(array)
         self._size += len(array) - 1  # the next events overwrite the closing bracket
 

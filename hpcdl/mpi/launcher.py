@@ -30,6 +30,7 @@ LOCAL_RANK_VARIABLES = (
     "SLURM_LOCALID",
 )
 LAUNCHER_NAMES = ("mpiexec", "mpirun", "prterun", "orterun", "srun")
+ULFM_VARIABLE = "OMPI_MCA_mpi_ft_enable"
 PR_SET_PDEATHSIG = 1
 # Launchers kill every rank once one has failed, so the quiet ones let rank 0 speak first.
 QUIET_RANK_SECONDS = 1.0
@@ -44,7 +45,18 @@ class Launch(NamedTuple):
     size: int | None  # None where only MPI can tell
 
 
+def _in_interactive_shell() -> bool:
+    """Slurm's variables there count the tasks of `srun --pty`, of which a command is none."""
+    task = os.environ.get("SLURM_TASK_PID", "")
+    if "SLURM_PTY_PORT" not in os.environ or task == str(os.getpid()):
+        return False
+    has_launcher = any(name in os.environ for name in LOCAL_RANK_VARIABLES[:-1])
+    return not has_launcher and os.path.realpath(f"/proc/{task}/fd/0").startswith("/dev/pts/")
+
+
 def current_launch() -> Launch:
+    if _in_interactive_shell():
+        return Launch(0, 1)
     for size, rank in VARIABLES:
         if os.environ.get(size, "").isdecimal():
             return Launch(int(os.environ.get(rank, 0)), int(os.environ[size]))
@@ -57,6 +69,10 @@ def current_launch() -> Launch:
 def rank_on_node() -> int:
     names = (name for name in LOCAL_RANK_VARIABLES if name in os.environ)
     return next((int(os.environ[name]) for name in names), 0)
+
+
+def under_ulfm() -> bool:
+    return os.environ.get(ULFM_VARIABLE, "0").lower() not in ("0", "false")
 
 
 def load_mpi() -> Any:

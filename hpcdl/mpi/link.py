@@ -17,9 +17,9 @@ from mpi4py import MPI
 from hpcdl.backends.base import HostArray
 from hpcdl.mpi.waiting import Stopwatch, Unreachable, nap, wait_until
 
-HEADER, GRANT, CHUNK, PING = range(4)  # tags
+HEADER, GRANT, CHUNK, PING, LEAVE_TREE = range(5)  # tags
 CHUNK_BYTES = 1 << 20  # far below MPI's limit of 2 GiB, and small enough to pipeline
-SPIN_SECONDS = 1e-3
+SPIN_SECONDS, ANSWER_SECONDS = 1e-3, 0.05
 # The server may itself be waiting that long for a worker, and then saves before it ends the job.
 SERVER_GRACE = 2
 _FLOATS = struct.Struct("<q")
@@ -30,6 +30,10 @@ Watch: TypeAlias = Callable[[float, "Link"], None]  # may end a long wait for a 
 T = TypeVar("T")
 
 _given_up: list[MPI.Request] = []  # their memory must live on, as MPI may yet use it
+
+
+class TreeLeft(Exception):
+    """The server has given up on the tree, in which this rank was waiting."""
 
 
 def chunks(payload: HostArray) -> Iterator[HostArray]:
@@ -130,7 +134,12 @@ class Link:
         return self.comm.Isend(chunk, self.rank, CHUNK)
 
     def receive_chunk(self, chunk: HostArray) -> None:
-        self.finish([self.comm.Irecv(chunk, self.rank, CHUNK)])
+        try:
+            self.finish([request := self.comm.Irecv(chunk, self.rank, CHUNK)])
+        except TreeLeft:  # or it could land in memory that has another use by then
+            request.Cancel()
+            wait_until(request.Test)
+            raise
 
     def finish(self, requests: Sequence[MPI.Request]) -> None:
         self._complete(requests, give_way)
@@ -138,7 +147,7 @@ class Link:
     def _complete(self, requests: Sequence[MPI.Request], pause: Callable[[float], None]) -> None:
         try:
             self.wait_until(lambda: MPI.Request.Testall(requests), pause)
-        except Unreachable:
+        except (Unreachable, TreeLeft):
             _given_up.extend(requests)
             raise
 
@@ -153,15 +162,20 @@ class Link:
 class Watchdog:
     """Ends a wait that is too long. The server judges the workers, and they judge only it.
 
-    It has no limit during start-up, when ranks compile and rank 0 reads the data.
+    It has no limit during start-up, when ranks compile and rank 0 reads the data. There, their
+    heartbeats show that they live.
     """
 
     def __init__(self, comm: MPI.Comm) -> None:
         self.silent_seconds = math.inf
-        self._comm = comm
+        self._comm, self._has_left_tree = comm, False
         self._since_ping, self._pinged = Stopwatch(), False
 
     def __call__(self, waited: float, link: Link) -> None:
+        if waited > ANSWER_SECONDS and not self._comm.rank:
+            self.answer_pings()
+        elif waited > ANSWER_SECONDS and link.comm is not self._comm and self.has_left_tree():
+            raise TreeLeft
         if waited <= self.silent_seconds:
             return
         if self._comm.rank:
@@ -172,19 +186,34 @@ class Watchdog:
                 f"rank {link.world_rank}{below} was silent for {self.silent_seconds:g} s"
             )
 
+    def has_left_tree(self) -> bool:
+        if not self._has_left_tree and self._comm.Iprobe(0, LEAVE_TREE):
+            self._comm.Recv(bytearray(), 0, LEAVE_TREE)
+            self._has_left_tree = True
+        return self._has_left_tree
+
     def answer_pings(self) -> None:
         while rank := next_caller(self._comm, PING):
             self._comm.Recv(bytearray(), rank, PING)
             self._comm.Send(b"", rank, PING)
 
-    def _check_server(self) -> None:
-        """A long wait is in order as long as the server lives, so this asks it now and then."""
-        seconds = self._since_ping.total()
-        if self._pinged and probe(self._comm, 0, PING):
+    def settle(self, server: Link) -> None:
+        """Takes the answer to its last ping, which MPI would hand to a later communicator."""
+        server.wait_until(lambda: not self._pinged or self._take_answer())
+
+    def _take_answer(self) -> bool:
+        if has_come := probe(self._comm, 0, PING):
             self._comm.Recv(bytearray(), 0, PING)
             self._since_ping, self._pinged = Stopwatch(), False
-        elif self._pinged and seconds > SERVER_GRACE * self.silent_seconds:
+        return has_come
+
+    def _check_server(self) -> None:
+        """A long wait is in order as long as the server lives, so this asks it now and then."""
+        if self._pinged and self._take_answer():
+            return
+        seconds = self._since_ping.total()
+        if self._pinged and seconds > SERVER_GRACE * self.silent_seconds:
             raise Unreachable(f"the server was silent for {seconds:.0f} s")
-        elif not self._pinged and seconds > self.silent_seconds / 2:
+        if not self._pinged and seconds > self.silent_seconds / 2:
             self._comm.Send(b"", 0, PING)
             self._since_ping, self._pinged = Stopwatch(), True

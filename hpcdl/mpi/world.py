@@ -1,13 +1,13 @@
 """The job's ranks, and its end when one of them crashes or is lost."""
 
 import atexit
+import ctypes
 import os
 import signal
 import socket
 import sys
 import time
 import traceback
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -19,39 +19,49 @@ from mpi4py import MPI
 
 from hpcdl.backends.base import HostArray
 from hpcdl.errors import HpcdlError, Interrupted, UserError
-from hpcdl.mpi.launcher import Launch, srun_plugin
-from hpcdl.mpi.link import Link, Watchdog
+from hpcdl.mpi.heartbeat import ABORTING, AFTER, ENDING, JOINING, heartbeat
+from hpcdl.mpi.launcher import Launch, srun_plugin, under_ulfm
+from hpcdl.mpi.link import LEAVE_TREE, Link, Watchdog
+from hpcdl.mpi.liveness import monitor_here
 from hpcdl.mpi.mailbox import Address, new_mailbox, open_mailbox
 from hpcdl.mpi.tree import Tree, split_levels
-from hpcdl.mpi.waiting import wait_until
+from hpcdl.mpi.waiting import Unreachable, wait_until
 
-ULFM_VARIABLE = "OMPI_MCA_mpi_ft_enable"
 ABORT_SECONDS = 2.0
 LEAVING_TAG = 32001
 OUTPUT_SECONDS = 0.3  # for the launcher to forward a last message before an abort
-
-
-def _under_ulfm() -> bool:
-    return os.environ.get(ULFM_VARIABLE, "0").lower() not in ("0", "false")
+# mpi4py's own start and end keep the GIL while they wait, which would stop the heartbeat.
+_library = ctypes.CDLL(MPI.__file__)
 
 
 def _initialise(launch: Launch) -> None:
     """Under another MPI's launcher, each process would train alone, or abort with no cure given."""
+    heartbeat.report(phase="waiting for the others" if MPI.Is_initialized() else JOINING)
     vendor, _ = MPI.get_vendor()
     lacks_pmix = vendor == "MPICH" and "pmix" not in MPI.Get_library_version().lower()
     matches = not (lacks_pmix and "OMPI_COMM_WORLD_SIZE" in os.environ)
     if matches and not MPI.Is_initialized():
-        if _under_ulfm():  # across hosts, MPI_Finalize would wait for the dead
+        if under_ulfm():  # across hosts, MPI_Finalize would wait for the dead
             os.environ.setdefault("OMPI_MCA_async_mpi_finalize", "1")
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "suspicious MPI")  # mpi4py's, once for each process
-            MPI.Init_thread(MPI.THREAD_SERIALIZED)  # a worker's two threads take turns
+        level = MPI.THREAD_SERIALIZED  # a worker's two threads take turns
+        _library.MPI_Init_thread(None, None, level, ctypes.byref(ctypes.c_int()))
+        for comm in MPI.COMM_WORLD, MPI.COMM_SELF:
+            comm.Set_errhandler(MPI.ERRORS_RETURN)
+        atexit.register(_finalise)
     if not matches or (MPI.COMM_WORLD.size == 1 and (launch.rank or launch.size)):
         raise UserError(
             f"the launcher started {launch.size or 'several'} processes, but they cannot find each "
             f"other, as it does not match the MPI library ({vendor}). Use that library's mpiexec "
             f"(`hpcdl train -n N` finds it), or `srun --mpi={srun_plugin()}`."
         )
+
+
+def _finalise() -> None:
+    """mpi4py would do it once Python has ended, when no thread could watch that wait."""
+    heartbeat.report(phase=ENDING)
+    heartbeat.report_exit()
+    if not MPI.Is_finalized():
+        _library.MPI_Finalize()
 
 
 def _unlink_shared_memory() -> None:
@@ -62,10 +72,12 @@ def _unlink_shared_memory() -> None:
                 Path(path).unlink(missing_ok=True)
 
 
-def _abort(status: int) -> NoReturn:
+def _abort(status: int, is_at_exit: bool = False) -> NoReturn:
     sys.stdout.flush()
+    heartbeat.report(phase=ABORTING)
+    heartbeat.leave(None if is_at_exit and not status else status)
     time.sleep(OUTPUT_SECONDS)
-    if _under_ulfm() and World.is_abandoned:  # there an abort spares a rank that is stuck
+    if under_ulfm() and World.is_abandoned:  # there an abort spares a rank that is stuck
         os.kill(os.getppid(), signal.SIGTERM)
     try:
         MPI.COMM_WORLD.Abort(status)
@@ -77,6 +89,7 @@ def _abort(status: int) -> NoReturn:
 def end_job(launch: Launch, status: int) -> None:
     """From outside a run. A launcher may not notice a rank that ends before it has joined MPI."""
     if not MPI.Is_finalized():
+        heartbeat.report_exit(status)
         _initialise(launch)
         _abort(status)
 
@@ -103,10 +116,20 @@ class World:
     def __init__(self, launch: Launch) -> None:
         if World.has_lost_ranks:
             self.abandon(Interrupted.exit_status)
+            heartbeat.report(fault="the run before has lost ranks")
             raise Interrupted("stopped, as this job has lost ranks. Run it again to go on.")
         _initialise(launch)
         self.rank, self.size = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
         self.name = f"rank {self.rank} on {socket.gethostname()}"
+        with self.ending_on_crash():
+            self._join()
+        heartbeat.report(phase="waiting for rank 0" if self.rank else "checking config and data")
+
+    def _join(self) -> None:
+        heartbeat.report(rank=self.rank, size=self.size)
+        if self.size > 1:
+            own = None if self.rank else heartbeat.address or monitor_here()
+            heartbeat.connect(MPI.COMM_WORLD.bcast(own))
         self.exchanges = MPI.COMM_WORLD.Dup()
         self._levels = split_levels(self.exchanges)
         self._communicators: list[MPI.Comm] = [self.exchanges, *self._levels]
@@ -119,14 +142,16 @@ class World:
         self.nodes: list[list[int]] = (node[0] == self.rank and self._levels[0].gather(node)) or []
 
     def close(self) -> None:
+        World.has_lost_ranks |= bool(self.rank and self.watchdog.has_left_tree())
         while self._communicators and not World.has_lost_ranks:
             self._communicators.pop().Free()
+        heartbeat.report(phase=AFTER, bears_losses=World.has_lost_ranks)
 
     def abandon(self, status: int) -> None:
         """Instead of `close`, if a rank is stuck: MPI_Finalize would wait for it for ever."""
         World.has_lost_ranks = World.is_abandoned = True
         atexit.unregister(_abort)
-        atexit.register(_abort, status)
+        atexit.register(_abort, status, is_at_exit=True)
 
     def dead_ranks(self) -> set[int]:
         """Only Open MPI's ULFM knows of any. Once they are noted, receiving works again."""
@@ -137,6 +162,11 @@ class World:
             return set()
         World.has_lost_ranks |= dead.size > 0
         return set(dead.Translate_ranks(None, self.exchanges.group))
+
+    def leave_tree(self, rank: int) -> None:
+        """Tells that rank to. Messages stay behind in the tree, so it cannot be freed."""
+        World.has_lost_ranks = True
+        self.exchanges.Send(b"", rank, LEAVE_TREE)
 
     def link(self, rank: int) -> Link:
         return Link(self.exchanges, rank, self.watchdog, self._mailboxes.get(rank))
@@ -183,6 +213,12 @@ class World:
         try:
             yield
         except KeyboardInterrupt:
+            self.abort()
+        except (Unreachable, MPI.Exception) as error:
+            is_ours = isinstance(error, Unreachable)
+            fault = str(error).rstrip(".") if is_ours else f"MPI failed on {self.name} ({error})"
+            heartbeat.report(fault=fault)
+            print(f"Error: {fault}.", file=sys.stderr, flush=True)
             self.abort()
         except HpcdlError as error:
             print(f"Error: {error}", file=sys.stderr, flush=True)

@@ -37,7 +37,6 @@ from hpcdl.training.api import rank_run
 from hpcdl.training.job import Job, Outcome, Program, Seat, Turn
 from hpcdl.training.native import load_model
 from hpcdl.training.preemption import listening
-from hpcdl.training.supervised import note_run
 
 
 def elastic(
@@ -196,7 +195,6 @@ class Run:
         if failure and failure.exit_status == Finished.exit_status:
             centre = load_model(model_path(script.out, "final")).state
             if self.is_main:
-                note_run(script.out)
                 print(f"Note: {failure.text}", file=sys.stderr)
             failure, summary = None, read_summary(script.out)
         if centre is not None and (self.is_main or not failure):
@@ -235,7 +233,6 @@ class Run:
         return learner
 
     def _has_begun(self, job: Job) -> None:
-        note_run(job.folder)
         if job.layout.is_large and not self._is_worker:
             self._script.tensors.release()
 

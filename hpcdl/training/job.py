@@ -144,6 +144,16 @@ class Job:
     def has_outer(self) -> bool:
         return has_outer(self.config.easgd, len(self.workers))
 
+    @property
+    def members(self) -> int:
+        """The ranks that push to the server itself."""
+        return len({self.hub_of(rank) or rank for rank in self.workers})
+
+    def copies_bytes(self) -> int:
+        """Of what the server keeps for each of those, outside rounds."""
+        has_copies = self.has_outer or self.codec().sends_changes
+        return 4 * self.layout.parameter_size * self.members * has_copies
+
     def hub_of(self, rank: int) -> int:
         """The rank that this one pushes to."""
         return next((leader for leader, team in self.teams.items() if rank in team), 0)

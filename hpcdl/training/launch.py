@@ -12,6 +12,7 @@ from hpcdl.easgd.messages import Failed, Stop
 from hpcdl.easgd.server import Server
 from hpcdl.errors import HpcdlError
 from hpcdl.monitor.utilization import Placement
+from hpcdl.mpi.heartbeat import heartbeat
 from hpcdl.mpi.launcher import Launch
 from hpcdl.mpi.world import World, leave_after_rank_0
 from hpcdl.training.devices import limit_threads
@@ -48,6 +49,7 @@ def _run_server(world: World, program: Program, cleanup: ExitStack, quiet: bool)
         world.share(0)
         world.tree(2).broadcast(pack(failure))
         return Outcome(failure)
+    heartbeat.report(phase="starting the run", silent_seconds=job.config.faults.silent_seconds)
     server, frozen = new_server(job, start), start.frozen
     del start  # its state may be large
     everyone = world.tree(world.share(job.config.easgd.base))
@@ -72,6 +74,7 @@ def _run_server(world: World, program: Program, cleanup: ExitStack, quiet: bool)
 
     world.watchdog.silent_seconds = job.config.faults.silent_seconds
     with lock:
+        heartbeat.report(phase="training", run=bytes(job.folder.absolute()), bears_losses=True)
         program.has_begun(job)
         outcome = yield from serve(server, job, frozen, transport, reports, quiet)
     _end(world, transport, server, job, outcome)
@@ -89,11 +92,12 @@ def _end(world: World, transport: MpiTransport, server: Server, job: Job, outcom
     if job.script and not failure:  # each rank goes on with the rest of its script
         stop = Stop(None, outcome.summary, stop.saves)
         waiting -= {membership.leader_of.get(rank) for rank in stuck}  # which may be stuck itself
-        has_gaps = membership.lost or transport.dead
+        has_gaps = membership.lost or transport.dead or not server.has_tree
         centre = server.centre.state
         payloads = dict.fromkeys(waiting if has_gaps else waiting & {job.tester}, centre)
         if not has_gaps:
             transport.hand_out(centre)
+    is_littered = not (server.has_tree or transport.dead)  # MPICH cannot end with messages unread
     may_leave = not server.fault and (payloads or not stuck)
-    if not (may_leave and transport.dismiss(waiting, stop, payloads)) or stuck:
+    if not (may_leave and transport.dismiss(waiting, stop, payloads)) or stuck or is_littered:
         world.abandon(failure.exit_status if failure else 0)

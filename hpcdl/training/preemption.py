@@ -51,6 +51,11 @@ def listening() -> Iterator[None]:
             signal.signal(number, handler or signal.SIG_DFL)
 
 
+def plain_environment() -> dict[str, str]:
+    """For Slurm's commands. A user's SQUEUE_STATES or the like would hide this job."""
+    return {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
+
+
 def slurm_end_time() -> float | None:
     """Slurm gives it in the environment from 23.02 on. Before that, squeue must be asked."""
     if "SLURM_JOB_ID" not in os.environ:
@@ -60,7 +65,7 @@ def slurm_end_time() -> float | None:
             os.environ.get("SLURM_JOB_END_TIME")
             or subprocess.check_output(
                 ["squeue", "--noheader", "--format=%e", f"--jobs={os.environ['SLURM_JOB_ID']}"],
-                env=os.environ | {"SLURM_TIME_FORMAT": "%s"},
+                env=plain_environment() | {"SLURM_TIME_FORMAT": "%s"},
                 stderr=subprocess.DEVNULL,
                 timeout=10,
             )

@@ -1,15 +1,19 @@
 """Rank 0's run: receive, call the server and act, until the models can be saved."""
 
+import socket
+import tempfile
 import time
+import uuid
 from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing, nullcontext, suppress
+from pathlib import Path
 from typing import Any, Protocol
 
 from hpcdl.backends.base import HostArray
 from hpcdl.checkpoint.format import Checkpoint, as_model
-from hpcdl.checkpoint.model import Frozen, NamedArrays
+from hpcdl.checkpoint.model import Frozen, NamedArrays, save_model
 from hpcdl.checkpoint.saver import Saver
-from hpcdl.easgd.actions import Action, Broadcast, Send
+from hpcdl.easgd.actions import Action, Broadcast, LeaveTree, Send
 from hpcdl.easgd.centre import Centre, Elastic, Nesterov
 from hpcdl.easgd.ledger import Ledger
 from hpcdl.easgd.membership import Membership
@@ -17,12 +21,15 @@ from hpcdl.easgd.messages import Failed, Incoming, Order
 from hpcdl.easgd.scheduler import Scheduler
 from hpcdl.easgd.scoring import CentreSnapshot, Evaluated, Scoring
 from hpcdl.easgd.server import Server
-from hpcdl.errors import HpcdlError, Interrupted
+from hpcdl.errors import HpcdlError, Interrupted, WriteError
+from hpcdl.files import cache_folder
 from hpcdl.monitor.console import Console
 from hpcdl.monitor.logger import Logger
 from hpcdl.monitor.trace import Trace
 from hpcdl.monitor.utilization import Placement
+from hpcdl.monitor.writer import Patience
 from hpcdl.mpi.waiting import Stopwatch, Unreachable
+from hpcdl.state import host_memory
 from hpcdl.training.job import Job, Outcome, RankRun, StartingPoint, Turn
 from hpcdl.training.preemption import Preemption
 
@@ -49,8 +56,14 @@ class Transport(Protocol):
 
     def receive(self) -> tuple[Incoming, HostArray | None]: ...
 
+    def answer_pings(self) -> None:
+        """Shows the workers that the server lives."""
+
     def tick(self) -> None:
-        """Shows the workers that the server lives. Raises `Unreachable` if a broadcast is stuck."""
+        """Does that too, and notes a broadcast that is stuck."""
+
+    def leave_tree(self, ranks: Iterable[int]) -> None:
+        """Has these workers give up any broadcast. None will follow."""
 
     def private_state(self) -> NamedArrays:
         """What a checkpoint should keep of the workers: nothing, unless this is one process."""
@@ -77,6 +90,7 @@ def new_server(job: Job, start: StartingPoint) -> Server:
         synchronous=easgd.mode == "sync",
         score_every=config.validation.every,
         is_large=job.layout.is_large,
+        may_leave_rounds=job.copies_bytes() < host_memory() / 2,
     )
     if progress:
         server.restore(progress)
@@ -94,10 +108,14 @@ def serve(
     """The workers are left waiting."""
     with Console(quiet) as console:
         run, settings = job.folder, job.config.train
-        logger = Logger(run, console, settings, placements, job.workers, job.flops_per_sample)
-        trace = Trace(run, placements, logger.say) if settings.trace else None
+        patience = Patience(job.config.faults.disk_seconds, transport.answer_pings)
+        logger = Logger(
+            run, console, settings, placements, job.workers, job.flops_per_sample, patience
+        )
+        trace = Trace(run, placements, logger.say, logger.writer) if settings.trace else None
         with closing(logger):
-            return (yield from _Loop(server, job, frozen, transport, logger, trace).run(placements))
+            loop = _Loop(server, job, frozen, transport, logger, trace, patience)
+            return (yield from loop.run(placements))
 
 
 class _Loop:
@@ -109,11 +127,12 @@ class _Loop:
         transport: Transport,
         logger: Logger,
         trace: Trace | None,
+        patience: Patience,
     ) -> None:
         self._server, self._job, self._frozen, self._transport = server, job, frozen, transport
         self._logger, self._trace, settings = logger, trace, job.config.checkpoint
-        run = job.folder
-        self._saver = Saver(run, self._checkpoint, settings.every_seconds, logger.say, trace)
+        every = settings.every_seconds
+        self._saver = Saver(job.folder, self._checkpoint, every, logger.say, trace, patience)
         self._preemption = Preemption(settings.deadline_seconds, settings.margin_seconds)
         self._next_tick = self._drained_for = 0.0
         self._earlier_bytes = server.exchanged_bytes
@@ -136,8 +155,7 @@ class _Loop:
         finally:
             self._saver.wait()
             if self._trace:
-                with suppress(HpcdlError):  # even its warning may find the disk full
-                    self._trace.flush()
+                self._trace.flush()
         ending = server.failure or _stopped(server, bool(self._job.script))
         try:
             if not ending:
@@ -196,6 +214,11 @@ class _Loop:
                     self._transport.send(action.rank, action.order, action.payload)
                 case Broadcast():
                     self._transport.broadcast(action.order, action.payload)
+                case LeaveTree():
+                    self._transport.leave_tree(action.ranks)
+                    self._logger.say(
+                        "Warning: rounds need every worker, so the others go on asynchronously."
+                    )
                 case _:
                     self._logger.report(action)
                     if isinstance(action, Evaluated) and action.is_best:
@@ -206,10 +229,25 @@ class _Loop:
         assert self._server.final
         for name in ["final"] if self._server.scoring.best else ["final", "best"]:
             self._save_model(name, self._server.final)
-        self._saver.wait_for_models()
+        try:
+            self._saver.wait_for_models()
+        except WriteError as error:
+            raise self._rescued(error) from error
         if self._server.left_by:
             self._saver.save_now(with_workers=True)
         return self._logger.finish(self._server, self._job.script)
+
+    def _rescued(self, error: WriteError) -> WriteError:
+        """Tries another disk for the model of a run that has trained to its end."""
+        job, chosen = self._job, self._server.chosen
+        assert chosen
+        for folder in cache_folder("models"), Path(tempfile.gettempdir()):
+            path = folder / f"{job.folder.absolute().name}-{uuid.uuid4().hex[:8]}.h5"
+            with suppress(WriteError):
+                save_model(as_model(job.spec, job.layout, chosen, self._frozen), path)
+                host = socket.gethostname()
+                return WriteError(f"{error}. The best model was saved as {path} on {host} instead.")
+        return error
 
     def _end_early(self, ending: Failed) -> None:
         """Keeps the centre, which is always finite, under a name that no command takes unasked."""

@@ -27,6 +27,7 @@ from hpcdl.easgd.messages import Split
 from hpcdl.easgd.server import Progress
 from hpcdl.errors import UserError, import_extra, prefixed, some
 from hpcdl.monitor.records import is_run
+from hpcdl.mpi.heartbeat import heartbeat
 from hpcdl.state import host_memory
 from hpcdl.tasks.transcribe import frames_needed
 from hpcdl.training.definitions import Definition, definition_of
@@ -51,6 +52,7 @@ def prepare(request: Request, ranks: int, nodes: Nodes | None = None) -> Job:
     Without `nodes`, all ranks count as being on one.
     """
     config = load_config(request.config, request.overrides)
+    heartbeat.report(silent_seconds=config.faults.silent_seconds)
     check_folder(request.out, request.resume)
     try:
         with ExitStack() as datasets:
@@ -97,12 +99,11 @@ def _with_provenance(job: Job) -> Job:
 
 def check_server_memory(job: Job) -> None:
     """Of the copies that grow with the workers."""
-    members = len({job.hub_of(rank) or rank for rank in job.workers})
-    if job.config.easgd.mode == "sync" or not (job.has_outer or job.codec().sends_changes):
-        return
-    if (needed := 4 * job.layout.parameter_size * members) > (memory := host_memory()):
+    if job.config.easgd.mode != "sync" and (needed := job.copies_bytes()) > (
+        memory := host_memory()
+    ):
         raise UserError(
-            f"the server would keep the parameters of {members} ranks, which takes "
+            f"the server would keep the parameters of {job.members} ranks, which takes "
             f"{needed / 2**30:,.1f} GiB, and there are {memory / 2**30:,.1f}. Set easgd.mode to "
             '"hierarchical" or "sync", or use fewer workers.'
         )

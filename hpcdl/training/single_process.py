@@ -1,7 +1,7 @@
 """A run in one process: the server and one worker, with no MPI."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 
 from hpcdl.backends.base import HostArray
@@ -9,6 +9,7 @@ from hpcdl.checkpoint.model import NamedArrays
 from hpcdl.checkpoint.run_dir import claim_folder
 from hpcdl.easgd.messages import Gathered, Incoming, Lease, Order, Score, replies_in
 from hpcdl.easgd.worker import Worker
+from hpcdl.mpi.heartbeat import heartbeat
 from hpcdl.training.devices import allowed_cores, place_worker
 from hpcdl.training.job import JobLearner, Program, RankRun, Turn
 from hpcdl.training.server_loop import new_server, serve
@@ -36,6 +37,11 @@ class _LocalTransport:
     def tick(self) -> None:
         pass
 
+    answer_pings = tick
+
+    def leave_tree(self, ranks: Iterable[int]) -> None:
+        pass
+
     def turns(self) -> Iterator[Turn]:
         if not self._answer:
             if lease := self._worker.receive(self._order, None):
@@ -60,6 +66,7 @@ def run_alone(program: Program, quiet: bool) -> RankRun:
         cores = {1: allowed_cores()}
         worker, learner, placement = place_worker(job, program.new_learner, 1, cores, cleanup)
         cleanup.enter_context(claim_folder(job.folder, job.config_text(), job.resume))
+        heartbeat.report(run=bytes(job.folder.absolute()))
         program.has_begun(job)
         transport = _LocalTransport(worker, learner)
         return (yield from serve(server, job, frozen, transport, [placement], quiet))

@@ -8,6 +8,7 @@ from contextlib import ExitStack, closing
 from hpcdl.checkpoint.optimizers import save_optimizer
 from hpcdl.easgd.messages import Failed
 from hpcdl.errors import HpcdlError
+from hpcdl.mpi.heartbeat import heartbeat
 from hpcdl.mpi.tree import Tree
 from hpcdl.mpi.waiting import Unreachable
 from hpcdl.mpi.world import World
@@ -26,6 +27,7 @@ def run_worker(world: World, new_learner: LearnerFactory, cleanup: ExitStack) ->
     if not base:
         return Outcome(_refusal(everyone))
     job: Job = unpack(everyone.relay(), Job)
+    heartbeat.report(phase="opening its device and data")
     try:
         tree = workers_tree(world, job, everyone)
         client, learner, report = _open(world, job, tree, new_learner, cleanup)
@@ -35,6 +37,7 @@ def run_worker(world: World, new_learner: LearnerFactory, cleanup: ExitStack) ->
     if refusal := _refusal(everyone):
         return Outcome(refusal)
 
+    heartbeat.report(phase="training")
     world.watchdog.silent_seconds = job.config.faults.silent_seconds
     try:
         yield None

@@ -1,8 +1,8 @@
 """The server's end: it sends orders to workers and leaders, and takes their replies in turn."""
 
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 
 from hpcdl.backends import host_backend
 from hpcdl.backends.base import HostArray
@@ -63,7 +63,7 @@ class MpiTransport:
     def broadcast(self, order: Order, payload: HostArray) -> None:
         self._gathering = Stopwatch()
         self._bytes += payload.nbytes * len(self._tree.children)
-        with self._noting_deaths():
+        with self._noting_deaths(), self._noting_stall(TREE):
             self._tree.broadcast(pack(order), payload)
         self._last_order = time.monotonic()
 
@@ -86,18 +86,29 @@ class MpiTransport:
     def receive(self) -> tuple[Incoming, HostArray | None]:
         with self._noting_deaths():
             if not self._unreported and self._caller == TREE:
-                return self._gather(), self._inbox
+                with self._noting_stall(TREE):
+                    return self._gather(), self._inbox
             if not self._unreported:
                 with self._noting_stall(self._caller):
                     return self._reply()
         self._inbox = host_backend().zeros(self._inbox.shape)  # half a push may yet reach the old
         return self._unreported.pop(), None
 
-    def tick(self) -> None:
-        with self._noting_deaths():
+    def answer_pings(self) -> None:
+        with suppress(Unreachable), self._noting_deaths():
             self._world.watchdog.answer_pings()
+
+    def tick(self) -> None:
+        self.answer_pings()
+        with self._noting_deaths(), self._noting_stall(TREE):
             if self._gathering and (child := self._tree.awaited_child()):
                 self._world.watchdog(self._gathering.total(), child)
+
+    def leave_tree(self, ranks: Iterable[int]) -> None:
+        self._gathering = None
+        for rank in ranks:
+            with self._noting_deaths():
+                self._world.leave_tree(rank)
 
     def hand_out(self, state: HostArray) -> None:
         """Leaves it in the inbox of each rank in the tree. All must be idle."""
@@ -105,7 +116,8 @@ class MpiTransport:
         while not self.wait(0.1, TREE):
             self.tick()
         if isinstance(answer := self.receive()[0], Gone):
-            raise Unreachable(f"rank {answer.rank} {answer.how} after the run had finished")
+            who = f"rank {answer.rank} " if answer.rank else ""
+            raise Unreachable(f"{who}{answer.how} after the run had finished")
 
     def dismiss(self, ranks: set[int], stop: Stop, payloads: Mapping[int, HostArray]) -> bool:
         """False if one did not answer."""
@@ -145,7 +157,11 @@ class MpiTransport:
     def _noting_stall(self, rank: int) -> Iterator[None]:
         try:
             yield
-        except Unreachable:
+        except Unreachable as error:
+            if rank == TREE:
+                self._gathering = None
+                self._unreported.append(Gone(TREE, str(error)))
+                return
             self._cut_off.add(rank)
             how = f"was silent for {self._world.watchdog.silent_seconds:g} s in mid-transfer"
             self._unreported.append(Gone(rank, how))

@@ -13,7 +13,7 @@ from hpcdl.easgd.actions import Answer, Send
 from hpcdl.easgd.leader import Leader
 from hpcdl.easgd.messages import Lease, Order, Pull, Reply, Start, Stop
 from hpcdl.easgd.worker import Worker
-from hpcdl.mpi.link import Link, TransportError, next_caller
+from hpcdl.mpi.link import Link, TransportError, TreeLeft, next_caller
 from hpcdl.mpi.tree import Tree
 from hpcdl.mpi.waiting import Unreachable
 from hpcdl.mpi.world import World
@@ -31,12 +31,15 @@ class _Client:
     def acknowledge(self) -> None:
         """The server waits for this after its `stop`."""
         with self._surviving_deaths():
+            self._world.watchdog.settle(self._server)
             self._server.send(b"")
 
     @contextmanager
     def _surviving_deaths(self) -> Iterator[None]:
         try:
             yield
+        except TreeLeft:
+            self._tree = None
         except TransportError as error:  # under ULFM
             self._dead = self._world.dead_ranks()
             if not self._dead or 0 in self._dead:
@@ -44,8 +47,9 @@ class _Client:
             self._tree = None  # the server no longer uses one that has a gap
 
     def _calling_parent(self) -> Link | None:
-        parent = self._tree and self._tree.parent
-        return parent if parent and parent.has_header() else None
+        parent = self._tree.parent if self._tree else None
+        is_calling = parent and parent.has_header() and not self._world.watchdog.has_left_tree()
+        return parent if is_calling else None
 
 
 class WorkerClient(_Client):

@@ -121,22 +121,6 @@ def test_status_follows_a_run_that_trains_is_killed_and_finishes(data, tmp_path)
     )
 
 
-@pytest.mark.parametrize("alive", [True, False])
-def test_without_locks_a_run_is_alive_while_it_logs(data, tmp_path, alive):
-    train(data, tmp_path, before=at_commit(2, "SIGKILL"))
-    before = f"""
-        import fcntl, time
-        from hpcdl.checkpoint import run_dir
-        def no_locks(*_): raise OSError(38, "Function not implemented")
-        def meanwhile(seconds):
-            if {alive}: open("{tmp_path}/events.jsonl", "a").write("\\n")
-            else: run_dir.SILENT_SECONDS = 0
-        fcntl.flock, time.sleep = no_locks, meanwhile
-    """
-    result = train(data, tmp_path, resume=True, before=before)
-    assert "in use" in refusal(result) if alive else succeeded(result)
-
-
 def doctor(folder, **options):
     result = hpcdl("doctor", "--json", "--folder", folder, **options)
     findings = {each["topic"]: each for each in json.loads(result.stdout)}

@@ -169,7 +169,8 @@ def test_a_late_push_never_reaches_a_local_centre():
         return 30 if rank == 2 and isinstance(order, Lease) else 1
 
     simulation = Simulation(plan(300), 4, step, team=2, silent_seconds=10).run(delay)
-    assert [each.rank for each in simulation.losses] == [2]
+    assert {each.rank for each in simulation.losses} == {2}
+    assert len(simulation.losses) > 1  # as it is taken back, and is too slow again
     assert simulation.server.samples == 300
     assert all(each.centre.state < 300 for each in simulation.leaders.values())
 

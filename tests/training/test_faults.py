@@ -118,16 +118,39 @@ def test_a_late_push_is_dropped_and_its_rank_goes_on(data, tmp_path, overlap, ro
     assert summary(tmp_path)["worker_samples"]["2"] > 0
 
 
-@pytest.mark.parametrize(
-    ("ranks", "mode", "words"),
-    [(3, "sync", "rank 1, or one below it in the tree, was silent"), (2, "async", "rank 1 was")],
-)
-def test_a_run_that_cannot_do_without_a_rank_restarts(data, tmp_path, ranks, mode, words):
-    fault = f"if rank == 1 and count == 20 and starts() == 1: {FREEZE}"
-    result = run([*scripted(data, tmp_path, fault, IMPATIENT, f"easgd.mode={mode}"), f"-n{ranks}"])
+def test_a_run_that_loses_its_only_worker_restarts(data, tmp_path):
+    fault = f"if count == 20 and starts() == 1: {FREEZE}"
+    result = run([*scripted(data, tmp_path, fault, IMPATIENT), "-n2"])
     finished(result, tmp_path / "run")
-    assert f"Restart 1 of 3, as {words}" in result.stderr
-    assert events(tmp_path / "run", "start")[1]["from_epoch"] == (ranks - 1) / 2
+    assert "Restart 1 of 3, as rank 1 was" in result.stderr
+    assert events(tmp_path / "run", "start")[1]["from_epoch"] == 0.5
+
+
+@pytest.mark.parametrize("fault", [FREEZE, DIE], ids=["frozen", "killed"])
+def test_rounds_that_lose_a_worker_go_on_asynchronously(data, tmp_path, request, fault):
+    if fault == DIE:
+        request.getfixturevalue("ulfm")
+    settings = IMPATIENT, "easgd.mode=sync", "easgd.base=2", "easgd.wire=int8", "train.epochs=9"
+    hit = f"if rank == 1 and count == 9: {fault}"  # which is the parent of ranks 3 and 4
+    result = run([*scripted(data, tmp_path, hit, *settings), "-n5", "--restarts=0"])
+    assert "the others go on asynchronously" in finished(result, tmp_path / "run", 9009)
+    assert summary(tmp_path / "run")["lost_ranks"] == [1]
+    assert summary(tmp_path / "run")["test"]["accuracy"] > 0.9
+    assert all_ranks_end(tmp_path)
+
+
+@pytest.mark.parametrize(("victim", "lost"), [(3, {3}), (1, {2, 3})], ids=["worker", "leader"])
+def test_a_hierarchy_takes_back_a_rank_that_wakes(data, tmp_path, victim, lost):
+    nap = f"os.system('kill -STOP %d; sleep 3; kill -CONT %d' % ((pid({victim}),) * 2))"
+    is_back = f"'returned' in open('{tmp_path}/run/events.jsonl').read()"
+    hit = f"{nap} if (rank, count) == (3, 6) else time.sleep(0.005 if {is_back} else 0.1)"
+    command = scripted(data, tmp_path, hit, HIERARCHICAL, IMPATIENT, "train.epochs=9")
+    with (tmp_path / "fault.py").open("a") as file:
+        file.write(textwrap.dedent(TWO_TEAMS))
+    finished(run([*mpiexec_command(6), *command]), folder := tmp_path / "run", 9009)
+    assert {each["rank"] for each in events(folder, "returned")} == lost
+    assert summary(folder)["lost_ranks"] == [] and summary(folder)["worker_samples"]["3"] > 500
+    assert summary(folder)["test"]["accuracy"] > 0.9
 
 
 @pytest.mark.parametrize(("victim", "lost"), [(3, [3]), (1, [2, 3])], ids=["worker", "leader"])

@@ -1,0 +1,100 @@
+"""One run or study with `-n`, in which a random rank is killed or frozen at a random moment."""
+
+import os
+import random
+import signal
+import subprocess
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from hpcdl.mpi.launcher import hpcdl_command
+from tests.support import summary
+
+MODES, COMMANDS, SIGNALS = (
+    ("async", "sync", "hierarchical"),
+    ("train", "crossval"),
+    ("KILL", "STOP"),
+)
+EPOCHS, HANG_SECONDS = 2, 150
+DAWDLE = """
+import time
+from hpcdl.data.batchers import SampleBatcher
+def slow(*arguments, plain=SampleBatcher.batch):
+    time.sleep(0.04)
+    return plain(*arguments)
+SampleBatcher.batch = slow
+"""
+
+
+class Trial(NamedTuple):
+    command: str
+    mode: str
+    signal: str
+    victim: int
+    moment: float  # as a share of an undisturbed job
+
+    @classmethod
+    def drawn(cls, seed):
+        draw = random.Random(seed)
+        command, mode, name = map(draw.choice, (COMMANDS, MODES, SIGNALS))
+        return cls(command, mode, name, draw.randrange(3 + (mode == MODES[2])), draw.random())
+
+    def run(self, data, folder, seconds):
+        """`seconds` is how long an undisturbed job takes. Gives what happened, or raises."""
+        (folder / "dawdle.py").write_text(DAWDLE)
+        settings = f"easgd.mode={self.mode}", f"train.epochs={EPOCHS}", "faults.silent_seconds=4"
+        command = hpcdl_command(
+            *(self.command, data / "small.toml", "--data", data / "train", "--out", folder / "out"),
+            *(["--folds=2"] if self.command == "crossval" else ["--test", data / "test"]),
+            *(f"-n{3 + (self.mode == MODES[2])}", "--plugin", folder / "dawdle.py"),
+            *(f"--set={each}" for each in (*settings, "checkpoint.every_seconds=0.3")),
+        )
+        environment, has_hit = os.environ | {"TRIAL": str(folder)}, False
+        with (log := folder / "log").open("w") as file:
+            job = subprocess.Popen(command, env=environment, stdout=file, stderr=file)
+        try:
+            with suppress(subprocess.TimeoutExpired):
+                job.wait(self.moment * seconds)
+            while job.poll() is None and not (has_hit := self._strike(folder)):
+                time.sleep(0.01)
+            assert job.wait(HANG_SECONDS) == 0, log.read_text()
+            deadline = time.monotonic() + 20
+            while _ranks(folder):
+                assert time.monotonic() < deadline, "a rank outlives its job"
+                time.sleep(0.1)
+        finally:
+            job.kill()
+            for pid in _ranks(folder):
+                os.kill(pid, signal.SIGKILL)
+        runs = [each.parent for each in folder.glob("out/**/summary.json")]
+        assert sum(summary(each)["samples"] for each in runs) == EPOCHS * 1001
+        assert (folder / "out" / ("predictions.csv" if runs[1:] else "best.h5")).exists()
+        return (
+            "too late"
+            if not has_hit
+            else "restarted"
+            if "Restart" in log.read_text()
+            else "went on"
+        )
+
+    def _strike(self, folder):
+        for pid in (pid for pid, rank in _ranks(folder).items() if rank == self.victim):
+            with suppress(ProcessLookupError):
+                os.kill(pid, getattr(signal, f"SIG{self.signal}"))
+                return True
+        return False
+
+
+def _ranks(folder):
+    """By process, of the trial in that folder."""
+    ranks = {}
+    for path in Path("/proc").glob("[0-9]*/environ"):
+        with suppress(OSError):
+            pairs = (os.fsdecode(each).partition("=") for each in path.read_bytes().split(b"\0"))
+            own = {name: value for name, _, value in pairs}
+            rank = own.get("PMI_RANK") or own.get("OMPI_COMM_WORLD_RANK")
+            if own.get("TRIAL") == str(folder) and rank:
+                ranks[int(path.parent.name)] = int(rank)
+    return ranks
