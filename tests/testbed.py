@@ -36,12 +36,13 @@ SlurmdLogFile={folder}/%n.log
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 SelectType=select/cons_tres
-SelectTypeParameters=CR_CPU
+SelectTypeParameters=CR_Core
 SlurmdParameters=config_overrides
 SchedulerParameters=batch_sched_delay=0,sched_interval=1
 KillWait=10
 MailProg=/bin/true
-NodeName={names} CPUs=16 RealMemory=4000
+GresTypes=gpu
+NodeName={names} Sockets=1 CoresPerSocket=16 ThreadsPerCore=2 RealMemory=4000 Gres=gpu:1
 PartitionName=all Nodes=ALL Default=YES State=UP
 """
 
@@ -112,6 +113,7 @@ class Hosts:
             (folder / name).mkdir()
         settings = {"folder": folder, "first": self.names[0], "names": ",".join(self.names)}
         (folder / "slurm.conf").write_text(SLURM_CONF.format(**settings))
+        (folder / "gres.conf").write_text("Name=gpu File=/dev/null\n")
         (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")  # /sys is mounted anew
         self.environment["SLURM_CONF"] = str(folder / "slurm.conf")
         succeeded(self.run("mungekey", "--create", f"--keyfile={folder}/munge/key-file"))

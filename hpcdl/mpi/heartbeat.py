@@ -57,19 +57,23 @@ class Heartbeat:
     """This process's end. With no monitor, it only keeps what it is told."""
 
     def __init__(self) -> None:
-        self._beat = Beat(*current_launch(), socket.gethostname())
+        self.beat = Beat(*current_launch(), socket.gethostname())
         self._lock = threading.RLock()
         self._socket: socket.socket | None = None
         self.address: str | None = None
 
     @property
     def status(self) -> int | None:
-        return self._beat.status
+        return self.beat.status
 
-    def connect(self, address: str) -> None:
-        """Returns at once. If the monitor cannot be reached, this rank goes unwatched."""
+    def connect(self, address: str, server: Beat | None = None) -> None:
+        """Returns at once. If the monitor cannot be reached, this rank goes unwatched.
+
+        `server` is rank 0's last beat, if that is the monitor.
+        """
         if self.address is None:
             self.address = address
+            self._server = server if self.beat.rank else None
             threading.Thread(target=self._run, name="hpcdl-heartbeat", daemon=True).start()
             os.register_at_fork(after_in_child=self._forget)
 
@@ -77,17 +81,17 @@ class Heartbeat:
         """With no supervisor there is none until all ranks have joined MPI."""
 
         def check() -> None:
-            if self._beat.phase == JOINING and not self.address:
-                self.end_job(f"{self._beat.name} waited {seconds:g} s for the others to join MPI")
+            if self.beat.phase == JOINING and not self.address:
+                self.end_job(f"{self.beat.name} waited {seconds:g} s for the others to join MPI")
 
         (timer := threading.Timer(seconds, check)).daemon = True
         timer.start()
 
     def report(self, **changes: Any) -> None:
         with self._lock, suppress(OSError):
-            self._beat = replace(self._beat, **changes)
+            self.beat = replace(self.beat, **changes)
             if self._socket:
-                self._socket.sendall(json.encode(self._beat) + b"\n")
+                self._socket.sendall(json.encode(self.beat) + b"\n")
 
     def report_exit(self, status: int | None = None) -> None:
         """The first status stands. At exit, it is that of any uncaught error."""
@@ -103,9 +107,9 @@ class Heartbeat:
 
     def end_job(self, fault: str) -> NoReturn:
         """From any thread, where there is no supervisor. The launcher then kills the rest."""
-        if self._beat.rank > 1:
+        if self.beat.rank > 1:
             time.sleep(QUIET_RANK_SECONDS)
-        if self._beat.phase != ABORTING:  # or it has said why already
+        if self.beat.phase != ABORTING:  # or it has said why already
             print(f"Error: {fault}.", file=sys.stderr, flush=True)
         if under_ulfm():
             os.kill(os.getppid(), signal.SIGTERM)
@@ -121,7 +125,7 @@ class Heartbeat:
         assert self.address
         host, port, token = self.address.rsplit(":", 2)
         with suppress(OSError):
-            place = "localhost" if host == self._beat.host else host, int(port)
+            place = "localhost" if host == self.beat.host else host, int(port)
             self._socket = socket.create_connection(place)
             self._socket.settimeout(BEAT_SECONDS / 4)
             self.report(token=token)
@@ -129,7 +133,7 @@ class Heartbeat:
 
     def _listen(self, connection: socket.socket) -> None:
         """A monitor on rank 0 answers each beat with its own, so that it is watched too."""
-        clock, unread, server, heard_at, sent_at = Stopwatch(), b"", None, 0.0, 0.0
+        clock, unread, server, heard_at, sent_at = Stopwatch(), b"", self._server, 0.0, 0.0
         while True:
             with suppress(TimeoutError):
                 if not (data := connection.recv(1 << 16)):

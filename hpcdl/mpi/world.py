@@ -77,7 +77,7 @@ def _abort(status: int, is_at_exit: bool = False) -> NoReturn:
     heartbeat.report(phase=ABORTING)
     heartbeat.leave(None if is_at_exit and not status else status)
     time.sleep(OUTPUT_SECONDS)
-    if under_ulfm() and World.is_abandoned:  # there an abort spares a rank that is stuck
+    if under_ulfm():  # there an abort spares a rank that is stuck, and can hang the launcher
         os.kill(os.getppid(), signal.SIGTERM)
     try:
         MPI.COMM_WORLD.Abort(status)
@@ -111,7 +111,7 @@ def leave_after_rank_0() -> None:
 
 
 class World:
-    has_lost_ranks = is_abandoned = False  # for the rest of this process
+    has_lost_ranks = False  # for the rest of this process
 
     def __init__(self, launch: Launch) -> None:
         if World.has_lost_ranks:
@@ -128,8 +128,10 @@ class World:
     def _join(self) -> None:
         heartbeat.report(rank=self.rank, size=self.size)
         if self.size > 1:
-            own = None if self.rank else heartbeat.address or monitor_here()
-            heartbeat.connect(MPI.COMM_WORLD.bcast(own))
+            # With no supervisor, rank 0 is the monitor, and the others watch it in turn.
+            is_monitor = not (self.rank or heartbeat.address)
+            own = (monitor_here(), heartbeat.beat) if is_monitor else (heartbeat.address, None)
+            heartbeat.connect(*MPI.COMM_WORLD.bcast(own))
         self.exchanges = MPI.COMM_WORLD.Dup()
         self._levels = split_levels(self.exchanges)
         self._communicators: list[MPI.Comm] = [self.exchanges, *self._levels]
@@ -149,7 +151,7 @@ class World:
 
     def abandon(self, status: int) -> None:
         """Instead of `close`, if a rank is stuck: MPI_Finalize would wait for it for ever."""
-        World.has_lost_ranks = World.is_abandoned = True
+        World.has_lost_ranks = True
         atexit.unregister(_abort)
         atexit.register(_abort, status, is_at_exit=True)
 

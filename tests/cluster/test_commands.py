@@ -12,7 +12,7 @@ from hpcdl.cluster.slurm import parse_time
 from hpcdl.mpi.launcher import srun_plugin
 from tests.checkpoint.test_resume import at_commit
 from tests.cli.test_cli import NO_MPI
-from tests.support import ROOT, hpcdl, refusal, run, succeeded, train
+from tests.support import ROOT, hpcdl, refusal, run, succeeded, summary, train, user_environment
 from tests.training.test_launch import on_batch
 
 
@@ -91,6 +91,36 @@ def test_the_gpu_script_differs_from_the_tested_one_only_in_its_sizes_and_device
         for name in ("cpu", "gpu")
     )
     assert gpu == cpu.replace("device=cpu", "device=cuda")
+
+
+def stand_in(folder, name, script):
+    (folder / name).write_text(f"#!/bin/sh\n{script}\n")
+    (folder / name).chmod(0o755)
+    return user_environment() | {"PATH": f"{folder}:{user_environment()['PATH']}"}
+
+
+def test_a_controller_that_drops_calls_does_not_stop_the_requeue(data, tmp_path):
+    stand_in(tmp_path, "squeue", "echo Socket timed out >&2; exit 1")
+    env = stand_in(tmp_path, "scontrol", 'echo "$@" >> calls; [ $(wc -l < calls) = 2 ]')
+    stopped = "hpcdl", "train", data / "small.toml", "--data", data / "train", "--out=run"
+    arguments = "supervise", "--requeue", "run", *stopped, "--set=checkpoint.deadline_seconds=1e-9"
+    assert hpcdl(*arguments, env=env | {"SLURM_JOB_ID": "7"}, cwd=tmp_path).returncode == 75
+    assert (tmp_path / "calls").read_text() == "requeue 7\n" * 2
+
+
+def test_the_pbs_script_submits_itself_until_its_run_is_finished(data, tmp_path):
+    """With a stand-in for qsub, which runs the job at once, and with no deadline."""
+    env = stand_in(tmp_path, "qsub", 'echo "$2" > queued; DEADLINE_SECONDS=0 bash "$3"')
+    (tmp_path / "nodes").write_text("localhost\n" * 2)
+    env |= {"PBS_O_WORKDIR": str(tmp_path), "PBS_NODEFILE": str(tmp_path / "nodes")}
+    env |= {"RUN": "my run", "CONFIG": str(data / "small.toml"), "DATA": str(data / "train")}
+    env |= {"SCRIPT": str(ROOT / "jobs/cpu.pbs"), "DEADLINE_SECONDS": "1e-9"}
+    assert run(["bash", env["SCRIPT"]], env=env).returncode == 75
+    assert (tmp_path / "queued").read_text().startswith("RUN,CONFIG,DATA")
+    assert (summary(tmp_path / "my run")["samples"], summary(tmp_path / "my run")["workers"]) == (
+        3003,
+        2,
+    )
 
 
 def test_status_follows_a_run_that_trains_is_killed_and_finishes(data, tmp_path):

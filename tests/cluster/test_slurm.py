@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -31,6 +32,11 @@ def slow(*arguments):
     return plain(*arguments)
 SampleBatcher.batch = slow
 """
+STOP_AT_FIRST = """
+import os
+from hpcdl.training.preemption import Preemption
+Preemption.reason = lambda self: "SLURM_RESTART_COUNT" not in os.environ and "its deadline"
+"""
 
 
 @pytest.fixture(scope="module")
@@ -55,6 +61,11 @@ def slurm(hosts):
 
 def wait_for_the_queue(slurm):
     eventually(lambda: not succeeded(slurm.run("squeue", "--noheader")), seconds=200)
+
+
+def exported(environment):
+    library = {name: os.environ[name] for name in ["MPI4PY_LIBMPI"] if name in os.environ}
+    return shlex.join(f"{name}={value}" for name, value in (environment | library).items())
 
 
 def ranks_per_host(start):
@@ -150,7 +161,9 @@ class Job:
 
 
 def test_a_submitted_job_is_signalled_requeues_and_finishes(slurm, data, tmp_path):
-    job = Job(slurm, data, tmp_path, "--workers-per-node=2", "--setup", "echo set up $((6 * 7))")
+    setup = f"export SQUEUE_STATES=PD {exported(slurm.environment)}; echo set up $((6 * 7))"
+    options = "--sbatch=--export=NONE", "--sbatch=--comment=my work", "--setup", setup
+    job = Job(slurm, data, tmp_path, "--workers-per-node=2", *options)
     assert (job.status()["state"], job.status()["slurm_job"]) == ("training", job.id)
     assert "in use by another job" in refusal(slurm.run(*job.command, "--resume"))
 
@@ -217,6 +230,38 @@ def test_the_job_script_for_cpu_nodes_finishes_a_run(slurm, data, tmp_path):
     wait_for_the_queue(slurm)
     assert summary(tmp_path / AWKWARD)["status"] == "finished"
     assert ranks_per_host(*events(tmp_path / AWKWARD, "start")) == [1, 1, 1]
+
+
+def test_gpus_for_each_task_leave_room_for_the_server_and_cores_are_whole(slurm, data, tmp_path):
+    options = "--sbatch=--gpus-per-task=1", "--set=train.device=cpu", "--cores-per-worker=2"
+    job = Job(slurm, data, tmp_path, *options)
+    assert succeeded(slurm.run("squeue", "--noheader", "--format=%C %b")).split()[0] == "12"
+    job.finish()
+
+
+def test_a_command_in_an_interactive_shell_is_not_one_of_its_tasks(slurm, data, tmp_path):
+    train = hpcdl_command("train", f"{data}/small.toml", f"--data={data}/train", "--out=run")
+    shell = ["srun", "-n4", "-N1", "--pty", "bash", "-c"]
+    shell.append(f"[ $SLURM_PROCID != 0 ] || {shlex.join(train)} >log 2>&1; true")
+    slurm.run(sys.executable, "-c", f"import pty; pty.spawn({shell})", cwd=tmp_path)
+    assert "finished" in (tmp_path / "log").read_text()
+
+
+@pytest.mark.slow
+def test_the_apptainer_script_requeues_until_its_run_is_finished(slurm, data, tmp_path):
+    """With a stand-in for Apptainer, which runs its command on the host."""
+    (tmp_path / "apptainer").write_text('#!/bin/sh\nshift 2\nexec "$@"\n')
+    (tmp_path / "apptainer").chmod(0o755)
+    variables = f"PATH={tmp_path}:{slurm.environment['PATH']},HPCDL_SRUN_MPI={srun_plugin()}"
+    (tmp_path / "stop.py").write_text(STOP_AT_FIRST)
+    sizes = "--nodes=1", "--ntasks-per-node=1", f"--export=ALL,{variables}"
+    arguments = "a.sif", "run", data / "small.toml", "--data", data / "train", "--plugin=stop.py"
+    succeeded(slurm.run("sbatch", *sizes, ROOT / "jobs/apptainer.sbatch", *arguments, cwd=tmp_path))
+    wait_for_the_queue(slurm)
+    assert (summary(tmp_path / "run")["samples"], len(events(tmp_path / "run", "start"))) == (
+        3003,
+        2,
+    )
 
 
 def test_a_study_as_a_job_array_does_only_what_is_unfinished(slurm, data, tmp_path):

@@ -69,7 +69,8 @@ def test_an_exception_in_start_up_ends_the_job_with_no_restart(data, tmp_path, w
     [("devices._outbox", 2, "opening its device"), ("setup.fit_inputs", 0, "checking config")],
 )
 def test_under_a_bare_launcher_a_frozen_rank_is_named(data, tmp_path, where, victim, phase):
-    result = run([*mpiexec_command(3), *at_start(data, tmp_path, FREEZE, where, victim)])
+    fault = f"time.sleep(2); {FREEZE}"  # once the others know its phase and its limit
+    result = run([*mpiexec_command(3), *at_start(data, tmp_path, fault, where, victim)])
     assert result.returncode
     assert f"rank {victim} on {HOST} was silent for 3 s while {phase}" in result.stderr
     assert all_ranks_end(tmp_path)
