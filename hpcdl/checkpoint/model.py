@@ -141,6 +141,8 @@ def read_model_file(path: Path, layout_of: Callable[[ModelSpec], StateLayout]) -
         file.visititems(partial(_check_claim, path.stat().st_size))
         spec = read_spec(file)
         layout = _stored_layout(file) if spec.module else layout_of(spec)
+        if layout.size > MOST_COMPRESSION * path.stat().st_size:
+            raise ValueError(f"its layout claims {layout.size:,} numbers")
         return replace(read_model(file, spec, layout), frozen=partial(read_group, path, "frozen"))
 
 
@@ -151,10 +153,7 @@ def read_group(path: Path, group: str) -> NamedArrays:
 
 
 def _stored_layout(file: h5py.Group) -> StateLayout:
-    layout = msgspec.json.decode(file["layout"][()], type=StateLayout)
-    if layout.size > MOST_COMPRESSION * file.id.get_filesize():
-        raise ValueError(f"its layout claims {layout.size:,} numbers")
-    return layout
+    return msgspec.json.decode(file["layout"][()], type=StateLayout)
 
 
 @contextmanager
@@ -164,7 +163,7 @@ def _opened(path: Path) -> Iterator[h5py.File]:
             yield file
     except SettingError as error:
         raise error.located(path, {}) from error
-    except (OSError, KeyError, TypeError, ValueError, msgspec.DecodeError) as error:
+    except (OSError, KeyError, TypeError, ValueError, RecursionError, msgspec.DecodeError) as error:
         raise UserError(f"{path} is not a whole hpcdl model ({error}).") from error
 
 

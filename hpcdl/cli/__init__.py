@@ -64,6 +64,8 @@ def _main() -> None:
         if not current_launch().rank:
             click.echo(f"The run was {error}", err=True)
         sys.exit(error.exit_status)
+    except MemoryError as error:
+        _fail(click.ClickException(f"out of memory. {error}"), 1, on_every_rank=False)
     except HpcdlError as error:
         together = sys.argv[1:2] in (["train"], ["crossval"], ["demo"], ["run"])
         _fail(click.ClickException(str(error)), error.exit_status, on_every_rank=together)

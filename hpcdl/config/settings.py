@@ -12,6 +12,8 @@ Fraction = Annotated[float, Meta(ge=0, lt=1)]
 Device = Literal["auto", "cpu", "cuda"]
 Precision = Literal["auto", "float32", "bfloat16"]
 
+Masks = Annotated[int, Meta(ge=0, le=1000)]
+
 
 class Settings(Struct, frozen=True):
     """One table of a config."""
@@ -50,9 +52,9 @@ class AugmentSettings(Settings, frozen=True):
     cutout: CountOrZero = 0  # images: the side of a square to blank out, in pixels
     skip: CountOrZero = 0  # recordings: leave out up to so many leading steps each epoch
     time_shift: Fraction = 0.0  # recordings: move the signal by up to this share of a step
-    time_masks: CountOrZero = 0  # utterances: how many stretches of frames to zero
+    time_masks: Masks = 0  # utterances: how many stretches of frames to zero
     time_mask_width: Count = 10  # frames, at most
-    frequency_masks: CountOrZero = 0  # utterances: how many bands to zero
+    frequency_masks: Masks = 0  # utterances: how many bands to zero
     frequency_mask_width: Count = 6  # bands, at most
 
 

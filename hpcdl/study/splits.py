@@ -20,6 +20,8 @@ from hpcdl.training.job import Fold
 
 TARGET_STRATA = 10
 
+MOST_PLACES = 1 << 28  # folds times what they split
+
 
 class Side(IntEnum):
     UNUSED, TRAIN, VALID, TEST = range(4)
@@ -104,9 +106,18 @@ def deal(units: Units, folds: int, seed: int) -> Splits:
             "There must be two folds or more, and each needs one of them to test."
         )
     order = units.shuffled(np.arange(len(units)), np.random.default_rng([seed, 0]))
+    _check_size(folds, units)
     sides = np.full((folds, len(units)), Side.TRAIN, np.int8)
     sides[np.arange(len(units)) % folds, order] = Side.TEST
     return Splits(units, sides)
+
+
+def _check_size(folds: int, units: Units) -> None:
+    if folds * len(units) > MOST_PLACES:
+        raise UserError(
+            f"{folds:,} folds of {len(units):,} {units.noun} are over the limit of "
+            f"{MOST_PLACES:,} for their product. Use fewer folds."
+        )
 
 
 class _Fold(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -144,6 +155,7 @@ def read_splits(path: Path, units: Units) -> Splits:
 
     numbers = {_tidy(name): number for number, name in enumerate(units.names)}
     numbers |= {str(name): number for number, name in enumerate(units.names)}
+    _check_size(len(record.folds), units)
     sides = np.full((len(record.folds), len(units)), Side.UNUSED, np.int8)
     for index, (fold, row) in enumerate(zip(record.folds, sides, strict=True)):
         listed = {Side.TEST: fold.test, Side.VALID: fold.valid, Side.TRAIN: fold.train or ()}

@@ -17,7 +17,7 @@ from hpcdl.text import column_key, tidy
 TABLES = {".csv", ".tsv", ".txt"}
 DELIMITERS = ",;\t|"
 HEADER_WITHIN = 50  # rows; a title and notes may come first
-LONGEST_LINE = 1 << 22  # characters
+LONGEST_LINE, MOST_COLUMNS = 1 << 25, 1_000_000  # the first in characters
 
 
 class Table:
@@ -161,6 +161,11 @@ class Table:
             if len(text) > LONGEST_LINE:
                 raise UserError(
                     f"{self.path}, line {number} is over the limit of {LONGEST_LINE:,} characters. "
+                    "Save so wide a table as npz."
+                )
+            if len(text) > MOST_COLUMNS and max(map(text.count, DELIMITERS)) >= MOST_COLUMNS:
+                raise UserError(
+                    f"{self.path}, line {number} is over the limit of {MOST_COLUMNS:,} columns. "
                     "Save so wide a table as npz."
                 )
             taken.append(text)
