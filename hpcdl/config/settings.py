@@ -129,7 +129,7 @@ class CheckpointSettings(Settings, frozen=True):
 
 
 class FaultSettings(Settings, frozen=True):
-    silent_seconds: Positive = 300.0  # that a rank may take over one lease, before it is taken back
+    silent_seconds: Positive = 300.0  # that a rank may take over one lease, or go unheard
     disk_seconds: Positive = 300.0  # that a run's last writes are tried for, if they fail
 
 

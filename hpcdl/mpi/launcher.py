@@ -93,9 +93,9 @@ def mpi_vendor() -> str:
 
 def srun_plugin() -> str:
     """The value of srun's --mpi that fits the library in use."""
-    if "CRAY MPICH" in load_mpi().Get_library_version():
+    if "CRAY MPICH" in (build := load_mpi().Get_library_version()):
         return "cray_shasta"
-    return "pmix" if mpi_vendor() == "Open MPI" else "pmi2"
+    return "pmix" if mpi_vendor() == "Open MPI" or "--with-pmi=pmix" in build else "pmi2"
 
 
 def _has_ulfm(mpiexec: str) -> bool:
