@@ -14,11 +14,12 @@ from hpcdl.monitor.records import read_events
 
 FEATURES = 784
 RECORD_USE = """
-import atexit, json, pathlib, re, time
+import atexit, json, os, pathlib, re, time
 from hpcdl.data.batchers import Batcher
+from hpcdl.data.checksums import CheckedFile
 from hpcdl.mpi.launcher import current_launch
 
-use = {"stalled": 0.0}
+use = {"stalled": 0.0, "checking": 0.0}
 
 def batch(self, epoch, index, plain=Batcher.batch):
     began = time.perf_counter()
@@ -26,13 +27,21 @@ def batch(self, epoch, index, plain=Batcher.batch):
     use["stalled"] += time.perf_counter() - began
     return plain(self, epoch, index)
 
-Batcher.batch = batch
+def timed(function, sign):
+    def call(*arguments):
+        began, result = time.thread_time(), function(*arguments)
+        use["checking"] += sign * (time.thread_time() - began)
+        return result
+    return call
+
+Batcher.batch, CheckedFile.read, os.preadv = batch, timed(CheckedFile.read, 1), timed(os.preadv, -1)
 
 def count(file, name):
     return int(re.search(name + r":\\s+(\\d+)", pathlib.Path("/proc/self", file).read_text())[1])
 
 @atexit.register
 def record():
+    use["processor"] = time.process_time()
     use.update(resident=1024 * count("status", "VmHWM"), read=count("io", "rchar"))
     pathlib.Path(__file__).with_name(f"use{current_launch().rank}").write_text(json.dumps(use))
 
@@ -58,10 +67,12 @@ def measure(megabytes: int, folder: Path) -> str:
     loads = [each for each in read_events(folder / "run") if each["event"] == "load"]
     waited = sum(worker["data_seconds"] for each in loads for worker in each["workers"])
     seconds = 2 * sum(each["interval"] for each in loads)
+    checking, processor_seconds = (sum(each[k] for each in uses) for k in ("checking", "processor"))
     return (
         f"{megabytes:6,} MB: resident MB by rank {[each['resident'] // 10**6 for each in uses]}, "
         f"waiting for reads {sum(each['stalled'] for each in uses) / seconds:.1%} of the time, "
         f"getting batches {waited / seconds:.1%} in all, "
+        f"checksums {checking / processor_seconds:.1%} of the processor's time, "
         f"read {sum(each['read'] for each in uses) / 1e6 / megabytes:.2f} times its size"
     )
 

@@ -22,7 +22,7 @@ DAWDLE = """
 import time
 from hpcdl.data.batchers import SampleBatcher
 def slow(*arguments, plain=SampleBatcher.batch):
-    time.sleep(0.04)
+    time.sleep(0.12)
     return plain(*arguments)
 SampleBatcher.batch = slow
 """
