@@ -164,10 +164,11 @@ class _Attempt:
                 raise HpcdlError(f"{each.name} ended before it joined the other ranks.")
         if fault := next((each.fault for each in beats if each.fault), None):
             return fault
-        return (self._beats[0].status or None) if 0 in self._beats else self._guessed(status)
+        return (self._beats[0].status or None) if 0 in self._beats else None
 
     def _has_succeeded(self) -> bool:
-        return 0 in self._beats and self._beats[0].status == 0
+        judges = [self._beats[0]] if 0 in self._beats else self._beats.values()
+        return all(e.status == 0 and (not e.rank or e.phase != STARTING) for e in judges)
 
     def _guessed(self, status: int) -> int | None:
         """The launcher's status, if it seems to be the ranks' own."""
@@ -189,8 +190,9 @@ class _ScriptAttempt(_Attempt):
 
     def _has_succeeded(self) -> bool:
         statuses = {each.status for each in self._beats.values()}
+        bears_losses = any(each.bears_losses for each in self._beats.values())
         return super()._has_succeeded() and (
-            statuses == {0} or (self._beats[0].bears_losses and 1 not in statuses)
+            statuses == {0} or (bears_losses and 1 not in statuses)
         )
 
     def _guessed(self, status: int) -> int | None:
