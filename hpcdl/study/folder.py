@@ -55,12 +55,17 @@ def create(folder: Path, study: Study, write_splits: Callable[[Path], None]) -> 
             raise
 
 
+# The recipes have these now. A study from before the centre had an optimiser may go on with them.
+RETUNED = {"easgd.tau": '"auto"', "schedule.tuned_for": "2"}
+
+
 def join(folder: Path, wanted: Study) -> Study:
     """Refuses to mix runs of different settings, data or splits. Seeds may be added."""
     study = read_study(folder)
+    is_old = "easgd.outer_lr" not in study.identity
     for key in filter(study.identity.__contains__, wanted.identity):  # an upgrade may add keys
         now, then = (json.dumps(each.identity.get(key)) for each in (wanted, study))
-        if now != then:
+        if now != then and not (is_old and RETUNED.get(key) == now):
             change = f"{key} = {then}, not {now}" if "." in key else f"other {key}"
             raise UserError(
                 f"{folder} holds a study with {change}. Put that back, or choose another --out."

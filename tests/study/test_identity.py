@@ -1,6 +1,7 @@
 """Data meets a model by name, and a score on what it was trained on says so."""
 
 import csv
+import json
 import shutil
 import tempfile
 from pathlib import Path
@@ -107,7 +108,8 @@ def test_channels_are_matched_by_name_and_rates_and_units_compared(tmp_path, ran
             model.evaluate(other)
 
 
-def test_a_whole_night_is_predicted_as_its_trimmed_part_is(tmp_path, random):
+@pytest.mark.parametrize("instead", [{}, {"normalise_trimmed": "feature"}])
+def test_a_whole_night_is_predicted_as_its_trimmed_part_is(tmp_path, random, instead):
     y = np.r_[np.zeros(150, int), random.integers(1, 4, 100), np.zeros(150, int)]
     np.savez(
         night := tmp_path / "night.npz",
@@ -116,10 +118,11 @@ def test_a_whole_night_is_predicted_as_its_trimmed_part_is(tmp_path, random):
     )
     import_npz([night], tmp_path / "set", sequence=True, trim_wake=5)
     model = trained(
-        tmp_path / "set", tmp_path / "run", LINEAR | {"data": {"normalise": "recording"}}
+        tmp_path / "set", tmp_path / "run", LINEAR | {"data": {"normalise": "recording"} | instead}
     )
     whole, trimmed = model.probabilities(night), model.probabilities(tmp_path / "set")
     np.testing.assert_allclose(whole[145:255], trimmed, atol=1e-5)
+    assert model.spec.input_scaling.per_sequence == (not instead)
 
 
 @pytest.mark.parametrize("labels", [[10, 2, -3], [True, False, True], ["007", "7", "7.0"]])
@@ -177,3 +180,16 @@ def test_a_test_set_that_is_replaced_during_the_run_is_not_scored(data, tmp_path
     assert "replaced" in support.refusal(result)
     assert "test" not in summary(tmp_path / "run")
     assert list((tmp_path / "run").glob("*.h5")), "the model is kept"
+
+
+def test_a_study_from_before_a_recipe_was_retuned_goes_on(data, tmp_path):
+    options = {"folds": 2, "quiet": True, "overrides": {"train.epochs": 1, "train.device": "cpu"}}
+    hpcdl.crossval("teacher", data / "train", tmp_path, only=0, **options)
+    study = json.loads((path := tmp_path / "study.json").read_text())
+    study["identity"]["easgd.tau"] = 8
+    path.write_text(json.dumps(study))
+    with pytest.raises(UserError, match=r"holds a study with easgd\.tau = 8"):
+        hpcdl.crossval("teacher", data / "train", tmp_path, **options)
+    del study["identity"]["easgd.outer_lr"]
+    path.write_text(json.dumps(study))
+    assert hpcdl.crossval("teacher", data / "train", tmp_path, **options)["test"]["samples"] == 1001
