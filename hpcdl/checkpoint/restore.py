@@ -29,7 +29,6 @@ def identity(config: Config, train: str, valid: str | None) -> dict[str, Any]:
     """What must be the same for a run to go on, by its key or option. Data is by fingerprint."""
     keys = flat_settings(config)
     layers = enumerate(keys.pop("layers"))
-    del keys["data.normalise_trimmed"]  # older checkpoints lack it, and each has its own scaling
     fixed = {f"layers.{index}.{k}": v for index, layer in layers for k, v in layer.items()}
     fixed |= {k: v for k, v in keys.items() if k in FIXED_KEYS or k.startswith(FIXED_TABLES)}
     return fixed | {"--data": train, "--valid": valid}

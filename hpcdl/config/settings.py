@@ -34,8 +34,6 @@ class TrainSettings(Settings, frozen=True):
 class DataSettings(Settings, frozen=True):
     # By the training set's statistics, or by each recording's or utterance's own.
     normalise: Literal["auto", "feature", "channel", "global", "recording", "none"] = "auto"
-    # In place of "recording", for recordings that --trim-wake has cut.
-    normalise_trimmed: Literal["feature", "channel"] | None = None
     clip: PositiveOrZero = 0.0  # on the normalised inputs; 0 is off
     skip_short: bool = False  # leave out utterances that have too few frames for their text
 

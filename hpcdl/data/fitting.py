@@ -20,8 +20,6 @@ FIT_BYTES = 256 << 20  # a larger dataset's statistics come from an even sample 
 def fit_inputs(dataset: Dataset, settings: DataSettings) -> Scaling:
     shape = dataset.schema.shape
     mode = _usual_mode(dataset) if settings.normalise == "auto" else settings.normalise
-    if mode == "recording" and any(each.untrimmed for each in dataset.manifest.sources):
-        mode = settings.normalise_trimmed or mode
     if mode == "recording" and not dataset.is_sequences:
         raise SettingError(
             "data.normalise", f'is "recording", but {dataset.path} holds separate samples.'

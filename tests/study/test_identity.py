@@ -108,8 +108,7 @@ def test_channels_are_matched_by_name_and_rates_and_units_compared(tmp_path, ran
             model.evaluate(other)
 
 
-@pytest.mark.parametrize("instead", [{}, {"normalise_trimmed": "feature"}])
-def test_a_whole_night_is_predicted_as_its_trimmed_part_is(tmp_path, random, instead):
+def test_a_whole_night_is_predicted_as_its_trimmed_part_is(tmp_path, random):
     y = np.r_[np.zeros(150, int), random.integers(1, 4, 100), np.zeros(150, int)]
     np.savez(
         night := tmp_path / "night.npz",
@@ -118,11 +117,10 @@ def test_a_whole_night_is_predicted_as_its_trimmed_part_is(tmp_path, random, ins
     )
     import_npz([night], tmp_path / "set", sequence=True, trim_wake=5)
     model = trained(
-        tmp_path / "set", tmp_path / "run", LINEAR | {"data": {"normalise": "recording"} | instead}
+        tmp_path / "set", tmp_path / "run", LINEAR | {"data": {"normalise": "recording"}}
     )
     whole, trimmed = model.probabilities(night), model.probabilities(tmp_path / "set")
     np.testing.assert_allclose(whole[145:255], trimmed, atol=1e-5)
-    assert model.spec.input_scaling.per_sequence == (not instead)
 
 
 @pytest.mark.parametrize("labels", [[10, 2, -3], [True, False, True], ["007", "7", "7.0"]])
