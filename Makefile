@@ -1,7 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-PYTEST := $(BIN)/python -m pytest -q --numprocesses=2 --dist=loadfile
+# One more than two cores, as the tests of faults mostly wait.
+PYTEST := $(BIN)/python -m pytest -q --numprocesses=3 --dist=loadfile
 BUILD_INPUTS := pyproject.toml setup.py kernels/shared.h $(wildcard kernels/cpu/*)
 
 .PHONY: demo test test-openmpi test-oldest lint site reference cuda-standin gpu-check benchmark clean

@@ -68,8 +68,13 @@ class FolderLock:
     def close(self) -> None:
         self._closed.set()
         self._renewer.join()
-        self._write(has_left=True)
+        if self._number > 1:  # an earlier owner may be frozen, and must find it on waking
+            self._write(has_left=True)
         os.close(self._descriptor)
+        if self._number == 1:
+            with suppress(OSError):
+                self._path(0).unlink()
+                self._path(0).parent.rmdir()
         self._flock.close()
 
     def _claim(self) -> None:

@@ -75,10 +75,7 @@ class Saver:
         """
         with self._traced(in_background=False):
             self.wait()
-            checkpoint, written = self._checkpoint(True), Event()
-            if not checkpoint.layout.is_large:
-                copies = [(name, values.copy()) for name, values in checkpoint.private_state]
-                checkpoint = replace(checkpoint, private_state=copies)
+            checkpoint, written = self._taken(with_workers=True), Event()
             self._writing = self._writer.submit(self._write, checkpoint, written.set)
             if checkpoint.layout.is_large:
                 self._writing.add_done_callback(lambda _: written.set())  # if it fails
@@ -88,7 +85,8 @@ class Saver:
     def save_now(self, with_workers: bool) -> None:
         """Once the centre is still. It waits for the disk, or raises its error."""
         self.wait()
-        self._last.submit(lambda: self._say(self._write(self._checkpoint(with_workers))))
+        checkpoint = self._taken(with_workers)
+        self._last.submit(lambda: self._say(self._write(checkpoint)))
         self._last.finish()
 
     def wait(self) -> None:
@@ -108,6 +106,13 @@ class Saver:
 
     def wait_for_models(self) -> None:
         self._models.finish()
+
+    def _taken(self, with_workers: bool) -> Checkpoint:
+        """The workers' state is read here, as a GPU serves only this thread."""
+        checkpoint = self._checkpoint(with_workers)
+        is_large = checkpoint.layout.is_large
+        state = [(k, v if is_large else v.copy()) for k, v in checkpoint.private_state]
+        return replace(checkpoint, private_state=state)
 
     def _traced(self, in_background: bool) -> AbstractContextManager[None]:
         return self._trace.checkpointing(in_background) if self._trace else nullcontext()

@@ -122,7 +122,7 @@ class Logger:
             ranks=[msgspec.structs.asdict(each) for each in self._placements],
             **fields,
         )
-        self.writer.catch_up(EVENT_SECONDS)
+        self.writer.catch_up()
 
     def close(self) -> None:
         if self._board:

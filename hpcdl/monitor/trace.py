@@ -78,6 +78,7 @@ class Trace:
         self._submitted += len(array := msgspec.json.encode(events))
         if self._submitted <= MOST_BYTES:
             self._file_writer.submit(partial(self._append, array))
+            self._file_writer.catch_up()
         else:
             self._has_ended, limit = True, f"{MOST_BYTES >> 20} MiB"
             self._say(

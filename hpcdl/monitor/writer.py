@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from hpcdl.errors import WriteError
 from hpcdl.mpi.waiting import Stopwatch, nap, wait_until
 
-RETRY_SECONDS = 1.0
+RETRY_SECONDS, STALL_SECONDS = 1.0, 0.5
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Writer:
     def __init__(self, say: Callable[[str], None], patience: Patience) -> None:
         self._say, self._patience = say, patience
         self._writes: dict[object, Callable[[], None]] = {}
-        self._lock, self._is_running = threading.Lock(), False
+        self._lock, self._is_running, self._is_stalled = threading.Lock(), False, False
         self._error: Exception | None = None
 
     def submit(self, write: Callable[[], None], key: object = None) -> None:
@@ -44,10 +44,19 @@ class Writer:
                 self._is_running = True
                 threading.Thread(target=self._run, name="hpcdl-write", daemon=True).start()
 
-    def catch_up(self, seconds: float) -> None:
-        """Waits for a healthy disk, and no longer."""
+    def catch_up(self) -> None:
+        """Waits for a healthy disk. For one that stalls, it waits a moment, and only once."""
         waited = Stopwatch()
-        wait_until(lambda: not self._is_running or self._error or waited.total() > seconds)
+        wait_until(
+            lambda: (
+                self._is_stalled
+                or not self._is_running
+                or self._error
+                or waited.total() > STALL_SECONDS
+            )
+        )
+        with self._lock:
+            self._is_stalled = self._is_running
 
     def finish(self) -> None:
         """Waits for all its writes, or gives them up and raises what keeps them back."""
@@ -70,7 +79,7 @@ class Writer:
         while True:
             with self._lock:
                 if not self._writes:
-                    self._is_running = False
+                    self._is_running = self._is_stalled = False
                     return
                 key, write = next(iter(self._writes.items()))
             try:

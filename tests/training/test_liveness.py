@@ -40,6 +40,7 @@ def at_start(data, folder, fault, where, victim):
     return command
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "where", "victim", "words"),
     [
@@ -56,6 +57,7 @@ def test_a_rank_that_is_lost_in_start_up_is_restarted(data, tmp_path, fault, whe
     assert result.stderr.count("Restart") == 1 and words in result.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("where", "victim"), [("", 2), ("setup.fit_inputs", 0)])
 def test_an_exception_in_start_up_ends_the_job_with_no_restart(data, tmp_path, where, victim):
     result = run([*at_start(data, tmp_path, "1 / 0", where, victim), "-n4"])
