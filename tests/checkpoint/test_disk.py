@@ -59,7 +59,7 @@ def test_a_model_that_its_disk_never_takes_is_saved_on_another(data, disk):
 def test_a_stalled_log_holds_up_no_worker(data, tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")  # opening it waits for a reader
     stall = f"os.replace('{pipe}', log := '{tmp_path}/run/train.log')"
-    release = "os.system('(sleep 4; timeout 60 cat 0<>%s >/dev/null) >/dev/null 2>&1 &' % log)"
+    release = "os.system(f'(sleep 4; exec 3<>{log}; rm {log}; sleep 1) >/dev/null 2>&1 &')"
     before = on_batch(f"(rank, count) == (1, 3) and [{stall}, {release}]")
     result = train(data, tmp_path / "run", "faults.silent_seconds=1", ranks=3, before=before)
     finished(result, tmp_path / "run")
