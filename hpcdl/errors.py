@@ -12,6 +12,7 @@ class HpcdlError(Exception):
 
     exit_status = 1
     is_on_every_rank = False
+    blames_settings = False  # others may well work, so a sweep goes on
 
 
 class UserError(HpcdlError):

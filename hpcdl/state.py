@@ -15,6 +15,11 @@ ALIGNMENT = 16  # floats: a cache line, and more than cuBLAS's fast paths need
 LARGE = 1 << 25  # floats, from which the server would sooner wait than copy a state
 
 
+def padded(size: int) -> int:
+    """The floats that a tensor takes in a state."""
+    return size + -size % ALIGNMENT
+
+
 def host_memory() -> int:
     """In bytes: what the machine has, or less under `ulimit -v`."""
     installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
@@ -46,7 +51,7 @@ class StateLayout:
         tensors, offsets = {}, [0]
         for name, shape in (*parameters.items(), *statistics.items(), *bits.items()):
             tensors[name] = offsets[-1], shape
-            offsets.append(offsets[-1] + math.prod(shape) + -math.prod(shape) % ALIGNMENT)
+            offsets.append(offsets[-1] + padded(math.prod(shape)))
         types = {name: kind for name, (_, kind) in exact.items()}
         return cls(tensors, offsets[len(parameters)], offsets[-1], types)
 

@@ -42,6 +42,33 @@ INLINE float slope(int activation, float y) {
     }
 }
 
+// In the order of hpcdl.backends.base.POINTWISE_LOSSES.
+enum { MSE, MAE, HUBER, BINARY };
+
+typedef struct {
+    float loss, slope;
+} Pointwise;
+
+INLINE Pointwise pointwise(int kind, float output, float target, float width) {
+    float error = output - target;
+    Pointwise at = {error * error, 2.f * error};
+    if (kind == MAE) {
+        at.loss = fabsf(error);
+        at.slope = (error > 0.f) - (error < 0.f);
+    } else if (kind == HUBER) {
+        at.slope = bounded(error, -width, width);
+        at.loss = at.slope * (error - 0.5f * at.slope);
+    } else if (kind == BINARY) {
+        // The log-odds of being wrong, whose exponential is taken only where it cannot overflow.
+        float wrong = target > 0.f ? -output : output, weight = target > 0.f ? target : 1.f;
+        float odds = fabsf(wrong) > 46.f ? 0.f : expf(-fabsf(wrong));
+        at.loss = weight * ((wrong < 0.f ? 0.f : wrong) + log1pf(odds));
+        at.slope = (target > 0.f ? -weight : weight) * (wrong < 0.f ? odds : 1.f) / (1.f + odds);
+    }
+    if (target != target) at.loss = at.slope = 0.f;
+    return at;
+}
+
 // In the order of hpcdl.backends.base.StepScalars.
 enum { RATE, FIRST_CORRECTION, SECOND_CORRECTION, GRADIENT_SCALE };
 

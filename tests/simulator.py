@@ -238,7 +238,7 @@ class Simulation(Cluster):
         scoring = Scoring(
             sizes or {},
             1024,
-            lambda t: {"samples": t[0], "score": t[1] / t[0]},
+            lambda t, _: {"samples": t[0], "score": t[1] / t[0]},
             lambda m: m["score"],
             patience,
         )

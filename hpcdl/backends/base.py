@@ -25,6 +25,7 @@ Shape: TypeAlias = tuple[int, ...]
 
 Activation = Literal["linear", "relu", "leaky", "tanh", "logistic"]
 ACTIVATIONS: tuple[Activation, ...] = get_args(Activation)
+POINTWISE_LOSSES = "mse", "mae", "huber", "binary"
 
 # The upper half of a float32. NumPy can only move it about: `Backend.copy` converts it.
 BFLOAT16 = np.dtype([("bfloat16", np.uint16)])
@@ -411,14 +412,31 @@ class Backend(ABC):
         """Each row's softmax loss for int32 `labels`, times its weight, and their sum's gradient.
 
         The share `smoothing` of each label is spread over all classes. A row of weight 0 is not
-        read, here or in `squared_error`.
+        read, here or in `pointwise_loss`.
         """
 
-    @abstractmethod
+    def pointwise_loss(
+        self,
+        outputs: Array,
+        targets: Array,
+        weights: Array,
+        losses: Array,
+        delta: Array,
+        kind: str = "mse",
+        width: float = 1.0,
+    ) -> None:
+        """Each row's mean of one of `POINTWISE_LOSSES`, times its weight, and their sum's gradient.
+
+        A target of NaN adds nothing. `width` is where "huber" turns linear. A "binary" target is 0,
+        or else the weight of that positive.
+        """
+        raise NotImplementedError
+
     def squared_error(
         self, outputs: Array, targets: Array, weights: Array, losses: Array, delta: Array
     ) -> None:
         """Each row's mean squared error, times its weight, and their sum's gradient."""
+        self.pointwise_loss(outputs, targets, weights, losses, delta)
 
     @abstractmethod
     def ctc_loss(

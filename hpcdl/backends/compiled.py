@@ -7,6 +7,7 @@ import numpy as np
 from hpcdl.backends.base import (
     ACTIVATIONS,
     BFLOAT16,
+    POINTWISE_LOSSES,
     Activation,
     Array,
     Backend,
@@ -86,11 +87,18 @@ class CompiledBackend(Backend):
         arrays = scores, labels, weights, losses, delta
         self._launch("cross_entropy", WARP * len(scores), *arrays, *scores.shape, smoothing)
 
-    def squared_error(
-        self, outputs: Array, targets: Array, weights: Array, losses: Array, delta: Array
+    def pointwise_loss(
+        self,
+        outputs: Array,
+        targets: Array,
+        weights: Array,
+        losses: Array,
+        delta: Array,
+        kind: str = "mse",
+        width: float = 1.0,
     ) -> None:
-        arrays = outputs, targets, weights, losses, delta
-        self._launch("squared_error", WARP * len(outputs), *arrays, *outputs.shape)
+        arrays, how = (outputs, targets, weights, losses, delta), POINTWISE_LOSSES.index(kind)
+        self._launch("pointwise_loss", WARP * len(outputs), *arrays, *outputs.shape, how, width)
 
     def clamp(self, x: Array, limit: float) -> None:
         self._launch("clamp", x.size, x, x.size, limit)

@@ -21,7 +21,7 @@ from hpcdl.data.scaling import Scaling
 from hpcdl.errors import UserError
 from hpcdl.files import check_version
 from hpcdl.state import StateLayout
-from hpcdl.tasks import Classify, Regress, Task, Transcribe
+from hpcdl.tasks import Task, task_of
 
 FORMAT = "hpcdl-model"
 VERSION = 3
@@ -40,6 +40,7 @@ class ModuleSpec(msgspec.Struct, frozen=True):
     seed: int = 0  # that it is made with
     dtypes: dict[str, str] = {}  # of each tensor in its state dict
     aliases: dict[str, str] = {}  # the first name of each that is tied to an earlier one
+    frozen: tuple[str, ...] = ()  # as train.freeze names them
 
 
 @dataclass(frozen=True)
@@ -68,22 +69,19 @@ class ModelSpec:
         if schema == self.schema:
             return self
         places, weights = align("the data", self.schema, schema), self.class_weights
+        order = places.classes or (None if schema.target_shape else places.targets)
         return replace(
             self,
             schema=schema,
             input_scaling=self.input_scaling.taken(places.inputs),
             target_scaling=self.target_scaling.taken(places.targets),
-            class_weights=tuple(weights[at] for at in places.classes)
-            if weights and places.classes
-            else weights,
+            class_weights=tuple(weights[at] for at in order) if weights and order else weights,
         )
 
     def task(self) -> Task:
-        if self.schema.task == "classify":
-            return Classify(self.schema.classes, self.class_weights)
-        if self.schema.task == "transcribe":
-            return Transcribe(self.schema.classes, self.beam, self.longest_text)
-        return Regress(self.target_scaling)
+        return task_of(
+            self.schema, self.target_scaling, self.class_weights, self.beam, self.longest_text
+        )
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,8 @@ from hpcdl.state import StateLayout
 # They decide the model, the epochs' plans, or what makes a model the best.
 FIXED_TABLES = ("data", "batch", "decode", "model")
 FIXED_KEYS = (
-    "train.epochs",
+    "train.epochs",  # which may only grow
+    "train.freeze",
     "train.seed",
     "augment.skip",
     "optimizer.name",
@@ -23,6 +24,8 @@ FIXED_KEYS = (
     "validation.metric",
     "validation.mode",
 )
+# Runs and studies that do not record one of these had this value.
+NEWER_KEYS: dict[str, Any] = {"batch.accumulate": 1, "train.freeze": []}
 
 
 def identity(config: Config, train: str, valid: str | None) -> dict[str, Any]:
@@ -41,7 +44,7 @@ def restore(
     notices: list[str] = []
     for path in paths:
         if is_whole(path):
-            checkpoint = load_checkpoint(path, layout, partial(_refuse_changes, identity))
+            checkpoint = load_checkpoint(path, layout, partial(refuse_changes, identity))
             epochs = checkpoint.progress.centre.epochs
             return path, checkpoint, [*notices, f"Resuming from {path}, at epoch {epochs:.2f}."]
         notices.append(f"{path} is damaged, so the one before it is used.")
@@ -51,14 +54,15 @@ def restore(
     )
 
 
-def _refuse_changes(now: dict[str, Any], then: dict[str, Any]) -> None:
+def refuse_changes(now: dict[str, Any], then: dict[str, Any]) -> None:
     if difference := first_difference(now.get(FINGERPRINT, {}), then.get(FINGERPRINT, {})):
         raise UserError(
             f"the run cannot be resumed, as this differs from what it was trained with: "
             f"{difference}. Put it back, or start a new run."
         )
+    then = NEWER_KEYS | then
     for key in (key for key in now | then if key != FINGERPRINT):
-        if now.get(key) != then.get(key):
+        if now.get(key) != then.get(key) and not (key == "train.epochs" and now[key] > then[key]):
             change = f"is {json.dumps(now.get(key))}, but was {json.dumps(then.get(key))}"
             raise UserError(
                 f"the run cannot be resumed: {key} {'is other data' if key[0] == '-' else change}. "

@@ -1,5 +1,6 @@
 """A run's folder. docs/formats.md describes its files."""
 
+import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
@@ -7,8 +8,8 @@ from typing import Any
 
 from hpcdl.checkpoint.lock import LOCK, FolderLock
 from hpcdl.errors import UserError
-from hpcdl.files import explained, refuse_occupied, written_whole
-from hpcdl.monitor.records import CONFIG, SUMMARY, is_run, read_summary
+from hpcdl.files import explained, flush_to_disk, refuse_occupied, written_whole
+from hpcdl.monitor.records import CONFIG, EVENTS, SUMMARY, History, is_run, read_summary
 
 CHECKPOINTS, REQUEST = "checkpoints", "checkpoint-wanted"
 
@@ -18,33 +19,66 @@ def is_final(summary: dict[str, Any]) -> bool:
     return summary.get("status") == "finished" and "left_by" not in summary
 
 
-def check_folder(path: Path, resume: bool) -> None:
-    """Refuses a folder that this job may not write to."""
+def check_folder(path: Path, resume: bool, epochs: int = 0) -> None:
+    """Refuses a folder that this job may not write to. More `epochs` extend a finished run."""
     if not (path / LOCK).exists():
         refuse_occupied(path)
-    elif (summary := read_summary(path)) and is_final(summary):
-        raise UserError(f"{path} already exists, and holds a finished run. Choose another --out.")
+    elif is_final(read_summary(path) or {}):
+        if not resume or epochs <= _planned_epochs(path):
+            raise UserError(
+                f"{path} already exists, and holds a finished run. Choose another --out, or extend "
+                f"it with --resume and a train.epochs above {_planned_epochs(path)}."
+            )
     elif not resume:
         raise UserError(f"{path} already exists. Go on with --resume, or choose another --out.")
 
 
+def _planned_epochs(run: Path) -> int:
+    """Not by its config, which the user may have edited to extend it."""
+    starts = History(run).events("start")
+    return int(starts[-1]["epochs"] if starts else (read_summary(run) or {})["epochs"])
+
+
+def kept_folder(run: Path, epochs: int) -> Path:
+    return run / f"after-epoch-{epochs}"
+
+
+def last_finished(run: Path) -> Path | None:
+    """The run itself, or else what it kept when it was last extended."""
+    if is_final(read_summary(run) or {}):
+        return run
+    return max(filter(is_run, run.glob("after-epoch-*")), key=_planned_epochs, default=None)
+
+
+def _keep_finished(run: Path) -> None:
+    if not (kept := kept_folder(run, _planned_epochs(run))).exists():
+        with written_whole(kept) as draft:
+            draft.mkdir()
+            for name in SUMMARY, CONFIG, EVENTS, "best.h5", "final.h5":
+                flush_to_disk(Path(shutil.copy(run / name, draft)))
+
+
 @contextmanager
-def _claimed(path: Path, config_text: str, resume: bool) -> Iterator[None]:
-    check_folder(path, resume)
+def _claimed(path: Path, config_text: str, resume: bool, epochs: int) -> Iterator[None]:
+    check_folder(path, resume, epochs)
     with closing(FolderLock(path)):
         if is_run(path):  # another job may have had it meanwhile
-            check_folder(path, resume)
+            check_folder(path, resume, epochs)
+        stale = [SUMMARY, "last.h5"]
+        if last_finished(path) == path:
+            _keep_finished(path)
+            stale.append("final.h5")
         with explained("write", path):
-            for leftover in path / SUMMARY, model_path(path, "last"), *path.rglob(".*.partial"):
-                leftover.unlink(missing_ok=True)
+            for leftover in *(path / name for name in stale), *path.rglob(".*.partial"):
+                shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink(missing_ok=True)
         with written_whole(path / CONFIG) as draft:
             draft.write_text(config_text, encoding="utf-8")
         yield
 
 
-def claim_folder(path: Path, config_text: str, resume: bool) -> ExitStack:
+def claim_folder(path: Path, config_text: str, resume: bool, epochs: int = 0) -> ExitStack:
     """Makes it ready, and returns its lock, which holds until it is closed or the job dies."""
-    (lock := ExitStack()).enter_context(_claimed(path, config_text, resume))
+    (lock := ExitStack()).enter_context(_claimed(path, config_text, resume, epochs))
     return lock
 
 

@@ -134,7 +134,7 @@ def supervise(
     """
     listen()
     from hpcdl.cluster import slurm
-    from hpcdl.cluster.supervisor import Supervisor
+    from hpcdl.training.supervisor import Supervisor
 
     if requeue and "SLURM_JOB_ID" not in os.environ:
         raise UserError("--requeue works only inside a Slurm job.")

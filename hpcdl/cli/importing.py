@@ -16,11 +16,19 @@ POSITIVE = click.FloatRange(0, 1e6, min_open=True)
 
 files = click.argument("files", type=PATH, nargs=-1, required=True)
 output = click.option("-o", "--out", type=PATH, required=True, help="The new dataset's folder.")
-task = click.option(
-    "--task",
-    type=click.Choice(["classify", "regress"]),
-    help="By default, text and whole numbers that repeat are classes.",
+allow_missing = click.option(
+    "--allow-missing", is_flag=True, help="Labels may be missing, and then do not count."
 )
+
+
+def task(*more: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    return click.option(
+        "--task",
+        type=click.Choice(["classify", "regress", *more]),
+        help="By default, text and whole numbers that repeat are classes.",
+    )
+
+
 no_labels = click.option("--no-labels", is_flag=True, help="Inputs alone, for `hpcdl predict`.")
 skip_bad = click.option(
     "--skip-bad", is_flag=True, help="Name and leave out files that do not fit."
@@ -67,7 +75,7 @@ def _importing(out: Path, skip_bad: bool = False) -> Iterator[Any]:
 @click.argument("images", type=PATH)
 @click.argument("labels", type=PATH)
 @output
-@task
+@task()
 def idx(images: Path, labels: Path, out: Path, task: Any) -> None:
     """MNIST's format, plain or gzipped."""
     from hpcdl.data.importers.idx import import_idx
@@ -91,7 +99,9 @@ def _array_options(command: Callable[..., None]) -> Callable[..., None]:
             ),
             click.option("--sequence", is_flag=True, help="Each file is one recording."),
             click.option("--transpose", is_flag=True, help="The inputs have the samples last."),
-            *(group, trim_wake, unit, task, no_labels, skip_bad),
+            click.option("--weight", metavar="KEY", help="Each sample's, in the training loss."),
+            *(group, trim_wake, unit, task("multilabel", "segment")),
+            *(allow_missing, no_labels, skip_bad),
         ]
     ):
         command = option(command)
@@ -135,7 +145,13 @@ def hdf5(**options: Any) -> None:
 @click.option("--drop", multiple=True, metavar="COLUMN", help="A column that is no feature.")
 @click.option("--group", metavar="COLUMN", help="The column that names the subject.")
 @click.option("--decimal", type=click.Choice([".", ","]), help="Where the file leaves it unclear.")
-@task
+@click.option(
+    "--categorical", multiple=True, metavar="COLUMN", help="An input of codes or of many words."
+)
+@click.option("--weight", metavar="COLUMN", help="Each sample's, in the training loss.")
+@click.option("--separator", metavar="CHARACTER", help="Between several labels in one cell.")
+@task("multilabel")
+@allow_missing
 @no_labels
 @encoding
 def csv(file: Path, out: Path, no_labels: bool, **options: Any) -> None:
@@ -162,22 +178,18 @@ def _size(context: object, option: object, text: str | None) -> tuple[int, int] 
 @click.option("--size", callback=_size, metavar="N|WxH", help="Scale, and crop the centre.")
 @click.option("--grey", is_flag=True, help="One channel instead of red, green and blue.")
 @click.option("--deep", is_flag=True, help="Keep all levels of 16-bit greys, as float32.")
+@click.option("--masks", type=PATH, metavar="FOLDER", help="With a mask for each image, by name.")
+@click.option("--ignore", metavar="CLASS", help="Of the masks, such as 255. It is not scored.")
 @no_labels
 @skip_bad
 def images(
-    paths: tuple[Path, ...],
-    out: Path,
-    size: Any,
-    grey: bool,
-    deep: bool,
-    no_labels: bool,
-    skip_bad: bool,
+    paths: tuple[Path, ...], out: Path, no_labels: bool, skip_bad: bool, **options: Any
 ) -> None:
-    """A folder with a subfolder of images per class, or CIFAR-10's binary files."""
+    """A folder with a subfolder of images per class, or with masks, or CIFAR-10's binary files."""
     from hpcdl.data.importers.images import import_images
 
     with _importing(out, skip_bad) as watcher:
-        import_images(paths, out, size, grey, not no_labels, watcher, deep)
+        import_images(paths, out, labelled=not no_labels, watcher=watcher, **options)
 
 
 @import_group.command()
@@ -222,8 +234,9 @@ def _label_changes(context: object, option: object, pairs: tuple[str, ...]) -> d
     "--channel",
     "channels",
     multiple=True,
-    metavar="LABEL[=NAME]",
-    help="Repeat it for several. NAME renames it.  [default: the first EEG]",
+    metavar="LABEL[|LABEL...][=NAME]",
+    help="Repeat it for several. "
+    "The first LABEL that a file has is read, and NAME renames it.  [default: the first EEG]",
 )
 @click.option("--rate", type=POSITIVE, default=100.0, help="In Hz.")
 @click.option("--window", "window_seconds", type=POSITIVE, default=30.0, help="In seconds.")
@@ -232,8 +245,9 @@ def _label_changes(context: object, option: object, pairs: tuple[str, ...]) -> d
     "hypnograms",
     type=PATH,
     multiple=True,
-    help="EDF+ or a table. One per file, where names do not pair them.",
+    help="EDF+, a table or a list of stages. One per file, where names do not pair them.",
 )
+@click.option("--stage-seconds", type=POSITIVE, default=30.0, help="Of each line in such a list.")
 @click.option(
     "--map",
     "label_changes",

@@ -28,14 +28,14 @@ def evaluate(
     run: Path, dataset: Path, which: str, device: Any, beam: int | None, as_json: bool
 ) -> None:
     """Score a run's model on a dataset."""
-    from hpcdl.monitor.console import confusion_lines, metrics_line
+    from hpcdl.monitor.console import detail_lines, metrics_line
     from hpcdl.study.trained import load
 
     metrics = load(run, which, device, beam).evaluate(dataset)
     if as_json:
         echo_json(metrics)
     else:
-        click.echo("\n".join([metrics_line(metrics), *confusion_lines(metrics)]))
+        click.echo("\n".join([metrics_line(metrics), *detail_lines(metrics)]))
 
 
 @click.command()
@@ -44,7 +44,9 @@ def evaluate(
 @click.option(
     "--channel", "channels", multiple=True, help="For EDF files, in place of the model's."
 )
-@click.option("-o", "--out", type=PATH, required=True, help="The CSV file to write.")
+@click.option(
+    "-o", "--out", type=PATH, required=True, help="A CSV file to write, or for arrays FILE.npz."
+)
 @which
 @device
 @beam

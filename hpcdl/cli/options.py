@@ -24,7 +24,7 @@ class TakesDataOnce(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         given = Counter(self.make_parser(ctx).parse_args(list(args))[2])
         for option in (each for each in given if given[each] > 1):
-            if option.name in ("x", "group"):
+            if option.name in ("x", "group", "weight", "masks", "ignore"):
                 raise click.UsageError(f"{option.opts[0]} is given twice, and takes only one.", ctx)
         return super().parse_args(ctx, args)
 

@@ -6,9 +6,10 @@ from typing import Any
 import click
 
 from hpcdl.cli.options import PATH, as_json, encoding, plugin, set_option
-from hpcdl.cli.training import launch, must_launch, restarts_option
+from hpcdl.cli.training import launch, restarts_option
 from hpcdl.errors import UserError
 from hpcdl.files import written_whole
+from hpcdl.mpi.launcher import must_launch
 from hpcdl.training.preemption import listen
 
 SUFFIXES = {

@@ -12,7 +12,7 @@ import click
 
 from hpcdl.cli.options import PATH, encoding, plugin, set_option
 from hpcdl.errors import UserError
-from hpcdl.mpi.launcher import current_launch, hpcdl_command, mpiexec_command, relaunch
+from hpcdl.mpi.launcher import current_launch, hpcdl_command, mpiexec_command, must_launch, relaunch
 from hpcdl.recipes import config_path, recipe_path, recipes
 from hpcdl.training.preemption import listen
 
@@ -67,23 +67,12 @@ def run_options(command: Callable[..., None]) -> Callable[..., None]:
 
 def launch(ranks: int, restarts: int, options: dict[str, Any]) -> NoReturn:
     """Runs this very command on so many ranks, and restarts it if they are killed."""
-    from hpcdl.checkpoint.lock import LOCK
-    from hpcdl.cluster.supervisor import Supervisor
     from hpcdl.config import load_config
+    from hpcdl.training.supervisor import supervise_ranks
 
     faults = load_config(config_path(options["config"]), options["overrides"]).faults
-    supervisor = Supervisor(options["out"], restarts, silent_seconds=faults.silent_seconds)
-    command = [*mpiexec_command(ranks, survive_deaths=True), *hpcdl_command(*sys.argv[1:])]
-    is_new = not (options["out"] / LOCK).exists()  # or a restart would resume another's run
-    sys.exit(supervisor.supervise(command, to_resume=["--resume"] * is_new))
-
-
-def must_launch(ranks: int) -> bool:
-    """False in the ranks themselves, which get the same -n."""
-    launched = current_launch().size
-    if launched not in (ranks, 1, None):
-        raise UserError(f"-n asks for {ranks} ranks, but the launcher started {launched}.")
-    return launched == 1 and ranks > 1
+    command, seconds = hpcdl_command(*sys.argv[1:]), faults.silent_seconds
+    sys.exit(supervise_ranks(ranks, command, options["out"], restarts, silent_seconds=seconds))
 
 
 @click.command()
@@ -132,8 +121,8 @@ def run_script(
     All that follows SCRIPT is the script's own.
     """
     listen()
-    from hpcdl.cluster.supervisor import Supervisor
     from hpcdl.training.supervised import SETTINGS_VARIABLE, script_command, settings_text
+    from hpcdl.training.supervisor import Supervisor
 
     if current_launch().size != 1:
         raise UserError(f"`hpcdl run` starts its own ranks. Under a launcher, run: python {script}")

@@ -17,7 +17,7 @@ from hpcdl.backends.cuda.comparison import difference
 from hpcdl.backends.reference import ReferenceBackend
 from hpcdl.checkpoint.model import ModelSpec
 from hpcdl.cluster.findings import Finding
-from hpcdl.config import OptimizerSettings, Precision
+from hpcdl.config import LossSettings, OptimizerSettings, Precision
 from hpcdl.data.batchers import Batch, Picks
 from hpcdl.data.manifest import Schema
 from hpcdl.data.scaling import Scaling
@@ -31,7 +31,7 @@ OPS = (
     *("gather", "copy", "matmul", "bias_forward", "bias_backward", "conv_forward", "conv_backward"),
     *("batchnorm_forward", "batchnorm_backward", "batchnorm_pool_forward"),
     *("batchnorm_pool_backward", "pool_forward", "pool_backward", "dropout", "lstm_forward"),
-    *("lstm_backward", "clear_padding", "shorten", "cross_entropy", "squared_error", "ctc_loss"),
+    *("lstm_backward", "clear_padding", "shorten", "cross_entropy", "pointwise_loss", "ctc_loss"),
     *("clamp", "clip_norm", "sgd_step", "adam_step", "elastic_move", "add"),
     *("muon_direction", "gram", "matrix_quadratic", "batched_matmul", "muon_update"),
 )
@@ -130,7 +130,9 @@ def _calls(precision: Precision) -> list[_Call]:
             (*layers, {"type": "connected"}), schema, identity, identity, longest_text=2
         )
         capacity = Capacity(LANES, len(batch.x) // LANES)
-        trainer = Trainer(spec, settings, ops, capacity, 1, precision, label_smoothing=0.1)
+        trainer = Trainer(
+            spec, settings, ops, capacity, 1, precision, LossSettings(label_smoothing=0.1)
+        )
         trainer.network.state[...] = architecture_of(spec).initial_state(seed=0)
         trainer.network.round_parameters()
         trainer.step(batch, rate=0.1)

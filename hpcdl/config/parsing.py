@@ -39,11 +39,18 @@ _CURES = {
 class SettingError(UserError):
     """What is wrong with one key. Whoever knows where the key came from adds that."""
 
+    blames_settings = True
+
     def __init__(self, key: str, problem: str) -> None:
         super().__init__(f"{key} {problem}")
         self.key = key
 
     def located(self, source: ConfigSource, overrides: Mapping[str, Any]) -> UserError:
+        error = self._located(source, overrides)
+        error.blames_settings = True
+        return error
+
+    def _located(self, source: ConfigSource, overrides: Mapping[str, Any]) -> UserError:
         if any(f"{key}.".startswith(f"{self.key}.") for key in overrides):
             return UserError(f"--set: {self}")
         if not isinstance(source, Path):

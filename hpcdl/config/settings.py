@@ -29,6 +29,8 @@ class TrainSettings(Settings, frozen=True):
     tensorboard: bool = False  # also write RUN/tensorboard; needs the extra of that name
     trace: bool = False  # write a timeline of all ranks, as --trace does
     precision: Precision = "float32"  # "auto", as in the recipes, is bfloat16 where there is that
+    # Layers to leave as they are: their positions, or a PyTorch model's names, as "encoder.*".
+    freeze: tuple[CountOrZero | str, ...] = ()
 
 
 class DataSettings(Settings, frozen=True):
@@ -44,6 +46,7 @@ class BatchSettings(Settings, frozen=True):
     batcher: Literal["auto", "samples", "recordings", "stream", "utterances"] = "auto"
     length: Count = 20  # steps in a window of a recording or stream
     segment: Count = 8  # windows that a lane follows a recording for, before its state is reset
+    accumulate: Annotated[int, Meta(ge=1, le=4096)] = 1  # batches whose gradients make one step
 
 
 class AugmentSettings(Settings, frozen=True):
@@ -64,9 +67,11 @@ class ModelSettings(Settings, frozen=True):
 
 
 class LossSettings(Settings, frozen=True):
-    # Unset, it is "cross_entropy", "mse" or "ctc". A PyTorch model also takes "mae" and "huber".
+    # "cross_entropy", "binary", "mse", "mae", "huber", "ctc" or your own. Unset, it suits the data.
     name: str | None = None
-    options: dict[str, Any] | None = None  # keyword arguments of a registered loss
+    options: dict[str, Any] | None = (
+        None  # the `delta` of "huber", or a registered loss's arguments
+    )
     # By class name or position, and for training only. Classes that are left out weigh 1.
     class_weights: dict[str, PositiveOrZero] | Literal["balanced"] | None = None
     label_smoothing: Fraction = 0.0  # the share of each label that is spread over all classes
@@ -117,7 +122,7 @@ class ValidationSettings(Settings, frozen=True):
     fraction: Fraction = 0.0  # of the training data, held out when there is no --valid
     every: CountOrZero = 0  # exchanges between scores of the centre; 0 is once an epoch
     tester: bool = False  # the last rank scores and does not train
-    metric: str | None = None  # chooses the best model; unset, it is accuracy, mse or cer
+    metric: str | None = None  # chooses the best model; as "auroc" or "mae:price"
     mode: Literal["min", "max"] | None = None  # which is better, of a metric of your own
     patience: CountOrZero = 0  # stop after so many scores in a row with no gain; 0 never stops
 

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from hpcdl.data.manifest import Schema
+from hpcdl.data.manifest import Schema, indicator_name
 from hpcdl.data.preprocessing import AudioSettings, EdfSettings
 from hpcdl.errors import UserError, some
 from hpcdl.text import column_key
@@ -25,9 +25,15 @@ class Mismatch(UserError):
 
 
 class Alignment(NamedTuple):
-    inputs: Places = None  # along the last axis
+    inputs: Places = None  # along the last axis; -1 for a category that the data lacks
     targets: Places = None
     classes: Places = None  # -1 for one that the data lacks
+    unknown: tuple[str, ...] = ()  # the data's categories that the model lacks
+
+
+def fits_task(data: Schema, model: Schema) -> bool:
+    """Targets of 0 and 1 may be learnt as labels."""
+    return data.task == model.task or (data.task, model.task) == ("regress", "multilabel")
 
 
 def align(name: object, data: Schema, model: Schema, labelled: bool = True) -> Alignment:
@@ -35,7 +41,7 @@ def align(name: object, data: Schema, model: Schema, labelled: bool = True) -> A
     if data.kind != model.kind:
         raise Mismatch(f"{name} holds {data.kind}, but the model takes {model.kind}.")
     _check_preprocessing(name, data, model)
-    inputs = _input_places(name, data, model)
+    inputs, indicators = _input_places(name, data, model), data.indicators
     shape = data.shape if inputs is None else (*data.shape[:-1], len(inputs))
     if shape != model.shape:
         raise Mismatch(
@@ -43,28 +49,40 @@ def align(name: object, data: Schema, model: Schema, labelled: bool = True) -> A
             f"{list(model.shape)}."
         )
     _check_units(name, _taken(data.units, inputs), model.units, input_names(model), "inputs")
+    taken, used = set(inputs or ()), {*map(column_key, model.categories)}
+    unknown = tuple(
+        name
+        for place, name in enumerate(data.features if inputs else ())
+        if place not in taken and column_key(indicators.get(name, [name])[0]) in used
+    )
     if not labelled:
-        return Alignment(inputs)
+        return Alignment(inputs, unknown=unknown)
     if data.task is None:
         raise Mismatch(f"{name} has no labels, so it serves only `hpcdl predict`.", "")
-    if data.task != model.task:
+    if not fits_task(data, model):
         raise Mismatch(
             f"{name} is a dataset to {data.task}, but the model's task is to {model.task}.",
             f"Import it with --task {model.task}.",
         )
+    shapes = data.target_shape, model.target_shape
+    if all(shapes) and shapes[0] != shapes[1]:
+        raise Mismatch(
+            f"{name} has targets of shape {list(shapes[0])}, but the model gives {list(shapes[1])}."
+        )
     targets = target_places(name, data, model)
     units = _taken(data.target_units, targets)
     _check_units(name, units, model.target_units, model.targets, "targets")
-    if data.task != "classify" or data.classes == model.classes:
-        return Alignment(inputs, targets)  # a character that the model lacks counts as an error
-    return Alignment(inputs, targets, _class_places(data.classes, model.classes))
+    # A character that the model lacks counts as an error.
+    is_same = not data.has_classes or data.classes == model.classes
+    classes = None if is_same else _class_places(data.classes, model.classes)
+    return Alignment(inputs, targets, classes, unknown)
 
 
 def ordered_like(data: Schema, model: Schema) -> Schema:
     """`data`, with whatever the model also has in the model's places."""
     inputs = _shared_first(input_names(data), input_names(model), _key_of(data))
     targets = _shared_first(_target_names(data), _target_names(model), column_key)
-    is_same = data.task == "classify" and sorted(data.classes) == sorted(model.classes)
+    is_same = data.has_classes and sorted(data.classes) == sorted(model.classes)
     settings = data.preprocessing
     if isinstance(settings, EdfSettings):
         settings = replace(settings, channels=_taken(settings.channels, inputs))
@@ -118,10 +136,30 @@ def _input_places(name: object, data: Schema, model: Schema) -> Places:
     ours, theirs = input_names(data), input_names(model)
     if not (ours and theirs):
         return None
+    if data.features and (data.categories or model.categories) and ours != theirs:
+        return _indicator_places(name, data, model)
     if data.features:
         return _places(name, "columns", ours, theirs, column_key)
     cure = f"If another stands for one, import it with --channel 'OTHER={theirs[0]}'."
     return _places(name, "channels", ours, theirs, channel_key, cure)
+
+
+def _indicator_places(name: object, data: Schema, model: Schema) -> list[int]:
+    """Columns match as always, and their categories by their exact spelling."""
+    columns = data.columns
+    order = _places(name, "columns", columns, model.columns, column_key) or range(len(columns))
+    own = {column: columns[at] for column, at in zip(model.columns, order, strict=True)}
+    for column in (k for k, v in own.items() if (k in model.categories) != (v in data.categories)):
+        raise Mismatch(
+            f"{name} and the training data differ in whether {column!r} has numbers or categories.",
+            f"Import both with --categorical {column!r}, or mend the column.",
+        )
+    places, indicators = {each: at for at, each in enumerate(data.features)}, model.indicators
+    pairs = (indicators.get(each, [each]) for each in model.features)
+    return [
+        places.get(indicator_name(own[column], *category) if category else own[column], -1)
+        for column, *category in pairs
+    ]
 
 
 def _target_names(schema: Schema) -> tuple[str, ...]:

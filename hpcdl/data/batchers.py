@@ -1,4 +1,4 @@
-"""Each worker's reader of training batches, and their augmentation, which fills in the mean, 0."""
+"""Each worker's reader of training batches."""
 
 import zlib
 from abc import ABC, abstractmethod
@@ -11,10 +11,17 @@ from typing import Any, Generic, NamedTuple, Self, TypeVar
 import numpy as np
 
 from hpcdl.backends import host_backend
-from hpcdl.backends.base import HostArray, Pick, Shape
+from hpcdl.backends.base import HostArray, Pick
 from hpcdl.config import AugmentSettings, SettingError
+from hpcdl.data.augmentation import (
+    cut_out,
+    mask_spectrum,
+    move_targets,
+    moves_targets,
+    shift_and_flip,
+)
 from hpcdl.data.dataset import Dataset
-from hpcdl.data.manifest import Kind, Schema
+from hpcdl.data.manifest import Kind
 from hpcdl.data.plans import Plan, SamplePlan, UtterancePlan, WindowPlan
 from hpcdl.data.scaling import Scaling
 
@@ -58,11 +65,12 @@ class Batch(NamedTuple):
     """Sequences lie side by side: row `step * lanes + lane`."""
 
     x: HostArray | Picks  # normalised float32, or how to make that; padding is 0
-    y: HostArray | None = None  # one per row; padding is -1
+    y: HostArray | None = None  # one per row; padding is missing, and so -1 or NaN
     lengths: HostArray | None = None  # of each lane
     reset: HostArray | None = None  # lanes whose recurrent state starts again; None is all
     texts: Sequence[str] = ()  # of the leading lanes
     key: int = 0  # for dropout
+    weights: HostArray | None = None  # one per row
 
     @property
     def samples(self) -> int:
@@ -81,6 +89,10 @@ class Pool(NamedTuple):
     rows: HostArray
     x: HostArray
     y: HostArray
+    weights: HostArray | None
+
+    def weights_at(self, places: HostArray) -> HostArray | None:
+        return None if self.weights is None else self.weights[places.ravel()]
 
 
 class Batcher(ABC, Generic[P]):
@@ -135,7 +147,7 @@ class Batcher(ABC, Generic[P]):
         spare = old.result().x if old and len(old.result().x) >= len(rows) else None
         has_labels = self._dataset.schema.kind != "utterances"
         labels = self._dataset.labels(rows) if has_labels else np.empty(0)
-        return Pool(rows, self._dataset.inputs(rows, spare), labels)
+        return Pool(rows, self._dataset.inputs(rows, spare), labels, self._dataset.weights(rows))
 
 
 def as_rows(array: HostArray) -> HostArray:
@@ -158,13 +170,15 @@ class _Shuffled(Batcher[S]):
 class SampleBatcher(_Shuffled[SamplePlan]):
     def _assemble(self, pool: Pool, epoch: int, index: int) -> Batch:
         places = self._places(epoch, index)
-        picks = Picks.of(pool.x, places, [self._scaling])
+        picks, y = Picks.of(pool.x, places, [self._scaling]), pool.y[places]
         if self._augment.shift or self._augment.flip or self._augment.cutout:
             random = self._random(epoch, index)
             shift_and_flip(picks.table, self._augment, random)
             if self._augment.cutout:
                 cut_out(picks.table, self._augment.cutout, pool.x.shape[1:3], random)
-        return Batch(picks, pool.y[places])
+            if moves_targets(self._dataset.schema):
+                move_targets(y.reshape(len(y), *self._dataset.schema.target_shape), picks.table)
+        return Batch(picks, y, weights=pool.weights_at(places))
 
 
 class UtteranceBatcher(_Shuffled[UtterancePlan]):
@@ -203,10 +217,12 @@ class WindowBatcher(Batcher[WindowPlan]):
             picks.table[:, Pick.NEIGHBOUR] = ((places + beside - steps) * is_real).ravel()
             picks.table[:, Pick.DELAY] = (shifts * pool.x[0, 0].size * is_real).ravel()
         y = pool.y[places * is_real]
-        y[~is_real] = -1
+        y[~is_real] = np.nan if self._dataset.schema.has_targets else -1
         # This rank holds the lanes' state only if it also trained on the batch before.
         reset = windows.fresh | (self.last_served != (epoch, index - 1))
-        return Batch(picks, as_rows(y), windows.length, reset)
+        return Batch(
+            picks, as_rows(y), windows.length, reset, weights=pool.weights_at(places * is_real)
+        )
 
     def _shift(self, epoch: int, item: int) -> int:
         """A recording keeps one shift for the whole epoch, so that its windows still join up."""
@@ -231,64 +247,3 @@ def choose_batcher(wanted: str, kind: Kind) -> str:
         cure = "Import it with --sequence." if kind == "samples" else "Remove the key."
         raise SettingError("batch.batcher", f'is "{wanted}", but the dataset holds {kind}. {cure}')
     return wanted
-
-
-def check_augmentation(settings: AugmentSettings, schema: Schema) -> None:
-    is_image = schema.kind == "samples" and len(schema.shape) in (2, 3)
-    needs = {
-        ("shift", "flip", "cutout"): (is_image, "images"),
-        ("skip", "time_shift"): (schema.kind == "recordings", "recordings"),
-        ("time_masks", "frequency_masks"): (schema.kind == "utterances", "utterances"),
-    }
-    for keys, (fits, data) in needs.items():
-        for key in keys:
-            if getattr(settings, key) and not fits:
-                raise SettingError(
-                    f"augment.{key}",
-                    f"is for {data}, but the dataset holds {schema.kind} of shape "
-                    f"{list(schema.shape)}. Remove it.",
-                )
-    if settings.shift and settings.shift >= max(schema.shape[:2]):
-        raise SettingError(
-            "augment.shift",
-            f"is {settings.shift}, which could move all of an image of {list(schema.shape)} away.",
-        )
-    if settings.cutout and settings.cutout >= max(schema.shape[:2]):
-        raise SettingError(
-            "augment.cutout",
-            f"is {settings.cutout}, which could blank out a whole image of {list(schema.shape)}.",
-        )
-
-
-def shift_and_flip(
-    table: HostArray, settings: AugmentSettings, random: np.random.Generator
-) -> None:
-    """Draws each image's move into a table of picks."""
-    shifts = random.integers(-settings.shift, settings.shift + 1, (len(table), 2))
-    table[:, Pick.DOWN : Pick.RIGHT + 1] = shifts
-    table[:, Pick.FLIP] = (random.random(len(table)) < 0.5) & settings.flip
-
-
-def cut_out(table: HostArray, side: int, image: Shape, random: np.random.Generator) -> None:
-    """Draws a square for each image, with its middle at any pixel."""
-    table[:, Pick.CUT_TOP : Pick.CUT_SIDE] = (
-        random.integers(image, size=(len(table), 2)) - side // 2
-    )
-    table[:, Pick.CUT_SIDE] = side
-
-
-def mask_spectrum(
-    sources: HostArray, deviation: HostArray, settings: AugmentSettings, random: np.random.Generator
-) -> None:
-    """SpecAugment's masks, on one utterance's source of each frame and deviation of each band.
-
-    One in time covers at most a fifth of a short utterance.
-    """
-    frames, bands = len(sources) // 5, len(deviation)
-    for axis, masked, count, widest in (
-        (sources, -1, settings.time_masks, min(settings.time_mask_width, frames)),
-        (deviation, np.inf, settings.frequency_masks, min(settings.frequency_mask_width, bands)),
-    ):
-        for width in random.integers(widest + 1, size=count):
-            start = random.integers(len(axis) - width + 1)
-            axis[start : start + width] = masked

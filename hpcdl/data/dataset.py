@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from hpcdl.backends.base import HostArray
-from hpcdl.data.alignment import Alignment, Mismatch, align, target_places
+from hpcdl.data.alignment import Alignment, Mismatch, align, fits_task, target_places
 from hpcdl.data.manifest import Schema, Source
 from hpcdl.data.scaling import Scaling
 from hpcdl.data.shards import ShardStore
@@ -75,14 +75,29 @@ class Dataset:
         """`out` is an earlier result, at least as long, whose memory may be used again."""
         if self._alignment.inputs is None:
             return self.store.read("x", self._stored(rows), out)
-        return self.store.read("x", self._stored(rows)).take(self._alignment.inputs, axis=-1)
+        x = self.store.read("x", self._stored(rows)).take(self._alignment.inputs, axis=-1)
+        x[..., np.less(self._alignment.inputs, 0)] = 0  # categories that this data lacks
+        return x
 
     def labels(self, rows: HostArray) -> HostArray:
-        """Class numbers, with -1 for a step that was not scored, or regression targets."""
+        """Class numbers, of which -1 is missing, or targets, of which NaN is."""
         y = self.store.read("y", self._stored(rows))
+        if self.schema.task != self.manifest.schema.task and len(odd := y[y * (y - 1) ** 2 != 0]):
+            for value in odd[~np.isnan(odd)][:1]:
+                raise UserError(
+                    f'{self.path} has the target {value:g}, but the loss "binary" needs 0 or 1.'
+                )
         if self._alignment.targets:
             return y.take(self._alignment.targets, axis=1)
         return y if self._class_numbers is None else self._class_numbers[y]
+
+    def weights(self, rows: HostArray) -> HostArray | None:
+        return self.store.read("weight", self._stored(rows)) if self.manifest.weighted else None
+
+    @property
+    def unknown_categories(self) -> Sequence[str]:
+        """Its indicators that `schema` lacks."""
+        return self._alignment.unknown
 
     def all_labels(self) -> HostArray | list[str]:
         """Every sample's label, as a task's tally takes them."""
@@ -93,12 +108,12 @@ class Dataset:
     def truths(self) -> HostArray | None:
         """Every sample's class name, targets or text. None if they are not of `schema`'s task."""
         own = self.manifest.schema
-        if own.task != self.schema.task:
+        if not fits_task(own, self.schema):
             return None
         if own.task == "transcribe":
             return np.array(self.all_labels(), object)
         y = self.store.read("y", self._stored(np.arange(self.rows)))
-        if own.task == "classify":
+        if own.has_classes:
             return np.asarray(np.array([*own.classes, ""])[y])  # -1 has no name
         try:
             return y[:, target_places(self.path, own, self.schema) or slice(None)]

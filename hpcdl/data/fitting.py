@@ -3,12 +3,14 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from hpcdl.backends.base import HostArray, Shape
 from hpcdl.config import DataSettings, SettingError
 from hpcdl.data.dataset import Dataset
+from hpcdl.data.manifest import target_names
 from hpcdl.data.plans import SamplePlan
 from hpcdl.data.scaling import Scaling
 from hpcdl.data.shards import PIECE_BYTES
@@ -34,26 +36,42 @@ def fit_inputs(dataset: Dataset, settings: DataSettings) -> Scaling:
         )
     kept: Shape = {"feature": shape, "channel": shape[-1:], "global": (1,)}[mode]
     scaling = Scaling.fit(sampled_pieces(dataset, dataset.inputs), math.prod(kept))
+    if mode == "feature" and (indicators := dataset.schema.indicators):
+        # Standardised, a rare category would dwarf every other input.
+        is_indicator = [name in indicators for name in dataset.schema.features]
+        scaling.mean[is_indicator], scaling.deviation[is_indicator] = 0, 1
     return Scaling(scaling.mean.reshape(kept), scaling.deviation.reshape(kept), settings.clip)
 
 
-def fit_targets(dataset: Dataset) -> Scaling:
-    if dataset.schema.task != "regress":
+def fit_targets(dataset: Dataset, by_channel: bool = False) -> Scaling:
+    """`by_channel` gives all pixels of a field one scale, as a convolution treats them alike."""
+    schema = dataset.schema
+    if schema.task != "regress":
         return Scaling.identity()
-    return Scaling.fit(sampled_pieces(dataset, dataset.labels), len(dataset.schema.targets))
+    width = schema.target_shape[-1] if by_channel and schema.target_shape else len(schema.targets)
+    own, pixels = Scaling.fit(sampled_pieces(dataset, dataset.labels), width), len(schema.targets)
+    return Scaling(np.resize(own.mean, pixels), np.resize(own.deviation, pixels))
 
 
 def fit_class_weights(
     dataset: Dataset, wanted: Mapping[str, float] | str | None
 ) -> tuple[float, ...]:
-    """`wanted` is the key loss.class_weights. No weights means equal ones."""
-    classes = dataset.schema.classes
+    """`wanted` is the key loss.class_weights. No weights means equal ones.
+
+    Of several labels at once, they weigh the samples that have each against those that do not.
+    """
+    schema = dataset.schema
+    classes = schema.classes or target_names(schema)
     if not wanted:
         return ()
-    if dataset.schema.task != "classify":
+    if not (schema.has_classes or schema.task == "multilabel"):
         raise SettingError("loss.class_weights", f"is set, but {dataset.path} has no classes.")
     if isinstance(wanted, str):
         pieces = sampled_pieces(dataset, dataset.labels)
+        if schema.task == "multilabel":
+            columns = (y.reshape(-1, len(classes)) for y in pieces)
+            absent, present = np.sum([[(y == 0).sum(0), (y == 1).sum(0)] for y in columns], axis=0)
+            return tuple((np.maximum(absent, 1) / np.maximum(present, 1)).tolist())
         counts = np.sum([np.bincount(y[y >= 0], minlength=len(classes)) for y in pieces], axis=0)
         return tuple((counts.sum() / len(classes) / np.maximum(counts, 1)).tolist())
     places = {str(place): place for place in range(len(classes))}
@@ -76,8 +94,8 @@ def _usual_mode(dataset: Dataset) -> str:
     return "channel" if axes == 3 or dataset.is_sequences else "global"
 
 
-def sampled_pieces(dataset: Dataset, read: Callable[[HostArray], HostArray]) -> Iterator[HostArray]:
-    row_bytes = dataset.store.row_bytes
+def sampled_pieces(dataset: Dataset, read: Callable[[HostArray], Any]) -> Iterator[HostArray]:
+    row_bytes = dataset.store.widest_bytes if read == dataset.labels else dataset.store.row_bytes
     rows = SamplePlan(dataset.rows, row_bytes, 1, seed=0, pool_bytes=FIT_BYTES).items(0, 0)
     step = max(1, PIECE_BYTES // (8 * row_bytes))
     for start in range(0, len(rows), step):

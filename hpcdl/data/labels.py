@@ -2,16 +2,19 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hpcdl.backends.base import HostArray
-from hpcdl.data.manifest import LabelType, Source, TaskName
+from hpcdl.backends.base import HostArray, Shape
+from hpcdl.data.manifest import Kind, LabelType, Source, TaskName
 from hpcdl.errors import UserError
 from hpcdl.text import storable
 
 MOST_CLASSES = 100_000
+ALLOW_MISSING = "With --allow-missing, no loss or metric counts it."
+WITH_TARGETS = "regress", "multilabel"
 LABEL_TYPES: dict[str, LabelType] = {"i": "int", "u": "int", "f": "float", "b": "bool"}
 
 
@@ -74,7 +77,7 @@ def guess_task(pieces: Iterable[HostArray]) -> TaskName:
     count = 0
     for labels in pieces:
         if labels.dtype.kind in "SUb":
-            return "classify"
+            return _usual_task(labels)
         if labels.size > len(labels):
             if not is_one_hot(labels):
                 return "regress"
@@ -92,6 +95,16 @@ def guess_task(pieces: Iterable[HostArray]) -> TaskName:
     return "classify" if len(distinct) <= most else "regress"
 
 
+def _usual_task(labels: HostArray) -> TaskName:
+    if labels.dtype.kind == "f":
+        return "regress"
+    if labels.size == len(labels) or is_one_hot(labels):
+        return "classify"
+    if labels.ndim > 2:
+        return "segment"
+    return "multilabel" if np.isin(labels, (0, 1)).all() else "classify"
+
+
 def class_column(labels: HostArray) -> HostArray:
     """One label per sample, from a vector, a single column or one-hot rows."""
     if labels.size == len(labels):
@@ -100,7 +113,7 @@ def class_column(labels: HostArray) -> HostArray:
         return np.asarray(labels.argmax(axis=1))
     raise UserError(
         f"the labels have shape {labels.shape}, but classes need one label for each sample, "
-        "or one-hot rows."
+        'or one-hot rows. Several labels at once are the task "multilabel", and masks "segment".'
     )
 
 
@@ -113,6 +126,15 @@ def one_each(values: ArrayLike, count: int, noun: str) -> HostArray:
     if len(array) != count:
         raise UserError(f"there are {count} inputs but {len(array)} {noun}.")
     return array.astype(str) if array.dtype == object else array
+
+
+def missing_in(labels: Any) -> HostArray:
+    """Where they are masked, NaN, None or empty text."""
+    values = np.atleast_1d(np.ma.getdata(labels))
+    missing = np.ma.getmaskarray(labels) | (values != values)
+    if values.dtype.kind in "SUO":
+        missing |= values == (b"" if values.dtype.kind == "S" else "")
+    return np.asarray(missing | np.equal(values, None) if values.dtype == object else missing)  # type: ignore[call-overload]
 
 
 def finite_floats(values: HostArray, noun: str, first: int) -> HostArray:
@@ -130,6 +152,8 @@ def finite_floats(values: HostArray, noun: str, first: int) -> HostArray:
         raise UserError(
             f"sample {first + row} has the {noun} {value}{f' at {place}' if place else ''}, "
             f"which is {fault}. Fill it in or remove the sample."
+            + f" {ALLOW_MISSING}"
+            * bool(np.isnan(value) and noun in ("target", "label"))
         )
     return floats
 
@@ -138,11 +162,15 @@ class LabelEncoder:
     def __init__(
         self, task: TaskName | None, classes: Sequence[str], targets: Sequence[str]
     ) -> None:
-        if task not in ("classify", "regress", None) or (classes and task == "regress"):
-            raise UserError('the task must be "classify", or "regress" with no classes.')
+        if task not in (None, "classify", "segment", *(() if classes else WITH_TARGETS)):
+            raise UserError(
+                'the task must be "classify" or "segment", or with no classes "regress" or '
+                '"multilabel".'
+            )
         if len(set(classes)) < len(classes):
             raise UserError("each class may be named only once.")
-        self.task: TaskName | None = "classify" if classes else task
+        self.task = task
+        self.shape: Shape = ()  # of a mask or a field
         self._given, self.targets = tuple(map(str, classes)), tuple(targets)
         self.classes = Vocabulary(self._given)
         self._types: set[LabelType] = set()
@@ -154,29 +182,59 @@ class LabelEncoder:
             return "float"
         return next(iter(self._types)) if len(self._types) == 1 and not self._given else "str"
 
-    def encode(self, y: HostArray, first: int, may_mask: bool) -> HostArray:
-        """Float32 targets, or provisional class numbers. If it `may_mask`, -1 stays -1."""
-        self.task = self.task or ("regress" if y.dtype.kind == "f" else "classify")
-        if self.task == "regress":
+    def encode(
+        self, y: HostArray, missing: HostArray, first: int, kind: Kind, grid: Shape
+    ) -> HostArray:
+        """Float32 targets with NaN where they are `missing`, or provisional class numbers with -1.
+
+        `grid` is the inputs' sides. Targets that have those too are a field.
+        """
+        if not self.task:
+            self.task = _usual_task(y)
+            if self._given and self.task != "segment":
+                self.task = "segment" if y.ndim > 2 and y.size > len(y) else "classify"
+        if self.task in WITH_TARGETS:
+            is_field = kind == "samples" and grid[1:] and grid in (y.shape[1:], y.shape[1:-1])
+            self.shape = (*grid, math.prod(y.shape[1 + len(grid) :])) if is_field else ()
             width = math.prod(y.shape[1:])
-            if self.targets and len(self.targets) != width:
-                raise UserError(f"{len(self.targets)} targets are named, but y is {y.shape}.")
-            return finite_floats(y.reshape(len(y), width), "target", first)
-        y = class_column(y)
+            return self._values(y.reshape(len(y), width), missing.reshape(len(y), width), first)
+        if self.task == "classify":
+            y, missing = class_column(y), np.asarray(missing.any(tuple(range(1, missing.ndim))))
+        elif kind != "samples" or y.ndim < 2:
+            raise UserError(f"masks need an array for each sample, but the labels are {y.shape}.")
+        self.shape = y.shape[1 : -1 if y.shape[2:][-1:] == (1,) else None]
+        y, missing = (each.reshape(len(y), *self.shape) for each in (y, missing))
+        return self._numbers(y, missing, first, may_mask=kind == "recordings" or y.ndim > 1)
+
+    def _values(self, y: HostArray, missing: HostArray, first: int) -> HostArray:
+        if len(self.targets) not in (0, y.shape[1], *self.shape[-1:]):
+            raise UserError(f"{len(self.targets)} targets are named, but y is {y.shape}.")
+        has_gaps = missing.any() and y.dtype.kind in "biuf"
+        values = finite_floats(np.where(missing, 0, y) if has_gaps else y, "target", first)
+        if self.task == "multilabel" and not (fits := np.isin(values, (0, 1))).all():
+            row, column = np.argwhere(~fits)[0]
+            raise UserError(
+                f"sample {first + row} has {values[row, column]:g} for a label, which must be 0 "
+                "or 1."
+            )
+        return np.where(missing, np.float32("nan"), values) if has_gaps else values
+
+    def _numbers(self, y: HostArray, missing: HostArray, first: int, may_mask: bool) -> HostArray:
+        """If it `may_mask`, -1 stays -1."""
         is_text = y.dtype.kind in "SU"
         self._types.add(LABEL_TYPES.get(y.dtype.kind, "str"))
         if not is_text:
-            finite_floats(y, "label", first)
-        scored = y != -1 if may_mask and not is_text else np.full(len(y), True)
+            finite_floats(np.where(missing, 0, y), "label", first)
+        scored = ~missing & (y != -1 if may_mask and not is_text else True)
         if self._given:
             y = y.astype(str) if is_text else y
             allowed = self._given if is_text else range(len(self._given))
             if not (fits := np.isin(y, allowed) | ~scored).all():
-                row = int(fits.argmin())
-                raise UserError(f"sample {first + row} has the label {y[row]}, which is no class.")
+                at = tuple(np.argwhere(~fits)[0])
+                raise UserError(f"sample {first + at[0]} has the label {y[at]}, which is no class.")
             if not is_text:
-                return y.astype(np.int32)
-        numbers = np.full(len(y), -1, np.int32)
+                return np.where(scored, y, np.int32(-1)).astype(np.int32)
+        numbers = np.full(y.shape, -1, np.int32)
         numbers[scored] = self.classes.encode(y[scored])
         if len(self.classes.numbers) > MOST_CLASSES:
             raise UserError(f"there are over {MOST_CLASSES:,} classes. Is this a regression task?")
@@ -187,4 +245,6 @@ class LabelEncoder:
         return (self._given, np.arange(len(self._given))) if self._given else self.classes.sorted()
 
     def target_names(self, width: int) -> tuple[str, ...]:
+        if self.shape and 0 < (channels := len(self.targets)) < width:
+            return tuple(f"{self.targets[at % channels]}[{at // channels}]" for at in range(width))
         return self.targets or tuple(f"y{index}" for index in range(width))

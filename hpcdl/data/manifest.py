@@ -20,7 +20,7 @@ MANIFEST = "manifest.json"
 MOST_AXES = 32  # of an array, with its rows: the limit in HDF5
 
 Kind = Literal["samples", "recordings", "utterances"]
-TaskName = Literal["classify", "regress", "transcribe"]
+TaskName = Literal["classify", "regress", "transcribe", "multilabel", "segment"]
 LabelType = Literal["str", "int", "float", "bool"]
 
 
@@ -37,6 +37,51 @@ class Schema(Struct, frozen=True):
     units: tuple[str, ...] = ()  # of each channel, or one for all inputs; "" is not known
     target_units: tuple[str, ...] = ()
     label_type: LabelType = "str"  # that the classes came in
+    target_shape: tuple[int, ...] = ()  # of a mask, or of a field with its channels last
+    categories: dict[str, tuple[str, ...]] = {}  # by column; each is a feature of 0 or 1
+
+    @property
+    def has_classes(self) -> bool:
+        """One of them for each sample, step or pixel."""
+        return self.task in ("classify", "segment")
+
+    @property
+    def has_targets(self) -> bool:
+        """A number for each of `targets`."""
+        return self.task in ("regress", "multilabel")
+
+    @property
+    def regressed(self) -> int:
+        """How many real numbers a model must give."""
+        return len(self.targets) if self.task == "regress" else 0
+
+    @property
+    def indicators(self) -> dict[str, tuple[str, str]]:
+        """The column and category of each feature that stands for one."""
+        pairs = ((column, each) for column, own in self.categories.items() for each in own)
+        return {indicator_name(*pair): pair for pair in pairs}
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """Of the table that the features are from."""
+        indicators = self.indicators
+        return tuple(dict.fromkeys(indicators.get(each, [each])[0] for each in self.features))
+
+
+def indicator_name(column: str, category: str) -> str:
+    return f"{column}={category}"
+
+
+def target_names(schema: Schema) -> tuple[str, ...]:
+    """Of each target, or of each channel of a field."""
+    if not schema.target_shape:
+        return schema.targets
+    return tuple(each.removesuffix("[0]") for each in schema.targets[: schema.target_shape[-1]])
+
+
+def grid_of(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """An image's or a volume's sides, without its channels. Other inputs have none."""
+    return shape if len(shape) == 2 else shape[:-1]
 
 
 class Shard(Struct, frozen=True):
@@ -69,6 +114,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
     sources: tuple[Source, ...]
     shards: tuple[Shard, ...]
     account: Account = msgspec.field(default_factory=Account)
+    weighted: bool = False  # each row has a weight
 
 
 class _Header(Struct):
@@ -109,6 +155,7 @@ def _check_claims(manifest: Manifest) -> None:
     is_sequences = schema.kind != "samples"
     groups = range(len(manifest.groups)) if is_sequences and manifest.groups else [None]
     moments = schema.shape[-1] if schema.kind == "recordings" else 0
+    pixels = math.prod(schema.target_shape)
     claims = {
         "its shards and sources do not add up to its rows": manifest.rows > 0
         and all(sum(each.rows for each in part) == manifest.rows for part in (shards, sources))
@@ -122,10 +169,14 @@ def _check_claims(manifest: Manifest) -> None:
         "a checksum is no SHA-256": all(re.fullmatch("[0-9a-f]{64}", s.sha256) for s in shards),
         "its units do not match its shape": len(schema.units) in (0, 1, schema.shape[-1])
         and len(schema.target_units) in (0, 1, len(schema.targets)),
-        "its classes and their counts do not match": schema.task != "classify"
+        "its classes and their counts do not match": not schema.has_classes
         or len(set(schema.classes)) == len(schema.classes) == len(manifest.class_counts),
         "its features do not match its shape": not schema.features
         or schema.shape == (len(schema.features),),
+        "its categories are not among its features": schema.indicators.keys() <= {*schema.features},
+        "its targets do not match their shape": min(schema.target_shape, default=1) > 0
+        and (bool(schema.target_shape) or schema.task != "segment")
+        and (not (schema.target_shape and schema.targets) or len(schema.targets) == pixels),
         "its task does not match its kind": schema.task is None
         or (schema.task == "transcribe") == (schema.kind == "utterances"),
         "a source's group or statistics are wrong": all(

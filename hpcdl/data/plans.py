@@ -3,7 +3,7 @@
 import bisect
 import math
 from functools import lru_cache
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -221,6 +221,27 @@ class WindowPlan:
         start = skipped.repeat(counts) + within * self.steps
         length = np.minimum(self.steps, lengths.repeat(counts) - start)
         return Windows(items.repeat(counts), start, length, within == 0)
+
+
+class Steps:
+    """A plan's batches as optimiser steps: up to `count` to a step, and all of one span."""
+
+    def __init__(self, plan: Plan, count: int) -> None:
+        self.plan, self.count = plan, count
+        self._layout = lru_cache(maxsize=3)(self._lay_out)
+
+    def spans(self, epoch: int) -> list[range]:
+        return [range(*pair) for pair in pairwise(self._layout(epoch)[1])]
+
+    def batches(self, epoch: int, step: int) -> range:
+        spans, firsts = self._layout(epoch)
+        index = bisect.bisect_right(firsts, step) - 1
+        return spans[index][(step - firsts[index]) * self.count :][: self.count]
+
+    def _lay_out(self, epoch: int) -> tuple[list[range], list[int]]:
+        """The plan's spans, and the step at which each begins."""
+        spans = self.plan.spans(epoch)
+        return spans, [0, *accumulate(math.ceil(len(each) / self.count) for each in spans)]
 
 
 def plan_for(config: Config, items: int, lengths: HostArray, row_bytes: int) -> Plan:

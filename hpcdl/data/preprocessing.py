@@ -35,6 +35,7 @@ class EdfSettings(_Tagged, frozen=True, tag="edf"):
     channels: tuple[str, ...]
     rate: float
     window_seconds: float = 30.0
+    wanted: tuple[str, ...] = ()  # as --channel gave them, if that had other names for one
 
 
 Preprocessing = ArraySettings | ImageSettings | AudioSettings | EdfSettings

@@ -9,25 +9,31 @@ from hpcdl.backends.base import HostArray
 
 
 class Moments:
-    """Running statistics of each of `width` columns, once pieces are reshaped to that width."""
+    """Running statistics of each of `width` columns, once pieces are reshaped to that width.
+
+    NaN is a missing target, and does not count.
+    """
 
     def __init__(self, width: int) -> None:
-        self._count = 0
-        self._origin, self._total, self._squares = np.zeros((3, width))
+        self._count, self._origin, self._total, self._squares = np.zeros((4, width))
 
     def add(self, piece: HostArray) -> None:
         rows = piece.reshape(-1, len(self._origin)).astype(np.float64)
         # Sums about the first row, so that a large mean does not cancel the variance.
-        if len(rows) and not self._count:
-            self._origin[...] = rows[0]
+        if len(rows) and not self._count.all():
+            first = np.where(np.isnan(rows[0]), np.fmax.reduce(rows), rows[0])
+            np.copyto(self._origin, np.nan_to_num(first), where=self._count == 0)
         rows -= self._origin
         self._count += len(rows)
-        self._total += np.einsum("ij->j", rows)
+        if np.isnan(total := np.einsum("ij->j", rows)).any():
+            self._count -= np.isnan(rows).sum(axis=0)
+            total = np.einsum("ij->j", np.nan_to_num(rows, copy=False))
+        self._total += total
         self._squares += np.einsum("ij,ij->j", rows, rows)
 
     def scaling(self) -> "Scaling":
-        offset = self._total / self._count
-        deviation = np.sqrt(np.maximum(self._squares / self._count - offset**2, 0))
+        offset, square = (self._total, self._squares) / np.maximum(self._count, 1)
+        deviation = np.sqrt(np.maximum(square - offset**2, 0))
         deviation[deviation < 1e-30] = 1  # a constant feature becomes 0
         return Scaling((self._origin + offset).astype(np.float32), deviation.astype(np.float32))
 

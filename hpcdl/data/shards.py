@@ -54,6 +54,8 @@ class ShardStore:
         self.path = path
         self.manifest = manifest = read_manifest(path)
         self.row_bytes = int(np.prod(manifest.schema.shape)) * np.dtype(manifest.dtype).itemsize
+        labels = len(manifest.schema.targets) or int(np.prod(manifest.schema.target_shape))
+        self.widest_bytes = max(self.row_bytes, 4 * labels)  # a mask may outweigh its image
         self._starts = np.cumsum([0, *(shard.rows for shard in manifest.shards)])
         self._first_blocks = np.cumsum([0, *(blocks_in(each.bytes) for each in manifest.shards)])
         self._open_shards: OrderedDict[int, _OpenShard] = OrderedDict()
@@ -89,24 +91,27 @@ class ShardStore:
         """The shape and type of a row, in each array that a shard must have."""
         schema = self.manifest.schema
         columns: dict[str, tuple[Shape, str]] = {"x": (schema.shape, self.manifest.dtype)}
-        if schema.task == "classify":
-            columns["y"] = (), "int32"
-        elif schema.task == "regress":
+        if schema.has_classes:
+            columns["y"] = schema.target_shape, "int32"
+        elif schema.has_targets:
             columns["y"] = (len(schema.targets),), "float32"
+        if self.manifest.weighted:
+            columns["weight"] = (), "float32"
         if self.manifest.groups and schema.kind == "samples":
             columns["group"] = (), "int32"
         return columns
 
     def read(self, column: str, rows: HostArray, out: HostArray | None = None) -> HostArray:
-        """The given rows of "x", "y" or "group". They must ascend, and are read in large pieces.
+        """The given rows of one array. They must ascend, and are read in large pieces.
 
         They go into the leading rows of `out`, if that is given.
         """
         shards = np.searchsorted(self._starts, rows, side="right") - 1
+        row_bytes = self.row_bytes if column == "x" else self.widest_bytes
         ends = (
             (np.diff(shards) > 0)
-            | (np.diff(rows) > 1 + GAP_BYTES // self.row_bytes)
-            | (np.diff(rows // max(1, PIECE_BYTES // self.row_bytes)) > 0)
+            | (np.diff(rows) > 1 + GAP_BYTES // row_bytes)
+            | (np.diff(rows // max(1, PIECE_BYTES // row_bytes)) > 0)
         )
         for start, stop in pairwise([0, *(np.flatnonzero(ends) + 1).tolist(), len(rows)]):
             index = int(shards[start])

@@ -11,8 +11,16 @@ from numpy.typing import ArrayLike
 
 from hpcdl.backends.base import HostArray
 from hpcdl.data.account import Account
-from hpcdl.data.labels import LabelEncoder, Vocabulary, alphabet, finite_floats, one_each
-from hpcdl.data.manifest import Kind, Manifest, Schema, Source, TaskName, write_manifest
+from hpcdl.data.labels import (
+    WITH_TARGETS,
+    LabelEncoder,
+    Vocabulary,
+    alphabet,
+    finite_floats,
+    missing_in,
+    one_each,
+)
+from hpcdl.data.manifest import Kind, Manifest, Schema, Source, TaskName, grid_of, write_manifest
 from hpcdl.data.preprocessing import Preprocessing
 from hpcdl.data.rounding import Rounding
 from hpcdl.data.scaling import Moments
@@ -34,6 +42,7 @@ class ShardWriter:
     Without a `task`, floating-point labels are regression targets and others are classes. With
     `classes`, labels are those names or their positions. `features` and `targets` name columns.
     A `group` is a subject or speaker, and a `source` is the name that messages and predictions use.
+    With `allow_missing`, a label may be NaN, None, "" or masked, and no loss or metric counts it.
     """
 
     def __init__(
@@ -45,9 +54,12 @@ class ShardWriter:
         features: Sequence[str] = (),
         targets: Sequence[str] = (),
         shard_bytes: int = SHARD_BYTES,
+        allow_missing: bool = False,
     ) -> None:
         self.path = Path(path).resolve()
-        # Importers fill in these four.
+        self._allows_missing = allow_missing
+        # Importers fill in these five.
+        self.categories: dict[str, tuple[str, ...]] = {}
         self.preprocessing: Preprocessing | None = None
         self.units: tuple[str, ...] = ()
         self.target_units: tuple[str, ...] = ()
@@ -84,16 +96,17 @@ class ShardWriter:
         *,
         group: ArrayLike | None = None,
         source: str = "arrays",
+        weight: ArrayLike | None = None,
     ) -> None:
         """Adds samples, one for each index of the first axis. Unlabelled ones have no `y`.
 
-        `group` is one for all these samples, or one for each.
+        `group` is one for all these samples, or one for each. So is `weight`, in the training loss.
         """
         source = storable(source)
         known = self._sources and self._sources[-1].name == source
         current = self._sources[-1] if known else Source(source, 0)
         with self._adding("samples", current):
-            columns = self._columns(x, y, current)
+            columns = self._columns(x, y, current, weight)
             if group is not None:
                 count = len(columns["x"])
                 groups = np.full(count, group) if np.ndim(group) == 0 else group
@@ -108,6 +121,7 @@ class ShardWriter:
         group: str | int | None = None,
         source: str | None = None,
         continues: bool = False,
+        weight: ArrayLike | None = None,
     ) -> None:
         """Adds a recording: `x` and `y` have one row per step, and the class -1 is not scored.
 
@@ -116,7 +130,7 @@ class ShardWriter:
         continues = continues and bool(self._sources)
         current = self._sources[-1] if continues else self._sequence(source, group)
         with self._adding("recordings", current):
-            columns = self._columns(x, y, current)
+            columns = self._columns(x, y, current, weight)
             self._store(columns, current)
             if not continues:
                 self._moments = Moments(columns["x"].shape[-1])
@@ -201,7 +215,13 @@ class ShardWriter:
         with explained("write", self.path), prefixed(f"{source.name}: "):
             yield
 
-    def _columns(self, inputs: ArrayLike, y: ArrayLike | None, source: Source) -> Columns:
+    def _columns(
+        self,
+        inputs: ArrayLike,
+        y: ArrayLike | None,
+        source: Source,
+        weight: ArrayLike | None = None,
+    ) -> Columns:
         x: HostArray = np.asarray(inputs)
         if x.ndim == 0 or 0 in x.shape[1:] or (self._kind != "samples" and not len(x)):
             raise UserError(f"the inputs have shape {x.shape}, which holds nothing.")
@@ -213,13 +233,26 @@ class ShardWriter:
         columns = {"x": x if as_bytes else finite_floats(x, "input", source.rows)}
         self._rounding["input"].add(x, columns["x"])
         if y is not None:
-            labels, may_mask = one_each(y, len(x), "labels"), self._kind == "recordings"
-            columns["y"] = self._labels.encode(labels, source.rows, may_mask)
-            if self._labels.task == "regress":
-                self._rounding["target"].add(labels, columns["y"])
-            elif labels.size > len(labels):
-                self.account.changed("one-hot rows, each taken as its class", count=len(labels))
+            columns["y"] = self._encoded(y, x, source.rows)
+        if weight is not None:
+            weights = np.full(len(x), weight) if np.ndim(weight) == 0 else weight
+            columns["weight"] = _checked_weights(one_each(weights, len(x), "weights"), source.rows)
         return columns
+
+    def _encoded(self, y: ArrayLike, x: HostArray, first: int) -> HostArray:
+        assert self._kind
+        labels = np.ma.getdata(one_each(y, len(x), "labels"))
+        if np.ma.is_masked(y) and not self._allows_missing:
+            raise UserError("some labels are masked. Give the writer allow_missing=True.")
+        missing = missing_in(y) if self._allows_missing else np.zeros(labels.shape, bool)
+        encoded = self._labels.encode(labels, missing, first, self._kind, grid_of(x.shape[1:]))
+        self.account.left_out("labels that are missing", count=missing.sum())
+        if self._labels.task == "regress":
+            pair = labels.reshape(encoded.shape), encoded
+            self._rounding["target"].add(*map(np.nan_to_num, pair) if missing.any() else pair)
+        elif self._labels.task == "classify" and labels.size > len(labels):
+            self.account.changed("one-hot rows, each taken as its class", count=len(labels))
+        return encoded
 
     def _store(self, columns: Columns, source: Source) -> None:
         for name in ("group", "text") if self._sources else ():
@@ -233,11 +266,12 @@ class ShardWriter:
     def _finish(self) -> Manifest:
         buffers, x = self._sink.buffers, self._sink.buffers["x"]
         task = self._labels.task if "y" in buffers else None
-        classes, renumbered = self._labels.final_classes() if task == "classify" else ((), None)
+        has_classes = task in ("classify", "segment")
+        classes, renumbered = self._labels.final_classes() if has_classes else ((), None)
         shards, counts = self._sink.finish(renumbered)
         if self._sources[0].text is not None:
             task, classes = "transcribe", alphabet(self._sources)
-        targets = self._labels.target_names(buffers["y"].shape[1]) if task == "regress" else ()
+        targets = self._labels.target_names(buffers["y"].shape[1]) if task in WITH_TARGETS else ()
         for noun, names in ("input", self._features), ("target", targets):
             self.account.warn(
                 f"{noun}s that lose their precision in float32",
@@ -249,7 +283,9 @@ class ShardWriter:
             *(x.shape[1:], task, classes, targets, self._features, self._kind, self.preprocessing),
             units=self.units,
             target_units=self.target_units if targets else (),
-            label_type=self._labels.label_type if task == "classify" else "str",
+            label_type=self._labels.label_type if has_classes else "str",
+            target_shape=self._labels.shape,
+            categories=self.categories,
         )
         return Manifest(
             rows=sum(shard.rows for shard in shards),
@@ -260,4 +296,14 @@ class ShardWriter:
             sources=tuple(self._sources),
             shards=shards,
             account=self.account,
+            weighted="weight" in buffers,
         )
+
+
+def _checked_weights(weights: HostArray, first: int) -> HostArray:
+    if weights.size != len(weights):
+        raise UserError(f"each sample takes one weight, but they have the shape {weights.shape}.")
+    floats = finite_floats(weights.ravel(), "weight", first)
+    for row in np.flatnonzero(floats < 0)[:1]:
+        raise UserError(f"sample {first + row} has the weight {floats[row]:g}, which is below 0.")
+    return floats

@@ -49,6 +49,7 @@ class Scored(Message, frozen=True):
     seconds: float = 0.0
     notices: tuple[str, ...] = ()
     sums: Sums = {}
+    ranking: bytes = b""  # int64
 
 
 class Failed(Message, frozen=True):
@@ -57,11 +58,16 @@ class Failed(Message, frozen=True):
     rank: int
     text: str
     exit_status: int = HpcdlError.exit_status
+    blames_settings: bool = False
+
+    @classmethod
+    def of(cls, error: HpcdlError, rank: int = 0, prefix: str = "") -> "Failed":
+        return cls(rank, f"{prefix}{error}", error.exit_status, error.blames_settings)
 
     def error(self) -> HpcdlError:
         kinds = {kind.exit_status: kind for kind in (HpcdlError, UserError, Interrupted, Finished)}
         error = kinds[self.exit_status](self.text)
-        error.is_on_every_rank = True
+        error.is_on_every_rank, error.blames_settings = True, self.blames_settings
         return error
 
 
@@ -189,4 +195,5 @@ def diverged(rank: int, step: int, what: str, rate: float) -> Failed:
         rank,
         f"{what} became NaN or infinite on rank {rank} at step {step + 1}, and was kept out of "
         f"the centre. {cause}",
+        blames_settings=True,
     )

@@ -12,6 +12,7 @@ from hpcdl.backends.base import HostArray
 from hpcdl.easgd.messages import Examples, Score, Scored, Split, Sums
 
 Metrics: TypeAlias = dict[str, Any]
+ToMetrics: TypeAlias = Callable[[HostArray, list[HostArray]], Metrics]  # of counts and rankings
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,16 +38,19 @@ class Total:
     def __init__(self) -> None:
         self.counts: Any = 0
         self.sums: Sums = {}
+        self.rankings: list[bytes] = []
 
-    def add(self, counts: HostArray | int, sums: Sums) -> None:
+    def add(self, counts: HostArray | int, sums: Sums, ranking: bytes = b"") -> None:
+        self.rankings += [ranking] if ranking else []
         self.counts = self.counts + counts
         for name, (total, weight) in sums.items():
             before = self.sums.get(name, (0, 0))
             self.sums[name] = before[0] + total, before[1] + weight
 
-    def metrics(self, of_counts: Callable[[HostArray], Metrics]) -> Metrics:
+    def metrics(self, of_counts: ToMetrics) -> Metrics:
         own = {name: total / (weight or math.nan) for name, (total, weight) in self.sums.items()}
-        return of_counts(self.counts) | own
+        rankings = [np.frombuffer(each, np.int64).reshape(-1, 2) for each in self.rankings]
+        return of_counts(self.counts, rankings) | own
 
 
 class _Evaluation:
@@ -69,7 +73,7 @@ class _Evaluation:
         self._early[start] = scored
         while self._summed in self._early:
             piece = self._early.pop(self._summed)
-            self.total.add(np.frombuffer(piece.tally), piece.sums)
+            self.total.add(np.frombuffer(piece.tally), piece.sums, piece.ranking)
             self._summed += self._piece
         return self._summed >= self._items
 
@@ -83,7 +87,7 @@ class Scoring:
         self,
         sizes: Mapping[Split, int],
         piece: int,
-        to_metrics: Callable[[HostArray], Metrics],
+        to_metrics: ToMetrics,
         merit: Callable[[Metrics], float],
         patience: int = 0,
     ) -> None:
@@ -94,6 +98,7 @@ class Scoring:
         self._leases: dict[int, Score] = {}
         self._patience = patience
         self.scores_without_gain = 0
+        self.is_stopped = False  # by whoever watches the scores
         self.best: Evaluated | None = None
         self.latest: dict[Split, Evaluated] = {}
 
@@ -103,7 +108,7 @@ class Scoring:
 
     @property
     def has_stalled(self) -> bool:
-        return 0 < self._patience <= self.scores_without_gain
+        return self.is_stopped or 0 < self._patience <= self.scores_without_gain
 
     def unfinished(self) -> list[CentreSnapshot]:
         """The snapshots whose validation scores are still to come."""

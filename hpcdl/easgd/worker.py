@@ -56,6 +56,7 @@ class Tally(NamedTuple):
     counts: HostArray
     examples: Examples
     sums: Sums = {}  # noqa: RUF012
+    ranking: bytes = b""
 
 
 class _Queued(NamedTuple):
@@ -148,7 +149,7 @@ class Worker:
 
     def fail(self, error: HpcdlError) -> None:
         """In place of `trained`."""
-        self._unsent = Failed(self._rank, f"rank {self._rank}: {error}", error.exit_status)
+        self._unsent = Failed.of(error, self._rank, f"rank {self._rank}: ")
         self._round = None
 
     def answer(self) -> Answer | None:
@@ -222,10 +223,12 @@ class Worker:
                 return Ready(self._rank) if order.broadcast else None
             case Score():
                 began = time.perf_counter()
-                counts, examples, sums = self._learner.score(order.split, order.start, order.stop)
+                tally = self._learner.score(order.split, order.start, order.stop)
                 self._idle_since = time.perf_counter()
                 seconds, notices = self._idle_since - began, self._new_notices()
-                return Scored(self._rank, counts.tobytes(), examples, seconds, notices, sums)
+                return Scored(
+                    self._rank, tally.counts.tobytes(), tally.examples, seconds, notices, *tally[2:]
+                )
         return None
 
     def _note_distance(self, move: HostArray) -> None:

@@ -10,6 +10,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
 from hpcdl.mpi.launcher import terminal_width
 from hpcdl.tasks import Metrics
+from hpcdl.tasks.base import as_detail
 from hpcdl.text import aligned, printable
 
 MOST_CLASSES_SHOWN = 20
@@ -76,9 +77,12 @@ def figure(value: float) -> str:
     return f"{value:.3g}" if 0 < abs(value) < 0.01 else f"{value:.4f}"
 
 
-def metrics_line(metrics: Metrics) -> str:
+def metrics_line(metrics: Metrics, criterion: str | None = None) -> str:
+    """Of single classes and targets, it has only the `criterion`."""
     scores = [
-        f"{name} {figure(value)}" for name, value in metrics.items() if isinstance(value, float)
+        f"{name} {figure(value)}"
+        for name, value in metrics.items()
+        if isinstance(value, float) and (name == criterion or not as_detail(name))
     ]
     samples = (
         [f"({metrics['samples']:,} samples)"] if isinstance(metrics.get("samples"), int) else []
@@ -86,7 +90,22 @@ def metrics_line(metrics: Metrics) -> str:
     return printable("  ".join(scores + samples))
 
 
-def confusion_lines(metrics: Metrics) -> list[str]:
+def detail_lines(metrics: Metrics) -> list[str]:
+    """The confusion matrix, and the scores of each class or target, where those are few."""
+    rows = detail_rows(metrics)
+    table = aligned(rows, left=1) if 1 < len(rows) <= 1 + MOST_CLASSES_SHOWN else []
+    return [*table, *_confusion_lines(metrics)]
+
+
+def detail_rows(metrics: Metrics) -> list[list[str]]:
+    """With a header."""
+    cells = {pair: figure(value) for key, value in metrics.items() if (pair := as_detail(key))}
+    kinds, names = (dict.fromkeys(pair[side] for pair in cells) for side in (0, 1))
+    rows = ([printable(name), *(cells.get((kind, name), "") for kind in kinds)] for name in names)
+    return [["", *kinds], *rows]
+
+
+def _confusion_lines(metrics: Metrics) -> list[str]:
     classes: Sequence[str] = metrics.get("classes", ())
     if not 0 < len(classes) <= MOST_CLASSES_SHOWN:
         return []

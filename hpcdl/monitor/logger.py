@@ -21,7 +21,7 @@ from hpcdl.errors import Interrupted, WriteError
 from hpcdl.files import explained, written_whole
 from hpcdl.monitor.console import (
     Console,
-    confusion_lines,
+    detail_lines,
     duration,
     figure,
     flop_rate,
@@ -52,7 +52,7 @@ class _Interval:
         self.seconds = max(commit.seconds - self.began, 1e-9)
 
     def means(self) -> dict[str, float]:
-        return self._logged.metrics(lambda _: {})
+        return self._logged.metrics(lambda *_: {})
 
 
 def _common(values: set[str]) -> str:
@@ -62,7 +62,10 @@ def _common(values: set[str]) -> str:
 def _is_no_better_than_constant(metrics: Metrics) -> bool:
     rows = metrics.get("confusion", [])
     is_one_class = sum(map(any, zip(*rows, strict=True))) == 1 < sum(map(any, rows))
-    return bool(is_one_class or metrics.get("r2", 1) < 0 or metrics.get("cer", 0) >= 1)
+    # A rare class may be ranked well and never predicted, and a field's still pixels spoil its R2.
+    is_guessing = is_one_class and (len(rows) > 2 or metrics.get("auroc", 0) < 0.6)
+    is_far = metrics.get("r2", 1) < 0 and metrics["loss"] > 0.1
+    return bool(is_guessing or is_far or metrics.get("cer", 0) >= 1)
 
 
 class Logger:
@@ -104,7 +107,7 @@ class Logger:
 
     def start(self, server: Server, **fields: Any) -> None:
         self._epochs = int(server.ledger.epochs_committed)
-        self._warnings = [*fields["warnings"]]
+        self._warnings, self._criterion = [*fields["warnings"]], fields["metric"]
         self._earlier_seconds = server.train_seconds
         self._since_event = _Interval(server.train_seconds)
         self._since_line = _Interval(server.train_seconds)
@@ -238,10 +241,12 @@ class Logger:
             examples=[{"true": truth, "decoded": guess} for truth, guess in result.examples],
         )
         title = f"{result.split} at epoch {snapshot.epochs:.1f}"
-        self.say(f"{title}  {metrics_line(result.metrics)}{'  best' * result.is_best}")
+        self.say(
+            f"{title}  {metrics_line(result.metrics, self._criterion)}{'  best' * result.is_best}"
+        )
         for truth, guess in result.examples:
             self.say(printable(f"    true     {truth}"), printable(f"    decoded  {guess}"))
-        for line in confusion_lines(result.metrics):
+        for line in detail_lines(result.metrics):
             self._log(line)
 
     def finish(self, server: Server, script: str | None) -> dict[str, Any]:
@@ -251,6 +256,8 @@ class Logger:
         if stopped_early and server.left_by:
             more["left_by"] = server.left_by
             self.say(f"stopped early: {self._name(server.left_by)} left its loop")
+        elif stopped_early and server.scoring.is_stopped:
+            self.say("stopped early, as was asked after a validation")
         elif stopped_early:
             self.say(f"stopped early: {server.scoring.scores_without_gain} scores brought no gain")
         if server.skipped:
@@ -268,7 +275,7 @@ class Logger:
         summary = self._summarise(
             server, "finished", exit_status=0, stopped_early=stopped_early, **more
         )
-        for line in confusion_lines(summary.get("test") or summary.get("valid") or {}):
+        for line in detail_lines(summary.get("test") or summary.get("valid") or {}):
             self._console.line(line)
         speed = summary["samples_per_second"]
         rates = ", ".join([f"{speed:,.0f} a second", *self._arithmetic(speed)])

@@ -12,12 +12,13 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, NoReturn
 
 from msgspec import Struct, json
 from msgspec.structs import replace
 
-from hpcdl.mpi.launcher import QUIET_RANK_SECONDS, current_launch, under_ulfm
+from hpcdl.mpi.launcher import QUIET_RANK_SECONDS, current_launch, current_team, under_ulfm
 from hpcdl.mpi.waiting import Stopwatch
 
 ADDRESS_VARIABLE = "HPCDL_SUPERVISOR"
@@ -37,9 +38,9 @@ class Beat(Struct, frozen=True):
     phase: str = STARTING
     status: int | None = None  # that it is ending with
     fault: str | None = None  # why it is ending, if another start may fare better
+    run: bytes | None = None  # the folder of the run that it serves, or of its runs side by side
     # The rest is rank 0's.
     silent_seconds: float = 300.0
-    run: bytes | None = None  # the folder that it has claimed
     bears_losses: bool = False  # it goes on without a rank, so another's silence ends nothing
 
     @property
@@ -92,6 +93,12 @@ class Heartbeat:
             self.beat = replace(self.beat, **changes)
             if self._socket:
                 self._socket.sendall(json.encode(self.beat) + b"\n")
+
+    def report_run(self, folder: Path, bears_losses: bool = False) -> None:
+        """Of runs side by side, none speaks for the job, and any lost rank restarts them all."""
+        self.report(phase="training")
+        if not current_team.get():
+            self.report(run=bytes(folder.absolute()), bears_losses=bears_losses)
 
     def report_exit(self, status: int | None = None) -> None:
         """The first status stands. At exit, it is that of any uncaught error."""

@@ -9,6 +9,7 @@ import sys
 import sysconfig
 from collections.abc import Sequence
 from contextlib import suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
@@ -45,6 +46,23 @@ class Launch(NamedTuple):
     size: int | None  # None where only MPI can tell
 
 
+class Team(NamedTuple):
+    """The ranks of one run, in a job that has several side by side."""
+
+    launch: Launch  # within the team
+    communicator: Any
+    rank_in_job: int
+    cores_on_node: dict[int, list[int]]  # of each of the job's ranks here that computes
+
+
+current_team: ContextVar[Team | None] = ContextVar("current_team", default=None)
+
+
+def run_launch() -> Launch:
+    """This rank's place in its run."""
+    return team.launch if (team := current_team.get()) else current_launch()
+
+
 def _in_interactive_shell() -> bool:
     """Slurm's variables there count the tasks of `srun --pty`, of which a command is none."""
     task = os.environ.get("SLURM_TASK_PID", "")
@@ -64,6 +82,14 @@ def current_launch() -> Launch:
         if rank in os.environ:
             return Launch(int(os.environ[rank]), None)
     return Launch(0, 1)
+
+
+def must_launch(ranks: int, option: str = "-n") -> bool:
+    """False in the ranks themselves, which ask for as many."""
+    launched = current_launch().size
+    if launched not in (ranks, 1, None):
+        raise UserError(f"{option} asks for {ranks} ranks, but the launcher started {launched}.")
+    return launched == 1 and ranks > 1
 
 
 def rank_on_node() -> int:

@@ -8,7 +8,7 @@ import socket
 import sys
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
@@ -20,7 +20,7 @@ from mpi4py import MPI
 from hpcdl.backends.base import HostArray
 from hpcdl.errors import HpcdlError, Interrupted, UserError
 from hpcdl.mpi.heartbeat import ABORTING, AFTER, ENDING, JOINING, heartbeat
-from hpcdl.mpi.launcher import Launch, srun_plugin, under_ulfm
+from hpcdl.mpi.launcher import Launch, current_team, srun_plugin, under_ulfm
 from hpcdl.mpi.link import LEAVE_TREE, Link, Watchdog
 from hpcdl.mpi.liveness import monitor_here
 from hpcdl.mpi.mailbox import Address, new_mailbox, open_mailbox
@@ -118,21 +118,27 @@ class World:
             self.abandon(Interrupted.exit_status)
             heartbeat.report(fault="the run before has lost ranks")
             raise Interrupted("stopped, as this job has lost ranks. Run it again to go on.")
-        _initialise(launch)
-        self.rank, self.size = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
-        self.name = f"rank {self.rank} on {socket.gethostname()}"
+        if not (team := current_team.get()):
+            _initialise(launch)
+        ranks = team.communicator if team else MPI.COMM_WORLD
+        self.rank, self.size = ranks.rank, ranks.size
+        self.name = f"rank {MPI.COMM_WORLD.rank} on {socket.gethostname()}"
         with self.ending_on_crash():
-            self._join()
+            if not team:
+                self._find_monitor()
+            self._join(ranks)
         heartbeat.report(phase="waiting for rank 0" if self.rank else "checking config and data")
 
-    def _join(self) -> None:
+    def _find_monitor(self) -> None:
         heartbeat.report(rank=self.rank, size=self.size)
         if self.size > 1:
             # With no supervisor, rank 0 is the monitor, and the others watch it in turn.
             is_monitor = not (self.rank or heartbeat.address)
             own = (monitor_here(), heartbeat.beat) if is_monitor else (heartbeat.address, None)
             heartbeat.connect(*MPI.COMM_WORLD.bcast(own))
-        self.exchanges = MPI.COMM_WORLD.Dup()
+
+    def _join(self, ranks: MPI.Intracomm) -> None:
+        self.exchanges = ranks.Dup()
         self._levels = split_levels(self.exchanges)
         self._communicators: list[MPI.Comm] = [self.exchanges, *self._levels]
         self.watchdog = Watchdog(self.exchanges)
@@ -196,6 +202,16 @@ class World:
     def on_this_node(self, value: Any) -> list[Any]:
         """Each local rank's small `value`, in the order of their ranks."""
         return self._levels[-1].allgather(value)
+
+    def everyones(self, value: Any) -> list[Any]:
+        """Each rank's small `value`. They sleep until all have come."""
+        wait_until(self.exchanges.Ibarrier().Test)
+        return self.exchanges.allgather(value)
+
+    def part(self, ranks: Sequence[int]) -> MPI.Comm:
+        """A communicator of these, in this order. Every rank calls it, with its own part."""
+        self._communicators.append(self.exchanges.Split(ranks[0], ranks.index(self.rank)))
+        return self._communicators[-1]
 
     def tree(self, base: int) -> Tree:
         return Tree(self._levels, base, self.watchdog)

@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -65,10 +65,12 @@ class Architecture:
         if not self.layers:
             raise SettingError("layers", "is missing. `hpcdl init mlp` shows how to list them.")
         if self.chain.output_shape != (self.outputs,):
+            fits = math.prod(self.chain.output_shape) == self.outputs
+            last = '"flatten"' if fits else 'a "connected" layer that has no size'
             raise SettingError(
                 f"layers.{len(self.layers) - 1}",
                 f"gives {list(self.chain.output_shape)} outputs, but the dataset needs "
-                f'{self.outputs}. End with a "connected" layer that has no size.',
+                f"{self.outputs}. End with {last}.",
             )
         lengths = np.arange(1, 100)
         if self.kind == "recordings" and (self.chain.output_steps(lengths) != lengths).any():
@@ -101,6 +103,33 @@ class Architecture:
         """Where Muon's tensors start in the state, and their shapes."""
         shapes = {name: each.shape for name, each in self.tensors.items() if each.trainable}
         return [self.layout.tensors[name] for name in hidden_matrices(shapes)]
+
+    def frozen_layers(self, freeze: Sequence[int | str]) -> frozenset[int]:
+        """Resolves the key train.freeze."""
+        places = {str(index): index for index in range(len(self.layers))}
+        for each in (each for each in freeze if str(each) not in places):
+            raise SettingError(
+                "train.freeze", f"has {each!r}, but the layers are 0 to {len(self.layers) - 1}."
+            )
+        frozen = frozenset(places[str(each)] for each in freeze)
+        learning = [
+            i for i, each in enumerate(self.layers) if i not in frozen and _parameters(each)
+        ]
+        if frozen and not learning:
+            raise SettingError("train.freeze", "leaves nothing to train.")
+        for index in sorted(index for index in frozen if index > learning[0]):
+            if not all(each.trainable for each in self.layers[index].tensors.values()):
+                raise SettingError(
+                    "train.freeze",
+                    f"has layer {index}, whose batchnorm can be frozen only if all layers before "
+                    f"it are. Add layer {learning[0]}, or leave it out.",
+                )
+        return frozen
+
+    def parameters_of(self, layers: Collection[int]) -> list[tuple[int, Shape]]:
+        """Where they start in the state, and their shapes."""
+        names = (name for name in self.layout.parameters if int(name.partition(".")[0]) in layers)
+        return [self.layout.tensors[name] for name in names]
 
     def initial_state(self, seed: int) -> HostArray:
         if (needed := SERVER_COPIES * 4 * self.layout.size) > (memory := host_memory()):

@@ -20,6 +20,7 @@ class Network:
         capacity: Capacity,
         precision: Precision = "float32",
         batches: int = 1,
+        frozen: frozenset[int] = frozenset(),
     ) -> None:
         self.ops, self._chain = ops, architecture.new_chain()
         dtype = BFLOAT16 if precision == "bfloat16" else None
@@ -33,10 +34,13 @@ class Network:
             tensor.value = architecture.layout.view(self.state, name)
             if capacity.trainable and tensor.trainable:
                 tensor.gradient = architecture.layout.view(self.gradients, name)
+                if int(name.partition(".")[0]) in frozen:  # or it would count in their norm
+                    tensor.gradient = ops.zeros(tensor.shape)
             if dtype is not None and tensor.trainable:
                 tensor.rounded = architecture.layout.view(self.rounded, name)
         self._chain.ops, self._chain.activation_dtype = ops, dtype
         self._chain.allocate(capacity)
+        self._chain.freeze(frozen)
         self.carried = [array for layer in self._chain.walk() for array in layer.carried]
 
         self.output_capacity = capacity._replace(steps=self._chain.output_steps(capacity.steps))

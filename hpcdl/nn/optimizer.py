@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from hpcdl.backends.base import Array, Backend, Shape, StepScalars
 from hpcdl.config import OptimizerSettings, ScheduleSettings
 from hpcdl.nn.muon import Muon
+from hpcdl.state import padded
 
 
 class Optimizer:
@@ -22,6 +23,7 @@ class Optimizer:
         gradients: Array,
         rounded: Array | None = None,
         matrices: Sequence[tuple[int, Shape]] = (),
+        frozen: Sequence[tuple[int, Shape]] = (),
     ) -> None:
         """Muon takes the `matrices`, each a start and a shape, and leaves the rest to AdamW."""
         self._settings, self._ops, self._rounded = settings, ops, rounded
@@ -29,12 +31,13 @@ class Optimizer:
         self.moments = [ops.zeros(parameters.shape) for _ in range(1 + (settings.name != "sgd"))]
         self.steps = 0
         self.scalars = ops.zeros((len(StepScalars._fields),))
-        matrices = sorted(matrices) if settings.name == "muon" else []
+        matrices = sorted({*matrices} - {*frozen}) if settings.name == "muon" else []
         dtype = None if rounded is None else rounded.dtype
         self._muon = Muon(ops, matrices, dtype) if matrices else None
-        starts = [0, *(start + math.prod(shape) for start, shape in matrices)]
-        stops = [*(start for start, _ in matrices), parameters.size]
-        self._adam_parts = [
+        others = sorted([*matrices, *frozen])
+        starts = [0, *(start + padded(math.prod(shape)) for start, shape in others)]
+        stops = [*(start for start, _ in others), parameters.size]
+        self._parts = [
             slice(*each) for each in zip(starts, stops, strict=True) if each[0] < each[1]
         ]
 
@@ -48,32 +51,23 @@ class Optimizer:
         settings, arrays = self._settings, (self._parameters, self._gradients)
         if settings.clip_norm:
             self._ops.clip_norm(self._gradients, scalars, settings.clip_norm)
-        if settings.name == "sgd":
-            self._ops.sgd_step(
-                *arrays,
-                self.moments[0],
-                scalars,
-                settings.momentum,
-                settings.nesterov,
-                settings.weight_decay,
-                self._rounded,
-            )
-            return
         if self._muon:
             rates = settings.momentum, settings.weight_decay
             self._muon.step(*arrays, self.moments[0], scalars, *rates, self._rounded)
-        for part in self._adam_parts:
-            self._ops.adam_step(
-                self._parameters[part],
-                self._gradients[part],
-                (self.moments[0][part], self.moments[1][part]),
-                scalars,
-                settings.betas,
-                settings.epsilon,
+        for part in self._parts:
+            values, gradients, *moments = (each[part] for each in (*arrays, *self.moments))
+            decay, rounded = (
                 settings.weight_decay,
-                decoupled=settings.name != "adam",
-                rounded=None if self._rounded is None else self._rounded[part],
+                None if self._rounded is None else self._rounded[part],
             )
+            if settings.name == "sgd":
+                rule = settings.momentum, settings.nesterov, decay
+                self._ops.sgd_step(values, gradients, moments[0], scalars, *rule, rounded)
+            else:
+                adam = settings.betas, settings.epsilon, decay, settings.name != "adam"
+                self._ops.adam_step(
+                    values, gradients, (moments[0], moments[1]), scalars, *adam, rounded
+                )
 
 
 def rate_factor(settings: ScheduleSettings, progress: float) -> float:

@@ -27,10 +27,11 @@ from hpcdl.study.splits import Side, Splits, Units, deal, read_splits, write_spl
 from hpcdl.study.tables import terminal
 from hpcdl.study.trained import load
 from hpcdl.text import printable
-from hpcdl.training.api import config_source, in_step, run
+from hpcdl.training.api import config_source, run
 from hpcdl.training.job import Request
 from hpcdl.training.preemption import listening
 from hpcdl.training.setup import prepare
+from hpcdl.training.together import in_step
 
 USUAL_FOLDS = 5
 # They decide where and whether a run trains, not what it learns, so they may differ between jobs.

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
+from hpcdl.checkpoint.restore import NEWER_KEYS
 from hpcdl.errors import UserError
 from hpcdl.files import explained, refuse_occupied, written_whole
 from hpcdl.study.records import Record, read_record, write_record
@@ -63,18 +64,28 @@ def join(folder: Path, wanted: Study) -> Study:
     """Refuses to mix runs of different settings, data or splits. Seeds may be added."""
     study = read_study(folder)
     is_old = "easgd.outer_lr" not in study.identity
-    for key in filter(study.identity.__contains__, wanted.identity):  # an upgrade may add keys
-        now, then = (json.dumps(each.identity.get(key)) for each in (wanted, study))
-        if now != then and not (is_old and RETUNED.get(key) == now):
-            change = f"{key} = {then}, not {now}" if "." in key else f"other {key}"
-            raise UserError(
-                f"{folder} holds a study with {change}. Put that back, or choose another --out."
-            )
+    retuned = [k for k, v in RETUNED.items() if is_old and json.dumps(wanted.identity.get(k)) == v]
+    refuse_other(
+        folder,
+        "study",
+        {k: v for k, v in wanted.identity.items() if k not in retuned},
+        study.identity,
+    )
     if wanted.seeds <= study.seeds:
         return study
     (folder / PREDICTIONS).unlink(missing_ok=True)
     write_record(wanted, folder / STUDY)
     return wanted
+
+
+def refuse_other(folder: Path, noun: str, wanted: dict[str, Any], held: dict[str, Any]) -> None:
+    held = NEWER_KEYS | held
+    for key in filter(held.__contains__, wanted):  # an upgrade may add keys
+        if (now := json.dumps(wanted[key])) != (then := json.dumps(held[key])):
+            change = f"{key} = {then}, not {now}" if "." in key else f"other {key}"
+            raise UserError(
+                f"{folder} holds a {noun} with {change}. Put that back, or choose another --out."
+            )
 
 
 def pool_predictions(folder: Path, runs: list[Path]) -> None:

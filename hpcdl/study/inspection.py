@@ -11,6 +11,7 @@ import numpy as np
 from hpcdl.checkpoint.model import Model
 from hpcdl.checkpoint.run_dir import model_path
 from hpcdl.data.dataset import Dataset
+from hpcdl.data.manifest import target_names
 from hpcdl.errors import some
 from hpcdl.monitor.console import metrics_line
 from hpcdl.monitor.records import is_run, read_summary
@@ -51,15 +52,18 @@ def inspect_dataset(path: Path, checksums: bool = False) -> tuple[dict[str, Any]
         f"{path}: {contents} of shape {list(schema.shape)} ({manifest.dtype}), "
         f"{size / 1e6:,.1f} MB in {len(manifest.shards)} shard(s)"
     ]
-    if schema.task == "classify":
+    if schema.has_classes:
         counts = zip(schema.classes, manifest.class_counts, strict=True)
         classes = some(f"{name} ({count:,})" for name, count in counts)
-        lines.append(f"task: classify into {len(schema.classes)} classes: {classes}")
+        lines.append(f"task: {schema.task} into {len(schema.classes)} classes: {classes}")
         lines += spelt_alike("classes", schema.classes)
     elif schema.task == "transcribe":
         lines.append(f"task: transcribe, with the alphabet {''.join(schema.classes)!r}")
     else:
-        lines.append(f"task: regress {some(schema.targets)}" if schema.task else "no labels")
+        field = f", in a field of shape {list(schema.target_shape)}" * bool(schema.target_shape)
+        task = f"task: {schema.task} {some(target_names(schema))}{field}"
+        lines.append(task if schema.task else "no labels")
+    lines += ["each has a weight, for the training loss"] * manifest.weighted
     if schema.preprocessing:
         lines.append(
             "imported with: "

@@ -2,6 +2,7 @@
 
 import csv
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from hpcdl.backends.base import HostArray
 from hpcdl.data.dataset import Dataset
 from hpcdl.data.importers.numbers import is_number
 from hpcdl.data.manifest import Schema
@@ -21,7 +23,9 @@ def write_predictions(
 ) -> int:
     """Writes one row per sample, in the inputs' order, and returns how many."""
     count = 0
-    with predictions_file(model, path) as write:
+    with (_arrays_file if path.suffix.lower() == ".npz" else predictions_file)(
+        model, path
+    ) as write:
         for each in inputs:
             with model.opened(each, channels) as dataset:
                 for piece, outputs in model.pieces(dataset):
@@ -37,9 +41,7 @@ def predictions_file(
     """Yields a function that adds a piece's rows. Each of `constants` is a further column."""
 
     def write(piece: Dataset, outputs: Any) -> None:
-        guesses, chances = model.task.decode(outputs), model.task.probabilities(outputs).tolist()
-        truths = np.full(guesses.shape, "") if (known := piece.truths()) is None else known
-        labels = np.column_stack([truths, guesses]).astype(str).tolist()
+        labels, chances = _cells(model, piece, outputs)
         rows = zip(piece.origins(), _groups(piece), labels, chances, strict=True)
         for (source, position), group, texts, numbers in rows:
             cells = *map(as_text, texts), *(f"{each:.6g}" for each in numbers)
@@ -55,12 +57,60 @@ def predictions_file(
         yield write
 
 
+@contextmanager
+def _arrays_file(model: TrainedModel, path: Path) -> Iterator[Callable[[Dataset, Any], None]]:
+    """Masks and fields keep their shape. It holds all predictions in memory."""
+    parts: dict[str, list[Any]] = defaultdict(list)
+
+    def write(piece: Dataset, outputs: Any) -> None:
+        sources, positions = zip(*piece.origins(), strict=True)
+        guesses, shape = model.decoded(outputs), model.schema.target_shape
+        guesses = guesses.astype(str) if guesses.dtype == object else guesses
+        own: dict[str, Any] = {"source": sources, "position": positions, "prediction": guesses}
+        if shape:
+            own["prediction"] = guesses.reshape(-1, *shape)
+        elif model.schema.task != "regress":
+            own["probabilities"] = model.task.probabilities(outputs)
+        for name, values in own.items():
+            parts[name].append(values)
+
+    with written_whole(path) as draft, draft.open("wb") as file:
+        yield write
+        np.savez_compressed(file, **{k: np.concatenate(v) for k, v in parts.items()})  # type: ignore[arg-type]
+
+
+def _cells(model: TrainedModel, piece: Dataset, outputs: Any) -> tuple[Any, Any]:
+    """Each row's truths and predictions as text, and its probabilities."""
+    guesses, truths = model.task.decode(outputs), piece.truths()
+    if model.schema.task == "segment":
+        guesses, truths = (_pixels(each, model.classes) for each in (guesses, truths))
+        chances = np.empty((len(outputs), 0))
+    else:
+        chances = model.task.probabilities(outputs)
+    if truths is None:
+        truths = np.full(guesses.shape, "")
+    elif truths.dtype.kind == "f":
+        given = np.nan_to_num(truths).astype(np.result_type(guesses))
+        truths = np.where(np.isnan(truths), "", given.astype(str))
+    return np.column_stack([truths, guesses.astype(str)]).astype(str).tolist(), chances.tolist()
+
+
+def _pixels(masks: HostArray | None, classes: Sequence[str]) -> Any:
+    """How many each mask has of each class."""
+    if masks is None:
+        return None
+    return np.column_stack([(masks == each).reshape(len(masks), -1).sum(1) for each in classes])
+
+
 def _header(schema: Schema) -> list[str]:
     further = [f"_{index + 1}" for index in range(1, len(schema.targets))]
     header = ["source", "group", "position"]
+    if schema.task == "segment":
+        sides = "true", "predicted"
+        return header + [as_text(f"{side}_pixels_{c}") for side in sides for c in schema.classes]
     header += [name + end for name in ("truth", "prediction") for end in ("", *further)]
-    if schema.task == "classify":
-        return header + [as_text(f"probability_{name}") for name in schema.classes]
+    if schema.task in ("classify", "multilabel"):
+        return header + [as_text(f"probability_{e}") for e in schema.classes or schema.targets]
     return header + ["probability"] * (schema.task == "transcribe")
 
 

@@ -42,14 +42,19 @@ class Units:
 
     @cached_property
     def strata(self) -> HostArray:
-        """Each one's commonest class, or the decile of its first target."""
+        """Each one's commonest class, or the decile of its first target or of its rarest label."""
         dataset, strata = self.dataset, np.zeros(len(self), np.int64)
-        if dataset.schema.task == "transcribe":
+        if dataset.schema.task == "transcribe" or dataset.schema.target_shape:
             return strata
         labels = np.asarray(dataset.all_labels())
         units = dataset.per_sample(self.of_items).astype(np.int64)
-        if dataset.schema.task == "regress":
-            means = np.bincount(units, labels[:, 0]) / np.bincount(units)
+        if dataset.schema.has_targets:
+            is_labels = dataset.schema.task == "multilabel"
+            values = labels[:, (labels == 1).sum(axis=0).argmin() if is_labels else 0]
+            known = np.bincount(units, ~np.isnan(values))
+            means = np.bincount(units, np.nan_to_num(values)) / np.maximum(known, 1)
+            if is_labels and not self.are_groups:
+                return np.asarray(means > 0, np.int64)
             return np.asarray(means.argsort().argsort() * TARGET_STRATA // len(self))
         width = len(dataset.schema.classes)
         pairs, counts = np.unique((units * width + labels)[labels >= 0], return_counts=True)

@@ -23,7 +23,8 @@ from hpcdl.data.writer import ShardWriter
 from hpcdl.easgd.scoring import Total
 from hpcdl.errors import DataWarning, UserError, some
 from hpcdl.files import PathLike
-from hpcdl.tasks import Metrics
+from hpcdl.tasks import Classify, Metrics
+from hpcdl.tasks.base import MOST_DETAILED
 from hpcdl.text import printable
 from hpcdl.training.definitions import definition_of
 from hpcdl.training.evaluator import Evaluator
@@ -74,10 +75,10 @@ class TrainedModel:
     def predict(self, x: ArrayLike | PathLike, channels: Sequence[str] = ()) -> HostArray:
         """Labels, targets in their own units, or texts. `x` may be a dataset or a raw file."""
         with self.opened(x, channels) as dataset:
-            return np.concatenate([*map(self._decoded, self._outputs(dataset))])
+            return np.concatenate([*map(self.decoded, self._outputs(dataset))])
 
     def probabilities(self, x: ArrayLike | PathLike, channels: Sequence[str] = ()) -> HostArray:
-        """A row for each prediction: of each of `classes`, or for speech of the decoded text."""
+        """A row for each prediction: of each class or label, or for speech of the decoded text."""
         if self.schema.task == "regress":
             raise UserError("a regression has no probabilities. `predict` gives its targets.")
         with self.opened(x, channels) as dataset:
@@ -89,7 +90,7 @@ class TrainedModel:
         """Each sample's file, its position in that, and its prediction, in bounded memory."""
         with self.opened(path, channels) as dataset:
             for piece, outputs in self.pieces(dataset):
-                for origin, guess in zip(piece.origins(), self._decoded(outputs), strict=True):
+                for origin, guess in zip(piece.origins(), self.decoded(outputs), strict=True):
                     yield *origin, guess
 
     def evaluate(self, path: PathLike) -> Metrics:
@@ -97,19 +98,25 @@ class TrainedModel:
         with self._checked(Path(path), labelled=True) as dataset:
             if shared := trained_groups(self.spec.trained_on, dataset):
                 _warn(f"the model was trained on groups of {path}, {TOO_GOOD}: {some(shared)}.")
-            tally, total = self._evaluator_for(dataset).score(dataset, 0, len(dataset)), Total()
+            must_rank, total = self.task.ranked_columns <= MOST_DETAILED, Total()
+            tally = self._evaluator_for(dataset).score(dataset, 0, len(dataset), must_rank)
         self._warn_of_fallbacks()
-        total.add(tally.counts, tally.sums)
-        return total.metrics(self.task.metrics)
+        total.add(tally.counts, tally.sums, tally.ranking)
+        return total.metrics(self.task.total_metrics)
+
+    def own_metrics(self) -> list[str]:
+        """The names of those that are registered."""
+        return [each.name for each in (self._evaluator or self._evaluators(1)).own_metrics]
 
     def pieces(self, dataset: Dataset) -> Iterator[tuple[Dataset, Any]]:
         """A few items at a time, with their outputs. The dataset must be conformed to `schema`."""
         yield from self._evaluator_for(dataset).pieces(dataset, 0, len(dataset))
         self._warn_of_fallbacks()
 
-    def _decoded(self, outputs: Any) -> HostArray:
-        if self.schema.task == "classify":
-            return np.asarray(self.labels[outputs.argmax(axis=1)])
+    def decoded(self, outputs: Any) -> HostArray:
+        """As `predict` gives them."""
+        if isinstance(self.task, Classify):
+            return np.asarray(self.labels[self.task.class_numbers(outputs)])
         return self.task.decode(outputs)
 
     def _warn_of_fallbacks(self) -> None:
@@ -131,7 +138,7 @@ class TrainedModel:
         dataset.store.check()
         dataset.path = Path(str(name or path))
         conformed = dataset.conformed(self.schema, labelled)
-        for each in import_warnings(dataset) if name != ARRAY else ():
+        for each in import_warnings(conformed) if name != ARRAY else ():
             _warn(each)
         return conformed
 

@@ -9,18 +9,23 @@ from hpcdl.backends.base import Array, Backend, HostArray
 from hpcdl.backends.reference.functions import log_softmax
 from hpcdl.data.batchers import Batch
 from hpcdl.nn.layers.base import Capacity, Pass
-from hpcdl.tasks.base import Metrics, Task, real_rows
+from hpcdl.tasks.base import MOST_RANKED_COLUMNS, Metrics, Task, row_weights
+from hpcdl.tasks.ranking import RANKED, areas, ranking
 
 MOST_CONFUSION_CLASSES = 1000  # beyond this the matrix would outweigh the model
 
 
 class Classify(Task):
-    criteria: ClassVar = {"accuracy": +1, "macro_f1": +1, "kappa": +1, "loss": -1}
-    loss_name = "cross_entropy"
+    """Of two classes the second is the positive one, and their cross-entropy is the binary one."""
+
+    criteria: ClassVar[tuple[str, ...]] = "accuracy", "macro_f1", "kappa", *RANKED, "loss"
+    detailed: ClassVar[tuple[str, ...]] = "f1", *RANKED
 
     def __init__(self, classes: Sequence[str], class_weights: Sequence[float] = ()) -> None:
-        self.classes = classes
-        self.outputs = len(classes)
+        self.names = self.classes = classes
+        self.outputs, self._positive = len(classes), 1 if len(classes) == 2 else None
+        self.losses = ("cross_entropy", "binary") if self._positive else ("cross_entropy",)
+        self.ranked_columns = len(classes) * (len(classes) <= MOST_RANKED_COLUMNS)
         self._weights = np.append(class_weights or np.ones(len(classes)), 0)  # -1 weighs nothing
 
     def new_targets(self, ops: Backend, capacity: Capacity) -> tuple[Array, ...]:
@@ -29,8 +34,8 @@ class Classify(Task):
     def encode(self, batch: Batch, targets: Sequence[HostArray]) -> None:
         assert batch.y is not None
         labels, weights = (each[: len(batch.y)] for each in targets)
-        labels[...] = np.where(real_rows(batch), batch.y, -1)
-        weights[...] = self._weights[labels]
+        labels[...] = batch.y.reshape(labels.shape)
+        weights[...] = (self._weights[labels].T * row_weights(batch)).T
         weights /= weights.sum() or 1
 
     def loss(
@@ -49,20 +54,30 @@ class Classify(Task):
         """The summed loss; each class's right, true and predicted counts; the confusion matrix."""
         outputs, labels = outputs[labels >= 0], labels[labels >= 0]
         loss = -log_softmax(outputs.astype(np.float64))[np.arange(len(labels)), labels].sum()
-        width, guesses = self.outputs, outputs.argmax(axis=1)
+        width, guesses = len(self.classes), outputs.argmax(axis=1)
         counted = labels[labels == guesses], labels, guesses
         counts = [np.bincount(each, minlength=width) for each in counted]
         if width <= MOST_CONFUSION_CLASSES:
             counts.append(np.bincount(labels * width + guesses, minlength=width**2))
         return np.concatenate(([loss], *counts))
 
-    def metrics(self, tally: HostArray) -> Metrics:
-        counts = tally[1:].reshape(-1, self.outputs)
+    def ranking(self, outputs: HostArray, labels: HostArray) -> HostArray:
+        """Each class against the rest."""
+        chances = log_softmax(outputs[labels >= 0].astype(np.float64))
+        top = chances.argmax(axis=1)[:, None] == np.arange(self.outputs)
+        # The likeliest class's rest is summed, as 1 minus its probability may round to 0.
+        others = np.logaddexp.reduce(np.where(top, -np.inf, chances), axis=1, keepdims=True)
+        rest = np.where(top, others, np.log1p(-np.exp(np.where(top, -1, chances))))
+        return ranking(chances - rest, labels[labels >= 0, None] == np.arange(self.outputs))
+
+    def metrics(self, tally: HostArray, ranked: HostArray | None = None) -> Metrics:
+        counts = tally[1:].reshape(-1, len(self.classes))
         (right, true, predicted), confusion = counts[:3], counts[3:]
         samples = max(true.sum(), 1)
         accuracy = right.sum() / samples
         by_chance = true @ predicted / samples**2
         f1 = 2 * right / np.maximum(true + predicted, 1)
+        by_class = {} if ranked is None else areas(ranked, self.outputs)
         return {
             "samples": int(true.sum()),
             "loss": float(tally[0] / samples),
@@ -70,16 +85,20 @@ class Classify(Task):
             # As in scikit-learn, a class that is neither present nor predicted does not count.
             "macro_f1": float(f1.sum() / max(np.count_nonzero(true + predicted), 1)),
             "kappa": float((accuracy - by_chance) / (1 - by_chance)) if by_chance < 1 else 0.0,
+            **self._means(by_class, self._positive),
             "classes": list(self.classes),
             "f1": f1.tolist(),
             "confusion": confusion.astype(int).tolist(),
-        }
+        } | self._details({"f1": f1} | by_class if by_class else {})
 
     def brief(self, tally: HostArray) -> HostArray:
-        return tally[: 1 + 3 * self.outputs]
+        return tally[: 1 + 3 * len(self.classes)]
 
     def probabilities(self, outputs: HostArray) -> HostArray:
         return np.asarray(np.exp(log_softmax(outputs.astype(np.float64))))
 
     def decode(self, outputs: HostArray) -> HostArray:
-        return np.asarray(np.array(self.classes)[outputs.argmax(axis=1)])
+        return np.asarray(np.array(self.classes)[self.class_numbers(outputs)])
+
+    def class_numbers(self, outputs: HostArray) -> HostArray:
+        return np.asarray(outputs.argmax(axis=1))

@@ -1,69 +1,72 @@
-"""One or more real numbers per sample."""
+"""One or more real numbers per sample, or a field of them."""
 
 from collections.abc import Sequence
 from typing import ClassVar
 
 import numpy as np
 
-from hpcdl.backends.base import Array, Backend, HostArray
-from hpcdl.data.batchers import Batch
+from hpcdl.backends.base import HostArray
 from hpcdl.data.scaling import Scaling
-from hpcdl.nn.layers.base import Capacity, Pass
-from hpcdl.tasks.base import Metrics, Task, real_rows
+from hpcdl.tasks.base import Metrics, ratio
+from hpcdl.tasks.pointwise import Pointwise
+
+SUMS = 5  # for each output, in a tally
 
 
-class Regress(Task):
+class Regress(Pointwise):
     """The network learns standardised targets, so one rate suits any units.
 
     `loss` is the mean squared error of those, and `mse` that in the user's units.
     """
 
-    criteria: ClassVar = {"mse": -1, "r2": +1, "loss": -1}
-    loss_name = "mse"
+    criteria: ClassVar = "mse", "mae", "r2", "loss"
+    detailed: ClassVar = "mse", "mae", "r2"
+    losses = "mse", "mae", "huber"
 
-    def __init__(self, scaling: Scaling) -> None:
-        self._scaling = scaling
-        self.outputs = len(scaling.mean)
+    def __init__(self, scaling: Scaling, names: Sequence[str] = ()) -> None:
+        self._scaling, self.outputs = scaling, len(scaling.mean)
+        self.names = names or [f"y{index}" for index in range(self.outputs)]
 
-    def new_targets(self, ops: Backend, capacity: Capacity) -> tuple[Array, ...]:
-        return ops.zeros((capacity.rows, self.outputs)), ops.zeros((capacity.rows,))
-
-    def encode(self, batch: Batch, targets: Sequence[HostArray]) -> None:
-        assert batch.y is not None
-        values, weights = (each[: len(batch.y)] for each in targets)
-        self._scaling.apply(batch.y, values)
-        weights[...] = real_rows(batch) / batch.samples
-
-    def loss(
-        self,
-        ops: Backend,
-        outputs: Array,
-        at: Pass,
-        targets: Sequence[Array],
-        losses: Array,
-        delta: Array,
-    ) -> None:
-        values, weights = targets
-        ops.squared_error(outputs, values[: at.rows], weights[: at.rows], losses[: at.rows], delta)
+    def write_targets(self, y: HostArray, out: HostArray) -> None:
+        self._scaling.apply(y, out)
 
     def tally(self, outputs: HostArray, labels: HostArray) -> HostArray:
-        """The count, then for each output the sums of error squared, target and target squared."""
-        targets = self._scaling.apply(labels, np.empty(labels.shape))
-        sums = [part.sum(axis=0) for part in ((outputs - targets) ** 2, targets, targets**2)]
-        return np.concatenate(([len(labels)], *sums))
+        """The samples, and each output's sums of error², target, target², |error| and count."""
+        known = ~np.isnan(labels)
+        targets = np.where(known, self._scaling.apply(labels, np.empty(labels.shape)), 0)
+        errors = np.where(known, outputs - targets, 0)
+        sums = [each.sum(axis=0) for each in (errors**2, targets, targets**2, abs(errors), known)]
+        return np.concatenate(([known.any(axis=1).sum()], *sums))
 
-    def metrics(self, tally: HostArray) -> Metrics:
-        error, mean, square = tally[1:].reshape(3, self.outputs) / tally[0]
-        variance = square - mean**2
-        varies = variance > 1e-12 * square
-        r2 = np.where(varies, 1 - error / np.where(varies, variance, 1), error == 0)
-        return {
-            "samples": int(tally[0]),
-            "loss": float(error.mean()),
-            "mse": float((error * self._scaling.deviation.astype(np.float64) ** 2).mean()),
-            "r2": float(r2.mean()),
+    def metrics(self, tally: HostArray, ranked: HostArray | None = None) -> Metrics:
+        if len(tally) == 1 + 3 * self.outputs and len(self.names) == self.outputs:  # of version 1
+            tally = np.append(tally, np.repeat([np.nan, tally[0]], self.outputs))
+        squared, total, square, absolute, count = tally[1:].reshape(SUMS, -1)
+        deviation = self._scaling.deviation[: len(count)].astype(np.float64)
+        counts = self._by_name(count)
+        by_target = {
+            "mse": ratio(self._by_name(squared * deviation**2), counts),
+            "mae": ratio(self._by_name(absolute * deviation), counts),
         }
+        if len(count) == self.outputs:
+            r2 = _r2(*(each / np.maximum(count, 1) for each in (squared, total, square)))
+            by_target["r2"] = ratio(self._by_name(r2 * (count > 0)), self._by_name(count > 0))
+        means = self._means({"loss": ratio(self._by_name(squared), counts)} | by_target)
+        return {"samples": int(tally[0])} | means | self._details(by_target)
+
+    def brief(self, tally: HostArray) -> HostArray:
+        """A field's is summed over its pixels, which must share one scale. It gives no R2."""
+        if len(self.names) == self.outputs:
+            return tally
+        return np.append(tally[0], tally[1:].reshape(SUMS, -1, len(self.names)).sum(axis=1))
 
     def decode(self, outputs: HostArray) -> HostArray:
         values = self._scaling.undo(outputs)
         return values[:, 0] if self.outputs == 1 else values
+
+
+def _r2(error: HostArray, mean: HostArray, square: HostArray) -> HostArray:
+    """As in scikit-learn, a constant target gets 1 if it is met exactly, and otherwise 0."""
+    variance = square - mean**2
+    varies = variance > 1e-12 * square
+    return np.where(varies, 1 - error / np.where(varies, variance, 1), error == 0)

@@ -27,8 +27,8 @@ def frames_needed(text: str) -> int:
 class Transcribe(Task):
     """Outputs are one matrix of scores per utterance. As in PyTorch, its loss is per character."""
 
-    criteria: ClassVar = {"cer": -1, "wer": -1, "loss": -1}
-    loss_name = "ctc"
+    criteria: ClassVar = "cer", "wer", "loss"
+    losses = ("ctc",)
 
     def __init__(self, alphabet: Sequence[str], beam: int = 1, longest_text: int = 1) -> None:
         self._alphabet, self._beam, self._longest_text = ["", *alphabet], beam, max(longest_text, 1)
@@ -71,7 +71,7 @@ class Transcribe(Task):
             total += 1, fits, self._loss_of(scores, truth) if fits else 0, *characters, *words
         return total
 
-    def metrics(self, tally: HostArray) -> Metrics:
+    def metrics(self, tally: HostArray, ranked: HostArray | None = None) -> Metrics:
         loss, cer, wer = (tally[[2, 3, 5]] / np.maximum(tally[[1, 4, 6]], 1)).tolist()
         return {"samples": int(tally[0]), "loss": loss, "cer": cer, "wer": wer}
 

@@ -20,6 +20,7 @@ class Portion(NamedTuple):
     samples: int
     lengths: Tensor | None = None
     reset: Tensor | None = None
+    weights: Tensor | None = None
 
 
 class Tensors(NamedTuple):
@@ -27,6 +28,7 @@ class Tensors(NamedTuple):
     y: Tensor  # class numbers; targets as stored; or the texts' characters from 1, padded with 0
     lengths: Tensor | None = None  # of each lane
     reset: Tensor | None = None  # the lanes of recordings that do not go on from the batch before
+    weights: Tensor | None = None  # of each sample or step
 
 
 def module_shape(schema: Schema) -> Shape:
@@ -37,6 +39,29 @@ def module_shape(schema: Schema) -> Shape:
     return (1, *shape) if len(shape) == 2 else (shape[-1], *shape[:-1])
 
 
+def output_shape(schema: Schema, outputs: int) -> Shape:
+    """Of one sample or step. A field has its channels first, and a mask its classes."""
+    shape = (
+        (*schema.target_shape, len(schema.classes))
+        if schema.task == "segment"
+        else schema.target_shape
+    )
+    return (shape[-1], *shape[:-1]) if shape else (outputs,)
+
+
+def as_stored(outputs: Tensor, schema: Schema) -> Tensor:
+    """A module's outputs for samples, as flat rows in the order of the dataset's targets."""
+    is_first = outputs.shape[1:] == output_shape(schema, 0)
+    return (outputs.movedim(1, -1) if is_first else outputs).reshape(outputs.shape[0], -1)
+
+
+def as_given(rows: Tensor, schema: Schema, shape: Shape) -> Tensor:
+    """The opposite, for a module that gives that shape."""
+    if shape != output_shape(schema, 0):
+        return rows.reshape(-1, *shape)
+    return rows.reshape(-1, *shape[1:], shape[0]).movedim(-1, 1)
+
+
 def channels_first(x: Tensor) -> Tensor:
     """Of samples as they are stored. It is contiguous, as many modules call `view`."""
     return x if x.ndim < 3 else x.unsqueeze(1) if x.ndim == 3 else x.movedim(-1, 1).contiguous()
@@ -45,13 +70,18 @@ def channels_first(x: Tensor) -> Tensor:
 def as_tensors(batch: Batch, schema: Schema) -> Tensors:
     """The batch must have been gathered."""
     assert isinstance(batch.x, np.ndarray)
+    weights = None if batch.weights is None else torch.from_numpy(batch.weights)
     if batch.lengths is None:
-        return Tensors(channels_first(torch.from_numpy(batch.x)), _labels(batch.y))
+        return Tensors(
+            channels_first(torch.from_numpy(batch.x)), as_labels(batch.y), weights=weights
+        )
     lengths = torch.from_numpy(batch.lengths).long()
     x = _by_lane(torch.from_numpy(batch.x), len(lengths))
     if schema.kind == "recordings":
-        y = _by_lane(_labels(batch.y), len(lengths))
-        return Tensors(x, y, lengths, torch.tensor(batch.reset))
+        y = _by_lane(as_labels(batch.y), len(lengths))
+        y = y.where(_is_real(y, lengths), 0) if y.is_floating_point() else y
+        weights = None if weights is None else _by_lane(weights, len(lengths))
+        return Tensors(x, y, lengths, torch.tensor(batch.reset), weights)
     numbers = {character: number for number, character in enumerate(schema.classes, 1)}
     y = torch.zeros(len(batch.texts), max(1, *map(len, batch.texts)), dtype=torch.long)
     for row, text in zip(y, batch.texts, strict=True):
@@ -60,16 +90,21 @@ def as_tensors(batch: Batch, schema: Schema) -> Tensors:
 
 
 def in_portions(tensors: Tensors, count: int) -> list[Portion]:
-    portions, (x, y, lengths, reset) = [], tensors
+    portions, (x, y, lengths, reset, weights) = [], tensors
     for rows in filter(len, np.array_split(np.arange(len(x)), count)):
         part = slice(rows[0], rows[-1] + 1)
-        own_lengths, own_reset = (None if each is None else each[part] for each in (lengths, reset))
+        own_lengths, *rest = (e if e is None else e[part] for e in (lengths, reset, weights))
         samples = len(rows) if own_lengths is None or reset is None else int(own_lengths.sum())
-        portions.append(Portion((x[part], y[part]), samples, own_lengths, own_reset))
+        portions.append(Portion((x[part], y[part]), samples, own_lengths, *rest))
     return portions
 
 
-def _labels(y: HostArray | None) -> Tensor:
+def _is_real(y: Tensor, lengths: Tensor) -> Tensor:
+    """A script may multiply its padding by 0, which would leave NaN."""
+    return (torch.arange(y.shape[1]) < lengths[:, None])[..., None]
+
+
+def as_labels(y: HostArray | None) -> Tensor:
     labels = torch.tensor(y)
     return labels if labels.is_floating_point() else labels.long().where(labels >= 0, NOT_SCORED)
 

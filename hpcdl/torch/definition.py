@@ -19,9 +19,10 @@ from hpcdl.checkpoint.fingerprint import Fingerprint
 from hpcdl.checkpoint.model import Model, ModelSpec, NamedArrays, read_group
 from hpcdl.config import Config, Device, SettingError
 from hpcdl.errors import UserError, some
-from hpcdl.torch.batches import module_shape
+from hpcdl.torch.batches import module_shape, output_shape
 from hpcdl.torch.devices import choose_device
 from hpcdl.torch.forward import Forward, ModuleInference
+from hpcdl.torch.freezing import freeze
 from hpcdl.torch.learner import check_same
 from hpcdl.torch.objectives import Loss, ModuleSchema, own_metrics, with_options
 from hpcdl.torch.tensors import ModuleTensors, evaluating
@@ -48,6 +49,7 @@ class ModuleDefinition:
                     f"function gave a {type(self.module).__name__}."
                 )
             self._output_shape = self._checked_outputs()  # which gives lazy layers their shapes
+        freeze(self.module, spec.module.frozen)
         self._tensors = ModuleTensors(self.module)
         self.spec = replace(spec, module=self._tensors.spec(spec.module))
         self.layout = self._tensors.layout
@@ -152,11 +154,15 @@ class ModuleDefinition:
         shape = tuple(self._try(PROBE_FRAMES if kind == "utterances" else spec.window)[0].shape)
         leading = {"samples": (2,), "recordings": (2, spec.window)}.get(kind, (2, *shape[1:2]))
         own = shape[len(leading) :]
-        fits = math.prod(own) == width if spec.schema.task == "regress" else own == (width,)
+        schema, wanted = spec.schema, output_shape(spec.schema, width)
+        # Of a field with channels, any other shape would leave their order unclear.
+        is_clear = wanted[0] in (1, width) or own in ((width,), schema.target_shape)
+        fits = own == wanted or (schema.has_targets and math.prod(own) == width and is_clear)
         if shape[: len(leading)] != leading or not fits:
+            cure = "That is schema.output_shape." if wanted[1:] else "Its width is schema.outputs."
             raise UserError(
                 f"the model {self._name!r} gives outputs of shape {list(shape)} for a batch of 2, "
-                f"but the dataset needs {[*leading, width]}. Its width is schema.outputs."
+                f"but the dataset needs {[*leading, *wanted]}. {cure}"
             )
         return own
 

@@ -7,6 +7,7 @@ from functools import cache
 import torch
 
 from hpcdl.backends import host_backend
+from hpcdl.backends.mig import take_mig_instance
 from hpcdl.config import Device
 from hpcdl.errors import UserError
 from hpcdl.mpi.launcher import current_launch, rank_on_node
@@ -22,6 +23,8 @@ def device() -> torch.device:
 
 def choose_device(wanted: Device, number: int = 0) -> torch.device:
     """Resolves the key train.device, for the so-manyth rank of a node."""
+    if wanted != "cpu":
+        take_mig_instance(number)
     if wanted != "cpu" and torch.cuda.is_available():
         torch.cuda.set_device(number % torch.cuda.device_count())
         return torch.device("cuda", torch.cuda.current_device())

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from hpcdl.checkpoint.model import Model, ModelSpec
 from hpcdl.errors import UserError, import_extra
-from hpcdl.torch.batches import channels_first
+from hpcdl.torch.batches import as_stored, channels_first
 from hpcdl.torch.definition import ModuleDefinition
 from hpcdl.torch.forward import Forward
 from hpcdl.torch.tensors import as_tensor
@@ -92,7 +92,7 @@ class _Whole(nn.Module):
     def forward(self, x: Tensor) -> tuple[Tensor, ...]:
         spec, x, call = self._spec, self._normalised(x), Forward(self.module, self._spec)
         if spec.schema.kind == "samples":
-            y = call(channels_first(x))[0].reshape(x.shape[0], -1)
+            y = as_stored(call(channels_first(x))[0], spec.schema)
         elif spec.schema.kind == "utterances" or call.takes_state:
             y = call(x, torch.full((x.shape[0],), x.shape[1]))[0]
             y = y.reshape(y.shape[0], y.shape[1], -1)
@@ -100,7 +100,9 @@ class _Whole(nn.Module):
             y = self._by_window(call, x)
         if spec.schema.task == "regress":
             return (y * self._targets[1] + self._targets[0],)
-        return y, y.softmax(-1)
+        if spec.schema.task == "segment":
+            y = y.reshape(y.shape[0], *spec.schema.target_shape, -1)
+        return y, y.sigmoid() if spec.schema.task == "multilabel" else y.softmax(-1)
 
     def _normalised(self, x: Tensor) -> Tensor:
         scaling, (mean, deviation) = self._spec.input_scaling, self._inputs

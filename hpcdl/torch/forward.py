@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from hpcdl.backends.base import HostArray
 from hpcdl.checkpoint.model import ModelSpec
 from hpcdl.errors import UserError
-from hpcdl.torch.batches import channels_first
+from hpcdl.torch.batches import as_stored, channels_first
 from hpcdl.training.evaluator import ITEMS_PER_PIECE, side_by_side
 
 MOST_SAMPLES, MOST_INPUTS, UTTERANCE_LANES = 256, 1 << 20, 16  # in a batch to score
@@ -90,7 +90,7 @@ class ModuleInference:
     @torch.no_grad()
     def samples(self, x: HostArray) -> HostArray:
         outputs, _ = self._forward(channels_first(torch.from_numpy(x)))
-        return outputs.float().reshape(len(x), -1).contiguous().cpu().numpy()
+        return as_stored(outputs.float(), self._spec.schema).contiguous().cpu().numpy()
 
     @torch.no_grad()
     def sequences(self, lanes: list[HostArray], reset: bool) -> list[HostArray]:

@@ -77,6 +77,7 @@ class Run:
         self.ends_step = True  # whether the batch is the last of those to accumulate
         self.lengths: Tensor | None = None  # of its lanes, if it is of an hpcdl dataset's sequences
         self.reset: Tensor | None = None  # its lanes of recordings that start afresh
+        self.weights: Tensor | None = None  # of its samples or steps, if an hpcdl dataset has some
         self.summary: dict[str, Any] = {}  # once the loop has ended
         self._script, self._quiet = script, quiet
         self._cleanup = ExitStack()
@@ -162,7 +163,7 @@ class Run:
             portions = self._portions(lease, index)
             steps.begin_step(time.perf_counter() - asked)
             for number, portion in enumerate(portions, 1):
-                self.lengths, self.reset = portion.lengths, portion.reset
+                self.lengths, self.reset, self.weights = portion[2:]
                 self.ends_step = number == len(portions)
                 steps.begin_batch(portion.samples, self.ends_step)
                 yield portion.batch

@@ -15,18 +15,20 @@ from hpcdl.checkpoint.model import ModelSpec
 from hpcdl.config import LossSettings, SettingError
 from hpcdl.data.manifest import Kind, TaskName
 from hpcdl.errors import UserError, suggest
-from hpcdl.torch.batches import Tensors, module_shape
+from hpcdl.torch.batches import Tensors, as_given, as_labels, module_shape, output_shape
 from hpcdl.training.evaluator import OwnMetric
 
 LOSSES: dict[str, Callable[..., Any]] = {}
 METRICS: dict[str, Callable[..., Any]] = {}
 
-_REGRESSION = {
+_POINTWISE: dict[str, Callable[..., Tensor]] = {
     "mse": functional.mse_loss,
     "mae": functional.l1_loss,
     "huber": functional.huber_loss,
+    "binary": functional.binary_cross_entropy_with_logits,
 }
-BUILT_IN_LOSSES = ("cross_entropy", "mse", "ctc")  # a user's "mae" or "huber" replaces hpcdl's
+# A user's loss or metric replaces any of hpcdl's that is not among these.
+BUILT_IN_LOSSES = ("cross_entropy", "mse", "ctc")
 BUILT_IN_METRICS = (
     *("samples", "loss", "accuracy", "macro_f1", "kappa", "classes", "f1", "confusion"),
     *("mse", "r2", "cer", "wer"),
@@ -39,17 +41,19 @@ class ModuleSchema(NamedTuple):
 
     shape: Shape  # of one sample or step, as the module gets it
     classes: tuple[str, ...]  # for speech, the alphabet
-    outputs: int  # numbers that the module gives for one sample or step
+    outputs: int  # numbers that the module gives for one sample or step; for a mask, one pixel
     task: TaskName | None
     kind: Kind
     targets: tuple[str, ...]
     features: tuple[str, ...]
+    output_shape: Shape  # of one sample or step, with a field's channels or a mask's classes first
 
     @classmethod
     def of(cls, spec: ModelSpec) -> "ModuleSchema":
-        own = spec.schema
+        own, shape = spec.schema, output_shape(spec.schema, spec.task().outputs)
+        outputs = shape[0] if own.task == "segment" else spec.task().outputs
         names = own.targets, own.features
-        return cls(module_shape(own), own.classes, spec.task().outputs, own.task, own.kind, *names)
+        return cls(module_shape(own), own.classes, outputs, own.task, own.kind, *names, shape)
 
 
 def with_options(
@@ -65,62 +69,87 @@ def with_options(
 
 
 class Loss:
-    """Padding, and steps that are not scored, never reach the loss itself."""
+    """Padding, and samples or steps with no class, never reach the loss itself."""
 
     def __init__(self, settings: LossSettings, spec: ModelSpec) -> None:
         self._spec, task = spec, spec.task()
-        name = settings.name or task.loss_name
-        usual: dict[str, Callable[..., Tensor]] = {
-            "classify": {"cross_entropy": self._cross_entropy},
-            "transcribe": {"ctc": _ctc},
-        }.get(str(spec.schema.task), _REGRESSION)  # type: ignore[assignment]
-        if name not in usual | LOSSES:
+        self._name = name = settings.name or task.losses[0]
+        self._is_own, self._class_weights = name in LOSSES, torch.tensor(spec.class_weights)
+        if name not in (known := [*task.losses, *LOSSES]):
             raise SettingError(
                 "loss.name",
-                f"is {name!r}, which is no loss for this dataset. {suggest(name, usual | LOSSES)}",
+                f"is {name!r}, which is no loss for this dataset. {suggest(name, known)}",
             )
-        if name in LOSSES and spec.class_weights:
+        if self._is_own and spec.class_weights:
             raise SettingError("loss.class_weights", f"is set, but the loss {name!r} is your own.")
-        arguments = 4 if spec.schema.task == "transcribe" else 2
-        self._function: Callable[..., Tensor] = _bound(
-            (usual | LOSSES)[name], arguments, spec, settings.options, "loss"
-        )
-        self._weights, self._smoothing = torch.tensor(spec.class_weights), settings.label_smoothing
+        self._function: Callable[..., Tensor] = _ctc
+        if self._is_own:
+            arguments = 4 if spec.schema.task == "transcribe" else 2
+            self._function = _bound(LOSSES[name], arguments, spec, settings.options, "loss")
+            return
+        task.configure(settings)
+        if spec.schema.has_classes:
+            smoothing = settings.label_smoothing
+            self._function = partial(
+                functional.cross_entropy, reduction="none", label_smoothing=smoothing
+            )
+        elif spec.schema.has_targets:
+            self._function = partial(_POINTWISE[name], reduction="none", **settings.options or {})
 
     def __call__(self, outputs: Tensor, frames: Tensor | None, batch: Tensors) -> Tensor:
         """`frames` is how many outputs each utterance has. The batch is on the host."""
-        outputs, y = outputs.float(), batch.y
-        if self._spec.schema.task == "transcribe":
-            targets = y.to(outputs.device, non_blocking=True)
-            return self._function(outputs, targets, frames, y.count_nonzero(1)).mean()
-        if batch.lengths is not None:
-            is_real = torch.arange(y.shape[1]) < batch.lengths[:, None]
-            rows = (is_real if y.is_floating_point() else y >= 0).flatten().nonzero()[:, 0]
-            outputs = outputs.flatten(0, 1)[rows.to(outputs.device, non_blocking=True)]
-            y = y.flatten(0, 1)[rows]
+        outputs, y, weights, schema = outputs.float(), batch.y, batch.weights, self._spec.schema
+        there = partial(Tensor.to, device=outputs.device, non_blocking=True)
+        if schema.task == "transcribe":
+            return self._function(outputs, there(y), frames, y.count_nonzero(1)).mean()
+        kept = y >= 0 if schema.task == "classify" else None
+        if kept is None and batch.lengths is not None:
+            kept = torch.arange(y.shape[1]) < batch.lengths[:, None]
+        if kept is not None and not (kept.ndim == 1 and kept.all()):
+            rows = kept.flatten().nonzero()[:, 0]
+            outputs, y = outputs.flatten(0, kept.ndim - 1)[there(rows)], y[kept]
+            weights = None if weights is None else weights[kept]
         if not len(y):
             return outputs.sum()
-        if y.is_floating_point():
-            y = torch.from_numpy(self._spec.target_scaling.apply(y.numpy())).reshape(outputs.shape)
-        return self._function(outputs, y.to(outputs.device, non_blocking=True)).mean()
+        y, counts, factors = self._targets(y, tuple(outputs.shape[1:]))
+        targets, is_whole = there(y), bool(counts.all())
+        if schema.has_targets and not is_whole:  # each becomes its own output, and so has no error
+            guesses = outputs.sigmoid() if schema.task == "multilabel" else outputs
+            targets = targets.where(~targets.isnan(), guesses.detach())
+        losses = self._function(outputs, targets)
+        if weights is None and (self._is_own or (is_whole and not len(self._class_weights))):
+            return losses.mean()
+        if losses.shape[:1] != y.shape[:1]:
+            raise SettingError(
+                "loss.name",
+                f"is {self._name!r}, which must give a value for each sample that has a weight.",
+            )
+        if losses.shape != counts.shape:
+            losses, counts = losses.reshape(len(y), -1).mean(1), torch.ones(len(y))
+        if weights is not None:
+            counts = counts * weights.reshape(-1, *[1] * (counts.ndim - 1))
+        return (losses * there(counts * factors / counts.sum().clamp(min=1e-30))).sum()
 
-    def _cross_entropy(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        losses = functional.cross_entropy(
-            outputs, targets, reduction="none", label_smoothing=self._smoothing
-        )
-        if not len(self._weights):
-            return losses
-        self._weights = self._weights.to(outputs.device)
-        weights = self._weights[targets]
-        return (losses * weights).sum() / weights.sum().clamp(min=1e-30)
+    def _targets(self, y: Tensor, shape: Shape) -> tuple[Tensor, Tensor, Tensor | float]:
+        """As the function takes them, how much each counts in the mean, and its loss's factor."""
+        schema, weights = self._spec.schema, self._class_weights
+        if schema.has_classes:
+            return y, (y >= 0) * (weights[y.clamp(min=0)] if len(weights) else 1.0), 1.0
+        factors: Tensor | float = 1.0
+        if schema.task == "regress":
+            y = torch.from_numpy(self._spec.target_scaling.apply(y.numpy()))
+        elif len(weights):
+            factors = as_given(weights.where(y.reshape(-1, len(weights)) == 1, 1), schema, shape)
+        y = as_given(y, schema, shape)
+        return y, (~y.isnan()).float(), factors
 
 
-def own_metrics(spec: ModelSpec, output_shape: Shape) -> tuple[list[OwnMetric], dict[str, str]]:
+def own_metrics(spec: ModelSpec, shape: Shape) -> tuple[list[OwnMetric], dict[str, str]]:
     """The registered metrics, and for each whether perfect outputs give its "min" or its "max"."""
     metrics, modes = [], {}
     labels, perfect, noise = _probes(spec)
     for name, registered in METRICS.items():
-        function = partial(_measure, _bound(registered, 2, spec, None, name), spec, output_shape)
+        function = partial(_measure, _bound(registered, 2, spec, None, name), spec, shape)
         best, worse = function(perfect, labels), function(noise, labels)
         if best.size != 1 and len(best) != len(labels):
             raise UserError(
@@ -155,9 +184,11 @@ def _measure(
         pair = [spec.task().decode(outputs).tolist(), labels]
     elif spec.schema.task == "classify":
         pair = [torch.tensor(outputs[labels >= 0]), torch.tensor(labels[labels >= 0]).long()]
+    elif spec.schema.task == "segment":
+        pair = [as_given(torch.tensor(outputs), spec.schema, shape), as_labels(labels)]
     else:
         values = spec.target_scaling.undo(outputs), labels
-        pair = [torch.tensor(each).reshape(-1, *shape) for each in values]
+        pair = [as_given(torch.tensor(each), spec.schema, shape) for each in values]
     return np.asarray(function(*pair) if len(pair[1]) else [], np.float64)
 
 
@@ -168,6 +199,11 @@ def _probes(spec: ModelSpec) -> tuple[Any, Any, Any]:
     noise = random.normal(size=(count, width)).astype(np.float32)
     if spec.schema.task == "regress":
         return spec.target_scaling.undo(noise), noise, noise[::-1].copy()
+    if spec.schema.task == "multilabel":
+        return (noise > 0).astype(np.float32), 10 * np.sign(noise), noise[::-1].copy()
+    if spec.schema.task == "segment":
+        scores = noise.reshape(count, *spec.schema.target_shape, -1)
+        return scores.argmax(axis=-1), 100 * noise, noise[::-1].copy()
     numbers = np.arange(count) % width
     perfect = np.where(numbers[:, None] == np.arange(width), 10, 0).astype(np.float32)
     if spec.schema.task == "classify":

@@ -34,17 +34,20 @@ from hpcdl.torch.learner import ModuleLearner, check_same
 from hpcdl.torch.loader import check_dataset, dataset_fingerprint
 from hpcdl.torch.tensors import ModuleTensors
 from hpcdl.training.job import NOT_FOR_SCRIPTS, Job, Nodes, Part, Seat, StartingPoint
+from hpcdl.training.resuming import resumed
 from hpcdl.training.setup import (
     check_server_memory,
     checked_roles,
     import_warnings,
-    resumed,
     spec_of,
     with_batcher,
 )
 from hpcdl.training.supervised import given_settings
 
-OWN_KEYS = (*NOT_FOR_SCRIPTS, "layers", "train.precision", "train.tf32", "validation.fraction")
+OWN_KEYS = (
+    *(*NOT_FOR_SCRIPTS, "layers", "batch.accumulate", "validation.fraction"),
+    *("train.freeze", "train.precision", "train.tf32"),
+)
 DATASET_KEYS = ("data", "augment", "batch.batcher", "batch.length", "batch.segment")
 
 
@@ -105,7 +108,7 @@ class Script:
         summary = read_summary(self.out) or {}
         if is_final(summary) and summary.get("script") == job.script:
             raise Finished(f"{self.out} is finished, so the model just gets its final weights.")
-        check_folder(self.out, resume=True)
+        check_folder(self.out, True, job.config.train.epochs)
         check_server_memory(job)
         job, progress = resumed(job)
         state = progress.centre.state if progress else tensors.state()

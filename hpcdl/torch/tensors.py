@@ -73,7 +73,9 @@ class ModuleTensors:
         return next((each for each in devices if each.type == "cuda"), devices[0])
 
     def spec(self, like: ModuleSpec) -> ModuleSpec:
-        return ModuleSpec(like.name, like.options, like.seed, self._dtypes, self._aliases)
+        return ModuleSpec(
+            like.name, like.options, like.seed, self._dtypes, self._aliases, like.frozen
+        )
 
     def views(self, flat: Tensor) -> Views:
         return {name: self.layout.view(flat, name) for name in self.layout.tensors}

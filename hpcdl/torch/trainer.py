@@ -1,6 +1,5 @@
 """Training a registered module in hpcdl's own loop."""
 
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -15,11 +14,13 @@ from hpcdl.easgd.worker import Step, Tally
 from hpcdl.torch.batches import as_tensors
 from hpcdl.torch.devices import choose_device, generator_of, has_bfloat16, read_later, scalar
 from hpcdl.torch.forward import Forward, ModuleInference
+from hpcdl.torch.freezing import fix_statistics
 from hpcdl.torch.learner import ModuleLearner
 from hpcdl.torch.muon import Muon
 from hpcdl.torch.objectives import Loss
 from hpcdl.torch.tensors import ModuleTensors
 from hpcdl.training.evaluator import Evaluator, OwnMetric
+from hpcdl.training.feed import Feed
 from hpcdl.training.job import Job, Seat
 
 
@@ -39,6 +40,7 @@ class ModuleTrainer(ModuleLearner):
             torch.backends.cuda.matmul.allow_tf32 = config.train.tf32
             torch.backends.cudnn.allow_tf32 = config.train.tf32
         module.to(device).train()  # a pretrained one may come in eval mode
+        fix_statistics(module, spec.module.frozen if spec.module else ())
         self._parameters = [each for each in module.parameters() if each.requires_grad]
         wanted = config.train.precision if seat.trains else "float32"
         is_narrow = wanted == "bfloat16" or (wanted == "auto" and has_bfloat16(device))
@@ -47,50 +49,48 @@ class ModuleTrainer(ModuleLearner):
         super().__init__(tensors, [self._optimizer], cleanup)
         self._schema, self._clip = spec.schema, config.optimizer.clip_norm
         self._forward, self._loss = Forward(module, spec), Loss(config.loss, spec)
-        self._rate, self._generator = job.learning_rates(), generator_of(device)
+        self._generator = generator_of(device)
         cleanup.callback(self._generator.set_state, self._generator.get_state())
-        self._scored = job.open_scored(cleanup)
+        self._scored, self._must_rank = job.open_scored(cleanup), job.must_rank
         self._evaluator = Evaluator(spec, ModuleInference(module, spec), metrics)
         if seat.trains:
-            self._batcher = job.open_batcher(cleanup)
+            self._feed = Feed(job, cleanup)
+            self._batcher = self._feed.batcher
 
     def train(self, lease: Lease, between_steps: Callable[[], bool]) -> Iterable[Step]:
-        sizes, losses, rates, waits = [], [], [], []
-        for index in range(lease.start, lease.stop):
+        records, losses = list[Step](), list[Tensor | float]()
+        for work in self._feed.work(lease):
             between_steps()
-            rates.append(self._rate(lease.progress_at(index)))
-            asked = time.perf_counter()
-            batch = self._batcher.batch(lease.epoch, index)
-            waits.append(time.perf_counter() - asked)
-            sizes.append(batch.samples)
-            losses.append(scalar(self._step(batch, rates[-1])))
-        if lease.upcoming:
-            self._batcher.prefetch(*lease.upcoming)
+            self._optimizer.zero_grad()
+            losses += map(self._backward, work.batches, work.shares())
+            if self._clip:
+                torch.nn.utils.clip_grad_norm_(self._parameters, self._clip)
+            self._optimizer.param_groups[0]["lr"] = work.rate
+            self._optimizer.step()
+            records += work.records()
+        self._feed.read_ahead(lease)
         read = read_later(losses)
 
         def steps() -> Iterator[Step]:
-            yield from map(Step, sizes, read(), rates, waits)
+            yield from (
+                each._replace(loss=loss) for each, loss in zip(records, read(), strict=True)
+            )
 
         return steps()
 
     def score(self, split: Split, start: int, stop: int) -> Tally:
         with self._replica.showing():
-            return self._evaluator.score(self._scored[split], start, stop)
+            return self._evaluator.score(self._scored[split], start, stop, self._must_rank)
 
-    def _step(self, batch: Batch, rate: float) -> Tensor:
+    def _backward(self, batch: Batch, share: float) -> Tensor | float:
         tensors = as_tensors(batch, self._schema)
         x = tensors.x.pin_memory() if self._device.type == "cuda" else tensors.x
         self._generator.manual_seed(batch.key)  # so dropout is the same on any rank
         with torch.autocast(self._device.type, torch.bfloat16, self.precision == "bfloat16"):
             outputs, frames = self._forward(x, tensors.lengths, tensors.reset)
         loss = self._loss(outputs, frames, tensors)
-        self._optimizer.zero_grad()
-        loss.backward()
-        if self._clip:
-            torch.nn.utils.clip_grad_norm_(self._parameters, self._clip)
-        self._optimizer.param_groups[0]["lr"] = rate
-        self._optimizer.step()
-        return loss
+        (loss if share == 1 else share * loss).backward()
+        return scalar(loss)
 
     def _more_state(self) -> dict[str, Any]:
         return {"state": self._forward.state, "last_served": self._batcher.last_served}

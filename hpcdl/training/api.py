@@ -1,23 +1,30 @@
-"""`hpcdl.train`, and several runs in one job. Under MPI every rank calls these."""
+"""`hpcdl.train`. Under MPI every rank calls it."""
 
-import os
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Mapping
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
 from hpcdl.config import ConfigSource
-from hpcdl.easgd.messages import Failed
-from hpcdl.errors import HpcdlError
+from hpcdl.errors import UserError
 from hpcdl.files import PathLike
-from hpcdl.mpi.launcher import current_launch, load_mpi
+from hpcdl.mpi.launcher import load_mpi, must_launch, run_launch
 from hpcdl.recipes import config_path
 from hpcdl.training.definitions import new_learner
-from hpcdl.training.job import Job, Nodes, Outcome, Program, RankRun, Request, StartingPoint
+from hpcdl.training.job import (
+    Callback,
+    Job,
+    Nodes,
+    Outcome,
+    Program,
+    RankRun,
+    Request,
+    StartingPoint,
+)
 from hpcdl.training.preemption import listening
 from hpcdl.training.setup import prepare, starting_point
 from hpcdl.training.single_process import run_alone
-from hpcdl.transport.serialization import pack, unpack
+from hpcdl.training.spawning import spawn
 
 
 def train(
@@ -31,6 +38,8 @@ def train(
     resume: bool = False,
     init_from: PathLike | None = None,
     quiet: bool = False,
+    ranks: int | None = None,
+    callback: Callback | None = None,
 ) -> dict[str, Any] | None:
     """Trains a model into the new folder `out`, and returns what its summary.json holds.
 
@@ -38,7 +47,14 @@ def train(
     `overrides` maps keys such as "train.epochs" to values. Under mpirun or srun every rank must
     call this: rank 0 gets the summary and the others None, and a refusal is raised on all.
     A run that a signal or deadline stops raises `Interrupted`, and goes on with `resume`.
+
+    `ranks` starts so many, as -n does. `callback` is given a dict of "epochs", "metrics" and "best"
+    after each validation, and ends the run early by returning True.
     """
+    if ranks is not None and (not isinstance(ranks, Integral) or ranks < 1):
+        raise UserError(f"ranks must be a whole number from 1, not {ranks!r}.")
+    if callback is not None and not callable(callback):
+        raise UserError(f"the callback must be a function, not {callback!r:.80}.")
     request = Request(
         config=config_source(config),
         data=Path(data),
@@ -48,7 +64,10 @@ def train(
         overrides=overrides or {},
         resume=resume,
         init_from=None if init_from is None else Path(init_from),
+        callback=callback,
     )
+    if ranks and must_launch(ranks, "`ranks`"):
+        return spawn(request, int(ranks), quiet)
     with listening():
         return run(request, quiet)
 
@@ -63,7 +82,7 @@ def run(request: Request, quiet: bool) -> dict[str, Any] | None:
     def start(nodes: Nodes) -> tuple[Job, StartingPoint]:
         return starting_point(request, prepare(request, sum(map(len, nodes)), nodes))
 
-    turns = rank_run(Program(start, new_learner), quiet)
+    turns = rank_run(Program(start, new_learner, callback=request.callback), quiet)
     try:
         turn = next(turns)
         while True:
@@ -82,43 +101,10 @@ def run(request: Request, quiet: bool) -> dict[str, Any] | None:
 
 def rank_run(program: Program, quiet: bool) -> RankRun:
     """Alone or as one of the launcher's ranks."""
-    launch = current_launch()
+    launch = run_launch()
     if launch.size == 1:
         return run_alone(program, quiet)
     load_mpi()
     from hpcdl.training.launch import run_rank
 
     return run_rank(program, launch, quiet)
-
-
-def in_step(requests: Iterator[Request], like: Request) -> Iterator[Request]:
-    """Only rank 0 advances `requests`, while the others sleep. Its refusal is raised on all.
-
-    The others get `like`, with the run's folder, as they are sent the rest when the run starts.
-    """
-    launch = current_launch()
-    if launch.size == 1:
-        yield from requests
-        return
-    load_mpi()
-    from hpcdl.mpi.world import World
-
-    while True:
-        world, request = World(launch), None
-        with world.ending_on_crash():
-            answer: bytes | Failed | None
-            if world.rank == 0:
-                try:
-                    request = next(requests, None)
-                    answer = bytes(request.out) if request else None
-                except HpcdlError as error:
-                    answer = Failed(0, str(error), error.exit_status)
-                world.tree(2).broadcast(pack(answer))
-            else:
-                answer = unpack(world.tree(2).relay(), bytes | Failed | None)
-            world.close()
-        if isinstance(answer, Failed):
-            raise answer.error()
-        if answer is None:
-            return
-        yield request or replace(like, out=Path(os.fsdecode(answer)))

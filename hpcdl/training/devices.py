@@ -16,6 +16,7 @@ from hpcdl.easgd.leader import Leader
 from hpcdl.easgd.worker import Worker
 from hpcdl.errors import UserError
 from hpcdl.monitor.utilization import Placement
+from hpcdl.mpi.launcher import current_team
 from hpcdl.training.job import Job, JobLearner, LearnerFactory, Seat
 
 CPUS = Path("/sys/devices/system/cpu")
@@ -71,21 +72,26 @@ def place_worker(
     mailbox: HostArray | None = None,
 ) -> tuple[Worker, JobLearner, Placement]:
     """`cores_on_node` covers this node's ranks except server and leader, which take no GPU."""
+    own = rank
+    if team := current_team.get():  # it shares the node with other runs
+        own, cores_on_node = team.rank_in_job, team.cores_on_node
     threads = job.config.train.threads or thread_count(
-        cores_on_node[rank], list(cores_on_node.values())
+        cores_on_node[own], [*cores_on_node.values()]
     )
     cleanup.enter_context(limit_threads(threads))
-    seat = Seat(sorted(cores_on_node).index(rank), threads, trains=rank != job.tester)
+    seat = Seat(sorted(cores_on_node).index(own), threads, trains=rank != job.tester)
     try:
         learner = new_learner(job, seat, cleanup)
         worker = Worker(
             rank, learner, job.alpha, job.codec(job.hub_of(rank)), _outbox(job, mailbox)
         )
     except MemoryError as error:
-        raise UserError(
+        refusal = UserError(
             f"the model and its batch do not fit in memory ({error}). "
             "Lower batch.size or the layers' sizes."
-        ) from error
+        )
+        refusal.blames_settings = True
+        raise refusal from error
     if seat.trains and job.optimizers_from:
         path = Path(os.fsdecode(job.optimizers_from[job.workers.index(rank)]))
         try:

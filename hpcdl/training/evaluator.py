@@ -16,6 +16,14 @@ from hpcdl.easgd.scoring import Total
 from hpcdl.easgd.worker import Tally
 
 ITEMS_PER_PIECE = {"samples": 1024, "recordings": 4, "utterances": 64}
+MOST_OUTPUTS = 1 << 24  # in a piece
+USUALLY_RANKED = 1 << 22  # scores; the server must hold and sort them all
+
+
+def items_per_piece(spec: ModelSpec) -> int:
+    kind = spec.schema.kind
+    fitting = MOST_OUTPUTS // spec.task().outputs if spec.schema.target_shape else MOST_OUTPUTS
+    return min(ITEMS_PER_PIECE[kind], max(fitting, 1))
 
 
 class Inference(Protocol):
@@ -52,7 +60,7 @@ class Evaluator:
         self, spec: ModelSpec, inference: Inference, metrics: Sequence[OwnMetric] = ()
     ) -> None:
         self._spec, self._task, self._scaling = spec, spec.task(), spec.input_scaling
-        self.inference, self._metrics = inference, metrics
+        self.inference, self.own_metrics, self._piece = inference, metrics, items_per_piece(spec)
 
     def pieces(self, dataset: Dataset, start: int, stop: int) -> Iterator[tuple[Dataset, Any]]:
         """A few of these items at a time, with the last layer's outputs in their order."""
@@ -60,25 +68,28 @@ class Evaluator:
         walk = {"samples": self._samples, "recordings": self._recordings}.get(
             kind, self._utterances
         )
-        for first in range(start, stop, ITEMS_PER_PIECE[kind]):
-            last = min(first + ITEMS_PER_PIECE[kind], stop)
+        for first in range(start, stop, self._piece):
+            last = min(first + self._piece, stop)
             yield dataset.select(np.arange(first, last)), walk(dataset, first, last)
 
-    def score(self, dataset: Dataset, start: int, stop: int) -> Tally:
-        """It has examples if these are the first items."""
+    def score(self, dataset: Dataset, start: int, stop: int, must_rank: bool = False) -> Tally:
+        """It has examples if these are the first items, and a ranking unless that is too dear."""
+        columns = self._task.ranked_columns
+        ranks = columns and (must_rank or dataset.samples * columns <= USUALLY_RANKED)
         total, held = Total(), []
         examples: Examples = []
-        whole = [each for each in self._metrics if not each.is_per_sample]
+        whole = [each for each in self.own_metrics if not each.is_per_sample]
         for piece, outputs in self.pieces(dataset, start, stop):
             results = outputs, piece.all_labels()
-            values = {m.name: m.function(*results) for m in self._metrics if m.is_per_sample}
+            values = {m.name: m.function(*results) for m in self.own_metrics if m.is_per_sample}
             sums = {name: (float(each.sum()), float(each.size)) for name, each in values.items()}
-            total.add(self._task.tally(*results), sums)
+            ranking = self._task.ranking(*results).tobytes() if ranks else b""
+            total.add(self._task.tally(*results), sums, ranking)
             examples = examples or ([] if start else self._task.examples(*results))
             held += [results] if whole else []
         joined = [*map(_joined, zip(*held, strict=True))]
         total.add(0, {each.name: (float(each.function(*joined)), 1.0) for each in whole})
-        return Tally(total.counts, examples, total.sums)
+        return Tally(total.counts, examples, total.sums, b"".join(total.rankings))
 
     def _samples(self, dataset: Dataset, start: int, stop: int) -> HostArray:
         lanes = self.inference.lanes

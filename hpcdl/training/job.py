@@ -1,5 +1,6 @@
 """What the user asks for, and the job that every rank is sent once that has been checked."""
 
+import math
 import os
 import re
 from collections.abc import Callable, Generator, Mapping, Sequence
@@ -16,11 +17,12 @@ from hpcdl.backends.base import HostArray
 from hpcdl.checkpoint.fingerprint import FINGERPRINT, Fingerprint
 from hpcdl.checkpoint.model import Frozen, ModelSpec, NamedArrays
 from hpcdl.checkpoint.restore import identity
+from hpcdl.checkpoint.run_dir import claim_folder
 from hpcdl.config import Config, ConfigSource, to_toml
 from hpcdl.data.batchers import BATCHERS, Batcher
 from hpcdl.data.dataset import Dataset
 from hpcdl.data.manifest import Schema
-from hpcdl.data.plans import Plan, plan_for
+from hpcdl.data.plans import Plan, Steps, plan_for
 from hpcdl.easgd.centre import elastic_strength
 from hpcdl.easgd.compression import CODECS, Float32Codec
 from hpcdl.easgd.messages import Failed, Lease, Split
@@ -37,15 +39,30 @@ from hpcdl.errors import UserError
 from hpcdl.monitor.utilization import Placement, describe_placements
 from hpcdl.nn.optimizer import rate_factor
 from hpcdl.state import StateLayout
+from hpcdl.tasks.base import as_detail
+from hpcdl.tasks.ranking import is_ranked
 from hpcdl.text import printable
 
 Nodes: TypeAlias = Sequence[Sequence[int]]  # each one's ranks, ascending
+Callback: TypeAlias = Callable[[dict[str, Any]], object]  # for each validation; True ends the run
 
 # A user's own loop has its own of these.
 NOT_FOR_SCRIPTS = ("model", "loss", "decode", "optimizer", "schedule", "slurm")
 _LOWER_IS_BETTER = re.compile(
     r"loss|err|perplex|dist|(?<![a-z])(r?m[sa]p?e|nll|ppl|bp[bcd]|[cw]er|fid|l[12])(?![a-z])", re.I
 )
+
+
+def is_yes(answer: object) -> bool:
+    """Of a callback. What `file.write` or the like happens to return is not."""
+    return answer is True or answer is np.True_
+
+
+def mode_of(metric: str, given: str | None = None) -> str:
+    """Whether its "min" or its "max" is best."""
+    return given or (
+        "min" if _LOWER_IS_BETTER.search((as_detail(metric) or [metric])[0]) else "max"
+    )
 
 
 @dataclass(frozen=True)
@@ -67,6 +84,8 @@ class Request:
     resume: bool = False
     init_from: Path | None = None
     fold: Fold | None = None  # in place of `valid` and `test`
+    is_in_study: bool = False
+    callback: Callback | None = None
 
 
 @dataclass(frozen=True)
@@ -130,6 +149,15 @@ class Job:
     script: str | None = None  # for a user's own loop: a checksum of all that asks for this run
     frozen_from: bytes | None = None  # the file that has a module's frozen parameters
     optimizers_from: list[bytes] = field(default_factory=list)  # a file for each worker
+    saves_at_end: bool = True
+
+    @property
+    def has_last_checkpoint(self) -> bool:
+        """It lets more epochs go on exactly. A large model's would cost too much time and disk."""
+        return self.saves_at_end and not self.layout.is_large
+
+    def claim_folder(self) -> ExitStack:
+        return claim_folder(self.folder, self.config_text(), self.resume, self.config.train.epochs)
 
     @property
     def folder(self) -> Path:
@@ -173,19 +201,22 @@ class Job:
     def config_text(self) -> str:
         return to_toml(self.config, NOT_FOR_SCRIPTS if self.script else ())
 
-    def metrics(self, counts: HostArray) -> Metrics:
+    def metrics(self, counts: HostArray, rankings: list[HostArray]) -> Metrics:
         """A script's `validate` gives all its metrics by name."""
-        return {} if self.script else self.spec.task().metrics(counts)
+        return {} if self.script else self.spec.task().total_metrics(counts, rankings)
+
+    @property
+    def must_rank(self) -> bool:
+        return is_ranked(self.config.validation.metric)
 
     def merit(self, metrics: Metrics) -> float:
         """Higher is better."""
-        settings = self.config.validation
-        name = settings.metric or next(iter(metrics))
-        mode = settings.mode or ("min" if _LOWER_IS_BETTER.search(name) else "max")
-        return float(metrics[name] if mode == "max" else -metrics[name])
+        name = self.config.validation.metric or next(iter(metrics))
+        value = float(metrics.get(name, math.nan))
+        return value if mode_of(name, self.config.validation.mode) == "max" else -value
 
     def scaled_settings(self) -> ScaledSettings:
-        batches, targets = self.plan().spans(0)[-1].stop, len(self.spec.schema.targets)
+        batches, targets = self.steps().spans(0)[-1].stop, self.spec.schema.regressed
         is_module = self.spec.module is not None
         return scale_settings(self.config, len(self.workers), batches, targets, is_module)
 
@@ -208,6 +239,10 @@ class Job:
     def plan(self) -> Plan:
         return plan_for(self.config, self.train.items, self.train.lengths, self.row_bytes)
 
+    def steps(self) -> Steps:
+        """What the server leases."""
+        return Steps(self.plan(), self.config.batch.accumulate)
+
     def facts(self, scaled: ScaledSettings) -> dict[str, Any]:
         """For the start event."""
         parts = [("train", self.train), *self.scored.items()]
@@ -217,6 +252,7 @@ class Job:
             "samples": {name: part.samples for name, part in parts if part.samples},
             "alpha": self.alpha,
             "outer": scaled.outer and scaled.outer._asdict(),
+            "metric": self.config.validation.metric,
             "tester": self.tester,
             "warnings": self.warnings,
             "teams": {str(leader): team for leader, team in self.teams.items()},
@@ -302,6 +338,7 @@ class Program(NamedTuple):
     new_learner: LearnerFactory
     has_begun: Callable[[Job], None] = lambda job: None  # on rank 0, once the folder is its own
     lingers: bool = False  # rank 0 may have more to do after the run
+    callback: Callback | None = None
 
 
 class Turn(NamedTuple):

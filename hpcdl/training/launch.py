@@ -7,7 +7,6 @@
 
 from contextlib import ExitStack
 
-from hpcdl.checkpoint.run_dir import claim_folder
 from hpcdl.easgd.messages import Failed, Stop
 from hpcdl.easgd.server import Server
 from hpcdl.errors import HpcdlError
@@ -45,7 +44,7 @@ def _run_server(world: World, program: Program, cleanup: ExitStack, quiet: bool)
         cleanup.enter_context(limit_threads(1))
         job, start = program.start(world.nodes)
     except HpcdlError as error:
-        failure = Failed(0, str(error), error.exit_status)
+        failure = Failed.of(error)
         world.share(0)
         world.tree(2).broadcast(pack(failure))
         return Outcome(failure)
@@ -65,18 +64,18 @@ def _run_server(world: World, program: Program, cleanup: ExitStack, quiet: bool)
     try:
         if failures := [report for report in reports if isinstance(report, Failed)]:
             raise failures[0].error()
-        lock = claim_folder(job.folder, job.config_text(), job.resume)
+        lock = job.claim_folder()
     except HpcdlError as error:
-        failure = Failed(0, str(error), error.exit_status)
+        failure = Failed.of(error)
         everyone.broadcast(pack(failure))
         return Outcome(failure)
     everyone.broadcast(pack(None))
 
     world.watchdog.silent_seconds = job.config.faults.silent_seconds
     with lock:
-        heartbeat.report(phase="training", run=bytes(job.folder.absolute()), bears_losses=True)
+        heartbeat.report_run(job.folder, bears_losses=True)
         program.has_begun(job)
-        outcome = yield from serve(server, job, frozen, transport, reports, quiet)
+        outcome = yield from serve(server, job, frozen, transport, reports, quiet, program.callback)
     _end(world, transport, server, job, outcome)
     return outcome
 
@@ -87,7 +86,8 @@ def _end(world: World, transport: MpiTransport, server: Server, job: Job, outcom
     orphans = {rank for rank, leader in membership.leader_of.items() if leader in transport.dead}
     waiting = {*membership.idle, *membership.teams, *orphans} - transport.dead
     stuck = membership.lost - transport.dead - orphans
-    stop = Stop(failure, saves=bool(server.left_by or server.interruption) and not server.failure)
+    saves = server.left_by or server.interruption or (job.has_last_checkpoint and not failure)
+    stop = Stop(failure, saves=bool(saves) and not server.failure)
     payloads = {}
     if job.script and not failure:  # each rank goes on with the rest of its script
         stop = Stop(None, outcome.summary, stop.saves)

@@ -31,16 +31,17 @@ class NativeDefinition:
         return self._architecture.describe()
 
     def resolved(self, config: Config) -> Config:
-        needs_numpy, loss = self._architecture.needs_numpy, self.spec.task().loss_name
+        needs_numpy = self._architecture.needs_numpy
         if needs_numpy and config.train.device == "cuda":
             raise SettingError(
                 "train.device", 'is "cuda", but a layer of yours needs NumPy arrays.'
             )
-        if config.loss.name not in (None, loss) or config.loss.options:
-            raise SettingError(
-                "loss.name" if config.loss.name not in (None, loss) else "loss.options",
-                f'needs a PyTorch model. On this dataset, hpcdl\'s own layers have only "{loss}".',
-            )
+        self.spec.task().configure(config.loss)
+        if (
+            self._architecture.frozen_layers(config.train.freeze)
+            and config.easgd.wire == "bfloat16"
+        ):
+            raise SettingError("easgd.wire", 'would round the frozen layers. Use "int8" instead.')
         train = changed(config.train, device="cpu") if needs_numpy else config.train
         return changed(config, train=train, layers=self.spec.layers)
 

@@ -6,6 +6,7 @@ import time
 import uuid
 from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing, nullcontext, suppress
+from copy import deepcopy
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -30,7 +31,7 @@ from hpcdl.monitor.utilization import Placement
 from hpcdl.monitor.writer import Patience
 from hpcdl.mpi.waiting import Stopwatch, Unreachable
 from hpcdl.state import host_memory
-from hpcdl.training.job import Job, Outcome, RankRun, StartingPoint, Turn
+from hpcdl.training.job import Callback, Job, Outcome, RankRun, StartingPoint, Turn, is_yes
 from hpcdl.training.preemption import Preemption
 
 TICK_SECONDS = 0.1
@@ -73,7 +74,7 @@ def new_server(job: Job, start: StartingPoint) -> Server:
     config, scaled, codec = job.config, job.scaled_settings(), job.codec()
     progress, easgd = start.progress, config.easgd
     ledger = Ledger(
-        job.plan(), config.train.epochs, scaled.tau, progress.ledger if progress else None
+        job.steps(), config.train.epochs, scaled.tau, progress.ledger if progress else None
     )
     membership = Membership(job.workers, job.tester, config.faults.silent_seconds, job.teams)
     optimizer = Nesterov(codec, *scaled.outer) if scaled.outer else Elastic(codec, job.alpha)
@@ -104,6 +105,7 @@ def serve(
     transport: Transport,
     placements: Sequence[Placement],
     quiet: bool,
+    callback: Callback | None,
 ) -> RankRun:
     """The workers are left waiting."""
     with Console(quiet) as console:
@@ -114,7 +116,7 @@ def serve(
         )
         trace = Trace(run, placements, logger.say, logger.writer) if settings.trace else None
         with closing(logger):
-            loop = _Loop(server, job, frozen, transport, logger, trace, patience)
+            loop = _Loop(server, job, frozen, transport, logger, trace, patience, callback)
             return (yield from loop.run(placements))
 
 
@@ -128,7 +130,9 @@ class _Loop:
         logger: Logger,
         trace: Trace | None,
         patience: Patience,
+        callback: Callback | None,
     ) -> None:
+        self._callback = callback
         self._server, self._job, self._frozen, self._transport = server, job, frozen, transport
         self._logger, self._trace, settings = logger, trace, job.config.checkpoint
         every = settings.every_seconds
@@ -223,7 +227,20 @@ class _Loop:
                     self._logger.report(action)
                     if isinstance(action, Evaluated) and action.is_best:
                         self._save_model("best", action.snapshot)
+                    if isinstance(action, Evaluated) and action.split == "valid":
+                        self._call_back(action)
         self._server.exchanged_bytes = self._earlier_bytes + self._transport.exchanged_bytes
+
+    def _call_back(self, result: Evaluated) -> None:
+        facts = {"epochs": result.snapshot.epochs, "best": result.is_best}
+        try:
+            answer = self._callback and self._callback(
+                facts | {"metrics": deepcopy(result.metrics)}
+            )
+        except Exception:
+            self._saver.save()
+            raise
+        self._server.scoring.is_stopped |= is_yes(answer)
 
     def _finish(self) -> dict[str, Any]:
         assert self._server.final
@@ -235,6 +252,9 @@ class _Loop:
             raise self._rescued(error) from error
         if self._server.left_by:
             self._saver.save_now(with_workers=True)
+        elif self._job.has_last_checkpoint:
+            self._saver.save()
+            self._saver.wait()
         return self._logger.finish(self._server, self._job.script)
 
     def _rescued(self, error: WriteError) -> WriteError:

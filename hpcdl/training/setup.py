@@ -10,34 +10,36 @@ import numpy as np
 from msgspec.structs import replace as changed
 
 from hpcdl.checkpoint.model import ModelSpec, ModuleSpec
-from hpcdl.checkpoint.optimizers import find_optimizers
-from hpcdl.checkpoint.restore import restore
-from hpcdl.checkpoint.run_dir import check_folder, checkpoint_paths, find_model
+from hpcdl.checkpoint.run_dir import check_folder, find_model
 from hpcdl.config import Config, SettingError, load_config
-from hpcdl.data.alignment import align
-from hpcdl.data.batchers import check_augmentation, choose_batcher
+from hpcdl.data.augmentation import check_augmentation
+from hpcdl.data.batchers import choose_batcher
 from hpcdl.data.dataset import Dataset, hold_out
 from hpcdl.data.fitting import fit_class_weights, fit_inputs, fit_targets
 from hpcdl.data.labels import alphabet
-from hpcdl.data.manifest import Schema
+from hpcdl.data.manifest import Schema, target_names
 from hpcdl.data.provenance import Seen
 from hpcdl.data.scaling import Scaling
 from hpcdl.easgd.centre import elastic_strength
 from hpcdl.easgd.messages import Split
-from hpcdl.easgd.server import Progress
-from hpcdl.errors import UserError, import_extra, prefixed, some
-from hpcdl.monitor.records import is_run
+from hpcdl.errors import UserError, import_extra, some
 from hpcdl.mpi.heartbeat import heartbeat
 from hpcdl.state import host_memory
 from hpcdl.tasks.transcribe import frames_needed
 from hpcdl.training.definitions import Definition, definition_of
-from hpcdl.training.evaluator import ITEMS_PER_PIECE
+from hpcdl.training.evaluator import items_per_piece
 from hpcdl.training.fine_tuning import inherited
 from hpcdl.training.given_settings import with_given, without_effect
 from hpcdl.training.job import Job, Nodes, Part, Request, StartingPoint
 from hpcdl.training.leaks import between_splits, with_earlier_training
-from hpcdl.training.learnability import checked_settings, weights_by_position
+from hpcdl.training.learnability import (
+    about_labels,
+    check_criterion,
+    checked_settings,
+    weights_by_position,
+)
 from hpcdl.training.native import load_model
+from hpcdl.training.resuming import resumed
 
 
 class Roles(NamedTuple):
@@ -53,7 +55,7 @@ def prepare(request: Request, ranks: int, nodes: Nodes | None = None) -> Job:
     """
     config = load_config(request.config, request.overrides)
     heartbeat.report(silent_seconds=config.faults.silent_seconds)
-    check_folder(request.out, request.resume)
+    check_folder(request.out, request.resume, config.train.epochs)
     try:
         with ExitStack() as datasets:
             return _prepare(request, config, nodes or [range(ranks)], datasets)
@@ -109,37 +111,6 @@ def check_server_memory(job: Job) -> None:
         )
 
 
-def resumed(job: Job) -> tuple[Job, Progress | None]:
-    """From its newest whole checkpoint, if it is to resume and has one."""
-    out = job.folder
-    if not job.resume:
-        return job, None
-    if not (paths := checkpoint_paths(out)):
-        why = "has no checkpoint yet" if is_run(out) else "is new"
-        notice = f"{out} {why}, so the run starts from the beginning."
-        return replace(job, notices=[*job.notices, notice]), None
-    path, checkpoint, notices = restore(paths, job.layout, job.identity())
-    optimizers, notice = find_optimizers(out, path, len(job.workers))
-    saved, spec = checkpoint.spec, job.spec
-    if spec.schema.task:
-        with prefixed("the run cannot be resumed: "):
-            align(job.train.path, spec.schema, saved.schema)
-        spec = spec.ordered_like(saved)
-    job = replace(
-        job,
-        spec=replace(
-            spec,
-            input_scaling=saved.input_scaling,
-            target_scaling=saved.target_scaling,
-            trained_on=saved.trained_on,
-        ),
-        frozen_from=bytes(path.absolute()),
-        optimizers_from=[bytes(each.absolute()) for each in optimizers],
-        notices=[*job.notices, *notices, notice],
-    )
-    return job, checkpoint.progress
-
-
 def _prepare(request: Request, config: Config, nodes: Nodes, datasets: ExitStack) -> Job:
     def checked(path: Path) -> Dataset:
         dataset = datasets.enter_context(Dataset(path))
@@ -148,7 +119,9 @@ def _prepare(request: Request, config: Config, nodes: Nodes, datasets: ExitStack
 
     train = checked(request.data)
     schema = train.conformed(train.schema).schema  # refuses unlabelled data
-    if schema.task == "classify" and len(schema.classes) < 2:
+    if schema.task == "regress" and config.loss.name == "binary":
+        train = train.conformed(schema := changed(schema, task="multilabel"))
+    if schema.has_classes and len(schema.classes) < 2:
         raise UserError(f"{train.path} has only the class {some(schema.classes)}. It needs two.")
     given: dict[Split, Path | None] = {"valid": request.valid, "test": request.test}
     scored = {split: checked(path).conformed(schema) for split, path in given.items() if path}
@@ -161,20 +134,26 @@ def _prepare(request: Request, config: Config, nodes: Nodes, datasets: ExitStack
 
     if config.validation.patience and "valid" not in scored:
         raise SettingError("validation.patience", "needs --valid or validation.fraction.")
-    is_cross_entropy = schema.task == "classify" and config.loss.name in (None, "cross_entropy")
+    is_cross_entropy = schema.has_classes and config.loss.name in (None, "cross_entropy", "binary")
     if config.loss.label_smoothing and not is_cross_entropy:
         raise SettingError(
             "loss.label_smoothing", 'is only for the loss "cross_entropy". Set it to 0.'
         )
+    if request.callback and "valid" not in scored:
+        raise UserError("the callback is for validations. Give `valid` or validation.fraction.")
     keys, workers = request.overrides.keys(), assign_roles(config, nodes, bool(scored)).workers
-    config, notices = with_given(config, keys, len(workers), len(schema.targets))
+    config, notices = with_given(config, keys, len(workers), schema.regressed)
     notices += without_effect(config, keys, schema, has_valid=bool(request.valid))
     roles = checked_roles(config, nodes, has_scoring=bool(scored))
     definition = definition_of(spec_of(config, train))
     config = _with_metric(definition.resolved(with_batcher(config, schema)), definition)
-    notices += weights_by_position(config, schema.classes)
+    notices += weights_by_position(config, schema.classes or target_names(schema))
+    notices += about_labels(config, train, scored)
+    check_criterion(config, definition.spec, scored.get("valid"), definition.own_metrics()[0])
     warnings += checked_settings(config, definition.spec, train)
     warnings += definition.checked(min(config.batch.size, train.samples))
+    if config.train.freeze and not (request.init_from or request.resume or config.model.name):
+        warnings.append("train.freeze keeps those layers at random weights. Give --init-from.")
     if schema.task == "transcribe":
         train, more = _without_short(train, scored, definition, config)
         notices += more
@@ -195,7 +174,8 @@ def _prepare(request: Request, config: Config, nodes: Nodes, datasets: ExitStack
         warnings=warnings,
         out=bytes(request.out),
         resume=request.resume,
-        piece=longest if needs_all_outputs else ITEMS_PER_PIECE[schema.kind],
+        saves_at_end=not request.is_in_study,
+        piece=longest if needs_all_outputs else items_per_piece(definition.spec),
         # The frozen parameters' values are known only once the starting point is.
         fingerprint={
             k: v if isinstance(v, str) else None for k, v in definition.fingerprint().items()
@@ -206,7 +186,14 @@ def _prepare(request: Request, config: Config, nodes: Nodes, datasets: ExitStack
 def import_warnings(*datasets: Dataset) -> list[str]:
     """Whoever trains may not be who imported, and `ShardWriter` prints nothing."""
     found = ((d.path, each) for d in datasets for each in d.manifest.account.warnings())
-    return [*dict.fromkeys(f"{path} was imported with {each}" for path, each in found)]
+    warnings = [f"{path} was imported with {each}" for path, each in found]
+    warnings += (
+        f"{each.path} has categories that the training data lacks, which count as none of those "
+        f"that it has: {some(each.unknown_categories)}."
+        for each in datasets
+        if each.unknown_categories
+    )
+    return [*dict.fromkeys(warnings)]
 
 
 def checked_roles(config: Config, nodes: Nodes, has_scoring: bool) -> Roles:
@@ -238,14 +225,18 @@ def spec_of(config: Config, train: Dataset) -> ModelSpec:
         raise SettingError("model.name", "takes the place of [[layers]]. Remove one or the other.")
     if model.options and not model.name:
         raise SettingError("model.options", "needs model.name.")
-    module = ModuleSpec(model.name, model.options or {}, config.train.seed) if model.name else None
+    seed, frozen = config.train.seed, tuple(map(str, config.train.freeze))
+    module = (
+        ModuleSpec(model.name, model.options or {}, seed, frozen=frozen) if model.name else None
+    )
+    moves = config.augment.shift or config.augment.flip
     if schema.task == "transcribe":
         schema = changed(schema, classes=alphabet(train.sequences))
     return ModelSpec(
         config.layers,
         schema,
         input_scaling=Scaling.identity(),
-        target_scaling=fit_targets(train),
+        target_scaling=fit_targets(train, by_channel=bool(module or moves)),
         class_weights=fit_class_weights(train, config.loss.class_weights),
         window=min(config.batch.length, int(train.lengths.max(initial=1))),
         beam=config.decode.beam,
@@ -292,7 +283,7 @@ def _without_short(
 
 
 def _with_metric(config: Config, definition: Definition) -> Config:
-    known = [*definition.spec.task().criteria, *definition.own_metrics()[0]]
+    known = [*definition.spec.task().all_criteria(), *definition.own_metrics()[0]]
     metric = config.validation.metric or known[0]
     if metric not in known:
         raise SettingError(

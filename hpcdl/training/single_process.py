@@ -6,7 +6,6 @@ from contextlib import ExitStack
 
 from hpcdl.backends.base import HostArray
 from hpcdl.checkpoint.model import NamedArrays
-from hpcdl.checkpoint.run_dir import claim_folder
 from hpcdl.easgd.messages import Gathered, Incoming, Lease, Order, Score, replies_in
 from hpcdl.easgd.worker import Worker
 from hpcdl.mpi.heartbeat import heartbeat
@@ -65,8 +64,10 @@ def run_alone(program: Program, quiet: bool) -> RankRun:
     with ExitStack() as cleanup:
         cores = {1: allowed_cores()}
         worker, learner, placement = place_worker(job, program.new_learner, 1, cores, cleanup)
-        cleanup.enter_context(claim_folder(job.folder, job.config_text(), job.resume))
-        heartbeat.report(run=bytes(job.folder.absolute()))
+        cleanup.enter_context(job.claim_folder())
+        heartbeat.report_run(job.folder)
         program.has_begun(job)
         transport = _LocalTransport(worker, learner)
-        return (yield from serve(server, job, frozen, transport, [placement], quiet))
+        return (
+            yield from serve(server, job, frozen, transport, [placement], quiet, program.callback)
+        )

@@ -5,7 +5,6 @@ is what the device then does: forward, loss, backward and update.
 """
 
 import math
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -15,9 +14,9 @@ from itertools import accumulate, cycle
 import numpy as np
 
 from hpcdl.backends import choose_precision, open_backend
-from hpcdl.backends.base import Array, Backend, HostArray, Pick
+from hpcdl.backends.base import Array, Backend, HostArray, Pick, StepScalars
 from hpcdl.checkpoint.model import ModelSpec, NamedArrays
-from hpcdl.config import OptimizerSettings, Precision
+from hpcdl.config import LossSettings, OptimizerSettings, Precision
 from hpcdl.data.batchers import Batch, Picks
 from hpcdl.data.scaling import Scaling
 from hpcdl.easgd.messages import Lease, Split
@@ -27,6 +26,7 @@ from hpcdl.nn.layers.base import Capacity
 from hpcdl.nn.network import Network
 from hpcdl.nn.optimizer import Optimizer
 from hpcdl.training.evaluator import Evaluator
+from hpcdl.training.feed import Feed
 from hpcdl.training.inference import NativeInference
 from hpcdl.training.job import Hardware, Job, Seat
 from hpcdl.training.native import architecture_of
@@ -45,22 +45,23 @@ class NativeLearner:
         if config.train.tf32:
             ops.allow_tf32()
         self.hardware = Hardware(ops.device, ops.description, ops.hardware_id, seat.threads)
-        self.notices, self._rate = ops.notices, job.learning_rates()
+        self.notices = ops.notices
         # Scores are always computed in float32, so that they do not depend on the hardware.
         precision = choose_precision(config.train.precision if seat.trains else "float32", ops)
         self.precision: str = precision
-        self._scored = job.open_scored(cleanup)
+        self._scored, self._must_rank = job.open_scored(cleanup), job.must_rank
         if self._scored:
             longest = max(int(part.lengths.max(initial=1)) for part in job.scored.values())
             self._inference = NativeInference(spec, ops, longest)
             self._evaluator = Evaluator(spec, self._inference)
             self.state = self._inference.network.state
         if seat.trains:
-            plan, self._batcher = job.plan(), job.open_batcher(cleanup, gathers=False)
-            steps = min(job.scaled_settings().longest_tau, plan.longest_span)
-            capacity = Capacity(plan.lanes, plan.steps)
+            plan, self._feed = job.plan(), Feed(job, cleanup, gathers=False)
+            self._batcher, count = self._feed.batcher, config.batch.accumulate
+            batches = min(job.scaled_settings().longest_tau * count, plan.longest_span)
+            arguments = spec, config.optimizer, ops, Capacity(plan.lanes, plan.steps), batches
             self._trainer = Trainer(
-                spec, config.optimizer, ops, capacity, steps, precision, config.loss.label_smoothing
+                *arguments, precision, config.loss, config.train.freeze, count > 1
             )
             self.state = self._trainer.network.state
 
@@ -69,23 +70,22 @@ class NativeLearner:
         return self._replica
 
     def train(self, lease: Lease, between_steps: Callable[[], bool]) -> Iterable[Step]:
-        sizes, rates, waits = [], [], []
-        for done, index in enumerate(range(lease.start, lease.stop)):
-            if between_steps() or not done:
+        records: list[Step] = []
+        for work in self._feed.work(lease):
+            if between_steps() or not records:
                 self._trainer.network.round_parameters()
-            rates.append(self._rate(lease.progress_at(index)))
-            asked = time.perf_counter()
-            batch = self._batcher.batch(lease.epoch, index)
-            waits.append(time.perf_counter() - asked)
-            sizes.append(batch.samples)
-            self._trainer.step(batch, rates[-1])
+            if self._trainer.accumulates:
+                self._trainer.step_over(work.batches, work.shares(), work.rate)
+            else:
+                self._trainer.step(work.batches[0], work.rate)
+            records += work.records()
         results = self._trainer.flush()
-        if lease.upcoming:
-            self._batcher.prefetch(*lease.upcoming)
+        self._feed.read_ahead(lease)
 
         def steps() -> Iterator[Step]:
             losses, seconds = results()
-            yield from map(Step, sizes, losses, rates, waits, [seconds / len(sizes)] * len(sizes))
+            for record, loss in zip(records, losses, strict=True):
+                yield record._replace(loss=loss, gpu_seconds=seconds / len(records))
 
         return steps()
 
@@ -110,7 +110,7 @@ class NativeLearner:
         self.ops.copy(self._inference.network.state, self._replica.on_device(state))
 
     def score(self, split: Split, start: int, stop: int) -> Tally:
-        return self._evaluator.score(self._scored[split], start, stop)
+        return self._evaluator.score(self._scored[split], start, stop, self._must_rank)
 
 
 class Trainer:
@@ -127,14 +127,20 @@ class Trainer:
         capacity: Capacity,
         most_steps: int,
         precision: Precision = "float32",
-        label_smoothing: float = 0.0,
+        loss: LossSettings | None = None,
+        freeze: Sequence[int | str] = (),
+        accumulates: bool = False,
     ) -> None:
         self._ops, self._settings, self._task = ops, settings, spec.task()
-        self._task.label_smoothing = label_smoothing
-        architecture, batches = architecture_of(spec), min(ops.steps_per_replay, most_steps)
-        self.network = network = Network(architecture, ops, capacity, precision, batches)
+        self._task.configure(loss or LossSettings())
+        architecture, self.accumulates = architecture_of(spec), accumulates
+        batches = 1 if accumulates else min(ops.steps_per_replay, most_steps)
+        frozen = architecture.frozen_layers(freeze)
+        self.network = network = Network(architecture, ops, capacity, precision, batches, frozen)
         arrays = network.parameters, network.gradients, network.rounded
-        self.optimizer = Optimizer(settings, ops, *arrays, architecture.hidden_matrices())
+        matrices, fixed = architecture.hidden_matrices(), architecture.parameters_of(frozen)
+        self.optimizer = Optimizer(settings, ops, *arrays, matrices, fixed)
+        self._total = ops.zeros(network.parameters.shape) if accumulates else None
         targets = self._task.new_targets(ops, network.output_capacity)
         scaling_size = max(spec.input_scaling.mean.size, *spec.schema.shape[-1:], 1)
         self._queue = InputQueue(network, scaling_size, [self.optimizer.scalars, *targets])
@@ -152,6 +158,23 @@ class Trainer:
             self._add_replay(network.capacity.rows, 1)
 
     def step(self, batch: Batch, rate: float) -> None:
+        self._add(batch, self.optimizer.next_scalars(rate))
+
+    def step_over(self, batches: Sequence[Batch], shares: Sequence[float], rate: float) -> None:
+        """In place of `step`, if it `accumulates`. Each batch has a loss of its own."""
+        ops, gradients, scalars = (
+            self._ops,
+            self.network.gradients,
+            self.optimizer.next_scalars(rate),
+        )
+        for batch, share in zip(batches, shares, strict=True):
+            self._add(batch, scalars)
+            ops.add(self._total, gradients, share)
+        ops.copy(gradients, self._total)
+        ops.add(self._total, gradients, -1)
+        self.optimizer.step(self._queue.slots[0][1])
+
+    def _add(self, batch: Batch, step: StepScalars) -> None:
         picks, rows = batch.x, self.network.padded_rows(len(batch.x))
         if not isinstance(picks, Picks):
             pool = np.ascontiguousarray(picks, np.float32).view()  # a view counts as a new pool
@@ -159,7 +182,7 @@ class Trainer:
         if not self._queue.admits(picks, rows):
             self._launch()
         scalars, *targets = self._queue.add(batch, picks, rows)
-        scalars[:] = self.optimizer.next_scalars(rate)
+        scalars[:] = step
         self._task.encode(batch, targets)
         if self._queue.count == self._queue.batches:
             self._launch()
@@ -206,7 +229,8 @@ class Trainer:
             losses = self._losses[index : index + 1].reshape(-1)
             self._task.loss(self._ops, outputs, result, targets, losses, delta)
             network.backward(batch, index)
-            self.optimizer.step(scalars)
+            if not self.accumulates:
+                self.optimizer.step(scalars)
 
 
 class InputQueue:

@@ -32,7 +32,7 @@ def run_worker(world: World, new_learner: LearnerFactory, cleanup: ExitStack) ->
         tree = workers_tree(world, job, everyone)
         client, learner, report = _open(world, job, tree, new_learner, cleanup)
     except HpcdlError as error:
-        report = pack(Failed(world.rank, f"{world.name}: {error}", error.exit_status))
+        report = pack(Failed.of(error, world.rank, f"{world.name}: "))
     everyone.gather(report, None)
     if refusal := _refusal(everyone):
         return Outcome(refusal)

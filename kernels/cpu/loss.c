@@ -21,17 +21,32 @@ KERNEL void cross_entropy(const float *scores, const int *labels, const float *w
     }
 }
 
-KERNEL void squared_error(const float *outputs, const float *targets, const float *weights,
-                          float *losses, float *delta, int rows, int columns) {
+INLINE float pointwise_row(int kind, const float *outputs, const float *targets, float weight,
+                           float *delta, int columns, float width) {
+    float sum = 0.f;
+#pragma omp simd reduction(+ : sum)
+    for (int c = 0; c < columns; c++) {
+        Pointwise at = pointwise(kind, outputs[c], targets[c], width);
+        sum += at.loss;
+        delta[c] = weight * at.slope;
+    }
+    return weight * sum;
+}
+
+KERNEL void pointwise_loss(const float *outputs, const float *targets, const float *weights,
+                           float *losses, float *delta, int rows, int columns, int kind,
+                           float width) {
     PARALLEL_FOR((long)rows * columns)
     for (long r = 0; r < rows; r++) {
-        float weight = weights[r] / columns, sum = 0.f;
-#pragma omp simd reduction(+ : sum)
-        for (long at = r * columns; at < (r + 1) * columns; at++) {
-            float error = weight == 0.f ? 0.f : outputs[at] - targets[at];
-            sum += error * error;
-            delta[at] = 2.f * weight * error;
+        const float *output = outputs + r * columns, *target = targets + r * columns;
+        float *row = delta + r * columns, weight = weights[r] / columns;
+        if (weight == 0.f) {
+            losses[r] = 0.f;
+            memset(row, 0, columns * sizeof(float));
+        } else if (kind == MSE) {  // as a constant, so that the usual loss is vectorised
+            losses[r] = pointwise_row(MSE, output, target, weight, row, columns, width);
+        } else {
+            losses[r] = pointwise_row(kind, output, target, weight, row, columns, width);
         }
-        losses[r] = weight * sum;
     }
 }

@@ -25,16 +25,17 @@ KERNEL void cross_entropy(const float *scores, const int *labels, const float *w
     if (lane_index() == 0) losses[r] = -weights[r] * sum;
 }
 
-KERNEL void squared_error(const float *outputs, const float *targets, const float *weights,
-                          float *losses, float *delta, int rows, int columns) {
+KERNEL void pointwise_loss(const float *outputs, const float *targets, const float *weights,
+                           float *losses, float *delta, int rows, int columns, int kind,
+                           float width) {
     long r = thread_index() / WARP;
     if (r >= rows) return;
     if (weights[r] == 0.f) return clear_row(losses + r, delta + r * columns, columns);
     float weight = weights[r] / columns, sum = 0.f;
     for (long at = r * columns + lane_index(); at < (r + 1) * columns; at += WARP) {
-        float error = outputs[at] - targets[at];
-        sum += error * error;
-        delta[at] = 2.f * weight * error;
+        Pointwise own = pointwise(kind, outputs[at], targets[at], width);
+        sum += own.loss;
+        delta[at] = weight * own.slope;
     }
     sum = warp_sum(sum);
     if (lane_index() == 0) losses[r] = weight * sum;

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from hpcdl import ShardWriter
 from hpcdl.backends.base import Pick
 from hpcdl.config import AugmentSettings
-from hpcdl.data.batchers import BATCHERS, Picks, cut_out, mask_spectrum, shift_and_flip
+from hpcdl.data.augmentation import cut_out, mask_spectrum, shift_and_flip
+from hpcdl.data.batchers import BATCHERS, Picks
 from hpcdl.data.dataset import Dataset
 from hpcdl.data.manifest import Schema, Source
 from hpcdl.data.plans import SamplePlan, UtterancePlan, WindowPlan

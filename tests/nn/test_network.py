@@ -22,7 +22,7 @@ from hpcdl.nn.layers import registry
 from hpcdl.nn.layers.base import Capacity
 from hpcdl.nn.optimizer import rate_factor
 from hpcdl.recipes import recipe_path
-from hpcdl.tasks.base import real_rows
+from hpcdl.tasks.base import row_weights
 from hpcdl.training.devices import limit_threads
 from hpcdl.training.inference import HostInputs
 from hpcdl.training.native import architecture_of
@@ -289,9 +289,9 @@ def test_the_values_of_padding_change_nothing(ops, name):
         model, random = MODELS[name], np.random.default_rng(0)
         trainer, _ = started(ops, model, OptimizerSettings())
         batches = [random_batch(random, model) for _ in range(3)]
-        assert not all(real_rows(batch).all() for batch in batches)
+        assert not all((row_weights(batch) > 0).all() for batch in batches)
         for batch in batches:
-            padding = ~real_rows(batch)
+            padding = ~(row_weights(batch) > 0)
             batch.x[padding], batch.y[padding] = filling, 2 if batch.y.ndim == 1 and filling else 0
             trainer.step(batch, 0.1)
         network = trainer.network

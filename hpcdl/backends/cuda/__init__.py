@@ -1,11 +1,13 @@
 """The CUDA back end: the kernels of kernels/cuda through PyCUDA, with cuBLAS and cuDNN."""
 
 from hpcdl.backends.base import Backend
+from hpcdl.backends.mig import take_mig_instance
 from hpcdl.errors import UserError
 
 
 def open_cuda(index_on_node: int) -> Backend:
     """Opens a GPU. The ranks of a node take its visible GPUs in turn."""
+    take_mig_instance(index_on_node)
     try:
         from pycuda import driver
     except ModuleNotFoundError as error:

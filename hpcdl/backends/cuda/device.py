@@ -18,6 +18,7 @@ from hpcdl.backends.compiled import CompiledBackend
 from hpcdl.backends.cuda.compiler import cubin
 from hpcdl.backends.cuda.libraries import Library, Refusal
 from hpcdl.backends.cuda.memory import STREAM_NON_BLOCKING, DeviceArray, PinnedMirror, Transfer
+from hpcdl.backends.mig import mig_instance
 from hpcdl.backends.signatures import WINDOW_LAYOUT, Parameter, needs_bfloat16, signatures
 from hpcdl.errors import UserError
 
@@ -34,7 +35,7 @@ class CudaDevice(CompiledBackend):
     def __init__(self, ordinal: int) -> None:
         super().__init__()
         gpu = driver.Device(ordinal)
-        self.hardware_id = gpu.pci_bus_id()
+        self.hardware_id = mig_instance() or gpu.pci_bus_id()
         self.description = gpu.name()
         self.driver_version: int = driver.get_driver_version()
         self.architecture = "sm_{}{}".format(*gpu.compute_capability())

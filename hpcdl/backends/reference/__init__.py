@@ -24,6 +24,7 @@ from hpcdl.backends.reference.functions import (
     SLOPE,
     log_softmax,
     narrowed,
+    pointwise,
     scrambled,
     shortened_lengths,
     store,
@@ -159,12 +160,21 @@ class ReferenceBackend(Backend):
         losses[rows] = -weights[rows] * (np.where(targets, log_probabilities, 0) * targets).sum(1)
         delta[rows] = weights[rows, None] * (np.exp(log_probabilities) - targets)
 
-    def squared_error(
-        self, outputs: Array, targets: Array, weights: Array, losses: Array, delta: Array
+    def pointwise_loss(
+        self,
+        outputs: Array,
+        targets: Array,
+        weights: Array,
+        losses: Array,
+        delta: Array,
+        kind: str = "mse",
+        width: float = 1.0,
     ) -> None:
-        error = np.where(weights[:, None] != 0, outputs - targets, 0)
-        losses[...] = weights * (error * error).mean(axis=1)
-        delta[...] = 2 * weights[:, None] * error / error.shape[1]
+        counts = (weights[:, None] != 0) & ~np.isnan(targets)
+        outputs, targets = (np.where(counts, each, 0) for each in (outputs, targets))
+        values, slopes = pointwise(kind, outputs, targets, width)
+        losses[...] = weights * (values * counts).mean(axis=1)
+        delta[...] = weights[:, None] * slopes * counts / outputs.shape[1]
 
     def clamp(self, x: Array, limit: float) -> None:
         store(x, wide(x).clip(-limit, limit))

@@ -16,17 +16,17 @@ def gather(pool: Array, picks: Array, mean: Array, deviation: Array, clip: float
     rows = (rows - mean[scaling, None]) / deviation[scaling, None]
     store(x, (rows.clip(-clip, clip) if clip else rows).reshape(x.shape))
     for row in np.flatnonzero(picks[:, Pick.DOWN : Pick.CUT_TOP].any(axis=1)):
-        _move(x[row], *picks[row, Pick.DOWN : Pick.CUT_TOP])
+        move_image(x[row], *picks[row, Pick.DOWN : Pick.CUT_TOP])
     for row in np.flatnonzero(picks[:, Pick.CUT_SIDE]):
         top, left, side = picks[row, Pick.CUT_TOP :]
         x[row, max(top, 0) : max(top + side, 0), max(left, 0) : max(left + side, 0)] = 0
     x[source < 0] = 0
 
 
-def _move(image: Array, down: int, right: int, flip: int) -> None:
+def move_image(image: Array, down: int, right: int, flip: int, fill: float = 0) -> None:
     original = (image[:, ::-1] if flip else image).copy()
     target, source = zip(*map(_overlap, (down, right), image.shape), strict=True)
-    image[...] = 0
+    image[...] = fill
     image[target] = original[source]
 
 

@@ -58,3 +58,16 @@ def scrambled(x: Array) -> Array:
 
 def shortened_lengths(lengths: Array, added: int, stride: int) -> Array:
     return np.maximum(lengths + added, 0) // stride * (lengths > 0)
+
+
+def pointwise(kind: str, outputs: Array, targets: Array, width: float) -> tuple[Array, Array]:
+    """Each output's loss, and its slope."""
+    error = outputs - targets
+    if kind == "binary":
+        sign, weight = np.where(targets > 0, -1, 1), np.where(targets > 0, targets, 1)
+        loss, chance = np.logaddexp(0, sign * outputs), np.exp(-np.logaddexp(0, -sign * outputs))
+        return weight * loss, weight * sign * chance
+    if kind == "huber":
+        slope = error.clip(-width, width)
+        return slope * (error - slope / 2), slope
+    return (np.abs(error), np.sign(error)) if kind == "mae" else (error * error, 2 * error)

@@ -13,7 +13,7 @@ from hpcdl.data.account import Account
 from hpcdl.data.importers.common import Watcher, common_units, groups_of, import_each, round_sleep
 from hpcdl.data.importers.streams import ArrayStream
 from hpcdl.data.labels import class_column, finite_floats, guess_task, label_name
-from hpcdl.data.manifest import TaskName
+from hpcdl.data.manifest import TaskName, grid_of
 from hpcdl.data.preprocessing import ArraySettings
 from hpcdl.data.scaling import Moments
 from hpcdl.data.writer import ShardWriter
@@ -44,6 +44,8 @@ class ArrayOptions:
     trim_wake: int | None = None
     transpose: bool = False  # x has its axes the other way round, the samples last
     unit: str | None = None  # of x, in place of what the files say
+    weight: str | None = None
+    allow_missing: bool = False
 
     @property
     def label_keys(self) -> Sequence[str]:
@@ -60,12 +62,14 @@ def import_arrays(
     if options.trim_wake is not None and not (options.sequence and options.y):
         raise UserError("--trim-wake needs --sequence, and labels.")
     groups, keys = groups_of(paths, options.group), options.label_keys
-    if keys[1:] and (options.task == "classify" or options.trim_wake is not None):
-        raise UserError("classes need a single --y. Several make a regression task.")
+    if keys[1:] and (options.task in ("classify", "segment") or options.trim_wake is not None):
+        raise UserError(
+            "classes need a single --y. Several make a regression task, or --task multilabel."
+        )
     if len(set(keys)) < len(keys):
         raise UserError("--y names one array twice.")
-    task = "regress" if keys[1:] else options.task or guess_task(_all_labels(paths, opener, keys))
-    with ShardWriter(out, task=task) as writer:
+    task = options.task or ("regress" if keys[1:] else guess_task(_all_labels(paths, opener, keys)))
+    with ShardWriter(out, task=task, allow_missing=options.allow_missing) as writer:
 
         def add(path: Path) -> None:
             with opener(path) as file:
@@ -84,21 +88,30 @@ def _append(
     account, keys = writer.account, [_key(path, file, each, "--y") for each in options.label_keys]
     x = file.stream(x_key := _key(path, file, options.x, "--x"), options.transpose, account)
     parts = [file.stream(key, False, account) for key in keys]
-    y = ArrayStream.side_by_side(parts) if parts[1:] else next(iter(parts), None)
+    grid = () if options.sequence else grid_of(x.shape[1:])
+    are_fields = len(grid) > 1 and all(each.shape[1:] == grid for each in parts)
+    join = ArrayStream.as_channels if are_fields else ArrayStream.side_by_side
+    y = join(parts) if parts[1:] else next(iter(parts), None)
+    weight_key = options.weight and _key(path, file, options.weight, "--weight")
+    weights = file.stream(weight_key, False, account) if weight_key else None
     units = common_units(writer.units, [options.unit or x.unit], x.name)
     own = [each.unit for each in parts for _ in range(each.width if parts[1:] else 1)]
+    if are_fields and parts[1:]:
+        own = [each.unit for each in parts] * parts[0].width
     target_units = common_units(writer.target_units, () if options.unit else own, path)
     account.count("steps" if options.sequence else "samples", x.shape[0])
     used = {
         x_key,
+        weight_key,
         *keys,
         *(key for key in file.names() if options.sequence and key.lower() == "fs"),
     }
     account.left_out("arrays", *(key for key in file.names() if key not in used))
     if parts[1:]:
-        writer.name_targets(_target_names(options.label_keys, parts))
-    if y:
-        x.check_paired(y)
+        names = options.label_keys
+        writer.name_targets(names if are_fields else _target_names(names, parts))
+    for each in filter(None, [y, weights]):
+        x.check_paired(each)
     rate = _rate(file) if options.sequence else None
     settings = ArraySettings(options.x, rate, options.transpose)
     if isinstance(first := writer.preprocessing, ArraySettings) and first != settings:
@@ -120,15 +133,18 @@ def _append(
     for piece in x.pieces(y):
         part = slice(max(kept.start - done, 0), max(kept.stop - done, 0))
         targets = y.take(len(piece))[part] if y else None
+        weight = weights.take(len(piece))[part] if weights else None
         if not options.sequence:
-            writer.append(piece, targets, group=group, source=str(path))
+            writer.append(piece, targets, group=group, source=str(path), weight=weight)
         elif len(piece[part]):
             if piece.dtype.kind == "f":  # the writer's count knows neither trimming nor turned axes
                 with prefixed(f"{path}: "):
                     finite_floats(piece[part], "input", done + part.start)
             steps = _as_signal(piece[part]) if rate else piece[part]
             later = done > kept.start
-            writer.append_recording(steps, targets, group=group, source=str(path), continues=later)
+            writer.append_recording(
+                steps, targets, group=group, source=str(path), continues=later, weight=weight
+            )
         if kept != slice(0, x.shape[0]) and piece.dtype.kind in "biuf":
             steps = (
                 _as_signal(piece) if rate else piece.reshape(len(piece), *piece.shape[1:] or [1])

@@ -18,7 +18,9 @@ _DECIMAL_COMMA = re.compile(r"[+-]?\d*,\d+")
 class ClassNames:
     """Undoes only what a spreadsheet does to a whole column: 3 as 3.0, and 0.5 as 0,5."""
 
-    def __init__(self, cells: Collection[str], mark: str | None, account: Account) -> None:
+    def __init__(
+        self, cells: Collection[str], mark: str | None, account: Account, noun: str = "classes"
+    ) -> None:
         names = {
             text: text.replace(",", ".") if mark == "," and _DECIMAL_COMMA.fullmatch(text) else text
             for text in map(tidy, cells)
@@ -36,8 +38,13 @@ class ClassNames:
         for name, written in sorted(spellings.items()):
             if written != {name}:
                 place = f"{' and '.join(map(repr, sorted(written)))} as {name!r}"
-                account.changed("classes merged" if len(written) > 1 else "classes respelt", place)
+                account.changed(f"{noun} {'merged' if len(written) > 1 else 'respelt'}", place)
 
-    def labels(self, texts: list[str]) -> HostArray:
-        names = np.array([self._names.get(text, text) for text in texts])
-        return names.astype(np.int64) if self._are_numbers else names
+    def name(self, text: str) -> str:
+        return self._names.get(text, text)
+
+    def labels(self, texts: list[str | None]) -> HostArray:
+        """Masked where one is None."""
+        names = np.array(["0" if text is None else self.name(text) for text in texts])
+        labels = names.astype(np.int64) if self._are_numbers else names
+        return np.ma.masked_array(labels, [text is None for text in texts])

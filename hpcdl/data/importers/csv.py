@@ -1,37 +1,25 @@
-"""Tables with one sample per row: numeric features, and label columns chosen by name."""
+"""Tables with one sample per row: features of numbers or categories, and labels chosen by name."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from itertools import islice
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TypeAlias
 
 import numpy as np
 
 from hpcdl.backends.base import HostArray
 from hpcdl.data.account import Account
+from hpcdl.data.importers.cells import CellReader, Rows
 from hpcdl.data.importers.class_names import ClassNames
 from hpcdl.data.importers.common import Watcher
-from hpcdl.data.importers.numbers import (
-    FLOAT32_MAX,
-    decimal_mark,
-    has_thousands_points,
-    is_number,
-    parse_number,
-)
+from hpcdl.data.importers.numbers import parse_number
 from hpcdl.data.importers.table import Table
-from hpcdl.data.labels import MOST_CLASSES, guess_task
-from hpcdl.data.manifest import TaskName
+from hpcdl.data.labels import natural_order
+from hpcdl.data.manifest import TaskName, indicator_name
 from hpcdl.data.writer import ShardWriter
 from hpcdl.errors import UserError
 from hpcdl.text import tidy
 
-PIECE_CELLS = 1 << 18
-MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "?"}
-MISSING |= {"#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!"}  # a formula that failed
-
-Rows: TypeAlias = list[tuple[int, list[str]]]
+MOST_CATEGORIES = 10_000
 
 
 def import_csv(
@@ -44,10 +32,18 @@ def import_csv(
     decimal: str | None = None,
     features: Sequence[str] = (),
     watcher: Watcher = Watcher(),
+    *,
+    categorical: Sequence[str] = (),
+    weight: str | None = None,
+    separator: str | None = None,
+    allow_missing: bool = False,
 ) -> None:
-    """Unless `features` are given, every named column that has no other use is one."""
-    others = [*drop, *([group] if group else [])]
-    table = Table(path, [*labels, *others, *features])
+    """Unless `features` are given, every named column that has no other use is one.
+
+    `separator` lies between the labels in one cell.
+    """
+    others = [*drop, *filter(None, [group, weight])]
+    table = Table(path, [*labels, *others, *features, *categorical])
     label_columns = [table.column(name) for name in labels]
     taken = {*label_columns, *map(table.column, others)}
     rest = [index for index, name in enumerate(table.names) if name and index not in taken]
@@ -57,31 +53,134 @@ def import_csv(
         raise UserError("--label names one column twice.")
     if not (labels or others or features):
         _check_has_header(table)
+    coded = {table.column(name) for name in categorical}
+    for column in coded - {*inputs}:
+        raise UserError(f"--categorical names {table.names[column]!r}, which is no input.")
+    weights = [table.column(weight)] if weight else []
+    if {*weights} & {*label_columns}:
+        raise UserError("--weight and --label name the same column.")
 
-    reader = _CellReader(table, inputs, label_columns, decimal)
-    if label_columns and task is None:
-        task = reader.guess_task(label_columns)
-    if task == "classify" and len(label_columns) > 1:
-        raise UserError("classes need a single --label. Several make a regression task.")
-    names = [table.names[index] for index in inputs]
-    targets = [table.names[index] for index in label_columns]
-    with ShardWriter(out, task=task, features=names, targets=targets) as writer:
-        done, account = 0, writer.account
-        account.count("rows", reader.row_count)
-        group_column = table.column(group) if group else None
-        table.leave_out_all_but({*inputs, *label_columns, group_column}, account)
-        is_classes = label_columns and task == "classify"
-        classes = ClassNames(reader.label_cells if is_classes else (), reader.mark, account)
-        for rows in reader.pieces(account):
-            y: HostArray | None = None
-            if is_classes:
-                y = classes.labels(reader.texts(rows, label_columns[0]))
-            elif label_columns:
-                y = reader.numbers(rows, label_columns)
+    numeric = [*(each for each in inputs if each not in coded), *weights]
+    reader = CellReader(table, numeric, label_columns, coded, decimal, allow_missing)
+    coded |= set(() if features else filter(reader.has_categories, inputs))
+    account, group_column = Account(), table.column(group) if group else None
+    account.count("rows", reader.row_count)
+    table.leave_out_all_but({*inputs, *label_columns, *weights, group_column}, account)
+    x = _Features(table, reader, inputs, coded, account)
+    if separator is not None:
+        task, targets, y = "multilabel", *_lists(reader, label_columns, task, separator)
+    else:
+        task = task or (reader.guess_task(label_columns) if label_columns else None)
+        targets = [table.names[index] for index in label_columns]
+        y = _labels(reader, label_columns, task, account)
+    with ShardWriter(
+        out, task=task, features=x.names, targets=targets, allow_missing=allow_missing
+    ) as writer:
+        done, writer.account, writer.categories = 0, account, x.categories
+        for rows in reader.pieces(account, len(x.names) + len(targets)):
+            own, weighing = y(rows), _weights(reader, rows, weights) if weights else None
             groups = None if group_column is None else reader.texts(rows, group_column)
-            writer.append(reader.numbers(rows, inputs), y, group=groups, source=str(path))
+            writer.append(x.of(rows), own, group=groups, source=str(path), weight=weighing)
             done += len(rows)
             watcher.progress(done / reader.row_count)
+
+
+class _Features:
+    """A column of categories becomes a feature of 0 or 1 for each, in that column's place."""
+
+    def __init__(
+        self, table: Table, reader: CellReader, inputs: list[int], coded: set[int], account: Account
+    ) -> None:
+        self._reader, self.names = reader, list[str]()
+        self.categories: dict[str, tuple[str, ...]] = {}
+        self._numeric: dict[int, int] = {}  # each column's feature
+        self._coded: dict[int, dict[str, int]] = {}  # that of each cell
+        for column in inputs:
+            name, first = table.names[column], len(self.names)
+            if column not in coded:
+                self._numeric[column] = first
+                self.names.append(name)
+                continue
+            if len(cells := reader.distinct[column]) > MOST_CATEGORIES:
+                raise UserError(
+                    f"{table.path}: the column {name!r} is over the limit of "
+                    f"{MOST_CATEGORIES:,} categories. Leave it out with --drop."
+                )
+            spelling = ClassNames([*filter(tidy, cells)], reader.mark, account, "categories")
+            spelt = {cell: spelling.name(tidy(cell)) for cell in cells}
+            own = self.categories[name] = tuple(sorted({*spelt.values()}, key=natural_order))
+            places = {category: first + place for place, category in enumerate(own)}
+            self._coded[column] = {cell: places[category] for cell, category in spelt.items()}
+            self.names += [indicator_name(name, each) for each in own]
+            account.changed("columns of categories, made one-hot", f"{name} into {len(own)}")
+        for name, count in Counter(self.names).most_common(1) if coded else ():
+            if count > 1:
+                raise UserError(f"{table.path}: {name!r} names a column and a category. Rename it.")
+
+    def of(self, rows: Rows) -> HostArray:
+        numbers = self._reader.numbers(rows, [*self._numeric])
+        if not self._coded:
+            return numbers
+        x = np.zeros((len(rows), len(self.names)))
+        x[:, [*self._numeric.values()]] = numbers
+        for column, places in self._coded.items():
+            x[range(len(rows)), [places[cells[column]] for _, cells in rows]] = 1
+        return x
+
+
+def _labels(
+    reader: CellReader, columns: list[int], task: TaskName | None, account: Account
+) -> Callable[[Rows], HostArray | None]:
+    if not columns:
+        return lambda rows: None
+    if task != "classify":
+        read = reader.answers if task == "multilabel" else reader.numbers
+        return lambda rows: read(rows, columns)
+    if columns[1:]:
+        raise UserError(
+            "classes need a single --label. Several make a regression task, or --task multilabel."
+        )
+    classes = ClassNames(reader.given(columns[0]), reader.mark, account)
+    return lambda rows: classes.labels(reader.labels(rows, columns[0]))
+
+
+def _lists(
+    reader: CellReader, columns: list[int], task: TaskName | None, separator: str
+) -> tuple[list[str], Callable[[Rows], HostArray | None]]:
+    """The labels in a column of lists, and a reader of them. An empty cell has none of them."""
+    if len(columns) != 1 or task not in (None, "multilabel") or not separator:
+        raise UserError("--separator needs a character, one --label, and no other --task.")
+
+    def listed(cell: str) -> set[str]:
+        return set(filter(None, map(tidy, cell.split(separator))))
+
+    names = sorted(set().union(*map(listed, reader.given(columns[0]))), key=natural_order)
+    if not 0 < len(names) <= MOST_CATEGORIES:
+        raise UserError(f"--separator finds {len(names):,} labels, not 1 to {MOST_CATEGORIES:,}.")
+    places = {name: place for place, name in enumerate(names)}
+
+    def read(rows: Rows) -> HostArray:
+        y = np.zeros((len(rows), len(names)))
+        for row, (line, cells) in zip(y, rows, strict=True):
+            if (
+                tidy(cell := cells[columns[0]])
+                and not reader.labels([(line, cells)], columns[0])[0]
+            ):
+                row[...] = np.nan
+            elif listed(cell) <= places.keys():
+                row[[places[name] for name in listed(cell)]] = 1
+            else:
+                raise UserError(f"{reader.place(line, columns[0])}: there are too many labels.")
+        return y
+
+    return names, read
+
+
+def _weights(reader: CellReader, rows: Rows, columns: list[int]) -> HostArray:
+    weights = reader.numbers(rows, columns)[:, 0]
+    for row in np.flatnonzero(weights < 0)[:1]:
+        raise UserError(f"{reader.place(rows[row][0], columns[0])}: the weight is below 0.")
+    return weights
 
 
 def _check_features(table: Table, features: list[int]) -> None:
@@ -101,90 +200,3 @@ def _check_has_header(table: Table) -> None:
             f"{table.path}, line {table.header_line} has numbers where the header should be. "
             "Add a row that names the columns."
         )
-
-
-class _CellReader:
-    def __init__(
-        self, table: Table, inputs: list[int], labels: list[int], mark: str | None
-    ) -> None:
-        self._table, self._labels, numeric = table, labels, inputs + labels
-        self.row_count, self.label_cells = 0, set[str]()
-        unnamed = [index for index, name in enumerate(table.names) if not name]
-        for line, cells in table.rows():
-            self.row_count += 1
-            if labels and len(self.label_cells) <= MOST_CLASSES:
-                self.label_cells.add(cells[labels[0]])
-            if mark is None:
-                mark = decimal_mark(c for i in numeric if "," in (c := cells[i]) or "." in c)
-            # An unnamed first column is the row index that pandas and R write.
-            if stray := [index for index in unnamed if index and tidy(cells[index])]:
-                raise UserError(
-                    f"{table.path}, line {line}: column {stray[0] + 1} has a value but no name "
-                    "in the header. Name the column, or remove it."
-                )
-        if not self.row_count:
-            raise UserError(f"{table.path} has a header but no rows.")
-        self.mark = mark
-        if mark is None and table.delimiter == ";":  # semicolons usually go with decimal commas
-            for line, cells in table.rows():
-                if unclear := [index for index in numeric if has_thousands_points(cells[index])]:
-                    raise self._error(line, unclear[0], tidy(cells[unclear[0]]))
-
-    def pieces(self, account: Account | None = None) -> Iterator[Rows]:
-        rows = self._table.rows(account)
-        while piece := list(islice(rows, max(1, PIECE_CELLS // len(self._table.names)))):
-            yield piece
-
-    def guess_task(self, columns: list[int]) -> TaskName:
-        if len(columns) > 1:
-            return "regress"
-        pieces = (Counter(self.texts(rows, columns[0])) for rows in self.pieces())
-        words = sum(count for cells in pieces for cell, count in cells.items() if _is_word(cell))
-        if words >= self.row_count / 2:
-            return "classify"
-        # A few words among measurements are faults, which reading them as numbers then locates.
-        numeric = ([r for r in rows if not _is_word(r[1][columns[0]])] for rows in self.pieces())
-        return guess_task(self.numbers(rows, columns) for rows in numeric if rows)
-
-    def texts(self, rows: Rows, column: int) -> list[str]:
-        texts = [tidy(cells[column]) for _, cells in rows]
-        for (line, _), text in zip(rows, texts, strict=True):
-            if text.lower() in MISSING:
-                raise self._error(line, column, text)
-        return texts
-
-    def numbers(self, rows: Rows, columns: list[int]) -> HostArray:
-        grid = [[cells[index] for index in columns] for _, cells in rows]
-        if self.mark != "," and not any("_" in "".join(row) for row in grid):
-            with suppress(ValueError):  # the usual file needs no more than this
-                values = np.array(grid, np.float64)
-                if (np.abs(values) <= FLOAT32_MAX).all():
-                    return values
-        values = np.empty((len(rows), len(columns)))
-        for row, (line, cells) in enumerate(rows):
-            for place, column in enumerate(columns):
-                if (number := parse_number(cells[column], self.mark)) is None:
-                    raise self._error(line, column, tidy(cells[column]))
-                values[row, place] = number
-        return values
-
-    def _error(self, line: int, column: int, cell: str) -> UserError:
-        name = self._table.names[column]
-        if cell.lower() in MISSING:
-            problem = f"the value is missing ({cell!r}). Fill it in or remove the row."
-        elif is_number(cell):
-            problem = (
-                f"{cell!r} leaves it unclear which decimal mark the file uses. Write its numbers "
-                "one way, or say which with --decimal."
-            )
-        else:
-            is_label = column in self._labels
-            cure = (
-                "give --task classify" if is_label else f"leave the column out with --drop {name!r}"
-            )
-            problem = f"{cell[:40]!r} is not a finite number. Mend it, or {cure}."
-        return UserError(f"{self._table.path}, line {line}, column {name!r}: {problem}")
-
-
-def _is_word(cell: str) -> bool:
-    return cell.strip().lower() in ("true", "false") or not is_number(cell)

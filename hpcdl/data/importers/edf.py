@@ -14,8 +14,9 @@ import numpy as np
 from hpcdl.backends.base import HostArray
 from hpcdl.data.account import Account
 from hpcdl.data.importers.common import Watcher, common_units, groups_of, import_each, round_sleep
-from hpcdl.data.importers.hypnogram import LabelMap, hypnogram_for, is_hypnogram, read_stage_table
+from hpcdl.data.importers.hypnogram import LabelMap, hypnogram_for, is_hypnogram
 from hpcdl.data.importers.signals import choose_channels, windows
+from hpcdl.data.importers.stage_files import read_stage_list, read_stage_table
 from hpcdl.data.importers.table import TABLES
 from hpcdl.data.preprocessing import EdfSettings
 from hpcdl.data.scaling import Moments
@@ -24,6 +25,7 @@ from hpcdl.errors import UserError, import_extra
 from hpcdl.files import explained
 
 DAY = 24 * 3600
+_EDF = frozenset({".edf"})
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class EdfOptions:
     group: str | None = None
     labelled: bool = True
     unit: str | None = None  # in place of what the files say
+    stage_seconds: float = 30.0  # of each line, in a hypnogram that has only stages
 
 
 def import_edf(
@@ -54,19 +57,20 @@ def import_edf(
 
     with ShardWriter(out, classes=label_map.classes) as writer:
         account, channels = writer.account, options.channels
+        wanted = tuple(channels) if "|" in "".join(channels) else ()
 
         def add(path: Path) -> None:
             nonlocal channels
             with _opened(path) as edf:
                 chosen = choose_channels(path, edf, channels, account)
-                settings = EdfSettings(tuple(chosen), options.rate, options.window_seconds)
+                settings = EdfSettings(tuple(chosen), options.rate, options.window_seconds, wanted)
                 x, units = windows(path, edf, chosen, settings, options.unit, account)
                 start = edf.starttime
             known_units = common_units(writer.units, units, path)
             y, kept = None, slice(0, len(x))
             if options.labelled:
                 scoring = given.get(path) or pairing.hypnogram_of(path) or path
-                y = _stages(scoring, start, len(x), settings, label_map, account)
+                y = _stages(scoring, start, len(x), options, label_map, account)
                 kept = round_sleep(
                     np.isin(y, label_map.asleep), options.trim_wake, scoring, account
                 )
@@ -93,14 +97,19 @@ class _Pairing:
     def __init__(self, paths: Sequence[Path]) -> None:
         self._named = sorted({each.resolve() for each in paths if is_hypnogram(each)})
         self._owners: dict[Path, Path] = {}
-        self._files_in = cache(_edf_files_in)
+        self._files_in = cache(_files_in)
         self._apart = [
-            each for each in self._named if all(map(is_hypnogram, self._files_in(each.parent)))
+            each
+            for each in self._named
+            if all(map(is_hypnogram, self._files_in(each.parent, _EDF)))
         ]
 
     def hypnogram_of(self, path: Path) -> Path | None:
-        beside = sorted({e.resolve() for e in self._files_in(path.parent) if is_hypnogram(e)})
-        found = hypnogram_for(path, beside) or hypnogram_for(path, self._apart)
+        edf, text = (
+            sorted({e.resolve() for e in self._files_in(path.parent, kind) if is_hypnogram(e)})
+            for kind in (_EDF, frozenset(TABLES))
+        )
+        found = next(filter(None, (hypnogram_for(path, e) for e in (edf, self._apart, text))), None)
         if found and (owner := self._owners.setdefault(found, path)).resolve() != path.resolve():
             raise UserError(f"{found} matches both {owner} and {path}. Choose with --hypnogram.")
         return found
@@ -109,9 +118,9 @@ class _Pairing:
         return [each for each in self._named if each not in self._owners]
 
 
-def _edf_files_in(folder: Path) -> list[Path]:
+def _files_in(folder: Path, suffixes: frozenset[str]) -> list[Path]:
     with explained("read", folder):
-        return [each for each in folder.iterdir() if each.suffix.lower() == ".edf"]
+        return [each for each in folder.iterdir() if each.suffix.lower() in suffixes]
 
 
 def _check(recordings: Sequence[Path], options: EdfOptions) -> None:
@@ -152,12 +161,14 @@ def _stages(
     path: Path,
     signal_start: datetime.time,
     count: int,
-    settings: EdfSettings,
+    options: EdfOptions,
     label_map: LabelMap,
     account: Account,
 ) -> HostArray:
     if path.suffix.lower() in TABLES:
-        annotations, start = read_stage_table(path, label_map, account), signal_start
+        seconds, start = count * options.window_seconds, signal_start
+        listed = read_stage_list(path, options.stage_seconds, seconds, label_map, account)
+        annotations = listed or read_stage_table(path, label_map, account)
     else:
         with _opened(path) as edf:
             annotations, start = edf.annotations, edf.starttime
@@ -165,8 +176,8 @@ def _stages(
     lead = (_seconds(signal_start) - _seconds(start) + DAY / 2) % DAY - DAY / 2
     if lead:
         account.changed("hypnograms moved to their signal's start time", f"{path} by {-lead:+g} s")
-    centres = lead + (np.arange(count) + 0.5) * settings.window_seconds
-    return label_map.labels(path, annotations, centres, settings.window_seconds, account)
+    centres = lead + (np.arange(count) + 0.5) * options.window_seconds
+    return label_map.labels(path, annotations, centres, options.window_seconds, account)
 
 
 def _seconds(time: datetime.time) -> float:

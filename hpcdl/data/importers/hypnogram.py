@@ -1,4 +1,4 @@
-"""Sleep stages from EDF+ annotations, or from a table."""
+"""Sleep stages from a hypnogram's annotations."""
 
 import re
 from collections import Counter
@@ -10,10 +10,7 @@ import numpy as np
 
 from hpcdl.backends.base import HostArray
 from hpcdl.data.account import Account
-from hpcdl.data.importers.numbers import decimal_mark, has_thousands_points, parse_number
-from hpcdl.data.importers.table import Table
 from hpcdl.errors import UserError, some
-from hpcdl.text import tidy
 
 UNSCORED, UNMARKED = "", -2
 # Rechtschaffen and Kales' stages, with 3 and 4 merged, and the AASM's.
@@ -128,29 +125,6 @@ def _count_unmarked(
     if not suspects and len(marked) and (gaps := int(np.ptp(marked)) + 1 - len(marked)):
         cure = "They are not scored. Does each stage have its duration?"
         account.warn("windows in gaps of the hypnogram", path, count=gaps, cure=cure)
-
-
-def read_stage_table(path: Path, label_map: LabelMap, account: Account) -> list[Annotation]:
-    """Its onsets count from the start of the signal."""
-    table = Table(path, names := ("onset", "duration", "stage"))
-    columns = [table.column(name) for name in names]
-    rows = {line: [tidy(cells[index]) for index in columns] for line, cells in table.rows(account)}
-    mark = decimal_mark(cell for cells in rows.values() for cell in cells[:2])
-    annotations: list[Annotation] = []
-    for line, (*times, stage) in rows.items():
-        onset, duration = (parse_number(cell, mark) for cell in times)
-        is_unclear = not mark and table.delimiter == ";" and any(map(has_thousands_points, times))
-        if onset is None or duration is None or duration < 0 or is_unclear:
-            raise UserError(
-                f"{path}, line {line}: the onset and duration must be numbers of seconds with no "
-                f"thousands mark, not {times[0]!r:.40} and {times[1]!r:.40}."
-            )
-        if not label_map.knows(stage):
-            raise UserError(
-                f"{path}, line {line}: the stage {stage!r} is unknown. Give --map '{stage}=CLASS'."
-            )
-        annotations.append((onset, duration, stage))
-    return annotations
 
 
 def is_hypnogram(path: Path) -> bool:

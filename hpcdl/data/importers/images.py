@@ -1,4 +1,4 @@
-"""Images: one folder per class, or CIFAR-10's binary files."""
+"""Images: one folder per class, or beside their masks, or CIFAR-10's binary files."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -6,9 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from hpcdl.backends.base import HostArray
 from hpcdl.data.account import Account
 from hpcdl.data.importers.common import Watcher, import_each
+from hpcdl.data.importers.masks import FOLDERS, MaskFolder, read_mask
 from hpcdl.data.importers.pixels import pixels, read_image
+from hpcdl.data.labels import label_name
+from hpcdl.data.manifest import TaskName
 from hpcdl.data.preprocessing import ImageSettings
 from hpcdl.data.writer import ShardWriter
 from hpcdl.errors import UserError, import_extra
@@ -39,20 +43,38 @@ def import_images(
     labelled: bool = True,
     watcher: Watcher = Watcher(),
     deep: bool = False,
+    masks: Path | None = None,
+    ignore: str | None = None,
 ) -> None:
-    """`size` is height and width. Without it, all images must have the size of the first."""
+    """`size` is height and width. Without it, all images must have the size of the first.
+
+    `ignore` is the class in `masks` that is not to be scored.
+    """
     import_extra("PIL", "images")
     account = Account()
-    files = [each for path in paths for each in _listing(path, labelled, account)]
-    with ShardWriter(out, task="classify") as writer:
+    if labelled and not masks and (both := _images_and_masks(paths)):
+        paths, masks = both[:1], both[1]
+    if (masks and (paths[1:] or not labelled)) or (ignore and not masks):
+        raise UserError("--masks needs one folder of images, and --ignore needs masks.")
+    files = [each for path in paths for each in _listing(path, labelled and not masks, account)]
+    folder = None
+    if masks:
+        folder = MaskFolder(masks, [path for path, _ in _listing(masks, False, account)], account)
+        files = [each for each in files if not each[0].resolve().is_relative_to(masks.resolve())]
+    task: TaskName = "segment" if masks else "classify"
+    with ShardWriter(out, task=task, allow_missing=bool(ignore)) as writer:
         writer.account = account
 
         def add(item: tuple[Path, str]) -> None:
             path, label = item
+            labels: Any
             if path.suffix.lower() == ".bin":
                 images, labels = _read_cifar(path)
             else:
                 images, labels = [read_image(path, deep, account)], [label]
+            if folder:
+                mask = read_mask(folder.of(path, paths[0]), images[0].size, size, account)[None]
+                labels = np.ma.masked_where(_is_class(mask, ignore), mask) if ignore else mask
             x = np.stack([pixels(image, size, grey, path, account) for image in images])
             x = x.astype(np.float32) if deep else x
             settings = ImageSettings(x.shape[1], x.shape[2], grey, deep)
@@ -65,6 +87,21 @@ def import_images(
             writer.preprocessing = settings
 
         import_each(writer, files, add, watcher)
+        if folder:
+            folder.note_unused()
+
+
+def _images_and_masks(paths: Sequence[Path]) -> list[Path]:
+    """Those two subfolders, if there are no others. Nobody means them as classes."""
+    if paths[1:] or not paths[0].is_dir():
+        return []
+    with explained("read", paths[0]):
+        found = {e.name.lower(): e for e in _visible(paths[0], Account()) if e.is_dir()}
+    return [found[name] for name in sorted(found)] if found.keys() == FOLDERS else []
+
+
+def _is_class(mask: HostArray, name: str) -> HostArray:
+    return np.isin(mask, [each for each in np.unique(mask) if label_name(each) == name.lower()])
 
 
 def _listing(path: Path, labelled: bool, account: Account) -> list[tuple[Path, str]]:

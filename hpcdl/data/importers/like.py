@@ -32,13 +32,15 @@ def import_like(schema: Schema, path: Path, out: Path, channels: Sequence[str] =
         )
         import_arrays([path], out, open_npz if suffix == ".npz" else open_hdf5, options)
     elif suffix == ".edf" and isinstance(settings, EdfSettings | ArraySettings) and settings.rate:
-        channels = channels or (settings.channels if isinstance(settings, EdfSettings) else ())
+        if isinstance(settings, EdfSettings):
+            channels = channels or settings.wanted or settings.channels
         if not channels:
             raise UserError(
                 f"the model does not know which channel of {path} to use. Give --channel."
             )
         own = input_names(schema)
-        if len(own) == len(channels) and {*map(channel_key, own)} != {*map(channel_key, channels)}:
+        names = {channel_key(each.rpartition("=")[2].partition("|")[0]) for each in channels}
+        if len(own) == len(channels) and {*map(channel_key, own)} != names:
             channels = [
                 c if "=" in c else f"{c}={name}" for c, name in zip(channels, own, strict=True)
             ]
@@ -48,7 +50,7 @@ def import_like(schema: Schema, path: Path, out: Path, channels: Sequence[str] =
             EdfOptions(channels, settings.rate, shape[0] / settings.rate, labelled=False),
         )
     elif suffix in TABLES and schema.kind == "samples":
-        import_csv(path, out, labels=(), features=schema.features)
+        import_csv(path, out, (), features=schema.columns, categorical=[*schema.categories])
     elif schema.kind == "samples" and len(shape) > 1 and shape[2:] in ((), (3,)):
         deep = isinstance(settings, ImageSettings) and settings.deep
         import_images([path], out, (shape[0], shape[1]), len(shape) == 2, labelled=False, deep=deep)

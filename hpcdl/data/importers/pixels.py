@@ -1,6 +1,8 @@
 """One image's pixels, from 0 for black to 255 for white, as its file means them."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +21,29 @@ BITS_PER_SAMPLE, PHOTOMETRIC, WHITE_IS_ZERO = 258, 262, 0  # in TIFF
 
 def read_image(path: Path, deep: bool, account: Account) -> Any:
     """In 8 bits. If `deep`, greys that have more are floats."""
-    from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+    from PIL import ExifTags, ImageOps
+
+    with opened_image(path) as image:
+        _count_pages(path, image, account)
+        tags, bits = getattr(image, "tag_v2", {}), _bits(image)
+        if image.getexif().get(ExifTags.Base.Orientation, 1) in range(2, 9):
+            account.changed("images turned as their EXIF data says", path)
+        upright = ImageOps.exif_transpose(image)  # also decodes it
+        if upright.mode[0] in "IF":
+            is_inverted = tags.get(PHOTOMETRIC) == WHITE_IS_ZERO
+            return _from_deep_grey(path, np.asarray(upright), bits, is_inverted, deep, account)
+        if bits > 8:
+            cure = "Stretch them to the whole range, or import them as npz."
+            _count_cut(
+                path, 0 < np.ptp(np.asarray(upright.convert("RGB"))) < FEW_LEVELS, cure, account
+            )
+        return upright.convert("RGB") if upright.mode == "LAB" else upright
+
+
+@contextmanager
+def opened_image(path: Path) -> Iterator[Any]:
+    """Pillow decodes it only when it is used, and fails in many ways."""
+    from PIL import Image, UnidentifiedImageError
 
     with explained("read", path):
         file = path.open("rb")
@@ -32,20 +56,7 @@ def read_image(path: Path, deep: bool, account: Account) -> Any:
         ):
             if image.width * image.height > MOST_PIXELS:
                 raise Image.DecompressionBombError
-            _count_pages(path, image, account)
-            tags, bits = getattr(image, "tag_v2", {}), _bits(image)
-            if image.getexif().get(ExifTags.Base.Orientation, 1) in range(2, 9):
-                account.changed("images turned as their EXIF data says", path)
-            upright = ImageOps.exif_transpose(image)  # also decodes it
-        if upright.mode[0] in "IF":
-            is_inverted = tags.get(PHOTOMETRIC) == WHITE_IS_ZERO
-            return _from_deep_grey(path, np.asarray(upright), bits, is_inverted, deep, account)
-        if bits > 8:
-            cure = "Stretch them to the whole range, or import them as npz."
-            _count_cut(
-                path, 0 < np.ptp(np.asarray(upright.convert("RGB"))) < FEW_LEVELS, cure, account
-            )
-        return upright.convert("RGB") if upright.mode == "LAB" else upright
+            yield image
     except Image.DecompressionBombError as error:
         raise UserError(
             f"{path} claims a size over the limit of {MOST_PIXELS:,} pixels."

@@ -23,14 +23,23 @@ MICROVOLTS = {"": 1e6, "m": 1e3, "milli": 1e3, "n": 1e-3, "nano": 1e-3} | dict.f
 def choose_channels(
     path: Path, edf: Any, wanted: Sequence[str], account: Account
 ) -> dict[str, Any]:
-    """The signals, by the dataset's names. "C3=EEG" reads C3, and calls it EEG."""
+    """The signals, by the dataset's names. "C3=EEG" reads C3, and calls it EEG.
+
+    "C3|C4" reads the first of those that the file has, and calls it C3.
+    """
     chosen: dict[str, Any] = {}
+    known = set(map(channel_key, edf.labels))
     for each in wanted or _first_eeg(path, edf):
-        is_renamed = "=" in each and channel_key(each) not in map(channel_key, edf.labels)
-        label, _, name = each.rpartition("=") if is_renamed else (each, "", each)
-        if channel_key(name) in map(channel_key, chosen):
-            raise UserError(f"--channel names {name!r} twice.")
+        is_plain = channel_key(each) in known
+        is_renamed = "=" in each and not is_plain
+        listed, _, name = each.rpartition("=") if is_renamed else (each, "", "")
+        labels = [listed] if is_plain else [label.strip() for label in listed.split("|")]
+        if channel_key(name := name or labels[0]) in map(channel_key, chosen):
+            raise UserError(f"--channel names {name!r} twice. Other names for it are 'A|B={name}'.")
+        label = next((each for each in labels if channel_key(each) in known), listed)
         chosen[name] = _channel(path, edf, label)
+        if label != labels[0]:
+            account.changed("channels found by another name", f"{label} as {name} in {path}")
     taken = {id(each) for each in chosen.values()}
     account.left_out("channels", *(each.label for each in edf.signals if id(each) not in taken))
     return chosen

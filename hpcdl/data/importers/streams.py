@@ -81,6 +81,16 @@ class ArrayStream:
         shape = parts[0].shape[0], sum(each.width for each in parts)
         return cls(" and ".join(each.name for each in parts), shape, np.dtype(float), take)
 
+    @classmethod
+    def as_channels(cls, parts: Sequence["ArrayStream"]) -> "ArrayStream":
+        """Fields of one shape, as the channels of one."""
+        joined, shape = cls.side_by_side(parts), parts[0].shape[1:]
+
+        def take(rows: int) -> HostArray:
+            return np.moveaxis(joined.take(rows).reshape(rows, len(parts), *shape), 1, -1)
+
+        return cls(joined.name, (joined.shape[0], *shape, len(parts)), joined.dtype, take)
+
     def __post_init__(self) -> None:
         if not self.shape or min(self.shape) <= 0 or not self.dtype.itemsize:
             raise UserError(f"{self.name} holds no samples: its shape is {self.shape}.")

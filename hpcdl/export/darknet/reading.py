@@ -109,7 +109,13 @@ def _labelled(schema: Schema, outputs: int, names: Path | None, has_softmax: boo
         classes = _class_names(names)
         kind = schema.label_type if {*classes} == {*schema.classes} else "str"
         return changed(
-            schema, task="classify", classes=classes, targets=(), target_units=(), label_type=kind
+            schema,
+            task="classify",
+            classes=classes,
+            targets=(),
+            target_units=(),
+            label_type=kind,
+            target_shape=(),
         )
     if schema.task:
         return schema

@@ -105,6 +105,10 @@ class _Writer:
 
     def finish(self, model: Model) -> None:
         schema, targets = model.spec.schema, model.spec.target_scaling
+        if schema.task in ("multilabel", "segment"):
+            raise SettingError(
+                "layers", f"are for the task {schema.task}, which Darknet lacks. {CURE}"
+            )
         slot = Slot("the last layer", (model.spec.task().outputs,), outputs=0)
         self._settle(slot)
         last = self.sections[-1]

@@ -50,9 +50,13 @@ def _of_layers(model: Model, padded: bool) -> Any:
     if is_sequences:
         y = graph.lanes.masked(graph.lanes.split(y, width))
     shape = ("batch", "frames", width) if schema.kind == "utterances" else (*axes, width)
+    if schema.task == "segment":
+        shape = "batch", *schema.target_shape, len(schema.classes)
+        y = graph.op("Reshape", y, [-1, *schema.target_shape, len(schema.classes)])
     outputs = {"targets": Port(y, shape)}
     if schema.task != "regress":
-        outputs = {"scores": Port(y, shape), "probabilities": Port(graph.op("Softmax", y), shape)}
+        chances = graph.op("Sigmoid" if schema.task == "multilabel" else "Softmax", y)
+        outputs = {"scores": Port(y, shape), "probabilities": Port(chances, shape)}
     if padded:
         outputs["output_lengths"] = Port(graph.lanes.lengths, ["batch"], np.int64)
     return graph.model(inputs, outputs)

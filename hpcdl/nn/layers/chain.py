@@ -1,7 +1,7 @@
 """Layers one after another, which are a layer themselves."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import msgspec
@@ -11,6 +11,7 @@ from hpcdl.nn.layers.base import Capacity, Layer, Pass, Slot, Steps, is_built_in
 from hpcdl.nn.layers.conv import Conv1d, Conv2d
 from hpcdl.nn.layers.pool import MaxPool
 from hpcdl.nn.layers.registry import build_layer
+from hpcdl.nn.layers.simple import Dropout
 
 
 class Chain(Layer):
@@ -20,6 +21,7 @@ class Chain(Layer):
     """
 
     copies: ClassVar[bool] = True
+    _frozen_stages = 0  # the leading ones, which no gradient need reach
 
     def __init__(self, options: Any, slot: Slot, tables: Sequence[Mapping[str, Any]]) -> None:
         super().__init__(options, slot)
@@ -62,6 +64,12 @@ class Chain(Layer):
             for shape in shapes[-1:] * 2 * (self.copies and capacity.trainable)
         ]
 
+    def freeze(self, layers: Collection[int]) -> None:
+        """After `allocate`. Those that lead the chain run as when scoring, but for dropout."""
+        learning = (e for i, e in enumerate(self.layers) if e.tensors and i not in layers)
+        if layers and (first := next(learning, None)):
+            self._frozen_stages = [each.slot for each in self._stages].index(first.slot)
+
     def _plan_stages(self) -> list[Layer]:
         """The layers as they are run. A subclass may call them itself, so its own stay apart."""
         stages: list[Layer] = []
@@ -101,7 +109,9 @@ class Chain(Layer):
         own_y = self._ends[0][: passes[-1].rows] if self._ends else y
         values, self._has_output = _in_use(x, self._values, own_y, passes), bool(self._ends)
         for index, layer in enumerate(self._stages):
-            layer.forward(values[index], values[index + 1], passes[index])
+            is_fixed = index < self._frozen_stages and not isinstance(layer, Dropout)
+            own = passes[index]._replace(training=False) if is_fixed else passes[index]
+            layer.forward(values[index], values[index + 1], own)
             if padding := passes[index + 1].padding:
                 self.ops.clear_padding(values[index + 1], padding)
         if self._ends:
@@ -117,8 +127,8 @@ class Chain(Layer):
                 own_dy,
             )  # a subclass may call its layers itself
         values, deltas = _in_use(x, self._values, y, passes), _in_use(dx, self._deltas, dy, passes)
-        for index, layer in reversed(list(enumerate(self._stages))):
-            dx, dy = deltas[index], deltas[index + 1]
+        for index, layer in reversed(list(enumerate(self._stages))[self._frozen_stages :]):
+            dx, dy = None if 0 < index == self._frozen_stages else deltas[index], deltas[index + 1]
             if padding := passes[index + 1].padding:
                 self.ops.clear_padding(dy, padding)
             if batch.delta_limit:

@@ -9,16 +9,18 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from hpcdl.checkpoint.lock import LOCK
 from hpcdl.errors import HpcdlError, Interrupted, UserError
 from hpcdl.files import explained
 from hpcdl.monitor.records import EVENTS, SUMMARY, is_run, read_summary
 from hpcdl.mpi.heartbeat import ADDRESS_VARIABLE, END, JOINING, STARTING, STOP, Beat
-from hpcdl.mpi.launcher import end_with_parent
+from hpcdl.mpi.launcher import end_with_parent, mpiexec_command
 from hpcdl.mpi.liveness import POLL_SECONDS, Monitor
 from hpcdl.training.preemption import heard, listening
 
@@ -35,6 +37,7 @@ class Supervisor:
     until: str | None = None  # the file in `run` that is written last, if that is not the summary
     silent_seconds: float | None = None
     last_run: Path | None = None  # the folder that rank 0 claimed last
+    meanwhile: Callable[[], None] = lambda: None  # is called many times a second
 
     def supervise(self, command: Sequence[str], to_resume: Sequence[str] = ()) -> int:
         """`command` goes on from its checkpoint once `to_resume` is added."""
@@ -82,6 +85,7 @@ class _Attempt:
         self._run, self._until, self._monitor = supervisor.run, supervisor.until, monitor
         self._events, self._summary = _Watched(self._run, EVENTS), _Watched(self._run, SUMMARY)
         self._beats: dict[int, Beat] = {}
+        self._meanwhile = supervisor.meanwhile
 
     @property
     def claimed(self) -> Path | None:
@@ -113,6 +117,7 @@ class _Attempt:
         warned, leaving = False, 0.0
         while leaving < LEAVING_SECONDS:
             time.sleep(POLL_SECONDS)
+            self._meanwhile()
             has_ended = launcher.poll() is not None
             self._monitor.poll()
             self._beats = self._monitor.beats
@@ -123,8 +128,10 @@ class _Attempt:
             leaving = leaving + POLL_SECONDS if self._is_over() else 0.0
             # Not before the run has begun: a rank that is still starting would die of the signal.
             if heard.names and not warned and (warned := self._has_begun()):
-                is_heard = 0 in self._beats
-                self._monitor.tell(STOP, 0) if is_heard else launcher.send_signal(signal.SIGUSR1)
+                if 0 in self._beats:  # runs side by side each have a server
+                    self._monitor.tell(STOP, *(r for r, e in self._beats.items() if e.run))
+                else:
+                    launcher.send_signal(signal.SIGUSR1)
         return None
 
     def _has_begun(self) -> bool:
@@ -206,3 +213,12 @@ def _end(launcher: subprocess.Popen[bytes]) -> None:
             if launcher.poll() is None:
                 os.killpg(launcher.pid, number)
             launcher.wait(KILL_SECONDS)
+
+
+def supervise_ranks(
+    ranks: int, command: Sequence[str], out: Path, restarts: int, **options: Any
+) -> int:
+    """Starts so many ranks that train into `out`, and gives the exit status."""
+    is_new = not (out / LOCK).exists()  # or a restart would resume another's run
+    command = [*mpiexec_command(ranks, survive_deaths=True), *command]
+    return Supervisor(out, restarts, **options).supervise(command, ["--resume"] * is_new)

@@ -1,0 +1,81 @@
+"""Draws each batch's augmentation. Inputs get the mean, 0, where they have no value."""
+
+import numpy as np
+
+from hpcdl.backends.base import HostArray, Pick, Shape
+from hpcdl.backends.reference.batches import move_image
+from hpcdl.config import AugmentSettings, SettingError
+from hpcdl.data.manifest import Schema
+
+
+def check_augmentation(settings: AugmentSettings, schema: Schema) -> None:
+    is_image = schema.kind == "samples" and len(schema.shape) in (2, 3)
+    needs = {
+        ("shift", "flip", "cutout"): (is_image, "images"),
+        ("skip", "time_shift"): (schema.kind == "recordings", "recordings"),
+        ("time_masks", "frequency_masks"): (schema.kind == "utterances", "utterances"),
+    }
+    for keys, (fits, data) in needs.items():
+        for key in keys:
+            if getattr(settings, key) and not fits:
+                raise SettingError(
+                    f"augment.{key}",
+                    f"is for {data}, but the dataset holds {schema.kind} of shape "
+                    f"{list(schema.shape)}. Remove it.",
+                )
+    if settings.shift and settings.shift >= max(schema.shape[:2]):
+        raise SettingError(
+            "augment.shift",
+            f"is {settings.shift}, which could move all of an image of {list(schema.shape)} away.",
+        )
+    if settings.cutout and settings.cutout >= max(schema.shape[:2]):
+        raise SettingError(
+            "augment.cutout",
+            f"is {settings.cutout}, which could blank out a whole image of {list(schema.shape)}.",
+        )
+
+
+def shift_and_flip(
+    table: HostArray, settings: AugmentSettings, random: np.random.Generator
+) -> None:
+    """Draws each image's move into a table of picks."""
+    shifts = random.integers(-settings.shift, settings.shift + 1, (len(table), 2))
+    table[:, Pick.DOWN : Pick.RIGHT + 1] = shifts
+    table[:, Pick.FLIP] = (random.random(len(table)) < 0.5) & settings.flip
+
+
+def moves_targets(schema: Schema) -> bool:
+    """Whether they lie over the inputs, pixel for pixel."""
+    return len(schema.shape) > 1 and schema.target_shape[:2] == schema.shape[:2]
+
+
+def move_targets(y: HostArray, table: HostArray) -> None:
+    """As the table moves their images. What is shifted in is missing."""
+    for target, move in zip(y, table[:, Pick.DOWN : Pick.CUT_TOP].tolist(), strict=True):
+        down, right, flip = move
+        move_image(target, down, right, flip, np.nan if y.dtype.kind == "f" else -1)
+
+
+def cut_out(table: HostArray, side: int, image: Shape, random: np.random.Generator) -> None:
+    """Draws a square for each image, with its middle at any pixel."""
+    table[:, Pick.CUT_TOP : Pick.CUT_SIDE] = (
+        random.integers(image, size=(len(table), 2)) - side // 2
+    )
+    table[:, Pick.CUT_SIDE] = side
+
+
+def mask_spectrum(
+    sources: HostArray, deviation: HostArray, settings: AugmentSettings, random: np.random.Generator
+) -> None:
+    """SpecAugment's masks, on one utterance's source of each frame and deviation of each band.
+
+    One in time covers at most a fifth of a short utterance.
+    """
+    frames, bands = len(sources) // 5, len(deviation)
+    for axis, masked, count, widest in (
+        (sources, -1, settings.time_masks, min(settings.time_mask_width, frames)),
+        (deviation, np.inf, settings.frequency_masks, min(settings.frequency_mask_width, bands)),
+    ):
+        for width in random.integers(widest + 1, size=count):
+            start = random.integers(len(axis) - width + 1)
+            axis[start : start + width] = masked

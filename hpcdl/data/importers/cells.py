@@ -1,0 +1,173 @@
+"""A table's cells as numbers or as text, and the message for one that is neither."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from itertools import islice
+from typing import TypeAlias
+
+import numpy as np
+
+from hpcdl.backends.base import HostArray
+from hpcdl.data.account import Account
+from hpcdl.data.importers.numbers import (
+    FLOAT32_MAX,
+    decimal_mark,
+    has_thousands_points,
+    is_number,
+    parse_number,
+)
+from hpcdl.data.importers.table import Table
+from hpcdl.data.labels import ALLOW_MISSING, MOST_CLASSES, guess_task
+from hpcdl.data.manifest import TaskName
+from hpcdl.errors import UserError
+from hpcdl.text import tidy
+
+PIECE_CELLS = 1 << 18
+MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "?"}
+MISSING |= {"#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!"}  # a formula that failed
+ANSWERS = {"yes": "1", "y": "1", "no": "0", "n": "0"}
+USUAL_CATEGORIES = 100  # a column with more words than this is likelier to hold names or notes
+_QUANTITY = re.compile(r"\W*\d")  # such as a date, a price or a percentage
+
+Rows: TypeAlias = list[tuple[int, list[str]]]
+
+
+class CellReader:
+    """It first goes through the table, for the decimal mark and the cells of text columns."""
+
+    def __init__(
+        self,
+        table: Table,
+        numeric: list[int],
+        labels: list[int],
+        categorical: Collection[int],
+        mark: str | None,
+        allow_missing: bool,
+    ) -> None:
+        self._table, self._labels, numeric = table, labels, numeric + labels
+        self._optional = set(labels if allow_missing else ())
+        self.row_count = 0
+        self.distinct = {column: set[str]() for column in (*labels[:1], *categorical)}
+        unnamed = [index for index, name in enumerate(table.names) if not name]
+        for line, cells in table.rows():
+            if not self.row_count:
+                self.distinct |= {i: set() for i in numeric if not is_number(cells[i])}
+            self.row_count += 1
+            for column, seen in self.distinct.items():
+                if len(seen) <= MOST_CLASSES:
+                    seen.add(cells[column])
+            if mark is None:
+                mark = decimal_mark(c for i in numeric if "," in (c := cells[i]) or "." in c)
+            # An unnamed first column is the row index that pandas and R write.
+            if stray := [index for index in unnamed if index and tidy(cells[index])]:
+                raise UserError(
+                    f"{table.path}, line {line}: column {stray[0] + 1} has a value but no name "
+                    "in the header. Name the column, or remove it."
+                )
+        if not self.row_count:
+            raise UserError(f"{table.path} has a header but no rows.")
+        self.mark = mark
+        if mark is None and table.delimiter == ";":  # semicolons usually go with decimal commas
+            for line, cells in table.rows():
+                if unclear := [index for index in numeric if has_thousands_points(cells[index])]:
+                    raise self._error(line, unclear[0], tidy(cells[unclear[0]]))
+
+    def has_categories(self, column: int) -> bool:
+        """Whether it holds a few words that repeat, and nothing like a number."""
+        words = {tidy(each) for each in self.distinct.get(column, ()) if not is_missing(each)}
+        is_few = 0 < len(words) <= min(USUAL_CATEGORIES, self.row_count / 2)
+        return is_few and not (any(map(is_number, words)) or all(map(_QUANTITY.match, words)))
+
+    def given(self, column: int) -> set[str]:
+        """Its distinct cells, without those of missing labels."""
+        cells = self.distinct[column]
+        return {each for each in cells if column not in self._optional or not is_missing(each)}
+
+    def pieces(self, account: Account | None = None, width: int = 0) -> Iterator[Rows]:
+        """`width` is how many numbers a row will make."""
+        rows, width = self._table.rows(account), max(width, len(self._table.names))
+        while piece := list(islice(rows, max(1, PIECE_CELLS // width))):
+            yield piece
+
+    def guess_task(self, columns: list[int]) -> TaskName:
+        if len(columns) > 1:
+            return "regress"
+        texts = (text for rows in self.pieces() for text in self.labels(rows, columns[0]) if text)
+        kinds = Counter(map(_is_word, texts))
+        if kinds[True] >= kinds[False]:
+            return "classify"
+        # A few words among measurements are faults, which reading them as numbers then locates.
+        numeric = (
+            [row for row in rows if not (_is_word(cell := row[1][columns[0]]) or is_missing(cell))]
+            for rows in self.pieces()
+        )
+        return guess_task(self.numbers(rows, columns) for rows in numeric if rows)
+
+    def labels(self, rows: Rows, column: int) -> list[str | None]:
+        """None is one that may be missing, and is."""
+        if column not in self._optional:
+            return [*self.texts(rows, column)]
+        return [None if is_missing(cells[column]) else tidy(cells[column]) for _, cells in rows]
+
+    def texts(self, rows: Rows, column: int) -> list[str]:
+        texts = [tidy(cells[column]) for _, cells in rows]
+        for (line, _), text in zip(rows, texts, strict=True):
+            if text.lower() in MISSING:
+                raise self._error(line, column, text)
+        return texts
+
+    def answers(self, rows: Rows, columns: list[int]) -> HostArray:
+        """Of columns that say yes or no."""
+        for _, cells in rows:
+            for column in columns:
+                cells[column] = ANSWERS.get(cells[column].strip().lower(), cells[column])
+        values = self.numbers(rows, columns)
+        for row, place in np.argwhere(~(np.isin(values, (0, 1)) | np.isnan(values)))[:1]:
+            problem = f"{values[row, place]:g} is neither 0 nor 1."
+            raise UserError(f"{self.place(rows[row][0], columns[place])}: {problem}")
+        return values
+
+    def numbers(self, rows: Rows, columns: list[int]) -> HostArray:
+        grid = [[cells[index] for index in columns] for _, cells in rows]
+        if self.mark != "," and not any("_" in "".join(row) for row in grid):
+            with suppress(ValueError):  # the usual file needs no more than this
+                values = np.array(grid, np.float64)
+                if (np.abs(values) <= FLOAT32_MAX).all():
+                    return values
+        values = np.empty((len(rows), len(columns)))
+        for row, (line, cells) in enumerate(rows):
+            for place, column in enumerate(columns):
+                number = parse_number(cells[column], self.mark)
+                if number is None and not (column in self._optional and is_missing(cells[column])):
+                    raise self._error(line, column, tidy(cells[column]))
+                values[row, place] = np.nan if number is None else number
+        return values
+
+    def place(self, line: int, column: int) -> str:
+        return f"{self._table.path}, line {line}, column {self._table.names[column]!r}"
+
+    def _error(self, line: int, column: int, cell: str) -> UserError:
+        name = self._table.names[column]
+        if cell.lower() in MISSING:
+            problem = f"the value is missing ({cell!r}). Fill it in or remove the row."
+            problem += f" {ALLOW_MISSING}" * (column in self._labels)
+        elif is_number(cell):
+            problem = (
+                f"{cell!r} leaves it unclear which decimal mark the file uses. Write its numbers "
+                "one way, or say which with --decimal."
+            )
+        else:
+            cure = f"leave the column out with --drop {name!r}, or give --categorical {name!r}"
+            cure = "or give --task classify" if column in self._labels else cure
+            problem = f"{cell[:40]!r} is not a finite number. Mend it, {cure}."
+        return UserError(f"{self.place(line, column)}: {problem}")
+
+
+def is_missing(cell: str) -> bool:
+    return tidy(cell).lower() in MISSING
+
+
+def _is_word(cell: str) -> bool:
+    return cell.strip().lower() in ("true", "false") or not is_number(cell)

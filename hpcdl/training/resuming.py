@@ -1,0 +1,109 @@
+"""Where a run goes on from: its newest checkpoint, or the models that it finished with."""
+
+import math
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+from hpcdl.checkpoint.fingerprint import FINGERPRINT
+from hpcdl.checkpoint.format import Checkpoint
+from hpcdl.checkpoint.model import Model
+from hpcdl.checkpoint.optimizers import find_optimizers
+from hpcdl.checkpoint.restore import identity, refuse_changes, restore
+from hpcdl.checkpoint.run_dir import checkpoint_paths, kept_folder, last_finished, model_path
+from hpcdl.config import load_config
+from hpcdl.data.alignment import align
+from hpcdl.data.provenance import Seen
+from hpcdl.easgd.ledger import LedgerState
+from hpcdl.easgd.scoring import CentreSnapshot
+from hpcdl.easgd.server import Progress
+from hpcdl.errors import UserError, prefixed
+from hpcdl.monitor.records import CONFIG, History, is_run, read_summary
+from hpcdl.training.job import Job
+from hpcdl.training.native import load_model
+
+REFUSAL = "the run cannot be resumed: "
+
+
+def resumed(job: Job) -> tuple[Job, Progress | None]:
+    """Unchanged, unless it is to resume and has something to go on from."""
+    out, checkpoint = job.folder, None
+    if not job.resume:
+        return job, None
+    if paths := checkpoint_paths(out):
+        path, checkpoint, notices = restore(paths, job.layout, job.identity())
+    finished = last_finished(out)
+    summary = (finished and read_summary(finished)) or {}
+    if finished and (not checkpoint or checkpoint.progress.centre.samples < summary["samples"]):
+        path, checkpoint = model_path(finished, "final"), _from_models(job, finished)
+        optimizers, notices = (
+            list[Path](),
+            [f"Resuming from {path}, with optimisers that start afresh."],
+        )
+    elif checkpoint:
+        optimizers, notice = find_optimizers(out, path, len(job.workers))
+        notices.append(notice)
+    else:
+        why = "has no checkpoint yet" if is_run(out) else "is new"
+        notice = f"{out} {why}, so the run starts from the beginning."
+        return replace(job, notices=[*job.notices, notice]), None
+
+    progress, before = checkpoint.progress, checkpoint.identity["train.epochs"]
+    if before < job.config.train.epochs:
+        progress = replace(progress, scores_without_gain=0)
+        kept = f" Its earlier models and summary are in {kept_folder(out, before)}."
+        notices.append(
+            f"The run is extended from {before} epochs, and its rate follows the longer schedule."
+            + kept * bool(finished == out)
+        )
+    saved, spec = checkpoint.spec, job.spec
+    if spec.schema.task:
+        with prefixed(REFUSAL):
+            if {spec.schema.task, saved.schema.task} == {"regress", "multilabel"}:
+                raise UserError('loss.name may not change to or from "binary". Put it back.')
+            align(job.train.path, spec.schema, saved.schema)
+        spec = spec.ordered_like(saved)
+    job = replace(
+        job,
+        spec=replace(
+            spec,
+            input_scaling=saved.input_scaling,
+            target_scaling=saved.target_scaling,
+            trained_on=saved.trained_on,
+        ),
+        frozen_from=bytes(path.absolute()),
+        optimizers_from=[bytes(each.absolute()) for each in optimizers],
+        notices=[*job.notices, *notices],
+    )
+    return job, progress
+
+
+def _from_models(job: Job, run: Path) -> Checkpoint:
+    """For a run that finished with no last checkpoint. Its best model is scored again."""
+    summary, start = read_summary(run) or {}, History(run).events("start")[-1]
+    final, best = (load_model(model_path(run, name)) for name in ("final", "best"))
+    now = {key: value for key, value in job.identity().items() if key != FINGERPRINT}
+    then = identity(load_config(run / CONFIG, {}), now["--data"], now["--valid"])
+    then["train.epochs"] = start["epochs"]
+    for key, split in ("--data", "train"), ("--valid", "valid"):
+        part = job.train if split == "train" else job.scored.get("valid")
+        if start["samples"].get(split, 0) != (part.samples if part else 0):
+            then[key] = "other"
+    if seen := final.spec.trained_on[-1]:
+        with ExitStack() as datasets:
+            own = Seen.of(datasets.enter_context(job.train.open(final.spec.schema)))
+        then["--data"] = then["--data"] if own == seen else "other"
+    refuse_changes(now, then)
+    if final.layout != job.layout:
+        raise UserError(f"{REFUSAL}{model_path(run, 'final')} does not fit this model.")
+
+    def snapshot(model: Model) -> CentreSnapshot:
+        return CentreSnapshot(summary["exchanges"], model.epochs, model.samples, model.state)
+
+    ledger = LedgerState(math.floor(final.epochs))
+    unscored = [snapshot(best)] if "valid" in job.scored else []
+    counts = summary.get("skipped_samples", 0), summary.get("exchanged_bytes", 0)
+    progress = Progress(
+        snapshot(final), ledger, summary["train_seconds"], None, 0, unscored, *counts
+    )
+    return Checkpoint(final.spec, job.layout, then, progress)
