@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from hpcdl.nn.layers.registry import register_layer as register_layer
     from hpcdl.study.crossval import crossval as crossval
     from hpcdl.study.report import report as report
+    from hpcdl.study.sweep import sweep as sweep
     from hpcdl.study.trained import TrainedModel as TrainedModel
     from hpcdl.study.trained import load as load
     from hpcdl.torch.registry import register_loss as register_loss
@@ -42,6 +43,7 @@ _HOMES = {
     "load": "hpcdl.study.trained",
     "register_layer": "hpcdl.nn.layers.registry",
     "report": "hpcdl.study.report",
+    "sweep": "hpcdl.study.sweep",
     "train": "hpcdl.training.api",
 }
 __all__ = list(_HOMES)

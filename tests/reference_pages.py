@@ -11,7 +11,7 @@ from hpcdl.checkpoint.restore import FIXED_KEYS, FIXED_TABLES
 from hpcdl.config import Config
 from hpcdl.config.parsing import described
 from hpcdl.nn.layers.registry import LAYERS
-from hpcdl.study.crossval import FREE_KEYS
+from hpcdl.study.folder import FREE_KEYS
 from tests.released.interface import commands
 from tests.support import ROOT
 

@@ -33,7 +33,7 @@ for command in (
     *(training.demo, training.init, training.train, training.run_script, training.checkpoint),
     *(cluster.submit, cluster.supervise, cluster.status, cluster.doctor, cluster.kernels),
     *(importing.import_group, data.generate, data.inspect, exporting.export),
-    *(models.evaluate, models.predict, studies.crossval, studies.report),
+    *(models.evaluate, models.predict, studies.crossval, studies.sweep, studies.report),
 ):
     hpcdl.add_command(command)
 
@@ -67,7 +67,7 @@ def _main() -> None:
     except MemoryError as error:
         _fail(click.ClickException(f"out of memory. {error}"), 1, on_every_rank=False)
     except HpcdlError as error:
-        together = sys.argv[1:2] in (["train"], ["crossval"], ["demo"], ["run"])
+        together = sys.argv[1:2] in (["train"], ["crossval"], ["sweep"], ["demo"], ["run"])
         _fail(click.ClickException(str(error)), error.exit_status, on_every_rank=together)
 
 

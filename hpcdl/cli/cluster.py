@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from hpcdl.cli.options import PATH, as_json, echo_json, load_plugins, set_option
+from hpcdl.cli.options import PATH, as_json, echo_json, load_plugins, set_option, sweep_options
 from hpcdl.cli.training import restarts_option, run_options
 from hpcdl.errors import Interrupted, UserError
 from hpcdl.training.preemption import listen
@@ -63,11 +63,21 @@ class _ConfigOrScript(click.Command):
 @click.option("--seeds", type=click.IntRange(1, 1000), default=1, help="As for crossval.")
 @click.option("--splits", type=PATH, help="As for crossval.")
 @click.option("--split-seed", type=click.IntRange(min=0), default=0, help="As for crossval.")
+@sweep_options
+@click.option(
+    "--ranks-per-trial",
+    "--ranks-per-run",
+    "ranks_each",
+    type=COUNT,
+    metavar="RANKS",
+    help="Of a sweep's trials, or of folds that are to train side by side in one job.",
+)
 @job_options
 def submit(plugins: tuple[str, ...], dry_run: bool, **options: Any) -> None:
     """Train under Slurm, requeueing until the run is finished.
 
     Account, partition, GPUs, cores and set-up lines can also stand in the config's [slurm] table.
+    With --try it runs a sweep.
 
     `hpcdl submit --script SCRIPT.py --time 4h -- ARGUMENTS` runs a script that uses
     hpcdl.torch.elastic. It takes --set, and the options from --nodes on.
@@ -86,10 +96,16 @@ def submit(plugins: tuple[str, ...], dry_run: bool, **options: Any) -> None:
     study = take("folds", "seeds", "splits", "split_seed")
     if not study["folds"] and (study["seeds"] > 1 or study["splits"] or study["split_seed"]):
         raise UserError("--seeds, --splits and --split-seed need --folds.")
+    search = take("tries", "trials", "prune")
+    if not search["tries"] and (search["trials"] or search["prune"] is not None):
+        raise UserError("--trials and --prune need --try.")
+    if bool(search["tries"]) + bool(study["folds"]) not in (
+        (1,) if options["ranks_each"] else (0, 1)
+    ):
+        raise UserError("give either --try or --folds. --ranks-per-trial needs one of them.")
     flags = take(*SlurmSettings.__struct_fields__)
-    submission = training_job(
-        request, study if study["folds"] else {}, plugins, flags, not dry_run, **options
-    )
+    kind = search if search["tries"] else study if study["folds"] else {}
+    submission = training_job(request, kind, plugins, flags, not dry_run, **options)
     _queue(submission, dry_run)
 
 

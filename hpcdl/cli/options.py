@@ -3,8 +3,9 @@
 import codecs
 import importlib.util
 import runpy
-import tomllib
 from collections import Counter
+from collections.abc import Callable
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -75,25 +76,53 @@ encoding = click.option(
 )
 
 
+def _parse_tries(context: object, option: object, assignments: tuple[str, ...]) -> dict[str, str]:
+    tries = {}
+    for assignment in assignments:
+        key, equals, text = (part.strip() for part in assignment.partition("="))
+        if not (key and equals and text):
+            raise click.BadParameter(f"{assignment!r} is not KEY=V1,V2 or KEY=LOW:HIGH.")
+        if key in tries:
+            raise click.BadParameter(f"{key} is given twice. List its values in one.")
+        tries[key] = text
+    return tries
+
+
+def sweep_options(command: Callable[..., None]) -> Callable[..., None]:
+    options = (
+        click.option(
+            "--try",
+            "tries",
+            multiple=True,
+            metavar="KEY=V1,V2|KEY=LOW:HIGH[:log]",
+            callback=_parse_tries,
+            help="A config key to search, with a list or a range. Repeat it for several.",
+        ),
+        click.option(
+            "--trials",
+            type=click.IntRange(min=1),
+            metavar="T",
+            help="[default: the whole grid, or 20 with a range]",
+        ),
+        click.option(
+            "--prune/--no-prune",
+            default=None,
+            help="Stop hopeless trials early.  [default: unless it is a whole grid]",
+        ),
+    )
+    return reduce(lambda decorated, option: option(decorated), reversed(options), command)
+
+
 def parse_overrides(assignments: tuple[str, ...]) -> dict[str, Any]:
+    from hpcdl.config import parse_value
+
     overrides = {}
     for assignment in assignments:
         key, equals, text = (part.strip() for part in assignment.partition("="))
         if not key or not equals:
             raise click.BadParameter(f"{assignment!r} is not KEY=VALUE, as in train.epochs=10.")
-        overrides[key] = _value(text)
+        overrides[key] = parse_value(text)
     return overrides
-
-
-def _value(text: str) -> Any:
-    """TOML, but forgiving: words need no quotes, and .5 is a number."""
-    try:
-        return tomllib.loads(f"value = {text}")["value"]
-    except (ValueError, RecursionError):
-        try:
-            return float(text)
-        except ValueError:
-            return {"true": True, "false": False}.get(text.lower(), text)
 
 
 set_option = click.option(

@@ -1,15 +1,15 @@
-"""`hpcdl crossval` and `hpcdl report`."""
+"""`hpcdl crossval`, `hpcdl sweep` and `hpcdl report`."""
 
 from pathlib import Path
 from typing import Any
 
 import click
 
-from hpcdl.cli.options import PATH, as_json, encoding, plugin, set_option
+from hpcdl.cli.options import PATH, as_json, encoding, plugin, set_option, sweep_options
 from hpcdl.cli.training import launch, restarts_option
 from hpcdl.errors import UserError
 from hpcdl.files import written_whole
-from hpcdl.mpi.launcher import must_launch
+from hpcdl.mpi.launcher import check_teams, must_launch
 from hpcdl.training.preemption import listen
 
 SUFFIXES = {
@@ -33,6 +33,12 @@ SUFFIXES = {
 @click.option("--only", type=int, metavar="I", help="Just this one of the runs, counted from 0.")
 @set_option
 @click.option("-n", "ranks", type=click.IntRange(min=1), metavar="RANKS", help="As for train.")
+@click.option(
+    "--ranks-per-run",
+    type=click.IntRange(min=1),
+    metavar="RANKS",
+    help="Train side by side.  [default: all, in turn]",
+)
 @restarts_option
 @click.option("--resume", is_flag=True, hidden=True, expose_value=False)  # it always does
 @plugin
@@ -44,11 +50,52 @@ def crossval(ranks: int | None, restarts: int, **options: Any) -> None:
     has groups. The same command, run again, does only what is unfinished.
     """
     listen()  # before the slow imports, and until the process ends
-    if ranks and must_launch(ranks):
-        launch(ranks, restarts, options)
+    _launch(ranks, options["ranks_per_run"], restarts, options)
     from hpcdl.study.crossval import crossval
 
     crossval(**options)
+
+
+@click.command()
+@click.argument("config", type=PATH)
+@click.option("--data", type=PATH, required=True, help="The dataset to train on.")
+@click.option("--valid", type=PATH, help="Chooses the winner.  [default: a fifth of --data]")
+@click.option("--test", type=PATH, help="Scored once, on the winner.")
+@click.option("--out", type=PATH, required=True, help="The sweep's folder, new or unfinished.")
+@sweep_options
+@set_option
+@click.option("--init-from", type=PATH, metavar="RUN|MODEL", help="As for train.")
+@click.option("-n", "ranks", type=click.IntRange(min=1), metavar="RANKS", help="Start so many.")
+@click.option(
+    "--ranks-per-trial",
+    type=click.IntRange(min=1),
+    default=1,
+    metavar="RANKS",
+    help="Of more than one, one is the trial's server.  [default: 1]",
+)
+@restarts_option
+@click.option("--resume", is_flag=True, hidden=True, expose_value=False)  # it always does
+@plugin
+@encoding
+def sweep(ranks: int | None, restarts: int, **options: Any) -> None:
+    """Search for the best settings, with trials side by side: alone, with -n, or under a launcher.
+
+    Lists alone make a grid. Ranges, and fewer --trials than the grid has, are sampled by Optuna.
+    The same command, run again, does only what is unfinished.
+    """
+    listen()
+    _launch(ranks, options["ranks_per_trial"], restarts, options)
+    from hpcdl.study.sweep import sweep
+
+    sweep(**options)
+
+
+def _launch(
+    ranks: int | None, ranks_each: int | None, restarts: int, options: dict[str, Any]
+) -> None:
+    if ranks and must_launch(ranks):
+        check_teams(ranks, ranks_each or ranks)
+        launch(ranks, restarts, options)
 
 
 @click.command()
@@ -70,10 +117,10 @@ def report(
     names: tuple[str, ...],
     as_json: bool,
 ) -> None:
-    """Put the test scores of studies and runs side by side, with intervals.
+    """Put the test scores of runs, studies and sweeps side by side, with intervals.
 
-    A study's scores are pooled over its folds. The HTML page also has learning curves, the
-    confusion matrix, examples, and what each worker did.
+    A study's scores are pooled over its folds. Several are compared with the first. The HTML page
+    also has learning curves, the confusion matrix, examples, and what each worker did.
     """
     from hpcdl.study.report import report
 

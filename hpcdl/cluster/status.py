@@ -12,6 +12,7 @@ from hpcdl.monitor.console import duration, metrics_line
 from hpcdl.monitor.records import is_run, read_events, read_summary
 from hpcdl.monitor.utilization import server_busy
 from hpcdl.study.folder import is_scored, is_study, read_study
+from hpcdl.study.trials import Trials, is_sweep, read_sweep, read_winner, trial_folder
 from hpcdl.text import aligned, printable
 
 SHARES = ("compute", "data", "score")
@@ -19,6 +20,8 @@ ADVICE = {"killed": "It goes on from its last checkpoint with --resume."}
 
 
 def status_of(run: Path) -> dict[str, Any]:
+    if is_sweep(run):
+        return _status_of_sweep(run)
     if is_study(run):
         return _status_of_study(run)
     alive = is_alive(run)  # first: a run that ends meanwhile then has its summary
@@ -53,6 +56,27 @@ def _status_of_study(study: Path) -> dict[str, Any]:
     return {
         "state": "finished" if states == {"finished"} else state,
         "slurm_job": jobs[0].id.partition("_")[0] if jobs else None,
+        "runs": runs,
+    }
+
+
+def _status_of_sweep(sweep: Path) -> dict[str, Any]:
+    alive, jobs, trials = is_alive(sweep), queued_jobs(sweep), Trials(sweep)
+    runs = {}
+    for number in range(read_sweep(sweep).trials):
+        run, trial = trial_folder(sweep, number), trials.get(number)
+        state = trial.state if trial else "not begun"
+        runs[run.name] = "training" if state == "unfinished" and is_alive(run) else state
+    is_done = read_winner(sweep) and not {"unfinished", "not begun"} & {*runs.values()}
+    return {
+        "state": "training"
+        if alive
+        else "finished"
+        if is_done
+        else "queued"
+        if jobs
+        else "unfinished",
+        "slurm_job": jobs[0].id if jobs else None,
         "runs": runs,
     }
 

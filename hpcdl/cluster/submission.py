@@ -24,6 +24,7 @@ from hpcdl.mpi.launcher import hpcdl_command, mpi_vendor, mpiexec_command, srun_
 from hpcdl.recipes import config_path
 from hpcdl.study.crossval import unfinished_runs
 from hpcdl.study.folder import SCORES, run_folder
+from hpcdl.study.sweep_setup import SweepRequest
 from hpcdl.training.job import Request
 from hpcdl.training.setup import prepare, starting_point
 from hpcdl.training.supervised import SETTINGS_VARIABLE, script_command, settings_text
@@ -50,10 +51,20 @@ class Submission:
     array: Mapping[int, Path] = field(default_factory=dict)  # a study's runs, by task
     script_settings: str | None = None  # if the command is a user's script
     notice: str | None = None  # what to tell the user before it is queued
+    ranks_each: int | None = None  # of runs side by side
 
     @property
     def ranks(self) -> int:
-        return self.nodes * (self.workers_per_node + self.has_leaders) + 1
+        workers = self.nodes * self.workers_per_node
+        if not self.ranks_each:
+            return workers + self.nodes * self.has_leaders + 1
+        each = max(self.ranks_each - 1, 1)
+        if workers % each:
+            raise UserError(
+                f"a run of {self.ranks_each} ranks has {each} workers, and the job's {workers} are "
+                "no multiple of that."
+            )
+        return workers // each * self.ranks_each
 
     @property
     def layout(self) -> list[range]:
@@ -76,11 +87,18 @@ class Submission:
             folder=shlex.quote(str(Path.cwd())),
             runs=self._runs(),
             cores=self.settings.cores_per_worker,
-            layout=f"{self.nodes * self.workers_per_node} workers, and one task more for the "
-            f"server{' and for each leader' * self.has_leaders}, which mostly sleeps and takes no "
-            "GPU.",
+            layout=self._layout_comment(),
             command=" \\\n    ".join(self._command()),
         )
+
+    def _layout_comment(self) -> str:
+        workers = f"{self.nodes * self.workers_per_node} workers"
+        if self.ranks_each == 1:
+            return f"{workers}, each on a run of its own."
+        whose = "each run's server" if self.ranks_each else "the server"
+        leaders = " and for each leader" * (self.has_leaders and not self.ranks_each)
+        more = f"one task more for {whose}{leaders}"
+        return f"{workers}, and {more}, which mostly sleeps and takes no GPU."
 
     def _directives(self) -> list[str]:
         settings, seconds = self.settings, slurm.parse_time(self.time)
@@ -170,7 +188,7 @@ def training_job(
     check: bool,
     **sizes: Any,
 ) -> Submission:
-    """`study` has `crossval`'s options, and is empty for one run. `flags` are of [slurm]."""
+    """`study` has the options of `crossval` or `sweep`, or none. `flags` are of [slurm]."""
     assert isinstance(request.config, Path)
     given, request = request.config, replace(request, config=config_path(request.config))
     config = load_config(request.config, request.overrides)
@@ -178,9 +196,16 @@ def training_job(
     if settings.gpus_per_node and config.train.device == "auto":  # GPUs paid for must be used
         request = replace(request, overrides={**request.overrides, "train.device": "cuda"})
     paths = {name: getattr(request, name) for name in ("data", "valid", "test", "init_from", "out")}
+    command = "sweep" if "tries" in study else "crossval" if study else "train"
+    if command == "sweep":
+        sizes["ranks_each"] = sizes["ranks_each"] or 1
+    each = {"ranks_per_trial" if command == "sweep" else "ranks_per_run": sizes["ranks_each"]}
+    named = {k: v for k, v in {**paths, **study, **each}.items() if k not in ("tries", "prune")}
     arguments = [
-        hpcdl_command(*(["crossval", str(given)] if study else ["train", str(given), "--resume"])),
-        *([f"--{k.replace('_', '-')}", str(v)] for k, v in {**paths, **study}.items() if v),
+        hpcdl_command(command, str(given), *["--resume"] * (not study)),
+        *([f"--{k.replace('_', '-')}", str(v)] for k, v in named.items() if v),
+        *(["--try", f"{key}={text}"] for key, text in study.get("tries", {}).items()),
+        *(["--prune" if on else "--no-prune"] for on in [study.get("prune")] if on is not None),
         *(["--set", f"{key}={_inline_toml(value)}"] for key, value in request.overrides.items()),
         *(["--plugin", name] for name in plugins),
         *(["--encoding", name] for name in [text_encoding.get()] if name),
@@ -189,10 +214,15 @@ def training_job(
     submission = Submission(arguments, request.out.absolute(), settings=settings, **sizes)
     if study:
         submission.script()  # what it refuses must leave no study behind
+    if command == "crossval":
         return _as_array(submission, request, study, check)
+    if check and is_alive(request.out):
+        raise UserError(f"{request.out} is in use by another job. Choose another --out.")
+    if check and command == "sweep":
+        sweep = SweepRequest(request, **study, ranks_each=sizes["ranks_each"])
+        sweep.create(plan := sweep.checked())
+        return replace(submission, notice=_idle_teams(submission, plan.trials))
     if check:
-        if is_alive(request.out):
-            raise UserError(f"{request.out} is in use by another job. Choose another --out.")
         job, _ = starting_point(request, prepare(request, submission.ranks, submission.layout))
         return replace(submission, notice=shortage(job.scaled_settings(), len(job.workers)))
     return submission
@@ -231,10 +261,22 @@ def _as_array(
     if request.valid or request.test or request.init_from:
         raise UserError("--folds splits --data, and so takes no --valid, --test or --init-from.")
     tasks: Sequence[int] = range(study["folds"] * study["seeds"])
-    if check and not (tasks := unfinished_runs(request, submission.ranks, **study)):
+    ranks = submission.ranks_each or submission.ranks
+    if check and not (tasks := unfinished_runs(request, ranks, **study)):
         raise UserError(f"every run of {request.out} is done. `hpcdl report` gives its scores.")
+    if submission.ranks_each:
+        return replace(submission, notice=_idle_teams(submission, len(tasks)))
     runs = {task: run_folder(submission.out, study["folds"], task) for task in tasks}
     return replace(submission, array=runs)
+
+
+def _idle_teams(submission: Submission, runs: int) -> str | None:
+    teams = submission.ranks // (submission.ranks_each or 1)
+    return (
+        f"The job has room for {teams} runs at once, and only {runs} to do."
+        if teams > runs
+        else None
+    )
 
 
 def _with_flags(settings: SlurmSettings, flags: dict[str, Any], workers: int) -> SlurmSettings:

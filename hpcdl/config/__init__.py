@@ -6,6 +6,7 @@ from hpcdl.config.parsing import (
     flat_settings,
     load_config,
     parse_table,
+    parse_value,
     to_toml,
 )
 from hpcdl.config.settings import (

@@ -74,6 +74,17 @@ def load_config(source: ConfigSource, overrides: Mapping[str, Any], locates: boo
         raise error.located(source, overrides) if locates else error from None
 
 
+def parse_value(text: str) -> Any:
+    """TOML, but forgiving: words need no quotes, and .5 is a number."""
+    try:
+        return tomllib.loads(f"value = {text}")["value"]
+    except (ValueError, RecursionError):
+        try:
+            return float(text)
+        except ValueError:
+            return {"true": True, "false": False}.get(text.lower(), text)
+
+
 def to_toml(config: Config, leave_out: Container[str] = ()) -> str:
     """`leave_out` names tables."""
     table = msgspec.to_builtins(config)

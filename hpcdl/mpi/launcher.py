@@ -92,6 +92,13 @@ def must_launch(ranks: int, option: str = "-n") -> bool:
     return launched == 1 and ranks > 1
 
 
+def check_teams(ranks: int | None, ranks_each: int) -> None:
+    if ranks_each < 1 or (ranks or 0) % ranks_each:
+        raise UserError(
+            f"{ranks} rank(s) cannot be split into runs of {ranks_each} each. Start a multiple."
+        )
+
+
 def rank_on_node() -> int:
     names = (name for name in LOCAL_RANK_VARIABLES if name in os.environ)
     return next((int(os.environ[name]) for name in names), 0)

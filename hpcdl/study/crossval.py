@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -9,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from hpcdl.config import Config, flat_settings, load_config
+from hpcdl.config import Config, load_config
 from hpcdl.data.dataset import Dataset
 from hpcdl.errors import Interrupted, UserError, some
 from hpcdl.files import PathLike
-from hpcdl.monitor.console import Console
+from hpcdl.monitor.console import Console, metrics_line
 from hpcdl.monitor.records import read_summary
-from hpcdl.mpi.launcher import current_launch
+from hpcdl.mpi.launcher import check_teams, current_launch, run_launch
 from hpcdl.study import folder
 from hpcdl.study.folder import PREDICTIONS, SCORES, Study, is_scored, is_study, run_folder
 from hpcdl.study.inspection import spelt_alike
@@ -31,24 +32,9 @@ from hpcdl.training.api import config_source, run
 from hpcdl.training.job import Request
 from hpcdl.training.preemption import listening
 from hpcdl.training.setup import prepare
-from hpcdl.training.together import in_step
+from hpcdl.training.together import Claim, in_step, on_rank_0, side_by_side
 
 USUAL_FOLDS = 5
-# They decide where and whether a run trains, not what it learns, so they may differ between jobs.
-FREE_KEYS = (
-    "checkpoint.",
-    "data.skip_short",
-    "easgd.base",
-    "faults.",
-    "slurm.",
-    "train.device",
-    "train.precision",
-    "train.repeatable",
-    "train.tensorboard",
-    "train.threads",
-    "train.trace",
-    "validation.tester",
-)
 
 
 def crossval(
@@ -63,22 +49,40 @@ def crossval(
     only: int | None = None,
     overrides: Mapping[str, Any] | None = None,
     quiet: bool = False,
+    ranks_per_run: int | None = None,
 ) -> dict[str, Any] | None:
     """Trains and scores whichever of the `folds` x `seeds` runs in `out` are unfinished.
 
     Folds are by group where the dataset has groups, and stratified, or as in the file `splits`.
-    `only` is the number of the one run to train. The rest is as for `train`. Once every run is
-    finished, rank 0 returns what `report` gives as JSON. Otherwise the result is None.
+    `only` is the number of the one run to train. With `ranks_per_run`, runs train side by side on
+    so many ranks each. The rest is as for `train`. Once every run is finished, rank 0 returns what
+    `report` gives as JSON. Otherwise the result is None.
     """
     like = Request(config_source(config), Path(data), Path(out), None, None, overrides or {})
     schedule = _Schedule(like, folds, int(seeds), splits, split_seed, only, Console(quiet))
-    with listening():
-        for request in in_step(schedule.requests(), like):
-            try:
-                run(request, quiet)
-            except Interrupted as error:
-                raise Interrupted(str(error).replace(" with --resume", " to go on")) from error
+
+    def work(claim: Claim) -> None:
+        for request in in_step(schedule.requests(claim), like):
+            run(request, quiet or schedule.is_side_by_side)
+
+    with listening(), resumable():
+        if ranks_per_run is None:
+            work(lambda index: True)
+        else:
+            on_rank_0(partial(schedule.begin, ranks_per_run))
+            schedule.is_side_by_side = True
+            side_by_side(ranks_per_run, like.out, work)
+            on_rank_0(schedule.finish)
     return schedule.result
+
+
+@contextmanager
+def resumable() -> Iterator[None]:
+    """A study needs no --resume."""
+    try:
+        yield
+    except Interrupted as error:
+        raise Interrupted(str(error).replace(" with --resume", " to go on")) from error
 
 
 def unfinished_runs(
@@ -92,7 +96,7 @@ def unfinished_runs(
 
 @dataclass
 class _Schedule:
-    """Rank 0's part: all that happens before, between and after the runs."""
+    """A server's part: all that happens before, between and after the runs."""
 
     like: Request
     folds: int | None
@@ -102,21 +106,31 @@ class _Schedule:
     only: int | None
     console: Console
     result: dict[str, Any] | None = None
+    is_side_by_side: bool = False
 
-    def requests(self) -> Iterator[Request]:
+    def begin(self, ranks_each: int) -> None:
+        """Before runs side by side, so that only one rank makes the study and speaks of it."""
+        check_teams(current_launch().size, ranks_each)
+        with Dataset(self.like.data) as dataset:
+            self.open(dataset, load_config(self.like.config, self.like.overrides), ranks_each)
+
+    def requests(self, claim: Claim) -> Iterator[Request]:
         """The runs that need training. Each must be finished before the next is asked for."""
         config = load_config(self.like.config, self.like.overrides)
         with Dataset(self.like.data) as dataset:
             # Where only MPI knows the number of ranks, assume enough for a tester.
-            splits, runs, unfinished = self.open(dataset, config, current_launch().size or 3)
-            for index in unfinished:
+            splits, runs, unfinished = self.open(dataset, config, run_launch().size or 3)
+            for index in filter(claim, unfinished):
                 request = self._request(splits, config, index)
                 self.console.line(f"{runs[index].name}: run {index + 1} of {len(runs)}")
                 if (read_summary(request.out) or {}).get("status") != "finished":
                     yield request
-                _score(request.out, splits, index)
-                self.console.line("")
-        self._finish(runs)
+                _score(request.out, splits, index, config.validation.metric)
+                test = (read_summary(request.out) or {}).get("test", {})
+                line = f"{runs[index].name}: test  {metrics_line(test)}"
+                self.console.line(line if self.is_side_by_side else "")
+        if not self.is_side_by_side:
+            self.finish()
 
     def open(
         self, dataset: Dataset, config: Config, ranks: int
@@ -138,13 +152,14 @@ class _Schedule:
             splits = deal(units, USUAL_FOLDS if self.folds is None else self.folds, self.split_seed)
         else:
             splits = read_splits(Path(self.splits_file), units)
-        for note in spelt_alike("groups", units.dataset.manifest.groups):
-            self.console.line(printable(note))
+        notes = spelt_alike("groups", units.dataset.manifest.groups)
         if self.folds not in (None, len(splits)):
             raise UserError(f"{self.splits_file} has {len(splits)} folds, not {self.folds}.")
         if len(untested := np.flatnonzero((splits.sides != Side.TEST).all(axis=0))):
             names = some(str(units.names[each]) for each in untested.tolist())
-            self.console.line(printable(f"Note: no fold tests these {units.noun}: {names}."))
+            notes.append(f"Note: no fold tests these {units.noun}: {names}.")
+        for note in () if self.is_side_by_side else notes:
+            self.console.line(printable(note))
         return splits.with_validation(config.validation.fraction, self.split_seed)
 
     def _indices(self, count: int) -> range:
@@ -161,11 +176,16 @@ class _Schedule:
         out = run_folder(self.like.out, len(splits), index)
         overrides = {**self.like.overrides, "train.seed": config.train.seed + seed}
         return replace(
-            self.like, out=out, overrides=overrides, resume=out.exists(), fold=splits.fold(fold)
+            self.like,
+            out=out,
+            overrides=overrides,
+            resume=out.exists(),
+            fold=splits.fold(fold),
+            is_in_study=True,
         )
 
-    def _finish(self, runs: list[Path]) -> None:
-        out = self.like.out
+    def finish(self) -> None:
+        runs = folder.read_study(out := self.like.out).runs(out)
         if missing := sum(not is_scored(each) for each in runs):
             self.console.line(f"{len(runs) - missing} of the {len(runs)} runs in {out} are done.")
             return
@@ -175,16 +195,16 @@ class _Schedule:
         self.console.line(f"{terminal([result])}The predictions are in {out / PREDICTIONS}")
 
 
-def _score(run: Path, splits: Splits, index: int) -> None:
+def _score(run: Path, splits: Splits, index: int, criterion: str | None) -> None:
     """The scores are written last, and mark the run as done."""
     model, (seed, fold) = load(run), divmod(index, len(splits))
     with predictions_file(model, run / PREDICTIONS, fold=fold, seed=seed) as write:
-        scores = score(model, splits.units, splits.fold(fold).scored["test"], write)
+        scores = score(model, splits.units, splits.fold(fold).scored["test"], write, criterion)
     write_record(scores, run / SCORES, indent=0)
 
 
 def _identity(config: Config, splits: Splits) -> dict[str, Any]:
-    return {k: v for k, v in flat_settings(config).items() if not k.startswith(FREE_KEYS)} | {
+    return folder.shared_settings(config) | {
         "data": splits.units.dataset.fingerprint(),
         "folds or splits": hashlib.sha256(splits.sides.tobytes()).hexdigest(),
     }

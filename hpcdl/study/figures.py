@@ -11,10 +11,12 @@ import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, PercentFormatter
+from matplotlib.lines import Line2D
+from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter, PercentFormatter
 
 from hpcdl.monitor.records import History
 from hpcdl.study.scores import Examples
+from hpcdl.study.trials import Sweep, Trial, shown
 from hpcdl.text import printable
 
 BLUE, ORANGE, GREEN, GREY = "#0072b2", "#d55e00", "#009e73", "#c4c9d0"  # safe for colour blindness
@@ -46,38 +48,101 @@ def svg(draw: Callable[[Axes], None], width: float, height: float) -> bytes:
     return image.getvalue()
 
 
-def training_loss(histories: Sequence[History], folds: int, axes: Axes) -> None:
-    courses = (each.course("progress", "epochs") for each in histories)
-    _by_fold(axes, [[(e["epochs"], e["loss"]) for e in each] for each in courses], folds)
+def curve(history: History, metric: str | None) -> list[tuple[float, float]]:
+    """Of a validation metric, or else of the training loss."""
+    if metric is None:
+        return [(e["epochs"], e["loss"]) for e in history.course("progress", "epochs")]
+    events = history.course("evaluation", "epochs", split="valid")
+    return [(e["epochs"], e["metrics"].get(metric)) for e in events]
 
 
-def validation(histories: Sequence[History], folds: int, metric: str, axes: Axes) -> None:
-    courses = (each.course("evaluation", "epochs", split="valid") for each in histories)
-    _by_fold(
-        axes, [[(e["epochs"], e["metrics"].get(metric)) for e in each] for each in courses], folds
-    )
+def by_fold(histories: Sequence[History], folds: int, metric: str | None, axes: Axes) -> None:
+    for index, history in enumerate(histories):
+        _line(
+            axes, curve(history, metric), index % folds, f"fold {index}" if index < folds else None
+        )
+    if 1 < folds <= len(PALETTE):
+        _legend(axes)
+
+
+def together(
+    results: Sequence[tuple[str, Sequence[History]]], metric: str | None, axes: Axes
+) -> None:
+    """A colour for each result, and a line for each of its runs."""
+    handles = []
+    for index, (_, histories) in enumerate(results):
+        alpha = 1 if len(histories) == 1 else 0.6
+        handles += [_line(axes, curve(each, metric), index, None, alpha) for each in histories][:1]
+    names = [printable(name)[-30:] for name, _ in results]
+    axes.figure.legend(handles, names, loc="outside upper right", ncols=3, handlelength=1.2)
+
+
+def against(sweep: Sweep, trials: Sequence[Trial], key: str, axes: Axes) -> None:
+    """`trials` have the best first. Those with no score lie along the worse edge."""
+    values = sweep.space[key]
+
+    def places(chosen: Sequence[Trial]) -> list[float]:
+        return [
+            values.index(e.settings[key]) if isinstance(values, list) else e.settings[key]
+            for e in chosen
+        ]
+
+    for state, colour in ("pruned", GREY), ("finished", BLUE):
+        if own := [each for each in trials if each.state == state]:
+            axes.plot(places(own), [e.value for e in own], "o", ms=4.5, c=colour, label=state)  # type: ignore[arg-type]
+    best = [each.value or 0.0 for each in trials[:1]]
+    axes.plot(places(trials[:1]), best, "o", ms=10, mfc="none", c=GREEN, label="winner")
+    if failed := [each for each in trials if each.error]:
+        edge, transform = (
+            [0.02 if sweep.mode == "max" else 0.98] * len(failed),
+            axes.get_xaxis_transform(),
+        )
+        axes.plot(places(failed), edge, "x", c=ORANGE, transform=transform, label="no score")
+    if isinstance(values, list):
+        axes.set_xticks(range(len(values)), [printable(shown(each))[:20] for each in values])
+        axes.set_xlim(-0.5, len(values) - 0.5)
+    elif values.log:  # the usual labels of a logarithmic axis are mathematics, which is off
+        axes.set_xscale("log")
+        few = values.high / values.low < 300
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if few else (1,)))
+        axes.xaxis.set_major_formatter(lambda value, _: f"{value:g}")
+        axes.xaxis.set_minor_formatter(NullFormatter())
+    axes.set_xlabel(printable(key))
+    _legend(axes)
+
+
+def picture(examples: Examples, axes: Axes) -> None:
+    """The truth beside the prediction, on one scale."""
+    truth, guess = (np.array(each, float) for each in (examples.truths, examples.predictions))
+    gap = np.full((len(truth), max(truth.shape[1] // 16, 1)), np.nan)
+    image = axes.imshow(np.hstack([truth, gap, guess]), interpolation="nearest")
+    middles = [(truth.shape[1] - 1) / 2 + each for each in (0, truth.shape[1] + gap.shape[1])]
+    axes.set(xticks=middles, xticklabels=["true", "predicted"], yticks=[], frame_on=False)
+    axes.grid(False)
+    axes.figure.colorbar(image, shrink=0.8)
 
 
 def night(examples: Examples, classes: Sequence[str], axes: Axes) -> None:
     """Two hypnograms, one over the other, with the mistakes marked on the predicted one."""
     truths, guesses = np.array(examples.truths), np.array(examples.predictions)
-    shown = np.union1d(truths[truths >= 0], guesses)
-    true, guessed = (np.searchsorted(shown, each).astype(float) for each in (truths, guesses))
+    seen = np.union1d(truths[truths >= 0], guesses)
+    true, guessed = (np.searchsorted(seen, each).astype(float) for each in (truths, guesses))
     true[truths < 0] = np.nan
-    guessed += len(shown) + 1
+    guessed += len(seen) + 1
     wrong = np.flatnonzero((truths != guesses) & (truths >= 0))
     axes.stairs(true, baseline=None, color="#333333", linewidth=1, label="true")
     axes.stairs(guessed, baseline=None, color=BLUE, linewidth=1, label="predicted")
     axes.plot(wrong + 0.5, guessed[wrong], ".", color=ORANGE, markersize=3.5, label="wrong")
-    names = [printable(classes[each])[:20] for each in shown]
-    axes.set_yticks([*range(len(shown)), *range(len(shown) + 1, 2 * len(shown) + 1)], names * 2)
-    axes.set(xlabel="step", xlim=(0, len(truths)), ylim=(2 * len(shown) + 0.5, -0.5))
+    names = [printable(classes[each])[:20] for each in seen]
+    axes.set_yticks([*range(len(seen)), *range(len(seen) + 1, 2 * len(seen) + 1)], names * 2)
+    axes.set(xlabel="step", xlim=(0, len(truths)), ylim=(2 * len(seen) + 0.5, -0.5))
     _legend(axes)
 
 
 def targets(examples: Examples, axes: Axes) -> None:
-    axes.plot(examples.truths, examples.predictions, ".", color=BLUE, alpha=0.5, markersize=4)
-    axes.axline((examples.truths[0],) * 2, slope=1, color="#8a919c", linewidth=0.8)
+    truths = np.array(examples.truths, float)  # one that is missing is None
+    axes.plot(truths, examples.predictions, ".", color=BLUE, alpha=0.5, markersize=4)
+    axes.axline((examples.predictions[0],) * 2, slope=1, color="#8a919c", linewidth=0.8)
     axes.set(xlabel="true", ylabel="predicted")
 
 
@@ -112,15 +177,14 @@ def time_shares(histories: Sequence[History], axes: Axes) -> None:
     _legend(axes)
 
 
-def _by_fold(axes: Axes, courses: list[list[tuple[float, float]]], folds: int) -> None:
-    for index, points in enumerate(courses):
-        label = f"fold {index}" if index < folds else None
-        colour = PALETTE[index % folds % len(PALETTE)]
-        marker = "." if len(points) < 4 else ""
-        axes.plot(*np.array(points, float).reshape(-1, 2).T, marker + "-", c=colour, label=label)
-    axes.set(xlabel="epoch", xlim=0)
-    if 1 < folds <= len(PALETTE):
-        _legend(axes)
+def _line(
+    axes: Axes, points: list[tuple[float, float]], colour: int, label: str | None, alpha: float = 1
+) -> Line2D:
+    x, y = np.array(points, float).reshape(-1, 2).T
+    style, own = ".-" if len(points) < 4 else "-", PALETTE[colour % len(PALETTE)]
+    axes.set_xlabel("epoch")
+    axes.update_datalim([(0, 0)], updatey=False)
+    return axes.plot(x, y, style, color=own, label=label, alpha=alpha)[0]
 
 
 def _by_worker(

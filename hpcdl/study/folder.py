@@ -10,11 +10,31 @@ from typing import Annotated, Any
 from msgspec import Meta
 
 from hpcdl.checkpoint.restore import NEWER_KEYS
+from hpcdl.config import Config, flat_settings
 from hpcdl.errors import UserError
 from hpcdl.files import explained, refuse_occupied, written_whole
 from hpcdl.study.records import Record, read_record, write_record
 
 STUDY, SPLITS, SCORES, PREDICTIONS = "study.json", "splits.json", "scores.json", "predictions.csv"
+# They decide where and whether a run trains, not what it learns, so they may differ between jobs.
+FREE_KEYS = (
+    "checkpoint.",
+    "data.skip_short",
+    "easgd.base",
+    "faults.",
+    "slurm.",
+    "train.device",
+    "train.precision",
+    "train.repeatable",
+    "train.tensorboard",
+    "train.threads",
+    "train.trace",
+    "validation.tester",
+)
+
+
+def shared_settings(config: Config) -> dict[str, Any]:
+    return {k: v for k, v in flat_settings(config).items() if not k.startswith(FREE_KEYS)}
 
 
 class Study(Record, frozen=True, kw_only=True, tag="hpcdl-study"):

@@ -11,12 +11,12 @@ from jinja2 import Environment, PackageLoader
 from markupsafe import Markup
 from rapidfuzz.distance import Levenshtein
 
-from hpcdl.monitor.console import duration
+from hpcdl.monitor.console import detail_rows, duration
 from hpcdl.monitor.records import History, read_summary
 from hpcdl.monitor.utilization import server_busy
 from hpcdl.study import figures
-from hpcdl.study.results import RATES, Result, rates_in
-from hpcdl.study.tables import grid, legend, number, title
+from hpcdl.study.results import Result
+from hpcdl.study.tables import comparisons, grid, legend, number, title, trial_table
 from hpcdl.text import printable
 
 HALF, WHOLE = 5.2, 10.7  # inches
@@ -38,10 +38,26 @@ def page(results: Sequence[Result]) -> str:
         trim_blocks=True,
         keep_trailing_newline=True,
     )
-    table = {"grid": grid(results, "±"), "legend": legend(results, "±")}
+    table: dict[str, Any] = {"grid": grid(results, "±"), "legend": legend(results, "±")}
+    table |= {"comparisons": comparisons(results), "curves": [*_together(results)]}
     return templates.get_template("report.html").render(
         table, results=results, version=version("hpcdl"), panels_of=_Panels, svg=_svg
     )
+
+
+def _together(results: Sequence[Result]) -> Iterator[Chart]:
+    """Their learning curves on one plot."""
+    courses = [(each.name, [*map(History, each.runs)]) for each in results if each.runs]
+    metric = next((each.criterion for each in results if each.criterion), None)
+    validated = [
+        each
+        for each in courses
+        if metric and any(y is not None for _, y in figures.curve(each[1][0], metric))
+    ]
+    if courses[1:]:
+        yield Chart("Training loss", partial(figures.together, courses, None), not validated)
+    if courses[1:] and metric and validated:
+        yield Chart(f"Validation {title(metric)}", partial(figures.together, courses, metric))
 
 
 def _svg(draw: Callable[[Any], None], wide: bool, height: float) -> str:
@@ -61,19 +77,37 @@ class _Panels:
     def curves(self) -> Iterator[Chart]:
         histories, folds = self._histories, self._result.folds
         is_validated = any(each.events("evaluation", split="valid") for each in histories)
-        yield Chart(
-            "Training loss", partial(figures.training_loss, histories, folds), not is_validated
-        )
-        for rate in rates_in(self._result.metrics)[:is_validated]:
-            curve = partial(figures.validation, histories, folds, rate)
-            yield Chart(f"Validation {title(rate)}", curve)
+        curves = partial(figures.by_fold, histories, folds)
+        yield Chart("Training loss", partial(curves, None), not is_validated)
+        rates, criterion = self._result.rates, self._result.criterion
+        for rate in [criterion or rates[0]] if is_validated and rates else ():
+            yield Chart(f"Validation {title(rate)}", partial(curves, rate))
+
+    def trials(self) -> list[Any]:
+        return trial_table(self._result)
+
+    def settings(self) -> Iterator[Chart]:
+        """A sweep's score against each."""
+        sweep, trials = self._result.sweep, self._result.trials
+        for key in sweep.space if sweep and self._result.runs else ():
+            assert sweep
+            caption = f"Validation {title(sweep.metric)} against {key}"
+            yield Chart(caption, partial(figures.against, sweep, trials, key))
+
+    def details(self) -> list[list[str]]:
+        header, *rows = detail_rows(self._result.metrics)
+        return [[*map(title, header)], *rows] if header[2:] else []
 
     def scores(self, unit: str) -> list[list[str]]:
         by_fold = {str(index): each for index, each in enumerate(self._result.by_fold)}
         parts = by_fold if unit == "fold" else self._result.by_group
-        rates = [rate for rate in RATES if rate in next(iter(parts.values()))]
+        rates = [rate for rate in self._result.rates if any(rate in e for e in parts.values())]
         return [[unit, "samples", *map(title, rates)]] + [
-            [name, f"{metrics['samples']:,}", *(number(rate, metrics[rate]) for rate in rates)]
+            [
+                name,
+                f"{metrics['samples']:,}",
+                *(number(r, metrics[r]) if r in metrics else "" for r in rates),
+            ]
             for name, metrics in parts.items()
         ]
 
@@ -91,6 +125,8 @@ class _Panels:
     def examples(self) -> Chart:
         examples, metrics = self._result.examples, self._result.metrics
         assert examples
+        if isinstance(examples.truths[0], list):
+            return Chart("A test sample", partial(figures.picture, examples))
         if "mse" in metrics:
             caption = f"True and predicted target of {len(examples.truths)} test samples"
             return Chart(caption, partial(figures.targets, examples))

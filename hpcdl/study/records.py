@@ -35,9 +35,10 @@ def write_record(record: Record, path: Path, indent: int = 2) -> None:
 def read_record(kind: type[R], path: Path, cure: str) -> R:
     with open_text(path, is_ours=True) as file:
         text = file.read()
+    newest = next(e.default for e in msgspec.structs.fields(kind) if e.name == "version")
     try:
         tables = json.loads(text, object_pairs_hook=_without_repeats)
-        check_version(path, msgspec.convert(tables, _Header).version, VERSION)
+        check_version(path, msgspec.convert(tables, _Header).version, newest)
         return msgspec.convert(tables, kind)
     except (ValueError, RecursionError, msgspec.ValidationError) as error:
         raise UserError(f"{path} cannot be read: {error}. {cure}") from error

@@ -29,7 +29,7 @@ FORMATS: dict[str, Callable[[Sequence[Result]], str]] = {
 
 
 def report(*folders: PathLike, format: str = "table", names: Sequence[str] = ()) -> str:
-    """Studies and runs side by side, as "table", "json", "csv", "markdown", "latex" or "html".
+    """Runs, studies and sweeps together, as "table", "json", "csv", "markdown", "latex" or "html".
 
     `names` stand in for the folders' paths. A study with an unfinished run raises `UserError`.
     """

@@ -1,35 +1,52 @@
-"""The figures of one study or run: pooled metrics, their intervals and their spread over seeds."""
+"""The figures of one run, study or sweep: pooled metrics, their intervals and their spread."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from hpcdl.backends.base import HostArray
+from hpcdl.config import load_config
 from hpcdl.data.dataset import Dataset
-from hpcdl.data.labels import natural_order
 from hpcdl.errors import UserError, some
-from hpcdl.monitor.records import History, is_run, read_summary
+from hpcdl.monitor.records import CONFIG, History, is_run, read_summary
 from hpcdl.study.folder import is_scored, is_study, read_study
+from hpcdl.study.pooling import Pooled, mean_of
 from hpcdl.study.records import VERSION
-from hpcdl.study.scores import Examples, Scores, read_scores, score
+from hpcdl.study.scores import Examples, Scores, read_scores, score, shows_ranking
 from hpcdl.study.splits import Units
 from hpcdl.study.trained import load
-from hpcdl.tasks import Metrics, Task
+from hpcdl.study.trials import Sweep, Trial, Trials, is_sweep, read_sweep, read_winner, trial_folder
+from hpcdl.tasks import Metrics
+from hpcdl.tasks.base import as_detail
+from hpcdl.tasks.ranking import RANKED
 from hpcdl.text import storable
 
-RESAMPLES, FEW_UNITS = 2000, 10
-PERCENTILES = 2.5, 97.5
-RATES = ("accuracy", "macro_f1", "kappa", "mse", "r2", "cer", "wer")
+FEW_UNITS, PARTS = 10, 10
+RATES = ("accuracy", "macro_f1", "kappa", "mse", "r2", "cer", "wer", "mae", "dice", "iou", *RANKED)
 
 
-def rates_in(*metrics: Metrics) -> list[str]:
-    """hpcdl's own in their usual order, and then the user's."""
-    names = {name: 0 for each in metrics for name, v in each.items() if isinstance(v, float)}
+def rates_of(metrics: Metrics, criterion: str | None) -> list[str]:
+    """Those that a table shows: hpcdl's own in their usual order, and then the user's."""
+    hidden = () if shows_ranking(metrics.get("classes", ()), criterion) else RANKED
+    names = [
+        name
+        for name, value in metrics.items()
+        if isinstance(value, float)
+        and name not in hidden
+        and (name == criterion or not as_detail(name))
+    ]
     own = [name for name in names if name not in (*RATES, "loss")]
-    return [rate for rate in RATES if rate in names] + own or [*names]
+    return [rate for rate in RATES if rate in names] + own or names
+
+
+class Parts(NamedTuple):
+    """The test data in parts, by which it can be paired with another's that has the same `key`."""
+
+    unit: str  # "groups", "folds" or "tenths"
+    key: object
+    metrics: dict[str, Metrics]
 
 
 @dataclass(frozen=True)
@@ -49,42 +66,62 @@ class Result:
     note: str = ""
     warnings: list[str] = field(default_factory=list)  # of its runs
     examples: Examples | None = None
+    criterion: str | None = None  # that chose its models
+    parts: Parts | None = None
+    sweep: Sweep | None = None
+    trials: list[Trial] = field(default_factory=list)  # the best first
+    of_sweep: dict[str, Any] = field(default_factory=dict)  # for JSON
+
+    @property
+    def rates(self) -> list[str]:
+        return rates_of(self.metrics, self.criterion)
 
     def facts(self) -> dict[str, Any]:
         """For JSON."""
-        hidden = "runs", "metrics", "split", "examples"
+        hidden = (
+            "runs",
+            "metrics",
+            "split",
+            "examples",
+            "criterion",
+            "parts",
+            "sweep",
+            "trials",
+            "of_sweep",
+        )
         scored = {self.split: self.metrics} if self.metrics else {}
         shown = {key: value for key, value in vars(self).items() if key not in hidden}
-        return {"version": VERSION, "name": self.name} | scored | shown
+        return {"version": VERSION, "name": self.name} | scored | shown | self.of_sweep
 
 
 def result_of(path: Path, name: str | None = None) -> Result:
-    result = _result_of(path, storable(name or str(path)))
+    read = _of_sweep if is_sweep(path) else _of_study if is_study(path) else _of_run
+    result = read(path, storable(name or str(path)))
     found = (each for run in result.runs for each in (read_summary(run) or {}).get("warnings", ()))
-    return replace(result, warnings=[*dict.fromkeys(found)])
+    return replace(result, warnings=[*dict.fromkeys([*result.warnings, *found])])
 
 
-def _result_of(path: Path, name: str) -> Result:
-    if is_study(path):
-        study = read_study(path)
-        runs = study.runs(path)
-        if missing := [run.name for run in runs if not is_scored(run)]:
-            raise UserError(
-                f"{path} lacks {len(missing)} of its {len(runs)} runs: {some(missing)}. "
-                "Run the same `hpcdl crossval` again to finish them."
-            )
-        pooled = _pooled(name, runs, [read_scores(run) for run in runs], study.folds)
-        return replace(pooled, metrics=_with_own_metrics(pooled.metrics, runs))
-    if not is_run(path):
-        state = "is neither a study nor a run" if path.exists() else "does not exist"
-        raise UserError(f"{path} {state}. Give the --out of `hpcdl crossval` or `hpcdl train`.")
-    return _of_run(path, name)
+def _criterion(run: Path) -> str | None:
+    return load_config(run / CONFIG, {}).validation.metric if is_run(run) else None
 
 
-def _with_own_metrics(metrics: Metrics, runs: list[Path]) -> Metrics:
+def _of_study(path: Path, name: str) -> Result:
+    study = read_study(path)
+    runs = study.runs(path)
+    if missing := [run.name for run in runs if not is_scored(run)]:
+        raise UserError(
+            f"{path} lacks {len(missing)} of its {len(runs)} runs: {some(missing)}. "
+            "Run the same `hpcdl crossval` again to finish them."
+        )
+    scores = [read_scores(run) for run in runs]
+    pooled = _pooled(name, runs, scores, study.folds, study.identity["folds or splits"])
+    return replace(pooled, metrics=_with_own_metrics(pooled.metrics, runs, scores[0].own_metrics))
+
+
+def _with_own_metrics(metrics: Metrics, runs: list[Path], registered: Sequence[str]) -> Metrics:
     """A registered metric has no tally, so this is the runs' mean, weighted by their samples."""
     tests = [(read_summary(run) or {}).get("test", {}) for run in runs]
-    own = [name for name in rates_in(tests[0]) if name not in metrics]
+    own = registered or [name for name in rates_of(tests[0], None) if name not in metrics]
     if not own or not all(isinstance(each.get(name), float) for each in tests for name in own):
         return metrics
     weights = [each["samples"] for each in tests]
@@ -93,63 +130,125 @@ def _with_own_metrics(metrics: Metrics, runs: list[Path]) -> Metrics:
 
 
 def _of_run(run: Path, name: str) -> Result:
+    if not is_run(run):
+        state = "is neither a study nor a run" if run.exists() else "does not exist"
+        raise UserError(f"{run} {state}. Give the --out of `hpcdl crossval`, `sweep` or `train`.")
     summary = read_summary(run) or {}
     if summary.get("status") != "finished":
         raise UserError(f"{run} has not finished. Wait for it, or go on with --resume.")
+    plain = Result(name, [run], summary.get("test", {}), criterion=_criterion(run))
     if "test" not in summary:
         note = "These are validation scores, which chose the model. It has no test data."
         lacking = "`validate`" if "script" in summary else "--valid or --test"
         note = note if "valid" in summary else f"It was trained with no {lacking}."
-        return Result(name, [run], summary.get("valid", {}), "valid", note=note)
+        return replace(plain, metrics=summary.get("valid", {}), split="valid", note=note)
     try:
-        scores = read_scores(run) if is_scored(run) else _scored_again(run, summary["test"])
+        scores, key = (read_scores(run), run) if is_scored(run) else _scored_again(run, plain)
     except UserError as error:
-        return Result(name, [run], summary["test"], note=f"It has no intervals: {error}")
-    return replace(
-        _pooled(name, [run], [scores], 1), metrics=summary["test"], by_seed=[], by_fold=[]
-    )
+        return replace(plain, note=f"It has no intervals: {error}")
+    return _tested_once(plain, scores, key)
 
 
-def _scored_again(run: Path, recorded: Metrics) -> Scores:
+def _tested_once(plain: Result, scores: Scores, key: object) -> Result:
+    pooled = _pooled(plain.name, plain.runs, [scores], 1, key)
+    return replace(pooled, metrics=plain.metrics, by_seed=[], by_fold=[])
+
+
+def _scored_again(run: Path, recorded: Result) -> tuple[Scores, str]:
     """A lone run keeps only its totals, and intervals need them group by group."""
     with Dataset(History(run).events("start")[-1]["datasets"]["test"]) as dataset:
-        scores = score(load(run), Units(dataset), np.arange(len(dataset)))
-    now = scores.task().metrics(np.array(scores.total))
+        scores = score(
+            load(run), Units(dataset), np.arange(len(dataset)), criterion=recorded.criterion
+        )
+    now, then = scores.task().metrics(np.array(scores.total)), recorded.metrics
     key = "mse" if "mse" in now else "loss"
-    if now["samples"] != recorded["samples"] or not np.isclose(now[key], recorded[key], 1e-3):
+    if now["samples"] != then["samples"] or not np.isclose(now[key], then[key], 1e-3):
         raise UserError(f"{dataset.path} is not the data that it was tested on.")
-    return scores
+    return scores, dataset.fingerprint()
 
 
-def _pooled(name: str, runs: list[Path], scores: list[Scores], folds: int) -> Result:
-    first, task = scores[0], scores[0].task()
-    totals = np.array([each.total for each in scores]).reshape(-1, folds, len(first.total))
-    by_seed = [task.metrics(each) for each in totals.sum(axis=1)]
-    names = sorted({key for each in scores for key in each.tallies}, key=natural_order)
-    tallies = np.zeros((len(names), len(totals), len(task.brief(totals[0, 0]))))
-    places = {key: place for place, key in enumerate(names)}
-    for index, each in enumerate(scores):
-        tallies[[places[key] for key in each.tallies], index // folds] += [*each.tallies.values()]
-
-    rates = [rate for rate in RATES if rate in by_seed[0]]
-    deviations = {r: float(np.std([m[r] for m in by_seed], ddof=1)) for r in rates if by_seed[1:]}
-    groups = (
-        zip(names, tallies, strict=True) if first.unit == "groups" and not first.bundled else ()
+def _of_sweep(path: Path, name: str) -> Result:
+    """An unfinished one shows its trials so far."""
+    sweep, winner = read_sweep(path), read_winner(path)
+    trials = sweep.ranked(Trials(path).all())
+    listed = {each.number: _trial_facts(path, each) for each in trials}
+    best = trials[0].number if trials and trials[0].state == "finished" else None
+    result, notes = Result(name, [], {}, "valid", criterion=sweep.metric), []
+    if left := sweep.trials - sum(each.state != "unfinished" for each in trials):
+        notes.append(f"{left} of its {sweep.trials} trials are unfinished.")
+    if best is not None:
+        result = replace(result, runs=[trial_folder(path, best)], metrics=listed[best]["valid"])
+    is_tested = bool(winner and winner.test and winner.number == best)
+    if winner and winner.test and is_tested:
+        result = _tested_once(
+            replace(result, metrics=winner.test), read_scores(path), winner.test_data
+        )
+        if winner.tested[1:]:
+            notes.append(f"{len(winner.tested)} winners were tested, as trials were added.")
+    elif best is not None:
+        notes.append("These are the validation scores that chose the winner, and so too good.")
+    facts = None if best is None else listed[best] | ({"test": result.metrics} if is_tested else {})
+    return replace(
+        result,
+        note=" ".join(filter(None, [*notes, result.note])),
+        warnings=sweep.warnings,
+        sweep=sweep,
+        trials=trials,
+        of_sweep={
+            "metric": sweep.metric,
+            "trials": [listed[k] for k in sorted(listed)],
+            "best": facts,
+        },
     )
+
+
+def _trial_facts(sweep: Path, trial: Trial) -> dict[str, Any]:
+    summary = read_summary(trial_folder(sweep, trial.number)) or {}
+    facts = {key: getattr(trial, key) for key in ("number", "state", "settings", "value", "error")}
+    valid = summary.get("valid") if trial.value is not None else None
+    return facts | {"valid": valid, "epochs": summary.get("epochs")}
+
+
+def _pooled(name: str, runs: list[Path], scores: list[Scores], folds: int, key: object) -> Result:
+    """`key` is equal for results on the same test data, split in the same way."""
+    first, pooled, criterion = scores[0], Pooled(scores, folds), _criterion(runs[0])
+    by_seed, names, metrics = pooled.by_seed, pooled.names, mean_of(pooled.by_seed)
+    rates = [each for each in rates_of(metrics, criterion) if each not in first.own_metrics]
+
+    def brief(part: Metrics) -> Metrics:
+        return {k: v for k, v in part.items() if k in ("samples", "loss", *rates)}
+
+    def dealt(count: int) -> list[Metrics]:
+        places = np.arange(len(names)) % count
+        return [brief(mean_of(pooled.of((places == each).astype(int)))) for each in range(count)]
+
+    by_fold, by_group = [*map(brief, pooled.by_fold())], {}
+    if first.unit == "groups" and not first.bundled:
+        by_group = dict(zip(names, dealt(len(names)), strict=True))
+        parts = Parts("groups", {k: v["samples"] for k, v in by_group.items()}, by_group)
+    else:
+        own = by_fold if folds > 1 else dealt(PARTS) if len(names) >= PARTS else []
+        parts = Parts(
+            "folds" if folds > 1 else "tenths", key, {str(k): v for k, v in enumerate(own)}
+        )
     return Result(
         name,
         runs,
-        _mean(by_seed),
+        metrics,
         folds=folds,
         seeds=len(by_seed),
-        intervals=_intervals(task, tallies, rates) if len(names) > 1 else {},
+        intervals=pooled.intervals(rates),
         resampled={first.unit: sum(each.units for each in scores[:folds])},
-        seed_deviation=deviations,
+        seed_deviation={
+            r: float(np.std([m[r] for m in by_seed], ddof=1)) for r in rates if by_seed[1:]
+        },
         by_seed=by_seed,
-        by_fold=[_brief_mean(task, each) for each in totals.swapaxes(0, 1)],
-        by_group={key: _brief_mean(task, each) for key, each in groups},
+        by_fold=by_fold,
+        by_group=by_group,
         note=_caveat(len(names), first.unit),
         examples=first.examples,
+        criterion=criterion,
+        parts=parts,
     )
 
 
@@ -157,25 +256,3 @@ def _caveat(count: int, unit: str) -> str:
     if count == 1:
         return f"It has no intervals, which need two {unit} or more."
     return f"Intervals over only {count} {unit} tend to be too narrow." * (count < FEW_UNITS)
-
-
-def _intervals(task: Task, tallies: HostArray, rates: Sequence[str]) -> dict[str, list[float]]:
-    """The percentile bootstrap of the mean over seeds. `tallies` is [unit][seed][...]."""
-    count, random = len(tallies), np.random.default_rng(0)
-    draws = []
-    for _ in range(RESAMPLES):
-        weights = np.bincount(random.integers(count, size=count), minlength=count)
-        by_seed = map(task.metrics, np.tensordot(weights, tallies, 1))
-        draws.append([[metrics[rate] for rate in rates] for metrics in by_seed])
-    bounds = np.percentile(np.mean(draws, axis=1), PERCENTILES, axis=0)
-    return dict(zip(rates, bounds.T.tolist(), strict=True))
-
-
-def _mean(by_seed: Sequence[Metrics]) -> Metrics:
-    keys = [key for key in by_seed[0] if key not in ("samples", "classes") and by_seed[1:]]
-    return by_seed[0] | {k: np.mean([each[k] for each in by_seed], axis=0).tolist() for k in keys}
-
-
-def _brief_mean(task: Task, by_seed: HostArray) -> Metrics:
-    mean = _mean([task.metrics(task.brief(each)) for each in by_seed])
-    return {key: value for key, value in mean.items() if not isinstance(value, list)}

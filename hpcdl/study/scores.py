@@ -1,7 +1,7 @@
 """A run's tallies on its test side, group by group: all that a report needs of model and data."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from pathlib import Path
 from typing import Any
 
@@ -17,16 +17,18 @@ from hpcdl.study.folder import SCORES
 from hpcdl.study.records import Record, read_record
 from hpcdl.study.splits import Units
 from hpcdl.study.trained import TrainedModel
-from hpcdl.tasks import Classify, Regress, Task, Transcribe
+from hpcdl.tasks import Classify, Task, task_of
+from hpcdl.tasks.ranking import is_ranked, merged
 
 # More units than this are dealt at random into so many bundles. Sums of independent units
 # resample as the units themselves do, and the file stays small.
 MOST_BUNDLES = 500
+MOST_SIDE = 64  # of a mask or a field that is shown
 MOST_EXAMPLES = {"classify": 5000, "regress": 500, "transcribe": 8}
 
 
 class Examples(Struct, frozen=True):
-    """The longest recording's class numbers, or some texts or first targets."""
+    """The longest recording's class numbers, some texts or first targets, or one mask or field."""
 
     source: str
     truths: list[Any]
@@ -34,6 +36,7 @@ class Examples(Struct, frozen=True):
 
 
 class Scores(Record, frozen=True, kw_only=True, tag="hpcdl-scores"):
+    version: int = 2
     schema: Schema
     deviation: list[float]  # that regression targets were divided by
     unit: str  # "groups", or the kind of the items
@@ -42,11 +45,21 @@ class Scores(Record, frozen=True, kw_only=True, tag="hpcdl-scores"):
     total: list[float]
     tallies: dict[str, list[float]]  # brief ones, by unit or bundle
     examples: Examples | None
+    rankings: dict[str, bytes] = {}  # noqa: RUF012
+    own_metrics: tuple[str, ...] = ()  # the registered ones, which have no tallies
 
     def task(self) -> Task:
-        if self.schema.task == "regress":
-            return Regress(Scaling(np.zeros(len(self.deviation)), np.array(self.deviation)))
-        return (Classify if self.schema.task == "classify" else Transcribe)(self.schema.classes)
+        return task_of(
+            self.schema, Scaling(np.zeros(len(self.deviation)), np.array(self.deviation))
+        )
+
+    def ranking(self, unit: str) -> HostArray:
+        return np.frombuffer(self.rankings[unit], np.int64).reshape(-1, 2)
+
+
+def shows_ranking(classes: Sized, criterion: str | None) -> bool:
+    """Of more than two classes, AUROC is seldom what a paper reports."""
+    return len(classes) <= 2 or is_ranked(criterion)
 
 
 def read_scores(run: Path) -> Scores:
@@ -58,12 +71,14 @@ def score(
     units: Units,
     items: HostArray,
     also: Callable[[Dataset, Any], None] = lambda piece, outputs: None,
+    criterion: str | None = None,
 ) -> Scores:
     """Scores some items of the dataset behind `units`. `also` sees each piece and its outputs."""
     whole, is_regression = units.dataset.conformed(model.schema), model.schema.task == "regress"
     # Each fold standardises targets its own way, but tallies add up only in common units.
-    common = fit_targets(whole)
-    task = Regress(common) if is_regression else model.task
+    common = fit_targets(whole, by_channel=True)
+    task = task_of(model.schema, common) if is_regression else model.task
+    ranks = task.ranked_columns and shows_ranking(model.classes, criterion)
     bundled = len(units) > MOST_BUNDLES
     bundles = np.arange(len(units))
     if bundled:
@@ -71,6 +86,7 @@ def score(
 
     total: Any = 0
     tallies: dict[int, Any] = defaultdict(int)
+    rankings: dict[int, list[HostArray]] = defaultdict(list)
     tested = whole.select(items)
     for piece, outputs in model.pieces(tested):
         also(piece, outputs)
@@ -83,6 +99,9 @@ def score(
             tally = task.tally(_taken(outputs, own), _taken(labels, own))
             total += tally
             tallies[owner] += task.brief(tally)
+            if ranks:
+                rankings[owner].append(task.ranking(outputs[own], _taken(labels, own)))
+    names = {key: str(key if bundled else units.names[key]) for key in tallies}
     return Scores(
         schema=model.schema,
         deviation=common.deviation.tolist(),
@@ -90,7 +109,9 @@ def score(
         units=len(np.unique(units.of_items[items])),
         bundled=bundled,
         total=total.tolist(),
-        tallies={str(k if bundled else units.names[k]): v.tolist() for k, v in tallies.items()},
+        tallies={names[key]: each.tolist() for key, each in tallies.items()},
+        rankings={names[key]: merged(each).tobytes() for key, each in rankings.items()},
+        own_metrics=tuple(model.own_metrics()),
         examples=_examples(model, tested),
     )
 
@@ -100,7 +121,10 @@ def _taken(values: HostArray | list[Any], places: HostArray) -> Any:
 
 
 def _examples(model: TrainedModel, tested: Dataset) -> Examples | None:
-    count = MOST_EXAMPLES[str(model.schema.task)]
+    if model.schema.target_shape:
+        return _picture(model, tested)
+    if not (count := MOST_EXAMPLES.get(str(model.schema.task))):
+        return None
     if model.schema.kind == "recordings":
         items = np.array([tested.lengths.argmax()])
     elif model.schema.task != "classify":  # from all over, as the items may be sorted
@@ -112,3 +136,17 @@ def _examples(model: TrainedModel, tested: Dataset) -> Examples | None:
     pair = piece.all_labels(), outputs.argmax(axis=1) if is_classes else model.task.decode(outputs)
     columns = (np.reshape(each, (len(each), -1))[:count, 0].tolist() for each in pair)
     return Examples(next(piece.origins())[0], *columns)
+
+
+def _picture(model: TrainedModel, tested: Dataset) -> Examples | None:
+    """The first sample's mask, or the first channel of its field, as rows of pixels."""
+    shape = model.schema.target_shape
+    if len(shape) != 2 + model.schema.has_targets:
+        return None
+    ((piece, outputs),) = model.pieces(tested.select(np.array([0])))
+    task, step = model.task, -(-max(shape[:2]) // MOST_SIDE)
+    guesses = task.class_numbers(outputs) if isinstance(task, Classify) else task.decode(outputs)
+    pair = (
+        np.reshape(e, (*shape[:2], -1))[::step, ::step, 0] for e in (piece.all_labels(), guesses)
+    )
+    return Examples(next(piece.origins())[0], *(each.tolist() for each in pair))

@@ -89,7 +89,7 @@ class Classify(Task):
             "classes": list(self.classes),
             "f1": f1.tolist(),
             "confusion": confusion.astype(int).tolist(),
-        } | self._details({"f1": f1} | by_class if by_class else {})
+        } | self._details({"f1": f1} | by_class)
 
     def brief(self, tally: HostArray) -> HostArray:
         return tally[: 1 + 3 * len(self.classes)]

@@ -11,10 +11,18 @@ from pathlib import Path
 from typing import TypeAlias
 
 from hpcdl.easgd.messages import Failed
-from hpcdl.errors import HpcdlError, Interrupted, UserError
+from hpcdl.errors import HpcdlError, Interrupted
 from hpcdl.files import explained
 from hpcdl.mpi.heartbeat import heartbeat
-from hpcdl.mpi.launcher import Launch, Team, current_launch, current_team, load_mpi, run_launch
+from hpcdl.mpi.launcher import (
+    Launch,
+    Team,
+    check_teams,
+    current_launch,
+    current_team,
+    load_mpi,
+    run_launch,
+)
 from hpcdl.mpi.waiting import Unreachable
 from hpcdl.training.devices import allowed_cores
 from hpcdl.training.job import Nodes, Request
@@ -60,13 +68,6 @@ def in_step(requests: Iterator[Request], like: Request) -> Iterator[Request]:
 
     while out := on_rank_0(advance):
         yield own[0] or replace(like, out=Path(os.fsdecode(out)))
-
-
-def check_teams(ranks: int | None, ranks_each: int) -> None:
-    if ranks_each < 1 or (ranks or 0) % ranks_each:
-        raise UserError(
-            f"{ranks} rank(s) cannot be split into runs of {ranks_each} each. Start a multiple."
-        )
 
 
 def deal_teams(nodes: Nodes, size: int) -> list[list[int]]:

@@ -1,0 +1,83 @@
+"""Several runs' tallies together: the metrics of any part of the test data, and their intervals."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from hpcdl.backends.base import HostArray
+from hpcdl.data.labels import natural_order
+from hpcdl.study.scores import Scores
+from hpcdl.tasks import Metrics
+
+RESAMPLES = 2000
+PERCENTILES = 2.5, 97.5
+
+
+class Pooled:
+    """`scores` go through the folds first, and then through the seeds."""
+
+    def __init__(self, scores: Sequence[Scores], folds: int) -> None:
+        self._scores, self._folds, self._task = scores, folds, scores[0].task()
+        self.names = sorted({key for each in scores for key in each.tallies}, key=natural_order)
+        self._places = {key: place for place, key in enumerate(self.names)}
+        seeds = [scores[first : first + folds] for first in range(0, len(scores), folds)]
+        width = len(self._task.brief(np.array(scores[0].total)))
+        self._tallies = np.zeros((len(self.names), len(seeds), width))
+        for index, each in enumerate(scores):
+            places = [self._places[key] for key in each.tallies]
+            self._tallies[places, index // folds] += [*each.tallies.values()]
+        self._ranks = all(each.rankings for each in scores)
+        self._rankings = [self._ranking(each) for each in seeds] if self._ranks else []
+        self.by_seed = [*map(self._whole, seeds)]
+
+    def by_fold(self) -> list[Metrics]:
+        folds = (self._scores[fold :: self._folds] for fold in range(self._folds))
+        return [mean_of([self._whole([run]) for run in runs]) for runs in folds]
+
+    def of(self, weights: HostArray) -> list[Metrics]:
+        """For each seed, with each group or bundle counted so many times."""
+        ranked: list[HostArray | None] = [
+            np.column_stack(
+                [keys, np.bincount(places, counts * weights[owners], len(keys)).astype(int)]
+            )
+            for keys, places, counts, owners in self._rankings
+        ]
+        tallies = np.tensordot(weights, self._tallies, 1)
+        return [*map(self._task.metrics, tallies, ranked or [None] * len(tallies))]
+
+    def intervals(self, rates: Sequence[str]) -> dict[str, list[float]]:
+        """The percentile bootstrap of the mean over seeds."""
+        count, random = len(self.names), np.random.default_rng(0)
+        rates = [rate for rate in rates if rate in self.of(np.ones(count, int))[0]]
+        draws = []
+        for _ in range(RESAMPLES if count > 1 and rates else 0):
+            by_seed = self.of(np.bincount(random.integers(count, size=count), minlength=count))
+            draws.append([[metrics.get(rate, math.nan) for rate in rates] for metrics in by_seed])
+        if not draws:
+            return {}
+        bounds = np.nanpercentile(np.mean(draws, axis=1), PERCENTILES, axis=0)
+        return dict(zip(rates, bounds.T.tolist(), strict=True))
+
+    def _whole(self, runs: Sequence[Scores]) -> Metrics:
+        rankings = [each.ranking(key) for each in runs for key in each.rankings if self._ranks]
+        return self._task.total_metrics(np.sum([each.total for each in runs], axis=0), rankings)
+
+    def _ranking(self, runs: Sequence[Scores]) -> tuple[HostArray, ...]:
+        """The distinct keys, and for each row its place among those, its count and its owner."""
+        parts = [(self._places[key], each.ranking(key)) for each in runs for key in each.rankings]
+        keys, counts = np.concatenate([rows for _, rows in parts]).T
+        owners = np.repeat([place for place, _ in parts], [len(rows) for _, rows in parts])
+        return *np.unique(keys, return_inverse=True), counts, owners
+
+
+def mean_of(by_seed: Sequence[Metrics]) -> Metrics:
+    if not by_seed[1:]:
+        return by_seed[0]
+    keys = [key for key in by_seed[0] if all(key in each for each in by_seed)]
+    return {
+        key: by_seed[0][key]
+        if key in ("samples", "classes")
+        else np.mean([each[key] for each in by_seed], axis=0).tolist()
+        for key in keys
+    }
