@@ -39,7 +39,7 @@ def read_record(kind: type[R], path: Path, cure: str) -> R:
     try:
         tables = json.loads(text, object_pairs_hook=_without_repeats)
         check_version(path, msgspec.convert(tables, _Header).version, newest)
-        return msgspec.convert(tables, kind)
+        return msgspec.convert(tables, kind, str_keys=True)
     except (ValueError, RecursionError, msgspec.ValidationError) as error:
         raise UserError(f"{path} cannot be read: {error}. {cure}") from error
 

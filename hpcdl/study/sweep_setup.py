@@ -1,6 +1,6 @@
 """Checks what a sweep is asked for, before anything is trained, and makes or joins its folder."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
@@ -71,15 +71,14 @@ class SweepRequest:
                 f"{trials:,} trials are over the limit of {MOST_TRIALS:,}. Give --trials."
             )
         identity = self._identity(space)
-        first = {key: landmarks(values)[0] for key, values in space.items()}
         if held:
             refuse_other(out, "sweep", identity, held.identity)
-            warnings = self._job(first, {}).warnings if self.like.test else held.warnings
+            warnings = self._job(_points(space)).warnings if self.like.test else held.warnings
             sweep = changed(held, trials=max(trials, held.trials), warnings=warnings)
         else:
             refuse_occupied(out)
-            space = {key: self._checked(key, values, first) for key, values in space.items()}
-            job = self._job(first, {}, is_whole=True)
+            space = {key: self._checked(space, key) for key in space}
+            job = self._job(_points(space), is_whole=True)
             metric = str(job.config.validation.metric)
             sweep = Sweep(
                 space=space,
@@ -115,31 +114,36 @@ class SweepRequest:
             "settings to try": msgspec.to_builtins(sorted(space.items())),
         }
 
-    def _checked(
-        self, key: str, values: list[Any] | Range, first: dict[str, Any]
-    ) -> list[Any] | Range:
+    def _checked(self, space: Space, key: str) -> list[Any] | Range:
         """Refuses a value that no trial could have. A range of a real-valued key becomes real."""
-        for value in landmarks(values):
-            job = self._job(first | {key: value}, {key: value})
+        for value in landmarks(values := space[key]):
+            job = self._job(each | {key: value} for each in _points(space))
         if isinstance(values, Range) and isinstance(_setting(job.config, key), float):
             return changed(values, low=float(values.low), high=float(values.high))
         return values
 
-    def _job(self, settings: dict[str, Any], fewer: dict[str, Any], is_whole: bool = False) -> Job:
-        """With `fewer` settings, if these do not go together."""
-        try:
-            request = replace(self.for_trial(MOST_TRIALS, settings), test=self.like.test)
-            job = prepare(request, self.ranks_each)
-            return starting_point(request, job)[0] if is_whole else job
-        except UserError as error:
-            if error.blames_settings and settings != fewer:
-                with suppress(UserError):
-                    return self._job(fewer, fewer, is_whole)
-            own = (f"--set: {key.partition('.')[0]}" for key in self.tries)
-            is_tried = str(error).startswith((*own,)) and not any(
-                key in str(error) for key in self.like.overrides
-            )
-            raise UserError(str(error).replace("--set:", "--try:", is_tried)) from error
+    def _job(self, points: Iterable[dict[str, Any]], is_whole: bool = False) -> Job:
+        """With the first of these settings that go together. It also checks the test data."""
+        refusals = []
+        for settings in points:
+            try:
+                request = replace(self.for_trial(MOST_TRIALS, settings), test=self.like.test)
+                job = prepare(request, self.ranks_each)
+                return starting_point(request, job)[0] if is_whole else job
+            except UserError as error:
+                if not error.blames_settings:
+                    raise
+                refusals.append(str(error))
+        is_set = any(key in refusals[0] for key in self.like.overrides)
+        raise UserError(refusals[0] if is_set else refusals[0].replace("--set:", "--try:", 1))
+
+
+def _points(space: Space) -> Iterator[dict[str, Any]]:
+    """A few that have every listed value between them, and then the config's own."""
+    lists = {key: landmarks(values) for key, values in space.items()}
+    for place in range(max(map(len, lists.values()))):
+        yield {key: values[place % len(values)] for key, values in lists.items()}
+    yield {}
 
 
 def _setting(config: Config, key: str) -> Any:

@@ -60,13 +60,15 @@ class ModuleDefinition:
     def resolved(self, config: Config) -> Config:
         if config.optimizer.clip_delta:
             raise SettingError("optimizer.clip_delta", "is for hpcdl's own layers. Use clip_norm.")
-        Loss(config.loss, self.spec)
+        self._loss = Loss(config.loss, self.spec)
         settings, modes = config.validation, self._metrics[1]
         mode: Any = settings.mode or modes.get(str(settings.metric))
         return changed(config, validation=changed(settings, mode=mode))
 
-    def checked(self, batch_size: int) -> list[str]:
+    def checked(self, batch_size: int, is_weighted: bool) -> list[str]:
         """Autograd's gradients are right, and PyTorch itself refuses a batchnorm of one value."""
+        if is_weighted:
+            self._loss.check_weighable(self._output_shape)
         return []
 
     def training_flops(self, steps: int) -> float:

@@ -130,6 +130,13 @@ class Loss:
             counts = counts * weights.reshape(-1, *[1] * (counts.ndim - 1))
         return (losses * there(counts * factors / counts.sum().clamp(min=1e-30))).sum()
 
+    def check_weighable(self, shape: Shape) -> None:
+        """Tries it on two made-up samples, for a module whose outputs have that shape."""
+        labels, _, noise = (torch.tensor(each[:2]) for each in _probes(self._spec))
+        y = labels if labels.is_floating_point() else labels.long()
+        batch = Tensors(y, y, weights=torch.ones(2))
+        self(as_given(noise, self._spec.schema, shape), None, batch)
+
     def _targets(self, y: Tensor, shape: Shape) -> tuple[Tensor, Tensor, Tensor | float]:
         """As the function takes them, how much each counts in the mean, and its loss's factor."""
         schema, weights = self._spec.schema, self._class_weights

@@ -26,7 +26,7 @@ class Definition(Protocol):
     def resolved(self, config: Config) -> Config:
         """Refuses what does not suit the model, and fills in what depends on it."""
 
-    def checked(self, batch_size: int) -> list[str]:
+    def checked(self, batch_size: int, is_weighted: bool) -> list[str]:
         """Refuses a model that cannot learn, and gives a warning of one that may not."""
 
     def training_flops(self, steps: int) -> float:

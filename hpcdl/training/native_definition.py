@@ -45,7 +45,7 @@ class NativeDefinition:
         train = changed(config.train, device="cpu") if needs_numpy else config.train
         return changed(config, train=train, layers=self.spec.layers)
 
-    def checked(self, batch_size: int) -> list[str]:
+    def checked(self, batch_size: int, is_weighted: bool) -> list[str]:
         return [*checked_layers(self._architecture, self.spec, batch_size)]
 
     def training_flops(self, steps: int) -> float:

@@ -151,7 +151,7 @@ def _prepare(request: Request, config: Config, nodes: Nodes, datasets: ExitStack
     notices += about_labels(config, train, scored)
     check_criterion(config, definition.spec, scored.get("valid"), definition.own_metrics()[0])
     warnings += checked_settings(config, definition.spec, train)
-    warnings += definition.checked(min(config.batch.size, train.samples))
+    warnings += definition.checked(min(config.batch.size, train.samples), train.manifest.weighted)
     if config.train.freeze and not (request.init_from or request.resume or config.model.name):
         warnings.append("train.freeze keeps those layers at random weights. Give --init-from.")
     if schema.task == "transcribe":

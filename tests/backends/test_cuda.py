@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import json
+import os
 import re
 
 import numpy as np
@@ -11,6 +12,7 @@ import pytest
 from hpcdl.backends import host_backend
 from hpcdl.backends.base import Backend
 from hpcdl.backends.cuda.compiler import cubin
+from hpcdl.backends.mig import mig_instance, take_mig_instance
 from hpcdl.backends.signatures import signatures, source_folder
 from hpcdl.cluster.gpu_checks import OPS
 from hpcdl.config import OptimizerSettings
@@ -224,6 +226,28 @@ def test_workers_that_share_a_gpu_are_named(standin, data, tmp_path):
     assert gpus == ["0000:00:00.0", "0000:01:00.0", "0000:00:00.0"]
     assert "Ranks 1, 3 share one GPU" in printed
     assert sorted(log.read_text().split()) == ["1", "2", "3"]
+
+
+def test_workers_take_the_instances_of_a_split_gpu_in_turn(monkeypatch):
+    for worker, instance in enumerate(["MIG-a", "MIG-b", "MIG-a"]):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "MIG-a,MIG-b")
+        take_mig_instance(worker)
+        assert mig_instance() == instance
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
+    take_mig_instance(1)
+    assert (mig_instance(), os.environ["CUDA_VISIBLE_DEVICES"]) == ("", "0,1")
+
+
+def test_trials_side_by_side_take_a_gpu_each(standin, data, tmp_path):
+    options = "--try=optimizer.lr=0.01,0.02", "--set=train.device=cuda", "--set=train.epochs=1"
+    command = "sweep", data / "small.toml", "--data", data / "test", "--out", tmp_path, *options
+    wait = """
+        import time, hpcdl.study.sweep as sweep
+        sweep.next_settings = lambda *given, f=sweep.next_settings: time.sleep(1) or f(*given)
+    """
+    succeeded(hpcdl(*command, ranks=2, env=standin | {"STANDIN_DEVICES": "2"}, before=wait))
+    starts = [events(tmp_path / f"trial-00{number}", "start")[0] for number in range(2)]
+    assert {each["ranks"][0]["hardware_id"] for each in starts} == {"0000:00:00.0", "0000:01:00.0"}
 
 
 def test_each_task_takes_its_one_gpu_and_rank_0_none(standin, data, tmp_path):

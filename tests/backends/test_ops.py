@@ -194,6 +194,39 @@ def test_squared_error_matches_pytorch(ops, random, shape):
     assert_close(get(ops, delta), x.grad)
 
 
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("kind", ["mse", "mae", "huber", "binary"])
+def test_pointwise_losses_match_pytorch_and_skip_missing_targets(ops, random, shape, kind):
+    outputs, targets = normal(random, 2, *shape)
+    if kind == "binary":
+        outputs, targets = outputs * random.choice([1, 90], shape), 2.5 * (targets > 0)
+    x, y = leaf(outputs), torch.tensor(targets)
+    each = {
+        "mse": lambda: functional.mse_loss(x, y, reduction="none"),
+        "mae": lambda: functional.l1_loss(x, y, reduction="none"),
+        "huber": lambda: functional.huber_loss(x, y, reduction="none", delta=0.7),
+        "binary": lambda: functional.binary_cross_entropy_with_logits(
+            x, y / 2.5, reduction="none", pos_weight=torch.tensor(2.5)
+        ),
+    }[kind]()
+    known, weights = random.random(shape) < 0.8, random.integers(3, size=shape[0]) / 2
+    expected = (each * torch.tensor(known)).mean(1) * torch.tensor(weights)
+    expected.sum().backward()
+    losses, delta = unset(ops, shape[0]), unset(ops, *shape)
+    given = np.where(weights[:, None], outputs, np.nan), np.where(known, targets, np.nan), weights
+    ops.pointwise_loss(*(put(ops, each) for each in given), losses, delta, kind, 0.7)
+    assert_close(get(ops, losses), expected)
+    assert_close(get(ops, delta), x.grad)
+
+
+@pytest.mark.parametrize("kind", ["mse", "mae", "huber", "binary"])
+@pytest.mark.filterwarnings("ignore:invalid value")
+def test_an_output_of_nan_shows_in_a_pointwise_loss(ops, kind):
+    losses, ones = ops.zeros((1,)), put(ops, [[1.0]])
+    ops.pointwise_loss(unset(ops, 1, 1), ones, put(ops, [1.0]), losses, unset(ops, 1, 1), kind)
+    assert np.isnan(get(ops, losses)).all()
+
+
 @pytest.mark.parametrize("size", [1, 257, 5003])
 @pytest.mark.parametrize("clip", [0.0, 0.5, 1e3])
 @pytest.mark.parametrize(

@@ -277,3 +277,27 @@ def test_a_study_as_a_job_array_does_only_what_is_unfinished(slurm, data, tmp_pa
     assert json.loads(succeeded(hpcdl("report", study, "--json")))["test"]["samples"] == 1001
     assert json.loads(succeeded(hpcdl("status", study, "--json")))["state"] == "finished"
     assert "is done" in refusal(slurm.run(*submit))
+
+
+def test_a_submitted_sweep_is_signalled_requeues_and_finishes(slurm, data, tmp_path):
+    out, flag = tmp_path / AWKWARD, tmp_path / "slow"
+    flag.touch()
+    (tmp_path / "slow.py").write_text(SLOW_AT_FIRST.format(flag=str(flag)))
+    submit = hpcdl_command(
+        *("submit", data / "small.toml", "--data", data / "train", "--out", out, "--time=10"),
+        *("--test", data / "test", "--plugin", tmp_path / "slow.py", "--nodes=2"),
+    )
+    assert "--try: optimizer.lr" in refusal(slurm.run(*submit, "--try=optimizer.lr=-1,1"))
+    job = succeeded(slurm.run(*submit, "--try=optimizer.lr=0.01,0.05,1e30")).split()[2][:-1]
+    runs = [out / f"trial-00{number}" for number in range(2)]
+    eventually(lambda: all((e / "events.jsonl").exists() and events(e, "progress") for e in runs))
+    succeeded(slurm.run("scancel", "--batch", "--signal=USR1", job))
+    eventually(lambda: all((each / "summary.json").exists() for each in runs))
+    flag.unlink()
+    wait_for_the_queue(slurm)
+    first, second = zip(*(events(each, "start") for each in runs), strict=True)
+    assert len({each["ranks"][0]["host"] for each in first}) == 2
+    assert all(each["from_epoch"] > 0 for each in second)
+    result = json.loads(succeeded(hpcdl("report", out, "--json")))
+    assert [each["state"] for each in result["trials"]] == ["finished", "finished", "diverged"]
+    assert result["best"]["test"]["accuracy"] > 0.9
