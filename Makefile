@@ -68,7 +68,7 @@ gpu-sanitizer:
 	    compute-sanitizer --tool TOOL --error-exitcode 1 $(GPU_PYTHON) -m hpcdl doctor --gpu
 
 benchmark: $(VENV)/.test-tools
-	for name in against_ddp slow_link slow_worker step one_worker reading large_dataset faults scaling; do \
+	for name in against_ddp slow_link slow_worker step one_worker reading large_dataset faults sweep scaling; do \
 	    $(BIN)/python benchmarks/$$name.py || exit 1; \
 	done
 	$(BIN)/python benchmarks/scaling.py --check

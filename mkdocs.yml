@@ -12,6 +12,7 @@ nav:
   - tutorial.md
   - Guides:
       - data.md
+      - targets.md
       - recipes.md
       - models.md
       - pytorch.md
@@ -22,6 +23,7 @@ nav:
       - cluster.md
       - exchanges.md
       - studies.md
+      - sweeps.md
       - export.md
       - python.md
   - Reference:

@@ -29,7 +29,9 @@ class UNet(nn.Module):
 
 @hpcdl.register_model("unet")
 def unet(schema, width=8, depth=2):
-    return nn.Sequential(UNet(schema.shape[0], width, depth), nn.Conv2d(width, 1, 1))
+    return nn.Sequential(
+        UNet(schema.shape[0], width, depth), nn.Conv2d(width, schema.output_shape[0], 1)
+    )
 
 
 @hpcdl.register_loss("with_gradients")

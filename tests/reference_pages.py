@@ -61,7 +61,11 @@ def fields(settings):
 
 def may_change(key):
     in_run = key not in FIXED_KEYS and not key.startswith(FIXED_TABLES)
-    return ", ".join(["run"] * in_run + ["study"] * key.startswith(FREE_KEYS))
+    return ", ".join(
+        ["run"] * in_run
+        + ["run, upwards"] * (key == "train.epochs")
+        + ["study"] * key.startswith(FREE_KEYS)
+    )
 
 
 def config_sections():

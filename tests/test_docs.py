@@ -10,6 +10,7 @@ from pathlib import Path
 import click
 import msgspec
 import numpy as np
+import pytest
 from click.testing import CliRunner
 
 from hpcdl.cli import hpcdl
@@ -20,6 +21,8 @@ from hpcdl.recipes import recipes
 from tests.data.test_importers import idx
 from tests.reference_pages import pages
 from tests.support import ROOT, blobs, run, succeeded, user_environment
+
+NAMING = "pytorch.md", "pytorch-models.md", "sweeps.md", "targets.md"
 
 
 def page(name):
@@ -56,10 +59,29 @@ def test_the_python_examples_run(tmp_path):
     assert words.startswith("2 workers") and float(words.split()[-1]) > 0.9
 
 
+@pytest.mark.slow
+def test_the_examples_of_sweeps_and_targets_run(tmp_path):
+    """On little made-up data."""
+    for subject in range(5):
+        np.savez(
+            tmp_path / f"SC40{subject}1E0.npz", **dict(zip("xy", blobs(30, subject), strict=True))
+        )
+    assert "Compared with default" in example("sweep_sleep.py", ".", "2", "1", cwd=tmp_path)
+    rows = (
+        f"{x[0]},{'uv'[int(x[1] > 40)]},{'bad' if y == 1 else 'good'}\n"
+        for x, y in zip(*blobs(300), strict=True)
+    )
+    (tmp_path / "table.csv").write_text("a,b,y\n" + "".join(rows))
+    lines = example("rare_class.py", "table.csv", "y", "bad", "1", cwd=tmp_path).splitlines()
+    assert lines[1].startswith("hpcdl") and float(lines[1].split()[1]) > 0.7
+    mean, _, ours = example("heat_surrogate.py", "200", "3", cwd=tmp_path).splitlines()[-3:]
+    assert float(ours.split()[-1]) < float(mean.split()[-1])
+
+
 def test_the_manual_shows_each_example_as_it_is():
-    """The PyTorch ones are too long to show, and are named."""
+    """The long ones are only named."""
     shown = blocks("python.md", "python") + blocks("models.md", "python")
-    named = re.findall(r"`examples/(\w+\.py)`", page("pytorch.md") + page("pytorch-models.md"))
+    named = re.findall(r"`examples/(\w+\.py)`", "".join(map(page, NAMING)))
     shown += [(ROOT / "examples" / name).read_text() for name in set(named)]
     assert sorted(shown) == sorted(each.read_text() for each in ROOT.glob("examples/*.py"))
 

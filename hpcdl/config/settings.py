@@ -69,9 +69,7 @@ class ModelSettings(Settings, frozen=True):
 class LossSettings(Settings, frozen=True):
     # "cross_entropy", "binary", "mse", "mae", "huber", "ctc" or your own. Unset, it suits the data.
     name: str | None = None
-    options: dict[str, Any] | None = (
-        None  # the `delta` of "huber", or a registered loss's arguments
-    )
+    options: dict[str, Any] | None = None  # of a registered loss, or the `delta` of "huber"
     # By class name or position, and for training only. Classes that are left out weigh 1.
     class_weights: dict[str, PositiveOrZero] | Literal["balanced"] | None = None
     label_smoothing: Fraction = 0.0  # the share of each label that is spread over all classes
@@ -122,7 +120,7 @@ class ValidationSettings(Settings, frozen=True):
     fraction: Fraction = 0.0  # of the training data, held out when there is no --valid
     every: CountOrZero = 0  # exchanges between scores of the centre; 0 is once an epoch
     tester: bool = False  # the last rank scores and does not train
-    metric: str | None = None  # chooses the best model; as "auroc" or "mae:price"
+    metric: str | None = None  # chooses the best model, as "auroc" or "mae:price"
     mode: Literal["min", "max"] | None = None  # which is better, of a metric of your own
     patience: CountOrZero = 0  # stop after so many scores in a row with no gain; 0 never stops
 

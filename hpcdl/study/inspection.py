@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 import msgspec
 import numpy as np
@@ -72,6 +73,8 @@ def inspect_dataset(path: Path, checksums: bool = False) -> tuple[dict[str, Any]
     for title, names in (("features", schema.features), ("groups", manifest.groups)):
         lines += [f"{len(names)} {title}: {some(names)}"] if names else []
     lines += spelt_alike("groups", manifest.groups)
+    lines += spelt_alike("categories", [*schema.indicators])
+    lines += spelt_alike("labels", schema.targets) if schema.task == "multilabel" else []
     for title, units in ("inputs", schema.units), ("targets", schema.target_units):
         lines += [f"{title} in: {some(unit or '?' for unit in units)}"] if units else []
     if read := ", ".join(f"{what} {count:,}" for what, count in manifest.account.read.items()):
@@ -86,7 +89,7 @@ def inspect_dataset(path: Path, checksums: bool = False) -> tuple[dict[str, Any]
 
 
 def spelt_alike(kind: str, names: Sequence[str]) -> list[str]:
-    keys = [name.casefold().rstrip(".") for name in names]
+    keys = [normalize("NFKC", name).casefold().rstrip(".") for name in names]
     counts = Counter(keys)
     alike = [name for name, key in zip(names, keys, strict=True) if counts[key] > 1]
     return [f"Note: these are separate {kind}, though spelt alike: {some(alike)}"] if alike else []

@@ -33,3 +33,24 @@ def test_a_stored_run_resumes_from_its_checkpoint_to_its_stored_score(folder, tm
     expected = json.loads((folder / "resumed.json").read_text())
     assert summary["samples"] == expected["samples"] > summary["worker_samples"]["1"]
     assert summary["valid"]["loss"] == pytest.approx(expected["loss"], rel=1e-3)
+
+
+@pytest.mark.parametrize("name", ["masks", "labels", "fields"])
+def test_stored_models_of_other_targets_give_their_stored_scores(name):
+    folder = ROOT / "tests/fixtures/v4/targets"
+    expected = json.loads((folder / "metrics.json").read_text())[name]
+    metrics = hpcdl.load(folder / f"{name}.h5").evaluate(folder / name)
+    assert {key: metrics[key] for key in expected} == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    "name", ["scores-v1/classes", "scores-v1/targets", "scores-v2/study", "scores-v2/sweep"]
+)
+def test_a_stored_study_or_sweep_gives_its_stored_report(name):
+    folder = ROOT / "tests/fixtures" / name
+    expected = json.loads((folder / "report.json").read_text())
+    report = json.loads(hpcdl.report(folder, format="json"))
+    for key, interval in expected["intervals"].items():
+        assert report["test"][key] == pytest.approx(expected["test"][key])
+        assert report["intervals"][key] == pytest.approx(interval)
+    assert expected["intervals"] and report.get("trials") == expected.get("trials")

@@ -103,6 +103,7 @@ def test_the_writer_knows_each_way_to_leave_a_class_out(y):
         ),
         ("x,y\n,a\n", {"allow_missing": True}, "column 'x': the value is missing"),
         ("x,y\n1,2\n", {"task": "multilabel"}, "line 2, column 'y': 2 is neither 0 nor 1"),
+        ("c,x,y\na,1,p\na,2,q\nTotal,3,\n", {"separator": "|"}, "line 4 holds totals"),
         ("x,y\n1,2\n", {"weight": "y"}, "the same column"),
         ("x,y\n1,2\n", {"categorical": ["y"]}, "which is no input"),
         ("x,y\n1,2\n", {"separator": "|", "task": "regress"}, "--separator needs"),

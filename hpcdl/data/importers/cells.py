@@ -29,6 +29,7 @@ MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "?"}
 MISSING |= {"#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!"}  # a formula that failed
 ANSWERS = {"yes": "1", "y": "1", "no": "0", "n": "0"}
 USUAL_CATEGORIES = 100  # a column with more words than this is likelier to hold names or notes
+_TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
 _QUANTITY = re.compile(r"\W*\d")  # such as a date, a price or a percentage
 
 Rows: TypeAlias = list[tuple[int, list[str]]]
@@ -68,6 +69,8 @@ class CellReader:
                 )
         if not self.row_count:
             raise UserError(f"{table.path} has a header but no rows.")
+        if _TOTAL.fullmatch(tidy(cells[0])) and any(not tidy(cells[each]) for each in labels):
+            raise UserError(f"{table.path}, line {line} holds totals, and no sample. Remove it.")
         self.mark = mark
         if mark is None and table.delimiter == ";":  # semicolons usually go with decimal commas
             for line, cells in table.rows():
