@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 # One more than two cores, as the tests of faults mostly wait.
-PYTEST := $(BIN)/python -m pytest -q --numprocesses=3 --dist=loadfile
+PYTEST := $(BIN)/python -m pytest -q --numprocesses=3 --dist=loadfile --no-loadscope-reorder
 BUILD_INPUTS := pyproject.toml setup.py kernels/shared.h $(wildcard kernels/cpu/*)
 
 .PHONY: demo test test-openmpi test-oldest lint site reference cuda-standin gpu-check benchmark clean

@@ -11,6 +11,7 @@ from hpcdl.backends.cuda import open_cuda
 from hpcdl.backends.cuda.compiler import Nvrtc
 from hpcdl.backends.reference import ReferenceBackend
 from hpcdl.errors import UserError
+from hpcdl.mpi.launcher import mpi_vendor, mpiexec_command
 from tests.bfloat16 import paired_backend
 from tests.cuda_standin import build
 from tests.support import write_small_job
@@ -21,6 +22,12 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="Run the CUDA tests on a real GPU.")
+
+
+def pytest_collection_modifyitems(items):
+    """Files that start ranks mostly wait. They go first, so that the others fill the gaps."""
+    waiting = {each.path for each in items if each.get_closest_marker("mpi")}
+    items.sort(key=lambda each: (each.path.name != "test_slurm.py", each.path not in waiting))
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -105,6 +112,13 @@ def avx512():
         lacking("the C kernels were not built")
     if "avx512" not in instruction_sets():
         pytest.skip("this processor has no avx512")
+
+
+@pytest.fixture
+def ulfm():
+    if mpi_vendor() != "Open MPI":
+        pytest.skip("only Open MPI has ULFM: `make test-openmpi` runs this")
+    return mpiexec_command(4, survive_deaths=True)
 
 
 @pytest.fixture

@@ -40,6 +40,7 @@ def demo(folder, requirement, env=None):
     return printed
 
 
+@pytest.mark.slow
 def test_a_wheel_built_from_the_sdist_trains(checkout, tmp_path):
     succeeded(run([sys.executable, "-m", "build", "--no-isolation", checkout], timeout=250))
     (wheel,) = (checkout / "dist").glob("*.whl")

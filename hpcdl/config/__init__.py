@@ -7,6 +7,7 @@ from hpcdl.config.parsing import (
     load_config,
     parse_table,
     parse_value,
+    tables_of,
     to_toml,
 )
 from hpcdl.config.settings import (

@@ -65,13 +65,17 @@ class SettingError(UserError):
 
 def load_config(source: ConfigSource, overrides: Mapping[str, Any], locates: bool = True) -> Config:
     """`overrides` maps dotted keys, such as "train.epochs" or "layers.0.size", to values."""
-    table = read_toml(source) if isinstance(source, Path) else copy.deepcopy(dict(source))
+    table = tables_of(source)
     try:
         for key, value in overrides.items():
             _override(table, key, value)
         return parse_table(Config, table)
     except SettingError as error:
         raise error.located(source, overrides) if locates else error from None
+
+
+def tables_of(source: ConfigSource) -> dict[str, Any]:
+    return read_toml(source) if isinstance(source, Path) else copy.deepcopy(dict(source))
 
 
 def parse_value(text: str) -> Any:

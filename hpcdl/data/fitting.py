@@ -44,7 +44,7 @@ def fit_inputs(dataset: Dataset, settings: DataSettings) -> Scaling:
 
 
 def fit_targets(dataset: Dataset, by_channel: bool = False) -> Scaling:
-    """`by_channel` gives all pixels of a field one scale, as a convolution treats them alike."""
+    """`by_channel` gives all pixels of a field one scale, which they need if they are moved."""
     schema = dataset.schema
     if schema.task != "regress":
         return Scaling.identity()

@@ -25,9 +25,10 @@ from hpcdl.mpi.link import LEAVE_TREE, Link, Watchdog
 from hpcdl.mpi.liveness import monitor_here
 from hpcdl.mpi.mailbox import Address, new_mailbox, open_mailbox
 from hpcdl.mpi.tree import Tree, split_levels
-from hpcdl.mpi.waiting import Unreachable, wait_until
+from hpcdl.mpi.waiting import Stopwatch, Unreachable, nap, wait_until
 
 ABORT_SECONDS = 2.0
+NEWS_SECONDS = 1.0  # for the news of a death to reach every rank
 LEAVING_TAG = 32001
 OUTPUT_SECONDS = 0.3  # for the launcher to forward a last message before an abort
 # mpi4py's own start and end keep the GIL while they wait, which would stop the heartbeat.
@@ -84,6 +85,20 @@ def _abort(status: int, is_at_exit: bool = False) -> NoReturn:
     finally:  # MPICH's can return before the launcher has killed this rank
         time.sleep(ABORT_SECONDS)
         os._exit(status)
+
+
+def _has_lost_a_rank() -> bool:
+    """Under ULFM a collective that a death cuts short may give garbage, and no error."""
+    waited = Stopwatch()
+    try:
+        while under_ulfm() and waited.total() < NEWS_SECONDS:
+            MPI.COMM_WORLD.Iprobe()
+            if MPI.COMM_WORLD.Get_failed().size:
+                return True
+            nap(waited.total())
+    except MPI.Exception:
+        return True
+    return False
 
 
 def end_job(launch: Launch, status: int) -> None:
@@ -242,6 +257,8 @@ class World:
             print(f"Error: {error}", file=sys.stderr, flush=True)
             self.abort()
         except BaseException:
+            if _has_lost_a_rank():
+                heartbeat.report(fault=f"a rank died, and {self.name} could not go on")
             print(self.crash_report(), file=sys.stderr, flush=True)
             self.abort()
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from hpcdl.config import Config, load_config
+from hpcdl.config import Config, load_config, tables_of
 from hpcdl.data.dataset import Dataset
 from hpcdl.errors import Interrupted, UserError, some
 from hpcdl.files import PathLike
@@ -120,11 +120,12 @@ class _Schedule:
         with Dataset(self.like.data) as dataset:
             # Where only MPI knows the number of ranks, assume enough for a tester.
             splits, runs, unfinished = self.open(dataset, config, run_launch().size or 3)
+            tables = tables_of(self.like.config)  # its file may be edited meanwhile
             for index in filter(claim, unfinished):
                 request = self._request(splits, config, index)
                 self.console.line(f"{runs[index].name}: run {index + 1} of {len(runs)}")
                 if (read_summary(request.out) or {}).get("status") != "finished":
-                    yield request
+                    yield replace(request, config=tables)
                 _score(request.out, splits, index, config.validation.metric)
                 test = (read_summary(request.out) or {}).get("test", {})
                 line = f"{runs[index].name}: test  {metrics_line(test)}"

@@ -14,6 +14,7 @@ from msgspec.structs import replace as changed
 
 from hpcdl.checkpoint.lock import FolderLock
 from hpcdl.checkpoint.run_dir import model_path
+from hpcdl.config import tables_of
 from hpcdl.data.dataset import Dataset
 from hpcdl.errors import HpcdlError, UserError
 from hpcdl.files import PathLike, written_whole
@@ -128,6 +129,7 @@ class _Team:
 
     def _requests(self, claim: Claim) -> Iterator[Request]:
         self._plan = plan = read_sweep(self._out)
+        tables = tables_of(self._request.like.config)  # its file may be edited meanwhile
         patience = Patience(self._request.config.faults.disk_seconds, lambda: None)
         for number in filter(claim, range(plan.trials)):
             trial = self._trials.get(number)
@@ -141,7 +143,7 @@ class _Team:
             self._record(trial, waits=True)
             request = self._request.for_trial(number, trial.settings)
             if (read_summary(request.out) or {}).get("status") != "finished":
-                yield replace(request, callback=self._validated)
+                yield replace(request, config=tables, callback=self._validated)
             self._record(ended := self._ended(request.out), waits=True)
             value = "" if ended.value is None else f", {plan.metric} {figure(ended.value)}"
             self._console.line(

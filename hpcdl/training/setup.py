@@ -236,7 +236,7 @@ def spec_of(config: Config, train: Dataset) -> ModelSpec:
         config.layers,
         schema,
         input_scaling=Scaling.identity(),
-        target_scaling=fit_targets(train, by_channel=bool(module or moves)),
+        target_scaling=fit_targets(train, by_channel=bool(moves)),
         class_weights=fit_class_weights(train, config.loss.class_weights),
         window=min(config.batch.length, int(train.lengths.max(initial=1))),
         beam=config.decode.beam,

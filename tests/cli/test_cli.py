@@ -46,7 +46,7 @@ def test_a_table_becomes_predictions_with_no_mpi(tmp_path):
 def test_a_run_leaves_its_config_log_events_and_models(data, tmp_path):
     printed = succeeded(train(data, tmp_path, "optimizer.lr=.02", splits=["valid"]))
     names = {"best.h5", "final.h5", "config.toml", "events.jsonl", "summary.json", "train.log"}
-    assert {path.name for path in tmp_path.iterdir()} == names | {".lock"}
+    assert {path.name for path in tmp_path.iterdir()} == names | {".lock", "checkpoints"}
     assert "lr = 0.02\n" in (tmp_path / "config.toml").read_text()
     log = (tmp_path / "train.log").read_text()
     assert "\x1b" not in printed + log

@@ -37,6 +37,9 @@ class Positions:
     def labels(self, rows):
         return rows
 
+    def weights(self, rows):
+        return None
+
     def scaling_of(self, item, scaling):
         return scaling
 

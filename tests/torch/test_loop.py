@@ -91,7 +91,7 @@ def test_it_resumes_bit_for_bit(tmp_path, device, monkeypatch, is_large):
 def test_a_finished_run_gives_its_weights_to_the_same_script_only(tmp_path):
     first, second = small(), small()
     run, _ = fit(*first, tmp_path)
-    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*.*")}
     again, seen = fit(*second, tmp_path)
     assert (seen, again.summary) == ([], run.summary)
     assert_same(first[0].state_dict(), second[0].state_dict())
@@ -99,7 +99,7 @@ def test_a_finished_run_gives_its_weights_to_the_same_script_only(tmp_path):
     optimizer.param_groups[0]["lr"] = 0.5
     with pytest.raises(hpcdl.UserError, match="holds a finished run"):
         fit(model, optimizer, tmp_path)
-    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+    assert {path: path.read_bytes() for path in tmp_path.rglob("*.*")} == before
 
 
 def test_another_model_or_dataset_does_not_resume(tmp_path):
@@ -110,8 +110,8 @@ def test_another_model_or_dataset_does_not_resume(tmp_path):
     model.frozen.bias.data += 1
     with pytest.raises(hpcdl.UserError, match=r"frozen frozen\.bias has other values"):
         fit(model, optimizer, tmp_path)
-    with pytest.raises(hpcdl.UserError, match=r"train\.epochs is 4, but was 3"):
-        fit(*small(Awkward), tmp_path, epochs=4)
+    with pytest.raises(hpcdl.UserError, match=r"train\.epochs is 2, but was 3"):
+        fit(*small(Awkward), tmp_path, epochs=2)
 
 
 def test_break_commits_what_was_trained_and_the_run_can_go_on(tmp_path):

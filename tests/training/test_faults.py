@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from hpcdl.mpi.launcher import hpcdl_command, mpi_vendor, mpiexec_command
+from hpcdl.mpi.launcher import hpcdl_command, mpiexec_command
 from hpcdl.training.native import load_model
 from tests.checkpoint.test_resume import ALWAYS, finished
 from tests.support import events, eventually, refusal, run, succeeded, summary, train
@@ -57,13 +57,6 @@ def all_ranks_end(folder):
             return True
 
     return eventually(lambda: all(has_ended(each.read_text()) for each in folder.glob("pid*")), 30)
-
-
-@pytest.fixture
-def ulfm():
-    if mpi_vendor() != "Open MPI":
-        pytest.skip("only Open MPI has ULFM: `make test-openmpi` runs this")
-    return mpiexec_command(4, survive_deaths=True)
 
 
 @pytest.mark.parametrize("launcher", ["mpiexec", "-n"])

@@ -57,6 +57,17 @@ def test_a_rank_that_is_lost_in_start_up_is_restarted(data, tmp_path, fault, whe
     assert result.stderr.count("Restart") == 1 and words in result.stderr
 
 
+def test_an_exception_that_follows_a_death_is_no_crash(data, tmp_path, ulfm):
+    """A collective may give garbage then."""
+    fault = f"os.kill(int(open('{tmp_path}/1.pid').read()), signal.SIGKILL); 1 / 0"
+    command = at_start(data, tmp_path, fault, "devices._outbox", 2)
+    with (tmp_path / "fault.py").open("a") as file:
+        file.write(f"open(f'{tmp_path}/{{rank}}.pid', 'w').write(str(os.getpid()))")
+    result = run([*command, "-n3"])
+    finished(result, tmp_path / "run")
+    assert "ZeroDivisionError" in result.stderr and result.stderr.count("Restart") == 1
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("where", "victim"), [("", 2), ("setup.fit_inputs", 0)])
 def test_an_exception_in_start_up_ends_the_job_with_no_restart(data, tmp_path, where, victim):
