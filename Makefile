@@ -24,7 +24,8 @@ test-openmpi: $(VENV)/.test-tools $(OPENMPI)
 QUICK_TESTS := tests/config tests/data/test_account.py tests/data/test_importers.py \
     tests/data/test_media.py tests/checkpoint/test_formats.py tests/study/test_identity.py \
     tests/monitor/test_tensorboard.py tests/training/test_launch.py::test_n_starts_mpiexec \
-    tests/export/test_export.py
+    tests/export/test_export.py::test_onnx_runtime_agrees_at_any_batch_size_and_length \
+    tests/study/test_sweep.py::test_ranges_are_sampled_and_hopeless_trials_stop_early
 OLDEST := $(abspath build/oldest)
 test-oldest: $(VENV)/.test-tools $(OLDEST)
 	PYTHONPATH=$(OLDEST) $(PYTEST) $(QUICK_TESTS)

@@ -28,8 +28,11 @@ tries = (
     *("optimizer.lr=1e-3:3e-2:log", "optimizer.weight_decay=1e-3:1:log", "batch.size=4,8,15"),
     *("layers.1.rate=0:0.6", "layers.2.size=32,64,128", "layers.2.bidirectional=false,true"),
 )
-data = "--data=train", "--valid=valid", "--out=sweep", f"--trials={trials}"
-hpcdl("sweep", "sleep-features", *data, *(f"--try={each}" for each in tries), "-n", cores)
+data = "sleep-features", "--data=train", "--valid=valid"
+hpcdl("train", *data, "--out=untuned")
+hpcdl(
+    "sweep", *data, "--out=sweep", "--trials", trials, *(f"--try={e}" for e in tries), "-n", cores
+)
 
 # The subjects that chose the winner are never tested.
 Path("folds.json").write_text(json.dumps({"folds": [{"test": [each]} for each in tested]}))
@@ -38,4 +41,4 @@ for name, config in {"default": "sleep-features", "winner": "sweep/best.toml"}.i
     hpcdl("crossval", config, *folds, "--out", name, "-n", cores)
 hpcdl("report", "default", "winner")
 hpcdl("report", "default", "winner", "-o", "comparison.html")
-hpcdl("report", "sweep", "-o", "sweep.html")
+hpcdl("report", "sweep", "untuned", "-o", "sweep.html")

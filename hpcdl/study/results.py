@@ -121,7 +121,9 @@ def _of_study(path: Path, name: str) -> Result:
 def _with_own_metrics(metrics: Metrics, runs: list[Path], registered: Sequence[str]) -> Metrics:
     """A registered metric has no tally, so this is the runs' mean, weighted by their samples."""
     tests = [(read_summary(run) or {}).get("test", {}) for run in runs]
-    own = registered or [name for name in rates_of(tests[0], None) if name not in metrics]
+    own = registered or [
+        each for each in rates_of(tests[0], None) if each not in (*RATES, *metrics)
+    ]
     if not own or not all(isinstance(each.get(name), float) for each in tests for name in own):
         return metrics
     weights = [each["samples"] for each in tests]

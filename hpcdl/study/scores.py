@@ -1,5 +1,6 @@
 """A run's tallies on its test side, group by group: all that a report needs of model and data."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sized
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Any
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
 from hpcdl.backends.base import HostArray
 from hpcdl.data.dataset import Dataset
@@ -63,7 +65,16 @@ def shows_ranking(classes: Sized, criterion: str | None) -> bool:
 
 
 def read_scores(run: Path) -> Scores:
-    return read_record(Scores, run / SCORES, "Remove it, and run `hpcdl crossval` again.")
+    scores = read_record(Scores, run / SCORES, "Remove it, and run `hpcdl crossval` again.")
+    if scores.version > 1 or scores.schema.task != "regress":
+        return scores
+
+    def upgraded(tally: list[float]) -> list[float]:
+        """Version 1 has no absolute errors, and no missing targets."""
+        return tally + [math.nan] * len(scores.deviation) + tally[:1] * len(scores.deviation)
+
+    tallies = {name: upgraded(each) for name, each in scores.tallies.items()}
+    return replace(scores, total=upgraded(scores.total), tallies=tallies)
 
 
 def score(

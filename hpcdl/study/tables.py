@@ -83,7 +83,7 @@ def comparisons(results: Sequence[Result]) -> list[Extra]:
     rows, unpaired, units = [], [], set()
     for name, result in zip(names[1:], results[1:], strict=True):
         tests = paired_tests(results[0], result)
-        unpaired += [name] * (not tests)
+        unpaired += [name] * (not tests and any(each.parts for each in results))
         for rate, test in tests.items():
             ends = [number(rate, each) for each in (test.difference, *test.interval)]
             p = f"{test.p:.3f}" if test.p >= 0.001 else "<0.001"
@@ -98,7 +98,7 @@ def comparisons(results: Sequence[Result]) -> list[Extra]:
     notes += ["Folds overlap, so it has Nadeau and Bengio's correction."] * ("folds" in units)
     notes += [f"Not tested on the same data: {', '.join(unpaired)}."] * bool(unpaired)
     header = ["name", "metric", "pairs", "difference", "p"]
-    return [
+    tables = [
         Extra(
             "Settings that differ",
             [["key", *names], *settings] * bool(settings),
@@ -106,6 +106,7 @@ def comparisons(results: Sequence[Result]) -> list[Extra]:
         ),
         Extra(f"Compared with {names[0]}", [header, *rows] * bool(rows), " ".join(notes)),
     ]
+    return [each for each in tables if each.rows or each.note]
 
 
 def trial_table(result: Result, most: int | None = None) -> list[Extra]:

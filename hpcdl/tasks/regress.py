@@ -39,8 +39,6 @@ class Regress(Pointwise):
         return np.concatenate(([known.any(axis=1).sum()], *sums))
 
     def metrics(self, tally: HostArray, ranked: HostArray | None = None) -> Metrics:
-        if len(tally) == 1 + 3 * self.outputs and len(self.names) == self.outputs:  # of version 1
-            tally = np.append(tally, np.repeat([np.nan, tally[0]], self.outputs))
         squared, total, square, absolute, count = tally[1:].reshape(SUMS, -1)
         deviation = self._scaling.deviation[: len(count)].astype(np.float64)
         counts = self._by_name(count)

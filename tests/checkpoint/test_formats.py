@@ -54,3 +54,15 @@ def test_a_stored_study_or_sweep_gives_its_stored_report(name):
         assert report["test"][key] == pytest.approx(expected["test"][key])
         assert report["intervals"][key] == pytest.approx(interval)
     assert expected["intervals"] and report.get("trials") == expected.get("trials")
+
+
+def test_a_stored_study_goes_on_and_pools_old_runs_with_new(tmp_path):
+    stored = ROOT / "tests/fixtures/scores-v1"
+    study = shutil.copytree(stored / "targets", tmp_path / "study")
+    shutil.rmtree(study / "fold-1-seed-0")
+    (study / "fold-0-seed-0/predictions.csv").write_text("source\n")
+    config = {"train": {"epochs": 2, "device": "cpu"}, "layers": [{"type": "connected"}]}
+    result = hpcdl.crossval(config, stored / "targets-data", study, folds=2, quiet=True)
+    expected = json.loads((study / "report.json").read_text())["test"]
+    assert {key: result["test"][key] for key in expected} == pytest.approx(expected, rel=1e-4)
+    assert "mae" not in result["test"]

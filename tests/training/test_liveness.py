@@ -59,7 +59,7 @@ def test_a_rank_that_is_lost_in_start_up_is_restarted(data, tmp_path, fault, whe
 
 def test_an_exception_that_follows_a_death_is_no_crash(data, tmp_path, ulfm):
     """A collective may give garbage then."""
-    fault = f"os.kill(int(open('{tmp_path}/1.pid').read()), signal.SIGKILL); 1 / 0"
+    fault = f"os.kill(int(open('{tmp_path}/1.pid').read()), 9); 1 / 0"
     command = at_start(data, tmp_path, fault, "devices._outbox", 2)
     with (tmp_path / "fault.py").open("a") as file:
         file.write(f"open(f'{tmp_path}/{{rank}}.pid', 'w').write(str(os.getpid()))")
