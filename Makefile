@@ -25,7 +25,8 @@ QUICK_TESTS := tests/config tests/data/test_account.py tests/data/test_importers
     tests/data/test_media.py tests/checkpoint/test_formats.py tests/study/test_identity.py \
     tests/monitor/test_tensorboard.py tests/training/test_launch.py::test_n_starts_mpiexec \
     tests/export/test_export.py::test_onnx_runtime_agrees_at_any_batch_size_and_length \
-    tests/study/test_sweep.py::test_ranges_are_sampled_and_hopeless_trials_stop_early
+    tests/study/test_sweep.py::test_ranges_are_sampled_and_trials_can_be_added \
+    tests/study/test_sweep.py::test_a_hopeless_trial_is_pruned_and_a_good_one_is_not
 OLDEST := $(abspath build/oldest)
 test-oldest: $(VENV)/.test-tools $(OLDEST)
 	PYTHONPATH=$(OLDEST) $(PYTEST) $(QUICK_TESTS)

@@ -10,6 +10,7 @@ import msgspec
 from hpcdl.checkpoint.restore import FIXED_KEYS, FIXED_TABLES
 from hpcdl.config import Config
 from hpcdl.config.parsing import described
+from hpcdl.nn.layers import residual  # noqa: F401 (it registers itself)
 from hpcdl.nn.layers.registry import LAYERS
 from hpcdl.study.folder import FREE_KEYS
 from tests.released.interface import commands

@@ -119,9 +119,9 @@ def test_trials_with_other_seeds_share_their_validation_data(data, tmp_path):
     assert len({tuple(map(sum, each["valid"]["confusion"])) for each in trials}) == 1
 
 
-def test_ranges_are_sampled_and_hopeless_trials_stop_early(data, tmp_path):
+def test_ranges_are_sampled_and_trials_can_be_added(data, tmp_path):
     tries = {"optimizer.lr": "1e-7:0.1:log", "layers.0.size": "4:32", "optimizer.clip_norm": "1:2"}
-    options = {"overrides": LOSS | {"train.epochs": 6}, "valid": data / "test"}
+    options = {"overrides": LOSS, "valid": data / "test"}
     first = sweep(data, tmp_path, tries, trials=6, **options)["trials"]
     result = sweep(data, tmp_path, tries, trials=14, **options)
     trials, drawn = result["trials"], [each["settings"] for each in result["trials"]]
@@ -130,11 +130,16 @@ def test_ranges_are_sampled_and_hopeless_trials_stop_early(data, tmp_path):
         1e-7 <= each["optimizer.lr"] <= 0.1 and type(each["layers.0.size"]) is int for each in drawn
     )
     assert any(1 < each["optimizer.clip_norm"] < 2 for each in drawn)
-    pruned = [each for each in trials if each["state"] == "pruned"]
-    assert pruned and all(
-        each["epochs"] < 6 and each["value"] > result["best"]["value"] for each in pruned
-    )
     assert result["best"]["valid"]["accuracy"] > 0.9 and "too good" in result["note"]
+
+
+@pytest.mark.parametrize("metric", ["loss", "accuracy"])
+def test_a_hopeless_trial_is_pruned_and_a_good_one_is_not(data, tmp_path, metric):
+    settings = {"validation.metric": metric, "train.epochs": 6}
+    tries = {"optimizer.lr": [1e-4, 3e-4, 1e-3, 1e-8, 0.05]}
+    trials = sweep(data, tmp_path, tries, prune=True, overrides=settings)["trials"]
+    assert [each["state"] for each in trials] == [*["finished"] * 3, "pruned", "finished"]
+    assert 2 <= trials[3]["epochs"] < 3
 
 
 def test_a_sample_of_a_grid_repeats_no_point(data, tmp_path):
