@@ -25,6 +25,7 @@ from hpcdl.recipes import config_path
 from hpcdl.study.crossval import unfinished_runs
 from hpcdl.study.folder import SCORES, run_folder
 from hpcdl.study.sweep_setup import SweepRequest
+from hpcdl.study.trials import Trials, read_winner
 from hpcdl.training.job import Request
 from hpcdl.training.setup import prepare, starting_point
 from hpcdl.training.supervised import SETTINGS_VARIABLE, script_command, settings_text
@@ -221,7 +222,10 @@ def training_job(
     if check and command == "sweep":
         sweep = SweepRequest(request, **study, ranks_each=sizes["ranks_each"])
         sweep.create(plan := sweep.checked())
-        return replace(submission, notice=_idle_teams(submission, plan.trials))
+        left = plan.trials - sum(each.has_ended for each in Trials(request.out).all())
+        if not left and read_winner(request.out):
+            raise UserError(f"every trial of {request.out} is done. Raise --trials for more.")
+        return replace(submission, notice=_idle_teams(submission, left))
     if check:
         job, _ = starting_point(request, prepare(request, submission.ranks, submission.layout))
         return replace(submission, notice=shortage(job.scaled_settings(), len(job.workers)))

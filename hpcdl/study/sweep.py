@@ -133,14 +133,14 @@ class _Team:
         patience = Patience(self._request.config.faults.disk_seconds, lambda: None)
         for number in filter(claim, range(plan.trials)):
             trial = self._trials.get(number)
-            if trial and trial.state != "unfinished":
+            if trial and trial.has_ended:
                 continue
             self._writer, self._failure = Writer(self._console.line, patience), None
             if not trial:
                 trial = Trial(
                     number=number, settings=next_settings(plan, number, self._trials.all())
                 )
-            self._record(trial, waits=True)
+            self._record(changed(trial, state="unfinished", error=""), waits=True)
             request = self._request.for_trial(number, trial.settings)
             if (read_summary(request.out) or {}).get("status") != "finished":
                 yield replace(request, config=tables, callback=self._validated)

@@ -43,6 +43,11 @@ class Trial(Record, frozen=True, kw_only=True, tag="hpcdl-trial"):
     is_hopeless: bool = False
     error: str = ""
 
+    @property
+    def has_ended(self) -> bool:
+        """A refusal may be of one node's hardware, and costs nothing to meet again."""
+        return self.state not in ("unfinished", "refused")
+
     def describe(self) -> str:
         return ", ".join(f"{key} {shown(value)}" for key, value in self.settings.items())
 
@@ -98,6 +103,6 @@ class Trials:
 
     def _read(self, path: Path) -> Trial:
         trial = self._ended.get(path) or read_record(Trial, path, "Remove it and its run's folder.")
-        if trial.state != "unfinished":
+        if trial.has_ended:
             self._ended[path] = trial
         return trial

@@ -301,3 +301,4 @@ def test_a_submitted_sweep_is_signalled_requeues_and_finishes(slurm, data, tmp_p
     result = json.loads(succeeded(hpcdl("report", out, "--json")))
     assert [each["state"] for each in result["trials"]] == ["finished", "finished", "diverged"]
     assert result["best"]["test"]["accuracy"] > 0.9
+    assert "is done" in refusal(slurm.run(*submit, "--try=optimizer.lr=0.01,0.05,1e30"))

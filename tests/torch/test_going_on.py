@@ -9,7 +9,16 @@ from torch import nn
 
 import hpcdl
 from hpcdl import UserError
-from hpcdl.checkpoint.model import read_group
+from hpcdl.backends.reference import ReferenceBackend
+from hpcdl.checkpoint.model import ModelSpec, read_group
+from hpcdl.config import OptimizerSettings
+from hpcdl.data.batchers import Batch
+from hpcdl.data.manifest import Schema
+from hpcdl.data.scaling import Scaling
+from hpcdl.nn.layers.base import Capacity
+from hpcdl.training.inference import NativeInference
+from hpcdl.training.native import architecture_of
+from hpcdl.training.trainer import Trainer
 from tests.checkpoint.test_resume import finished
 from tests.support import (
     ROOT,
@@ -129,6 +138,30 @@ def test_only_what_is_not_frozen_changes(kind, frozen, optimizer, data, tmp_path
     assert (
         hpcdl.load(tmp_path / "run").evaluate(data / "test") == summary(tmp_path / "run")["valid"]
     )
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_a_frozen_convolution_with_its_pooling_gives_the_losses_of_scoring(
+    precision, ops16, random
+):
+    layers = [
+        {"type": "conv2d", "filters": 8, "batchnorm": True, "activation": "relu"},
+        {"type": "maxpool"},
+    ]
+    identity, schema = Scaling.identity(), Schema((6, 6, 3), "classify", ("a", "b"))
+    spec = ModelSpec((*layers, {"type": "connected"}), schema, identity, identity)
+    x, y = random.normal(3, 2, (9, 6, 6, 3)).astype(np.float32), np.arange(9) % 2
+    state, scorer = (
+        architecture_of(spec).initial_state(0),
+        NativeInference(spec, ReferenceBackend(), 1),
+    )
+    scorer.network.state[...] = state
+    expected = nn.functional.cross_entropy(torch.tensor(scorer.samples(x)), torch.tensor(y))
+    trainer = Trainer(spec, OptimizerSettings(), ops16, Capacity(9), 1, precision, freeze=[0])
+    ops16.mirror(trainer.network.state).write(state)
+    trainer.network.round_parameters()
+    trainer.step(Batch(x, y), 0.1)
+    assert trainer.take_losses() == [pytest.approx(expected.item(), 0.02)]
 
 
 def test_the_layers_above_frozen_ones_learn_as_on_their_outputs(data, tmp_path):
