@@ -9,6 +9,7 @@ import pytest
 from tests.support import ROOT, run, succeeded, summary
 
 PIP = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-build-isolation"]
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
@@ -40,7 +41,6 @@ def demo(folder, requirement, env=None):
     return printed
 
 
-@pytest.mark.slow
 def test_a_wheel_built_from_the_sdist_trains(checkout, tmp_path):
     succeeded(run([sys.executable, "-m", "build", "--no-isolation", checkout], timeout=250))
     (wheel,) = (checkout / "dist").glob("*.whl")

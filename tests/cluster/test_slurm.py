@@ -216,6 +216,7 @@ def test_a_job_can_start_its_ranks_with_mpiexec(slurm, data, tmp_path):
     assert ranks_per_host(*events(job.run, "start")) == [1, 1, 1]
 
 
+@pytest.mark.slow
 def test_a_hierarchical_job_gets_a_leader_on_each_node(slurm, data, tmp_path):
     job = Job(slurm, data, tmp_path, "--set=easgd.mode=hierarchical")
     job.finish()
@@ -264,6 +265,7 @@ def test_the_apptainer_script_requeues_until_its_run_is_finished(slurm, data, tm
     )
 
 
+@pytest.mark.slow
 def test_a_study_as_a_job_array_does_only_what_is_unfinished(slurm, data, tmp_path):
     study = tmp_path / AWKWARD
     arguments = data / "small.toml", "--data", data / "train", "--out", study, "--folds=3"

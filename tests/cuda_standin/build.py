@@ -147,3 +147,4 @@ def install_pycuda():
 if __name__ == "__main__":
     fetch_headers()
     install_pycuda()
+    kernel_library()

@@ -162,7 +162,7 @@ def test_teams_keep_to_their_nodes_where_they_can(nodes, size, teams):
 
 
 @pytest.mark.mpi
-@pytest.mark.parametrize(("ranks", "each"), [(2, 1), (6, 3)])
+@pytest.mark.parametrize(("ranks", "each"), [(2, 1), pytest.param(6, 3, marks=pytest.mark.slow)])
 def test_trials_run_side_by_side_stop_on_a_signal_and_resume(data, tmp_path, ranks, each):
     words = arguments(
         data, tmp_path, "--try", RATES, f"--ranks-per-trial={each}", "--test", data / "test"
