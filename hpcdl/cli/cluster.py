@@ -3,14 +3,20 @@
 import os
 import re
 import sys
-from collections.abc import Callable
-from functools import reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from hpcdl.cli.options import PATH, as_json, echo_json, load_plugins, set_option, sweep_options
+from hpcdl.cli.options import (
+    PATH,
+    as_json,
+    echo_json,
+    load_plugins,
+    set_option,
+    stacked,
+    sweep_options,
+)
 from hpcdl.cli.training import restarts_option, run_options
 from hpcdl.errors import Interrupted, UserError
 from hpcdl.training.preemption import listen
@@ -20,7 +26,7 @@ if TYPE_CHECKING:
 
 COUNT = click.IntRange(min=1)
 
-_JOB_OPTIONS = (
+job_options = stacked(
     click.option("--nodes", type=COUNT, default=1, help="To ask for.  [default: 1]"),
     click.option(
         "--workers-per-node", type=COUNT, default=1, help="One for each GPU.  [default: 1]"
@@ -36,10 +42,6 @@ _JOB_OPTIONS = (
     restarts_option,
     click.option("--dry-run", is_flag=True, help="Print the script, and submit nothing."),
 )
-
-
-def job_options(command: Callable[..., None]) -> Callable[..., None]:
-    return reduce(lambda decorated, option: option(decorated), reversed(_JOB_OPTIONS), command)
 
 
 class _ConfigOrScript(click.Command):
@@ -99,9 +101,8 @@ def submit(plugins: tuple[str, ...], dry_run: bool, **options: Any) -> None:
     search = take("tries", "trials", "prune")
     if not search["tries"] and (search["trials"] or search["prune"] is not None):
         raise UserError("--trials and --prune need --try.")
-    if bool(search["tries"]) + bool(study["folds"]) not in (
-        (1,) if options["ranks_each"] else (0, 1)
-    ):
+    asked = search["tries"], study["folds"]
+    if all(asked) or (options["ranks_each"] and not any(asked)):
         raise UserError("give either --try or --folds. --ranks-per-trial needs one of them.")
     flags = take(*SlurmSettings.__struct_fields__)
     kind = search if search["tries"] else study if study["folds"] else {}

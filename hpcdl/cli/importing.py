@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from hpcdl.cli.options import PATH, TakesDataOnce, encoding
+from hpcdl.cli.options import PATH, TakesDataOnce, encoding, stacked
 
 POSITIVE = click.FloatRange(0, 1e6, min_open=True)
 
@@ -84,28 +84,23 @@ def idx(images: Path, labels: Path, out: Path, task: Any) -> None:
         import_idx(images, labels, out, task, watcher)
 
 
-def _array_options(command: Callable[..., None]) -> Callable[..., None]:
-    for option in reversed(
-        [
-            files,
-            output,
-            click.option("--x", default="x", metavar="KEY", help="The inputs, in any letter case."),
-            click.option(
-                "--y",
-                default=["y"],
-                multiple=True,
-                metavar="KEY",
-                help="The labels. Repeat it for several targets.",
-            ),
-            click.option("--sequence", is_flag=True, help="Each file is one recording."),
-            click.option("--transpose", is_flag=True, help="The inputs have the samples last."),
-            click.option("--weight", metavar="KEY", help="Each sample's, in the training loss."),
-            *(group, trim_wake, unit, task("multilabel", "segment")),
-            *(allow_missing, no_labels, skip_bad),
-        ]
-    ):
-        command = option(command)
-    return command
+_array_options = stacked(
+    files,
+    output,
+    click.option("--x", default="x", metavar="KEY", help="The inputs, in any letter case."),
+    click.option(
+        "--y",
+        default=["y"],
+        multiple=True,
+        metavar="KEY",
+        help="The labels. Repeat it for several targets.",
+    ),
+    click.option("--sequence", is_flag=True, help="Each file is one recording."),
+    click.option("--transpose", is_flag=True, help="The inputs have the samples last."),
+    click.option("--weight", metavar="KEY", help="Each sample's, in the training loss."),
+    *(group, trim_wake, unit, task("multilabel", "segment")),
+    *(allow_missing, no_labels, skip_bad),
+)
 
 
 def _import_arrays(

@@ -5,13 +5,14 @@ import importlib.util
 import runpy
 from collections import Counter
 from collections.abc import Callable
-from functools import reduce
 from pathlib import Path
 from typing import Any
 
 import click
 
 from hpcdl.files import text_encoding
+
+Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 
 # Paths are checked where they are opened, on one rank, with a message that gives the cure.
 PATH = click.Path(path_type=Path, readable=False)
@@ -88,29 +89,38 @@ def _parse_tries(context: object, option: object, assignments: tuple[str, ...]) 
     return tries
 
 
-def sweep_options(command: Callable[..., None]) -> Callable[..., None]:
-    options = (
-        click.option(
-            "--try",
-            "tries",
-            multiple=True,
-            metavar="KEY=V1,V2|KEY=LOW:HIGH[:log]",
-            callback=_parse_tries,
-            help="A config key to search, with a list or a range. Repeat it for several.",
-        ),
-        click.option(
-            "--trials",
-            type=click.IntRange(min=1),
-            metavar="T",
-            help="[default: the whole grid, or 20 with a range]",
-        ),
-        click.option(
-            "--prune/--no-prune",
-            default=None,
-            help="Stop hopeless trials early.  [default: unless it is a whole grid]",
-        ),
-    )
-    return reduce(lambda decorated, option: option(decorated), reversed(options), command)
+def stacked(*options: Decorator) -> Decorator:
+    """One decorator for several options, which `--help` lists in this order."""
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+sweep_options = stacked(
+    click.option(
+        "--try",
+        "tries",
+        multiple=True,
+        metavar="KEY=V1,V2|KEY=LOW:HIGH[:log]",
+        callback=_parse_tries,
+        help="A config key to search, with a list or a range. Repeat it for several.",
+    ),
+    click.option(
+        "--trials",
+        type=click.IntRange(min=1),
+        metavar="T",
+        help="[default: the whole grid, or 20 with a range]",
+    ),
+    click.option(
+        "--prune/--no-prune",
+        default=None,
+        help="Stop hopeless trials early.  [default: unless it is a whole grid]",
+    ),
+)
 
 
 def parse_overrides(assignments: tuple[str, ...]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import click
 
-from hpcdl.cli.options import PATH, encoding, plugin, set_option
+from hpcdl.cli.options import PATH, encoding, plugin, set_option, stacked
 from hpcdl.errors import UserError
 from hpcdl.mpi.launcher import current_launch, hpcdl_command, mpiexec_command, must_launch, relaunch
 from hpcdl.recipes import config_path, recipe_path, recipes
@@ -26,7 +26,7 @@ def init(recipe: str) -> None:
     click.echo(recipe_path(recipe).read_text(encoding="utf-8"), nl=False)
 
 
-_RUN_OPTIONS = (
+_run_options = stacked(
     click.argument("config", type=PATH),
     click.option("--data", type=PATH, required=True, help="The dataset to train on."),
     click.option("--valid", type=PATH, help="Scored during training, to choose the best model."),
@@ -59,10 +59,7 @@ def run_options(command: Callable[..., None]) -> Callable[..., None]:
             options["overrides"]["train.trace"] = True
         command(**options)
 
-    decorated: Callable[..., None] = with_trace_as_a_setting
-    for option in reversed(_RUN_OPTIONS):
-        decorated = option(decorated)
-    return decorated
+    return _run_options(with_trace_as_a_setting)
 
 
 def launch(ranks: int, restarts: int, options: dict[str, Any]) -> NoReturn:

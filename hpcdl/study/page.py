@@ -47,16 +47,18 @@ def page(results: Sequence[Result]) -> str:
 
 def _together(results: Sequence[Result]) -> Iterator[Chart]:
     """Their learning curves on one plot."""
-    courses = [(each.name, [*map(History, each.runs)]) for each in results if each.runs]
+    trained = [each for each in results if each.runs]
+    if len(trained) < 2:
+        return
+    courses = [(each.name, [*map(History, each.runs)]) for each in trained]
     metric = next((each.criterion for each in results if each.criterion), None)
     validated = [
         each
         for each in courses
         if metric and any(y is not None for _, y in figures.curve(each[1][0], metric))
     ]
-    if courses[1:]:
-        yield Chart("Training loss", partial(figures.together, courses, None), not validated)
-    if courses[1:] and metric and validated:
+    yield Chart("Training loss", partial(figures.together, courses, None), not validated)
+    if metric and validated:
         yield Chart(f"Validation {title(metric)}", partial(figures.together, courses, metric))
 
 

@@ -49,7 +49,8 @@ class Pooled:
     def intervals(self, rates: Sequence[str]) -> dict[str, list[float]]:
         """The percentile bootstrap of the mean over seeds."""
         count, random = len(self.names), np.random.default_rng(0)
-        rates = [rate for rate in rates if rate in self.of(np.ones(count, int))[0]]
+        measured = self.of(np.ones(count, int))[0]
+        rates = [rate for rate in rates if rate in measured]
         draws = []
         for _ in range(RESAMPLES if count > 1 and rates else 0):
             by_seed = self.of(np.bincount(random.integers(count, size=count), minlength=count))
