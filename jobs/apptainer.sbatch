@@ -21,6 +21,8 @@ image=$1
 run=$2
 shift 2
 export OMP_NUM_THREADS=$SLURM_CPUS_PER_TASK SLURM_EXPORT_ENV=ALL
+# Rootless Apptainer gives each rank its own user namespace, so none can read another's memory.
+export MPIR_CVAR_CH4_CMA_ENABLE=0 UCX_POSIX_USE_PROC_LINK=n
 workers=$((SLURM_JOB_NUM_NODES * SLURM_NTASKS_PER_NODE))
 unset SLURM_NTASKS_PER_NODE # the first node has one more
 

@@ -250,8 +250,9 @@ def test_a_command_in_an_interactive_shell_is_not_one_of_its_tasks(slurm, data, 
 
 @pytest.mark.slow
 def test_the_apptainer_script_requeues_until_its_run_is_finished(slurm, data, tmp_path):
-    """With a stand-in for Apptainer, which runs its command on the host."""
-    (tmp_path / "apptainer").write_text('#!/bin/sh\nshift 2\nexec "$@"\n')
+    """The stand-in for Apptainer gives each rank a user namespace, as the rootless one does."""
+    command = 'exec unshare --user --map-root-user "$@"'
+    (tmp_path / "apptainer").write_text(f"#!/bin/sh\nshift 2\n{command}\n")
     (tmp_path / "apptainer").chmod(0o755)
     variables = f"PATH={tmp_path}:{slurm.environment['PATH']},HPCDL_SRUN_MPI={srun_plugin()}"
     (tmp_path / "stop.py").write_text(STOP_AT_FIRST)
