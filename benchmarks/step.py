@@ -122,8 +122,7 @@ def main(recipes: tuple[str, ...], device: Any, tf32: bool) -> None:
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = tf32
     torch.backends.cudnn.benchmark = True
     with limit_threads(1), closing(open_backend(device)) as ops:
-        if tf32:
-            ops.allow_tf32()
+        ops.allows_tf32 = tf32
         precision = choose_precision("auto", ops)
         print(f"{processor()}; {ops.description}; {precision}; median (range) of {ROUNDS}")
         for recipe in recipes or SCHEMAS:

@@ -185,6 +185,7 @@ class Backend(ABC):
     hardware_id = ""  # equal on ranks of one host that share a GPU
     has_bfloat16 = False  # in hardware
     emulates_bfloat16 = False
+    allows_tf32 = False  # whether float32 products may round their inputs to 10 bits
     steps_per_replay = 1  # that are worth putting into one `replayable`
 
     def __init__(self) -> None:
@@ -193,9 +194,6 @@ class Backend(ABC):
 
     def close(self) -> None:  # noqa: B027
         """Lets go of the device."""
-
-    def allow_tf32(self) -> None:  # noqa: B027
-        """Lets later products round their inputs to 10 bits, where that is faster."""
 
     def replayable(self, ops: Callable[[], None]) -> Callable[[], None]:
         """A faster way to call `ops`, which must queue the very same ops at every call."""

@@ -42,8 +42,7 @@ class NativeLearner:
         config, spec, self._layout = job.config, job.spec, job.layout
         self.ops = ops = open_backend(config.train.device, seat.number)
         cleanup.callback(ops.close)
-        if config.train.tf32:
-            ops.allow_tf32()
+        self._trains_in_tf32 = config.train.tf32
         self.hardware = Hardware(ops.device, ops.description, ops.hardware_id, seat.threads)
         self.notices = ops.notices
         # Scores are always computed in float32, so that they do not depend on the hardware.
@@ -70,6 +69,7 @@ class NativeLearner:
         return self._replica
 
     def train(self, lease: Lease, between_steps: Callable[[], bool]) -> Iterable[Step]:
+        self.ops.allows_tf32 = self._trains_in_tf32
         records: list[Step] = []
         for work in self._feed.work(lease):
             if between_steps() or not records:
@@ -110,6 +110,7 @@ class NativeLearner:
         self.ops.copy(self._inference.network.state, self._replica.on_device(state))
 
     def score(self, split: Split, start: int, stop: int) -> Tally:
+        self.ops.allows_tf32 = False
         return self._evaluator.score(self._scored[split], start, stop, self._must_rank)
 
 

@@ -5,13 +5,16 @@ import gc
 import json
 import os
 import re
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 
+from hpcdl import load
 from hpcdl.backends import host_backend
 from hpcdl.backends.base import Backend
 from hpcdl.backends.cuda.compiler import cubin
+from hpcdl.backends.cuda.libraries import Refusal
 from hpcdl.backends.mig import mig_instance, take_mig_instance
 from hpcdl.backends.signatures import signatures, source_folder
 from hpcdl.cluster.gpu_checks import OPS
@@ -21,9 +24,20 @@ from hpcdl.data.scaling import Scaling
 from hpcdl.nn.layers.base import Capacity
 from hpcdl.training.native import load_model
 from hpcdl.training.trainer import UPLOADS_IN_FLIGHT
+from tests.backends.test_ops_sequences import check_convolution
 from tests.checkpoint.test_resume import at_commit, finished, interrupted
 from tests.cuda_standin import build
-from tests.nn.test_network import MODELS, each_model, layer, model_spec, random_batch, started
+from tests.nn.test_network import (
+    CAPACITY,
+    MODELS,
+    assert_same_state,
+    each_model,
+    layer,
+    model_spec,
+    random_batch,
+    started,
+    train_both,
+)
 from tests.support import (
     ROOT,
     assert_close,
@@ -175,6 +189,56 @@ def test_an_lstm_pass_takes_as_many_launches_for_any_number_of_steps(standin, cu
     assert launches(3) == launches(20)
 
 
+@pytest.fixture
+def small_samples(monkeypatch):
+    for name, limit in {"MOST_VALUES": 400, "MOST_SIDE": 8, "MOST_LANES": 2}.items():
+        monkeypatch.setattr(f"hpcdl.backends.cuda.samples.{name}", limit)
+
+
+@each_model
+def test_the_first_use_checks_do_not_grow_with_the_batch(cuda, random, small_samples, model):
+    def downloaded(lanes):
+        capacity = CAPACITY[model.schema.kind]._replace(lanes=lanes)
+        trainer, _ = started(cuda, model, OptimizerSettings(), capacity)
+        cuda.load_pool(np.zeros(1 << 16, np.float32))  # whose mirror is not a check's
+        with patch.object(cuda, "mirror", wraps=cuda.mirror) as mirror:
+            trainer.step(random_batch(random, model, capacity), 0.01)
+            trainer.take_losses()
+        return max(call.args[0].size for call in mirror.call_args_list)
+
+    assert downloaded(32) >= downloaded(128) > 0
+
+
+@each_model
+def test_a_check_on_a_sample_leaves_no_trace(cuda, random, small_samples, model):
+    capacity = CAPACITY[model.schema.kind]._replace(lanes=9)
+    batches = [random_batch(random, model, capacity) for _ in range(2)]
+    trainer, losses, twin, expected = train_both(
+        cuda, model, OptimizerSettings(), batches, capacity
+    )
+    assert_close(losses, expected)
+    assert_same_state(cuda, model, trainer, twin)
+
+
+def test_the_plain_convolution_unfolds_a_few_images_at_a_time(cuda, random, monkeypatch):
+    monkeypatch.setattr("hpcdl.backends.cuda.plain.MOST_UNFOLDED", 2 * 63 * 27)
+    monkeypatch.setattr(cuda, "_cudnn", None)
+    check_convolution(cuda, random, (5, 7, 9, 3), 5, (3, 3), (1, 1), (1, 1))
+    assert cuda._temporaries["patches"].nbytes == 4 * 2 * 63 * 27
+
+
+def test_a_library_may_refuse_a_batch_whose_sample_it_took(cuda, random, monkeypatch):
+    def convolve(direction, arrays, window, tf32, plain=cuda._cudnn.convolve):
+        if window.images > 2:
+            raise Refusal("too large")
+        plain(direction, arrays, window, tf32)
+
+    monkeypatch.setattr("hpcdl.backends.cuda.samples.MOST_VALUES", 4000)
+    monkeypatch.setattr(cuda._cudnn, "convolve", convolve)
+    check_convolution(cuda, random, (5, 7, 9, 3), 5, (3, 3), (1, 1), (1, 1))
+    assert ["was refused (too large)" in cuda.notices.pop() for _ in range(2)] == [True, True]
+
+
 def test_three_ranks_train_as_the_cpu_does(cuda_environment, data, tmp_path):
     for device in "cpu", "cuda":
         settings = "train.epochs=1", "easgd.mode=sync", f"train.device={device}"
@@ -189,11 +253,14 @@ def test_three_ranks_train_as_the_cpu_does(cuda_environment, data, tmp_path):
     assert f"accuracy {summary(tmp_path / 'cuda')['test']['accuracy']:.4f}" in succeeded(on_gpu)
 
 
-def test_tf32_changes_only_the_rounding(standin, data, tmp_path):
+def test_tf32_rounds_in_training_and_never_in_scoring(standin, data, tmp_path):
     for choice in "true", "false":
-        succeeded(train(data, tmp_path / choice, *ON_CUDA, f"train.tf32={choice}", env=standin))
+        settings = *ON_CUDA, f"train.tf32={choice}"
+        succeeded(train(data, tmp_path / choice, *settings, splits=["test"], env=standin))
     rounded, exact = (load_model(tmp_path / name / "final.h5").state for name in ("true", "false"))
     assert 1e-6 < abs(rounded - exact).max() < 1e-2
+    in_float32 = load(tmp_path / "true").evaluate(data / "test")["loss"]
+    assert summary(tmp_path / "true")["test"]["loss"] == pytest.approx(in_float32, rel=1e-6)
 
 
 def test_asynchronous_training_learns(cuda_environment, data, tmp_path):
@@ -327,22 +394,35 @@ def images(tmp_path_factory):
     ],
 )
 def test_a_library_that_fails_is_named_and_replaced(standin, images, tmp_path, fault, notice):
-    printed = succeeded(train(images, tmp_path, "train.device=cuda", env=standin | fault))
+    before = "from hpcdl.backends.cuda import samples; samples.MOST_VALUES = 200"
+    result = train(images, tmp_path, "train.device=cuda", env=standin | fault, before=before)
+    printed = succeeded(result)
     assert printed.count("slower plain") == bool(notice) and notice in printed
     runs = tmp_path, images / "on the cpu"
     assert_close(*(load_model(run / "final.h5").state for run in runs), 1e-4)
 
 
-def test_bfloat16_on_three_ranks_with_pushes_that_leavebetween_steps(
+def test_bfloat16_on_three_ranks_with_pushes_that_leave_between_steps(
     cuda_environment, data, tmp_path
 ):
+    """A real card copies so small a model at once, so here a copy lasts until the next step."""
     count_them = f"""
+        import time
+        from hpcdl.easgd.replica import ArrayReplica
         from hpcdl.easgd.worker import Worker
+        def download(self, plain=ArrayReplica.download):
+            global done_at
+            done_at = time.monotonic() + 0.1  # if no lease follows
+            plain(self)
+        def is_downloaded(self):
+            return time.monotonic() > done_at
         def noting(self, plain=Worker.between_steps):
-            was_leaving, changed = self._leaving, plain(self)
+            global done_at
+            was_leaving, changed, done_at = self._leaving, plain(self), 0
             if was_leaving and not self._leaving:
                 open({str(tmp_path / "overlapped")!r}, "w").close()
             return changed
+        ArrayReplica.download, ArrayReplica.is_downloaded = download, is_downloaded
         Worker.between_steps = noting
     """
     settings = "train.device=cuda", "train.precision=auto", "easgd.overlap=true", "easgd.tau=6"
@@ -352,7 +432,7 @@ def test_bfloat16_on_three_ranks_with_pushes_that_leavebetween_steps(
     assert (result["precision"], result["samples"]) == ("bfloat16", 3003)
     assert result["test"]["accuracy"] > 0.9 and 0 < result["gpu_busy"] < 1
     assert "slower plain" not in printed
-    assert (tmp_path / "overlapped").exists() or not cuda_environment  # a real copy may be too fast
+    assert (tmp_path / "overlapped").exists()
 
 
 COPY_ENDS_AS_THE_LEASE_COMES = """

@@ -30,6 +30,10 @@ def window_for(x, y, kernel, stride, padding=(0, 0)):
     ],
 )
 def test_conv_matches_pytorch(ops, random, shape, filters, kernel, stride, padding):
+    check_convolution(ops, random, shape, filters, kernel, stride, padding)
+
+
+def check_convolution(ops, random, shape, filters, kernel, stride, padding):
     x, weight = normal(random, *shape), normal(random, filters, *kernel, shape[-1])
     leaves = leaf(x), leaf(weight)
     expected = functional.conv2d(*(t.movedim(-1, 1) for t in leaves), None, stride, padding)

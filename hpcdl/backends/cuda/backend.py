@@ -1,7 +1,7 @@
 """The GPU's tuned ops that are our own kernels: fused batchnorm, and the LSTM in one launch."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 from hpcdl.backends.base import (
@@ -17,9 +17,11 @@ from hpcdl.backends.base import (
     Window,
 )
 from hpcdl.backends.compiled import padding_arguments, unpooled
+from hpcdl.backends.cuda.comparison import Forms
 from hpcdl.backends.cuda.device import BLOCK
 from hpcdl.backends.cuda.library_ops import LibraryOps
 from hpcdl.backends.cuda.plain import ONE_SLICE, ROWS_PER_SLICE
+from hpcdl.backends.cuda.samples import leading, sample_batch, sample_lanes
 
 SUM, APPLY, STRIP, MOST_STRIP_SLICES = 1, 2, 32, 128  # see batchnorm_fused.cu
 
@@ -28,6 +30,24 @@ def _in_fours(columns: int, *arrays: Array | None) -> bool:
     """Whether a kernel may take four numbers at a time."""
     given = (each for each in arrays if each is not None)
     return columns % 4 == 0 and all(a.address % (4 * a.dtype.itemsize) == 0 for a in given)
+
+
+def _inputs_of(w: Window, *arrays: Array) -> list[Array]:
+    return [leading(each, w.images * w.height * w.width, w.channels) for each in arrays]
+
+
+def _outputs_of(w: Window, *arrays: Array) -> list[Array]:
+    return [leading(each, w.windows, w.channels) for each in arrays]
+
+
+def _lanes_of(lstm: LstmArrays, padding: Padding, y: Array) -> tuple[LstmArrays, Array]:
+    """The arrays, and the outputs or their gradient, for as many lanes as `padding` has."""
+    lanes = len(padding.lengths)
+    rows = padding.steps * lanes
+    by_row = {name: getattr(lstm, name)[:rows] for name in ("gates", "old_hidden", "old_cell")}
+    names = "hidden", "cell", "hidden_delta", "cell_delta", "recurrent"
+    by_lane = {name: getattr(lstm, name)[:lanes] for name in names}
+    return lstm._replace(**by_row, **by_lane), y[:rows]
 
 
 class CudaBackend(LibraryOps):
@@ -40,8 +60,7 @@ class CudaBackend(LibraryOps):
         training: bool,
         padding: Padding | None = None,
     ) -> None:
-        arguments = x, y, norm, activation, training, padding
-        self._norm_forward(*arguments, unpooled(x), partial(super().batchnorm_forward, *arguments))
+        self._norm_forward(x, y, norm, activation, training, padding, unpooled(x))
 
     def batchnorm_pool_forward(
         self,
@@ -53,8 +72,7 @@ class CudaBackend(LibraryOps):
         padding: Padding | None,
         pooling: Pooling,
     ) -> None:
-        arguments = x, y, norm, activation, training, padding, pooling
-        self._norm_forward(*arguments, partial(super().batchnorm_pool_forward, *arguments))
+        self._norm_forward(x, y, norm, activation, training, padding, pooling)
 
     def _norm_forward(
         self,
@@ -65,19 +83,29 @@ class CudaBackend(LibraryOps):
         training: bool,
         padding: Padding | None,
         pooling: Pooling,
-        plain: Callable[[], None],
     ) -> None:
-        window, choices = pooling
-        if not _in_fours(window.channels, x, y, choices) or x.address == y.address:
-            return plain()
+        window, all_choices = pooling
+        without_pooling, with_pooling = super().batchnorm_forward, super().batchnorm_pool_forward
         statistics = norm.running_mean, norm.running_variance, norm.mean, norm.inverse_deviation
-        arrays = x, y, choices, norm.scale, norm.shift, *statistics
         settings = ACTIVATIONS.index(activation), training, NORM_MOMENTUM, NORM_EPSILON
-        tuned = partial(
-            self._in_strips, "batchnorm_forward", arrays, padding, window, settings, training
-        )
+
+        def forms(batch: tuple[Window, Padding | None]) -> Forms:
+            w, lanes = batch
+            (inputs,), (outputs, choices) = _inputs_of(w, x), _outputs_of(w, y, all_choices)
+            arguments = inputs, outputs, norm, activation, training, lanes
+            plain = partial(without_pooling, *arguments)
+            if choices is not None:
+                plain = partial(with_pooling, *arguments, Pooling(w, choices))
+            arrays = inputs, outputs, choices, norm.scale, norm.shift, *statistics
+            tuned = partial(
+                self._in_strips, "batchnorm_forward", arrays, lanes, w, settings, training
+            )
+            return Forms(tuned, plain, [[outputs], [choices], statistics])
+
+        if not _in_fours(window.channels, x, y, all_choices) or x.address == y.address:
+            return forms((window, padding)).plain()
         shape = window, activation, training, padding is not None
-        self._tuned("batchnorm_forward", shape, tuned, plain, x, [y], [choices], statistics)
+        self._tuned("batchnorm_forward", shape, x, forms, (window, padding), sample_batch)
 
     def batchnorm_backward(
         self,
@@ -88,9 +116,7 @@ class CudaBackend(LibraryOps):
         activation: Activation,
         padding: Padding | None = None,
     ) -> None:
-        arguments = delta, x, y, norm, activation, padding
-        plain = partial(super().batchnorm_backward, *arguments)
-        self._norm_backward(delta, *arguments, unpooled(x), plain)
+        self._norm_backward(delta, x, y, norm, activation, padding, unpooled(x))
 
     def batchnorm_pool_backward(
         self,
@@ -102,12 +128,10 @@ class CudaBackend(LibraryOps):
         padding: Padding | None,
         pooling: Pooling,
     ) -> None:
-        arguments = dy, x, y, norm, activation, padding, pooling
-        self._norm_backward(x, *arguments, partial(super().batchnorm_pool_backward, *arguments))
+        self._norm_backward(dy, x, y, norm, activation, padding, pooling)
 
     def _norm_backward(
         self,
-        dx: Array,
         dy: Array,
         x: Array,
         y: Array,
@@ -115,19 +139,29 @@ class CudaBackend(LibraryOps):
         activation: Activation,
         padding: Padding | None,
         pooling: Pooling,
-        plain: Callable[[], None],
     ) -> None:
-        window, choices = pooling
-        if not _in_fours(window.channels, dy, x, y, choices):
-            return plain()
+        window, all_choices = pooling
+        without_pooling, with_pooling = super().batchnorm_backward, super().batchnorm_pool_backward
         gradients = norm.scale_gradient, norm.shift_gradient
-        arrays = dx, dy, x, y, choices, norm.scale, norm.mean, norm.inverse_deviation, *gradients
+        per_channel = norm.scale, norm.mean, norm.inverse_deviation, *gradients
         settings = (ACTIVATIONS.index(activation),)
-        tuned = partial(
-            self._in_strips, "batchnorm_backward", arrays, padding, window, settings, True
-        )
+
+        def forms(batch: tuple[Window, Padding | None]) -> Forms:
+            w, lanes = batch
+            (inputs,) = _inputs_of(w, x)
+            deltas, outputs, choices = _outputs_of(w, dy, y, all_choices)
+            arguments = deltas, inputs, outputs, norm, activation, lanes
+            dx, plain = deltas, partial(without_pooling, *arguments)
+            if choices is not None:
+                dx, plain = inputs, partial(with_pooling, *arguments, Pooling(w, choices))
+            arrays = dx, deltas, inputs, outputs, choices, *per_channel
+            tuned = partial(self._in_strips, "batchnorm_backward", arrays, lanes, w, settings, True)
+            return Forms(tuned, plain, [[dx], gradients])
+
+        if not _in_fours(window.channels, dy, x, y, all_choices):
+            return forms((window, padding)).plain()
         shape = window, activation, padding is not None
-        self._tuned("batchnorm_backward", shape, tuned, plain, x, [dx], gradients)
+        self._tuned("batchnorm_backward", shape, x, forms, (window, padding), sample_batch)
 
     def _in_strips(
         self,
@@ -150,33 +184,38 @@ class CudaBackend(LibraryOps):
     def lstm_forward(
         self, lstm: LstmArrays, y: Array, padding: Padding, reset: Array | None, reverse: bool
     ) -> None:
-        plain = partial(super().lstm_forward, lstm, y, padding, reset, reverse)
-        lanes, size = lstm.hidden.shape
+        plain, size = super().lstm_forward, lstm.hidden.shape[1]
         if size > BLOCK or not _in_fours(size, lstm.transposed):
-            return plain()
-        rows = padding.steps * lanes
-        kept = lstm.hidden, lstm.cell, lstm.old_hidden[:rows], lstm.old_cell[:rows], y
+            return plain(lstm, y, padding, reset, reverse)
 
-        def tuned() -> None:
-            self._launch(
-                "transpose", lstm.weight.size, lstm.weight, lstm.transposed, 4 * size, size
-            )
-            arrays = lstm.gates, lstm.transposed, lstm.input_bias, lstm.hidden_bias, *kept
-            sizes = padding.steps, lanes, size, size * reverse, y.shape[1], reverse
-            self._launch("lstm_forward", lanes * BLOCK, *arrays, padding.lengths, reset, *sizes)
+        def forms(batch: Padding) -> Forms:
+            (part, outputs), lanes = _lanes_of(lstm, batch, y), len(batch.lengths)
+            kept = part.hidden, part.cell, part.old_hidden, part.old_cell, outputs
+            arrays = part.gates, part.transposed, part.input_bias, part.hidden_bias, *kept
+            sizes = batch.steps, lanes, size, size * reverse, y.shape[1], reverse
 
-        outputs = ([each] for each in (lstm.gates[:rows], *kept))
-        self._tuned(
-            "lstm_forward", (padding.steps, lanes, size, reverse), tuned, plain, y, *outputs
-        )
+            def tuned() -> None:
+                weights = lstm.weight, lstm.transposed
+                self._launch("transpose", lstm.weight.size, *weights, 4 * size, size)
+                self._launch("lstm_forward", lanes * BLOCK, *arrays, batch.lengths, reset, *sizes)
+
+            changed = [[each] for each in (part.gates, *kept)]
+            return Forms(tuned, partial(plain, part, outputs, batch, reset, reverse), changed)
+
+        shape = padding.steps, *lstm.hidden.shape, reverse
+        self._tuned("lstm_forward", shape, y, forms, padding, sample_lanes)
 
     def lstm_backward(self, lstm: LstmArrays, dy: Array, padding: Padding, reverse: bool) -> None:
-        plain = partial(super().lstm_backward, lstm, dy, padding, reverse)
-        lanes, size = lstm.hidden.shape
+        plain, size = super().lstm_backward, lstm.hidden.shape[1]
         if size > BLOCK or not _in_fours(size, lstm.weight):
-            return plain()
-        gates, shape = lstm.gates[: padding.steps * lanes], (padding.steps, lanes, size, reverse)
-        arrays = gates, lstm.weight, lstm.old_cell, dy, padding.lengths
-        sizes = padding.steps, lanes, size, size * reverse, dy.shape[1], reverse
-        tuned = partial(self._launch, "lstm_backward", lanes * BLOCK, *arrays, *sizes)
-        self._tuned("lstm_backward", shape, tuned, plain, dy, [gates])
+            return plain(lstm, dy, padding, reverse)
+
+        def forms(batch: Padding) -> Forms:
+            (part, deltas), lanes = _lanes_of(lstm, batch, dy), len(batch.lengths)
+            arrays = part.gates, part.weight, part.old_cell, deltas, batch.lengths
+            sizes = batch.steps, lanes, size, size * reverse, dy.shape[1], reverse
+            tuned = partial(self._launch, "lstm_backward", lanes * BLOCK, *arrays, *sizes)
+            return Forms(tuned, partial(plain, part, deltas, batch, reverse), [[part.gates]])
+
+        shape = padding.steps, *lstm.hidden.shape, reverse
+        self._tuned("lstm_backward", shape, dy, forms, padding, sample_lanes)

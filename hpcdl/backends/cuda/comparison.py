@@ -1,6 +1,7 @@
-"""Compares a tuned op with its plain form, the first time that it meets a shape."""
+"""Compares a tuned op with its plain form on a sample, the first time that it meets a shape."""
 
 from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,6 +21,15 @@ def difference(ours: Sequence[HostArray], true: Sequence[HostArray]) -> float:
     return float(np.abs(first - second).max(initial=0) / np.abs(second).max(initial=1e-30))
 
 
+class Forms(NamedTuple):
+    """One call of an op, in both of its forms."""
+
+    tuned: Callable[[], None]
+    plain: Callable[[], None]
+    # All that either form changes and other ops read, in groups of one magnitude.
+    outputs: Sequence[Sequence[Array | None]]
+
+
 class FirstUse:
     def __init__(self, ops: Backend) -> None:
         self._ops = ops
@@ -30,39 +40,42 @@ class FirstUse:
         self,
         name: str,
         shape: Hashable,
-        tuned: Callable[[], None],
-        plain: Callable[[], None],
-        outputs: Sequence[Sequence[Array | None]],
+        whole: Forms,
+        sample: Callable[[], Forms],
         tolerance: float,
     ) -> None:
-        """`outputs` is all that either form changes and others read, in groups of one magnitude."""
+        """Runs `whole` in its tuned form, unless that has failed on the sample of this shape."""
         if (name, shape) in self._is_trusted:
-            tuned() if self._is_trusted[name, shape] else plain()
-            return
-        groups = [[self._ops.mirror(a) for a in group if a is not None] for group in outputs]
-        groups = list(filter(None, groups))
-        mirrors = [mirror for group in groups for mirror in group]
-        before = [mirror.read().copy() for mirror in mirrors]
-
-        def results(form: Callable[[], None]) -> list[list[HostArray]]:
-            for mirror, values in zip(mirrors, before, strict=True):
-                mirror.write(values)
-            form()
-            return [[mirror.read().copy() for mirror in group] for group in groups]
-
-        # The form that is kept runs last, so that a first step has the same bits as a later one.
-        true = results(plain)
+            return whole.tuned() if self._is_trusted[name, shape] else whole.plain()
         try:
-            worst = max(map(difference, results(tuned), true))
+            worst = self._compare(sample())
             problem = f"differs from the plain one by {worst:.1e}" if worst > tolerance else ""
+            if not problem:
+                whole.tuned()  # a library may accept the sample and still refuse this
         except Refusal as refusal:
             problem = f"was refused ({refusal})"
         self._is_trusted[name, shape] = not problem
         if problem:
-            results(plain)
+            whole.plain()
         if problem and name not in self._reported:
             self._reported.add(name)
             self._ops.notices.append(
                 f"the tuned {name} {problem} for {shape}, so the slower plain one is used. "
                 "Please send us what `hpcdl doctor --gpu` prints."
             )
+
+    def _compare(self, forms: Forms) -> float:
+        """The largest difference between the forms. It leaves the outputs as they were."""
+        groups = [[self._ops.mirror(a) for a in group if a is not None] for group in forms.outputs]
+        groups = list(filter(None, groups))
+        before = [(mirror, mirror.read().copy()) for group in groups for mirror in group]
+
+        def results(form: Callable[[], None]) -> list[list[HostArray]]:
+            try:
+                form()
+                return [[mirror.read().copy() for mirror in group] for group in groups]
+            finally:
+                for mirror, values in before:
+                    mirror.write(values)
+
+        return max(map(difference, results(forms.tuned), results(forms.plain)))

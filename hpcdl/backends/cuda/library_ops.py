@@ -1,21 +1,25 @@
 """The GPU's tuned ops that are NVIDIA's: products on cuBLAS, and convolutions on cuDNN."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from functools import partial
+from typing import TypeVar
 
 import numpy as np
 
-from hpcdl.backends.base import BFLOAT16, Array, Window
-from hpcdl.backends.cuda.comparison import FirstUse
+from hpcdl.backends.base import BFLOAT16, Array, Shape, Window
+from hpcdl.backends.cuda.comparison import FirstUse, Forms
 from hpcdl.backends.cuda.cublas import Cublas
 from hpcdl.backends.cuda.cudnn import Cudnn, Direction
 from hpcdl.backends.cuda.plain import PlainOps
+from hpcdl.backends.cuda.samples import leading, sample_shapes, sample_window
 from hpcdl.errors import UserError
 
 CUBLAS_WORKSPACE_BYTES = 32 << 20  # NVIDIA's advice for Hopper; older cards need less
 CHANNEL_MULTIPLE = 8  # that tensor cores need
 # Between two forms of an op, as shares of the largest value. A mistake shows as about 1.
 TOLERANCE, ROUNDED_TOLERANCE = 2e-3, 5e-2
+
+Size = TypeVar("Size")
 
 
 def _for_cudnn(w: Window) -> Window | None:
@@ -42,7 +46,7 @@ def _shapes(w: Window, filters: int) -> dict[str, tuple[int, ...]]:
 
 class LibraryOps(PlainOps):
     def _open_libraries(self) -> None:
-        self._first_use, self._tf32 = FirstUse(self), False
+        self._first_use = FirstUse(self)
         stream, driver = self._stream.handle, self.driver_version
         self._cublas = Cublas(stream, self.zeros((CUBLAS_WORKSPACE_BYTES,), np.uint8), driver)
         self._release_later(self._cublas.close)
@@ -56,49 +60,66 @@ class LibraryOps(PlainOps):
         except UserError as error:
             self.notices.append(f"Convolutions use the slower plain kernels, since {error}")
 
-    def allow_tf32(self) -> None:
-        self._tf32 = True
-
     def _tuned(
         self,
         name: str,
         shape: Hashable,
-        tuned: Callable[[], None],
-        plain: Callable[[], None],
         x: Array,
-        *outputs: Sequence[Array | None],
+        forms: Callable[[Size], Forms],
+        size: Size,
+        sample: Callable[[Size], Size],
     ) -> None:
-        precision = "bfloat16" if x.dtype == BFLOAT16 else "TF32" if self._tf32 else "float32"
+        """Runs `forms(size)`, once `forms(sample(size))` has been checked in the precision of x."""
+        precision = "bfloat16" if x.dtype == BFLOAT16 else "TF32" if self.allows_tf32 else "float32"
         tolerance = TOLERANCE if precision == "float32" else ROUNDED_TOLERANCE
-        self._first_use.run(f"{precision} {name}", shape, tuned, plain, outputs, tolerance)
+        self._first_use.run(
+            f"{precision} {name}", shape, forms(size), lambda: forms(sample(size)), tolerance
+        )
 
     def matmul(
         self, a: Array, b: Array, out: Array, transpose_a: bool = False, transpose_b: bool = False
     ) -> None:
-        arguments = a, b, out, transpose_a, transpose_b
-        tuned = partial(self._cublas.matmul, *arguments, self._tf32)
-        shape = a.shape, b.shape, out.dtype.itemsize, transpose_a, transpose_b
-        self._tuned("matmul", shape, tuned, partial(super().matmul, *arguments), a, [out])
+        self._product("matmul", super().matmul, (a, b, out), (transpose_a, transpose_b))
 
     def batched_matmul(
         self, a: Array, b: Array, out: Array, transpose_a: bool = False, transpose_b: bool = False
     ) -> None:
-        arguments = a, b, out, transpose_a, transpose_b
-        singly = partial(super().batched_matmul, *arguments)
+        singly = super().batched_matmul
         if len(out) == 1:
-            return singly()
-        tuned = partial(self._cublas.matmul, *arguments, self._tf32)
-        shape = a.shape, b.shape, out.dtype.itemsize, transpose_a, transpose_b
-        self._tuned("batched_matmul", shape, tuned, singly, a, [out])
+            return singly(a, b, out, transpose_a, transpose_b)
+        self._product("batched_matmul", singly, (a, b, out), (transpose_a, transpose_b))
+
+    def _product(
+        self,
+        name: str,
+        plain: Callable[..., None],
+        arrays: tuple[Array, Array, Array],
+        transposes: tuple[bool, bool],
+    ) -> None:
+        def forms(shapes: list[Shape]) -> Forms:
+            a, b, out = (leading(x, *shape) for x, shape in zip(arrays, shapes, strict=True))
+            tuned = partial(self._cublas.matmul, a, b, out, *transposes, self.allows_tf32)
+            return Forms(tuned, partial(plain, a, b, out, *transposes), [[out]])
+
+        a, b, out = arrays
+        shape = a.shape, b.shape, out.dtype.itemsize, *transposes
+        self._tuned(name, shape, a, forms, [a.shape, b.shape, out.shape], sample_shapes)
 
     def conv_forward(
         self, x: Array, weight: Array, y: Array, window: Window, workspace: Array
     ) -> None:
-        plain = partial(super().conv_forward, x, weight, y, window, workspace)
+        plain, filters = super().conv_forward, len(weight)
         if not self._cudnn or not _for_cudnn(window):
-            return plain()
-        tuned = partial(self._convolve, window, {"x": x, "w": weight}, [("Forward", "y", y)])
-        self._tuned("conv_forward", (window, len(weight)), tuned, plain, x, [y])
+            return plain(x, weight, y, window, workspace)
+
+        def forms(w: Window) -> Forms:
+            inputs, outputs = leading(x, *_shapes(w, filters)["x"]), leading(y, w.windows, filters)
+            given = {"x": inputs, "w": weight}
+            tuned = partial(self._convolve, w, given, [("Forward", "y", outputs)])
+            return Forms(tuned, partial(plain, inputs, weight, outputs, w, workspace), [[outputs]])
+
+        sample = partial(sample_window, filters=filters)
+        self._tuned("conv_forward", (window, filters), x, forms, window, sample)
 
     def conv_backward(
         self,
@@ -110,15 +131,24 @@ class LibraryOps(PlainOps):
         window: Window,
         workspace: Array,
     ) -> None:
-        plain = partial(super().conv_backward, x, weight, dy, weight_gradient, dx, window, None)
+        plain, filters = super().conv_backward, len(weight)
         if not self._cudnn or not _for_cudnn(window):
-            return plain()
-        results: list[tuple[Direction, str, Array]] = [("BackwardFilter", "w", weight_gradient)]
-        if dx is not None:
-            results.append(("BackwardData", "x", dx))
-        tuned = partial(self._convolve, window, {"x": x, "w": weight, "y": dy}, results)
-        shape = window, len(weight), dx is not None
-        self._tuned("conv_backward", shape, tuned, plain, x, [weight_gradient], [dx])
+            return plain(x, weight, dy, weight_gradient, dx, window, workspace)
+
+        def forms(w: Window) -> Forms:
+            inputs, at_inputs = (leading(each, *_shapes(w, filters)["x"]) for each in (x, dx))
+            at_outputs = leading(dy, w.windows, filters)
+            results: list[tuple[Direction, str, Array]] = [("BackwardFilter", "w", weight_gradient)]
+            if dx is not None:
+                results.append(("BackwardData", "x", at_inputs))
+            return Forms(
+                partial(self._convolve, w, {"x": inputs, "w": weight, "y": at_outputs}, results),
+                partial(plain, inputs, weight, at_outputs, weight_gradient, at_inputs, w, None),
+                [[weight_gradient], [at_inputs]],
+            )
+
+        sample = partial(sample_window, filters=filters)
+        self._tuned("conv_backward", (window, filters, dx is not None), x, forms, window, sample)
 
     def _convolve(
         self, window: Window, given: dict[str, Array], results: list[tuple[Direction, str, Array]]
@@ -139,6 +169,6 @@ class LibraryOps(PlainOps):
         for direction, role, result in results:
             is_direct = ours[role] == theirs[role] and result.dtype == dtype
             out = result if is_direct else self.temporary("convolved", theirs[role], dtype)
-            self._cudnn.convolve(direction, inputs | {role: out}, padded, self._tf32)
+            self._cudnn.convolve(direction, inputs | {role: out}, padded, self.allows_tf32)
             if not is_direct:
                 self.copy(result, repadded(out, "result", theirs[role], ours[role]))

@@ -1,6 +1,7 @@
 """The GPU's ops in their plain form: simple kernels, with which the tuned ones are compared."""
 
 import math
+from collections.abc import Iterator
 
 from hpcdl.backends.base import (
     ACTIVATIONS,
@@ -21,6 +22,16 @@ from hpcdl.backends.cuda.device import BLOCK, CudaDevice
 MOST_SLICES = 256
 ROWS_PER_SLICE = 64
 ONE_SLICE = 256  # rows, up to which a second launch costs more than it saves
+MOST_UNFOLDED = 1 << 26  # numbers in an im2col matrix, unless one image has more
+
+
+def _few_images_at_a_time(window: Window, *arrays: Array) -> Iterator[tuple[Window, list[Array]]]:
+    """Parts of a convolution's batch, each with its rows of the `arrays` that are not None."""
+    count = max(MOST_UNFOLDED // (window.windows // window.images * window.patch_size), 1)
+    by_image = [each.reshape(window.images, -1) for each in arrays if each is not None]
+    for first in range(0, window.images, count):
+        parts = [each[first : first + count] for each in by_image]
+        yield window._replace(images=len(parts[0])), parts
 
 
 class PlainOps(CudaDevice):
@@ -101,7 +112,9 @@ class PlainOps(CudaDevice):
     def conv_forward(
         self, x: Array, weight: Array, y: Array, window: Window, workspace: Array
     ) -> None:
-        self.matmul(self._unfolded(x, window), weight, y, transpose_b=True)
+        for part, (inputs, outputs) in _few_images_at_a_time(window, x, y):
+            rows = outputs.reshape(part.windows, -1)
+            self.matmul(self._unfolded(inputs, part), weight, rows, transpose_b=True)
 
     def conv_backward(
         self,
@@ -113,11 +126,16 @@ class PlainOps(CudaDevice):
         window: Window,
         workspace: Array,
     ) -> None:
-        patches = self._unfolded(x, window)
-        self.matmul(dy, patches, weight_gradient, transpose_a=True)
-        if dx is not None:
-            self.matmul(dy, weight, patches)
-            self._launch("fold", dx.size, patches, dx, window)
+        parts = _few_images_at_a_time(window, x, dy, dx)
+        for number, (part, (inputs, deltas, *input_deltas)) in enumerate(parts):
+            patches, deltas = self._unfolded(inputs, part), deltas.reshape(part.windows, -1)
+            share = self.temporary("share", weight_gradient.shape) if number else weight_gradient
+            self.matmul(deltas, patches, share, transpose_a=True)
+            if number:
+                self.add(weight_gradient, share)
+            for out in input_deltas:
+                self.matmul(deltas, weight, patches)
+                self._launch("fold", out.size, patches, out, part)
 
     def lstm_forward(
         self, lstm: LstmArrays, y: Array, padding: Padding, reset: Array | None, reverse: bool
