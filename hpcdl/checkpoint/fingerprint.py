@@ -2,10 +2,12 @@
 
 from typing import TypeAlias
 
-# By what it describes: a text, or some sums. None is for what changes with every reading.
-Fingerprint: TypeAlias = dict[str, str | list[float] | None]
+# By what it describes: a text, some sums, or the checksum of a frozen tensor. None is for what
+# changes with every reading.
+Fingerprint: TypeAlias = dict[str, str | list[float] | int | None]
 
 FINGERPRINT = "fingerprint"  # its key in a run's identity
+FROZEN = "the frozen "  # before a frozen tensor's name
 TOLERANCE = 1e-3  # other processors, and other numbers of threads, round differently
 
 
@@ -16,6 +18,8 @@ def first_difference(ours: Fingerprint, theirs: Fingerprint) -> str | None:
             limit = TOLERANCE * max(map(abs, one + other), default=0)
             if any(abs(a - b) > limit for a, b in zip(one, other, strict=True)):
                 return f"{name} has other values"
+        elif isinstance(one, int) and isinstance(other, int) and one != other:
+            return f"{name} has other values"
         elif one != other and None not in (one, other):
             both_text = isinstance(one, str) and isinstance(other, str)
             return f"{name} is {one}, against {other}" if both_text else f"{name} is another"

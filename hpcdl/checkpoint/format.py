@@ -10,6 +10,7 @@ import msgspec
 import numpy as np
 
 from hpcdl.backends.base import HostArray
+from hpcdl.checkpoint.fingerprint import FINGERPRINT, FROZEN
 from hpcdl.checkpoint.hdf5 import new_file
 from hpcdl.checkpoint.model import (
     Frozen,
@@ -28,7 +29,7 @@ from hpcdl.errors import UserError
 from hpcdl.files import check_version
 from hpcdl.state import StateLayout
 
-FORMAT, VERSION = "hpcdl-checkpoint", 4
+FORMAT, VERSION = "hpcdl-checkpoint", 5
 
 
 @dataclass(frozen=True)
@@ -99,11 +100,26 @@ def load_checkpoint(
     with h5py.File(path, "r", locking=False) as file:
         check_version(path, int(file.attrs["version"]), VERSION)
         facts = msgspec.json.decode(file["progress"][()], type=_Facts)
+        for name in _frozen_sums(facts):
+            facts.identity[FINGERPRINT][name] = None
         check_identity(facts.identity)
         try:
             return _read(file, facts, read_spec(file["centre"]), layout)
         except (KeyError, ValueError) as error:  # a user's layer has other tensors by now
             raise UserError(f"{path} does not fit this model ({error}).") from error
+
+
+def frozen_sums(path: Path) -> dict[str, list[float]]:
+    """The sum and norm that a checkpoint before version 5 has in place of a tensor's checksum."""
+    with h5py.File(path, "r", locking=False) as file:
+        if file.attrs["format"] != FORMAT:
+            return {}
+        return _frozen_sums(msgspec.json.decode(file["progress"][()], type=_Facts))
+
+
+def _frozen_sums(facts: _Facts) -> dict[str, list[float]]:
+    recorded = facts.identity.get(FINGERPRINT, {}).items()
+    return {k: v for k, v in recorded if k.startswith(FROZEN) and isinstance(v, list)}
 
 
 def _read(file: h5py.File, facts: _Facts, spec: ModelSpec, layout: StateLayout) -> Checkpoint:

@@ -54,12 +54,16 @@ def restore(
     )
 
 
+def changed_error(difference: str) -> UserError:
+    return UserError(
+        f"the run cannot be resumed, as this differs from what it was trained with: {difference}. "
+        "Put it back, or start a new run."
+    )
+
+
 def refuse_changes(now: dict[str, Any], then: dict[str, Any]) -> None:
     if difference := first_difference(now.get(FINGERPRINT, {}), then.get(FINGERPRINT, {})):
-        raise UserError(
-            f"the run cannot be resumed, as this differs from what it was trained with: "
-            f"{difference}. Put it back, or start a new run."
-        )
+        raise changed_error(difference)
     then = NEWER_KEYS | then
     for key in (key for key in now | then if key != FINGERPRINT):
         if now.get(key) != then.get(key) and not (key == "train.epochs" and now[key] > then[key]):

@@ -24,8 +24,10 @@ class TrainSettings(Settings, frozen=True):
     seed: Annotated[int, Meta(ge=0, lt=2**31)] = 0  # of first weights, order and augmentation
     device: Device = "auto"  # "auto" takes a GPU if there is one
     threads: CountOrZero = 0  # per worker; 0 follows the cores that the rank has
-    tf32: bool = False  # on an A100 or later, float32 products may round their inputs to 10 bits
-    repeatable: bool = False  # ranks take turns, so that a seed gives the same bits
+    tf32: bool = (
+        False  # on an A100 or later, training may round float32 products' inputs to 10 bits
+    )
+    repeatable: bool = False  # ranks take turns and PyTorch is deterministic: a seed repeats
     tensorboard: bool = False  # also write RUN/tensorboard; needs the extra of that name
     trace: bool = False  # write a timeline of all ranks, as --trace does
     precision: Precision = "float32"  # "auto", as in the recipes, is bfloat16 where there is that

@@ -12,6 +12,7 @@ from hpcdl.backends.base import HostArray
 from hpcdl.checkpoint.model import ModelSpec
 from hpcdl.errors import UserError
 from hpcdl.torch.batches import as_stored, channels_first
+from hpcdl.torch.numerics import scoring
 from hpcdl.training.evaluator import ITEMS_PER_PIECE, side_by_side
 
 MOST_SAMPLES, MOST_INPUTS, UTTERANCE_LANES = 256, 1 << 20, 16  # in a batch to score
@@ -87,17 +88,19 @@ class ModuleInference:
             "utterances": UTTERANCE_LANES if self._forward.takes_lengths else 1,
         }[spec.schema.kind]
 
-    @torch.no_grad()
     def samples(self, x: HostArray) -> HostArray:
-        outputs, _ = self._forward(channels_first(torch.from_numpy(x)))
+        outputs, _ = self._run(channels_first(torch.from_numpy(x)))
         return as_stored(outputs.float(), self._spec.schema).contiguous().cpu().numpy()
 
-    @torch.no_grad()
     def sequences(self, lanes: list[HostArray], reset: bool) -> list[HostArray]:
         window = self._spec.window if self._spec.schema.kind == "recordings" else None
         x, lengths = map(torch.from_numpy, side_by_side(lanes, len(lanes), window))
         fresh = torch.full((len(lanes),), reset)
-        outputs, frames = self._forward(x.transpose(0, 1).contiguous(), lengths, fresh)
+        outputs, frames = self._run(x.transpose(0, 1).contiguous(), lengths, fresh)
         rows = outputs.float().reshape(*outputs.shape[:2], -1).contiguous().cpu().numpy()
         counts = (lengths if frames is None else frames).tolist()
         return [lane[:count] for lane, count in zip(rows, counts, strict=True)]
+
+    def _run(self, *inputs: Tensor) -> tuple[Tensor, Tensor | None]:
+        with scoring(next(self.module.parameters()).device):
+            return self._forward(*inputs)

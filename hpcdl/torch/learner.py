@@ -12,6 +12,7 @@ from hpcdl.checkpoint.fingerprint import Fingerprint, first_difference
 from hpcdl.checkpoint.model import NamedArrays
 from hpcdl.errors import UserError
 from hpcdl.torch.devices import hardware_of
+from hpcdl.torch.numerics import deterministic
 from hpcdl.torch.optimizer_state import OptimizerState, from_arrays, to_arrays
 from hpcdl.torch.replica import ModuleReplica, replica_of
 from hpcdl.torch.tensors import ModuleTensors
@@ -20,8 +21,10 @@ from hpcdl.training.job import Job
 
 class ModuleLearner(ABC):
     def __init__(
-        self, tensors: ModuleTensors, optimizers: Sequence[Optimizer], cleanup: ExitStack
+        self, tensors: ModuleTensors, optimizers: Sequence[Optimizer], job: Job, cleanup: ExitStack
     ) -> None:
+        if job.config.train.repeatable:
+            cleanup.enter_context(deterministic())
         self._tensors, self._cleanup = tensors, cleanup
         self._optimizers = OptimizerState(optimizers, tensors)
         self.hardware = hardware_of(tensors.device)
@@ -57,5 +60,6 @@ def check_same(fingerprint: Fingerprint, job: Job) -> None:
     if difference := first_difference(fingerprint, job.fingerprint):
         raise UserError(
             f"it has not built what rank 0 has: {difference}. All ranks must build the same model "
-            "and dataset, so seed whatever is random in them, and leave out any split by rank."
+            "and dataset, so seed whatever is random in them, compute frozen parameters on the "
+            "CPU, and leave out any split by rank."
         )

@@ -219,4 +219,7 @@ def _probes(spec: ModelSpec) -> tuple[Any, Any, Any]:
 
 
 def _ctc(outputs: Tensor, targets: Tensor, frames: Tensor, characters: Tensor) -> Tensor:
-    return functional.ctc_loss(outputs.log_softmax(-1).transpose(0, 1), targets, frames, characters)
+    scores = outputs.log_softmax(-1).transpose(0, 1)
+    if torch.are_deterministic_algorithms_enabled():  # it has no deterministic form on a GPU
+        scores, targets = scores.cpu(), targets.cpu()
+    return functional.ctc_loss(scores, targets, frames, characters).to(outputs.device)

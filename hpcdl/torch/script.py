@@ -17,8 +17,10 @@ from msgspec.structs import replace as changed
 from torch import nn
 from torch.optim import Optimizer
 
-from hpcdl.checkpoint.fingerprint import Fingerprint
+from hpcdl.checkpoint.fingerprint import FROZEN, TOLERANCE, Fingerprint
+from hpcdl.checkpoint.format import frozen_sums
 from hpcdl.checkpoint.model import ModelSpec, ModuleSpec
+from hpcdl.checkpoint.restore import changed_error
 from hpcdl.checkpoint.run_dir import check_folder, is_final
 from hpcdl.config import Config, SettingError, flat_settings, load_config
 from hpcdl.data.dataset import Dataset
@@ -32,7 +34,7 @@ from hpcdl.monitor.records import read_summary
 from hpcdl.torch.devices import generator_of
 from hpcdl.torch.learner import ModuleLearner, check_same
 from hpcdl.torch.loader import check_dataset, dataset_fingerprint
-from hpcdl.torch.tensors import ModuleTensors
+from hpcdl.torch.tensors import ModuleTensors, sums
 from hpcdl.training.job import NOT_FOR_SCRIPTS, Job, Nodes, Part, Seat, StartingPoint
 from hpcdl.training.resuming import resumed
 from hpcdl.training.setup import (
@@ -111,6 +113,8 @@ class Script:
         check_folder(self.out, True, job.config.train.epochs)
         check_server_memory(job)
         job, progress = resumed(job)
+        if job.frozen_from:
+            _check_frozen_sums(tensors, Path(os.fsdecode(job.frozen_from)))
         state = progress.centre.state if progress else tensors.state()
         return job, StartingPoint(state, progress, tensors.frozen)
 
@@ -185,6 +189,14 @@ class Script:
         return hashlib.sha256(ascii(facts).encode()).hexdigest()
 
 
+def _check_frozen_sums(tensors: ModuleTensors, checkpoint: Path) -> None:
+    """Only the sums are compared, since a large tensor's float32 norm depends on the device."""
+    for name, (total, norm) in frozen_sums(checkpoint).items():
+        now, _ = sums(tensors[name.removeprefix(FROZEN)])
+        if abs(now - total) > TOLERANCE * max(abs(total), norm):
+            raise changed_error(f"{name} has other values")
+
+
 def _check_optimizers(optimizers: Sequence[Any], model: nn.Module) -> None:
     own = {id(each) for each in model.parameters()}
     if not optimizers or not all(isinstance(each, Optimizer) for each in optimizers):
@@ -207,7 +219,7 @@ class ScriptLearner(ModuleLearner):
     def __init__(self, script: Script, job: Job, seat: Seat, cleanup: ExitStack) -> None:
         check_same(script.fingerprint(), job)
         torch.set_num_threads(seat.threads)
-        super().__init__(script.tensors, script.optimizers, cleanup)
+        super().__init__(script.tensors, script.optimizers, job, cleanup)
         self._script, self._job = script, job
         wanted, device = job.config.train.device, script.tensors.device
         if wanted not in ("auto", device.type):

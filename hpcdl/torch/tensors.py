@@ -10,9 +10,10 @@ from typing import TypeAlias
 import numpy as np
 import torch
 from torch import Tensor, nn
+from xxhash import xxh3_64
 
 from hpcdl.backends.base import HostArray, Shape
-from hpcdl.checkpoint.fingerprint import Fingerprint
+from hpcdl.checkpoint.fingerprint import FROZEN, Fingerprint
 from hpcdl.checkpoint.model import ModuleSpec, NamedArrays
 from hpcdl.errors import UserError
 from hpcdl.state import StateLayout
@@ -21,6 +22,7 @@ from hpcdl.text import aligned, printable
 Views: TypeAlias = Mapping[str, Tensor]  # of a flat state, by name
 
 MOST_ROWS = 20  # in the table of its parts
+PIECE = 1 << 22  # values of a frozen tensor that are on the host at a time
 
 
 class ModuleTensors:
@@ -144,7 +146,7 @@ class ModuleTensors:
             for name, shape in self._shapes.items()
         }
         facts |= {f"the model's {name}": f"tied to {to}" for name, to in self._aliases.items()}
-        return facts | {f"the frozen {name}": sums(self[name]) for name in self.frozen_names}
+        return facts | {FROZEN + name: checksum(self[name]) for name in self.frozen_names}
 
     def describe(self) -> list[str]:
         """A table of its parts, as deep as fits."""
@@ -208,9 +210,17 @@ def as_tensor(values: HostArray, dtype: str) -> Tensor:
     return (torch.view_as_complex(tensor) if kind.is_complex else tensor).to(kind)
 
 
+def checksum(tensor: Tensor) -> int:
+    """A hash of the values. It does no arithmetic on them, so it is the same on any device."""
+    digest = xxh3_64()
+    for piece in tensor.detach().reshape(-1).split(PIECE):
+        digest.update(np.ascontiguousarray(as_array(piece)).data)
+    return digest.intdigest()
+
+
 def sums(tensor: Tensor) -> list[float]:
-    """Two numbers that tell tensors apart, for a fingerprint."""
-    values = _real(tensor.detach()).float()
+    """Two numbers that tell tensors apart, taken on the CPU since a GPU sums in another order."""
+    values = _real(tensor.detach().cpu()).float()
     if not (results := torch.stack([values.sum(), values.norm()])).isfinite().all():
         return sums(values.nan_to_num(0, 0, 0).clamp(-1e9, 1e9))
     return results.tolist()

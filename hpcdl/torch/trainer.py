@@ -17,6 +17,7 @@ from hpcdl.torch.forward import Forward, ModuleInference
 from hpcdl.torch.freezing import fix_statistics
 from hpcdl.torch.learner import ModuleLearner
 from hpcdl.torch.muon import Muon
+from hpcdl.torch.numerics import float32_products, recurrent_layers_outside_autocast
 from hpcdl.torch.objectives import Loss
 from hpcdl.torch.tensors import ModuleTensors
 from hpcdl.training.evaluator import Evaluator, OwnMetric
@@ -37,8 +38,8 @@ class ModuleTrainer(ModuleLearner):
         self._device = device = choose_device(config.train.device, seat.number)
         torch.set_num_threads(seat.threads)
         if device.type == "cuda":
-            torch.backends.cuda.matmul.allow_tf32 = config.train.tf32
-            torch.backends.cudnn.allow_tf32 = config.train.tf32
+            cleanup.enter_context(float32_products(config.train.tf32))
+            cleanup.enter_context(recurrent_layers_outside_autocast(module))
         module.to(device).train()  # a pretrained one may come in eval mode
         fix_statistics(module, spec.module.frozen if spec.module else ())
         self._parameters = [each for each in module.parameters() if each.requires_grad]
@@ -46,7 +47,7 @@ class ModuleTrainer(ModuleLearner):
         is_narrow = wanted == "bfloat16" or (wanted == "auto" and has_bfloat16(device))
         self.precision = "bfloat16" if is_narrow else "float32"
         self._optimizer = _new_optimizer(config.optimizer, module, getattr(torch, self.precision))
-        super().__init__(tensors, [self._optimizer], cleanup)
+        super().__init__(tensors, [self._optimizer], job, cleanup)
         self._schema, self._clip = spec.schema, config.optimizer.clip_norm
         self._forward, self._loss = Forward(module, spec), Loss(config.loss, spec)
         self._generator = generator_of(device)
