@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 
+from hpcdl.backends import winograd
 from hpcdl.backends.base import (
     ACTIVATIONS,
     BFLOAT16,
@@ -30,6 +31,7 @@ INSTRUCTION_SETS = ("generic", "avx2", "avx512")
 BFLOAT16_BUILDS = ("bfloat16_widened", "bfloat16_paired")
 MOST_SLICES = 32  # as in columns.h
 GRADIENT_SLICES, SMALL_WEIGHT = 16, 1 << 14  # as in conv.c
+LEAST_WINOGRAD_SPEEDUP = 1.2  # since it is only an estimate
 
 
 def instruction_sets() -> list[str]:
@@ -72,6 +74,7 @@ class CpuBackend(CompiledBackend, ReferenceBackend):
         self._signatures = signatures("cpu")
         self.description = f"C kernels, {instruction_set}"
         self.has_bfloat16 = bfloat16_build is not None
+        self._multiplies_pairs = bfloat16_build == "bfloat16_paired"
         self._tape: list[Callable[[], object]] | None = None
 
     def _launch(self, kernel: str, threads: int, *arguments: Array | float) -> None:
@@ -208,7 +211,10 @@ class CpuBackend(CompiledBackend, ReferenceBackend):
     def conv_forward(
         self, x: Array, weight: Array, y: Array, window: Window, workspace: Array
     ) -> None:
-        self._call("conv_forward", x, weight, y, window, len(weight))
+        if self._takes_winograd(window, weight):
+            self._winograd("winograd_convolve", x, weight, y, window, len(weight), False)
+        else:
+            self._call("conv_forward", x, weight, y, window, len(weight))
 
     def conv_backward(
         self,
@@ -220,10 +226,38 @@ class CpuBackend(CompiledBackend, ReferenceBackend):
         window: Window,
         workspace: Array,
     ) -> None:
+        filters = len(weight)
+        if self._takes_winograd(window, weight):
+            self._winograd("winograd_weight_gradient", x, dy, weight_gradient, window, filters)
+            if dx is not None:
+                backward = winograd.backward_window(window, filters)
+                self._winograd("winograd_convolve", dy, weight, dx, backward, window.channels, True)
+            return
         slices = self.temporary("slices", (GRADIENT_SLICES, min(weight.size, SMALL_WEIGHT)))
-        self._call("conv_weight_gradient", x, dy, weight_gradient, slices, window, len(weight))
+        self._call("conv_weight_gradient", x, dy, weight_gradient, slices, window, filters)
         if dx is not None:
-            self._call("conv_input_gradient", dy, weight, dx, window, len(weight))
+            self._call("conv_input_gradient", dy, weight, dx, window, filters)
+
+    def _takes_winograd(self, window: Window, weight: Array) -> bool:
+        """It computes in float32, so it has more to make up for where bfloat16 is twice as fast."""
+        handicap = 2 if self._multiplies_pairs and weight.dtype == BFLOAT16 else 1
+        return winograd.speedup(window, len(weight)) >= handicap * LEAST_WINOGRAD_SPEEDUP
+
+    def _winograd(
+        self, kernel: str, a: Array, b: Array, out: Array, w: Window, filters: int, *flags: bool
+    ) -> None:
+        tiles, columns, sizes = winograd.pieces(w, filters)
+        scratch = [self.temporary(f"transformed {i}", (size,)) for i, size in enumerate(sizes)]
+        wide = [
+            self.temporary(f"widened {i}", each.shape) if each.dtype == BFLOAT16 else each
+            for i, each in enumerate((a, b, out))
+        ]
+        if a.dtype == BFLOAT16:
+            self.copy(wide[0], a)
+            self.copy(wide[1], b)
+        self._call(kernel, *wide, *scratch, w, filters, tiles, columns, *flags)
+        if out.dtype == BFLOAT16:
+            self.copy(out, wide[2])
 
     def _packed(self, weight: Array) -> Array:
         return self.temporary("packed", tuple(_rounded_up(side, 64) for side in weight.shape))

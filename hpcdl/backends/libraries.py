@@ -32,7 +32,9 @@ def load(path: str, is_bfloat16: bool) -> Any:
     # A forked child would wait for ever for its parent's threads.
     os.register_at_fork(after_in_child=lambda: kernels.omp_set_num_threads(1))
     for name, parameters in signatures("cpu").items():
-        getattr(kernels, name).argtypes = [_argument_type(each, is_bfloat16) for each in parameters]
+        if not is_bfloat16 or any(each.is_real for each in parameters):
+            types = [_argument_type(each, is_bfloat16) for each in parameters]
+            getattr(kernels, name).argtypes = types
     return kernels
 
 

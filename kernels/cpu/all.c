@@ -13,3 +13,4 @@
 #include "pool.c"
 #include "product.c"
 #include "vector.c"
+#include "winograd.c"

@@ -12,7 +12,7 @@ typedef struct {
 } Layout;
 
 // Calls an INLINE function, in the usual cases with the activation and the cells' side as
-// constants, which unrolls their loops.
+// constants, which unrolls their loops. Those cases also have whole vectors of channels.
 #define SPECIALISED(function, ...)                              \
     if (activation == RELU && has_cells_of(1, w))               \
         function(RELU, with_side(l, 1), slice, __VA_ARGS__);    \
@@ -21,12 +21,14 @@ typedef struct {
     else function(activation, with_side(l, 0), slice, __VA_ARGS__);
 
 INLINE int has_cells_of(int side, Window w) {
-    return w.kernel_height == side && w.kernel_width == side && w.height % side + w.width % side == 0;
+    int is_even = w.height % side + w.width % side + w.channels % LANES == 0;
+    return is_even && w.kernel_height == side && w.kernel_width == side;
 }
 
 INLINE Layout with_side(Layout l, int side) { return l.side = side, l; }
 
-// A few cells, which stay in the cache while their channels are walked a vector at a time.
+// A few cells, which stay in the cache while their channels are walked a vector at a time. Their
+// `in` and `out` count numbers, not rows.
 typedef struct {
     int count;
     Cell cells[GROUP];
@@ -34,8 +36,10 @@ typedef struct {
 
 INLINE int fill_group(Group *group, Layout l, int first, int slice) {
     group->count = smaller(GROUP, slice_start(slice + 1, cell_count(l.w)) - first);
-    for (int i = 0; i < group->count; i++)
+    for (int i = 0; i < group->count; i++) {
         group->cells[i] = cell_at(first + i, l.w, l.lengths, l.lanes, l.repeat);
+        group->cells[i].in *= l.w.channels, group->cells[i].out *= l.w.channels;
+    }
     return group->count > 0;
 }
 
@@ -47,20 +51,27 @@ INLINE int fill_group(Group *group, Layout l, int first, int slice) {
 #define FOR_VECTORS(l)                                                                            \
     Group group;                                                                                  \
     for (int first = slice_start(slice, cell_count(l.w)); fill_group(&group, l, first, slice); first += GROUP) \
-        for (int c = 0, n = l.w.channels; n > 0; c += LANES, n -= LANES)
+        for (int c = 0, n; n = l.side ? LANES : l.w.channels - c, c < l.w.channels; c += LANES)
 
 #define FOR_CELLS for (const Cell *cell = group.cells; cell < group.cells + group.count; cell++)
+
+#define HAS_OUTPUT (l.side || cell->out >= 0)
 
 // Over a cell's inputs, each at `at` in the array and at `place` in the window.
 #define FOR_PLACES(l)                                                                       \
     for (long line = 0, width = l.side ?: cell->width; line < (l.side ?: cell->height); line++) \
-        for (long x_in = 0, place = line * width, at = (cell->in + line * l.w.width) * l.w.channels + c; \
+        for (long x_in = 0, place = line * width, at = cell->in + line * l.w.width * l.w.channels + c; \
              x_in < width; x_in++, place++, at += l.w.channels)
 
 // The processor does not foresee this walk, so each load asks for what a later group will read.
 INLINE Floats load_ahead(const real *x, int count) {
     __builtin_prefetch((const char *)x + AHEAD, 0, 2);
     return load(x, count);
+}
+
+INLINE void *ahead_for_writing(void *x) {
+    __builtin_prefetch((const char *)x + AHEAD / 4, 1, 3);
+    return x;
 }
 
 INLINE double real_inputs(Layout l) {
@@ -88,15 +99,15 @@ INLINE void normalise(int activation, Layout l, int slice, const real *x, real *
     FOR_VECTORS(l) {
         Floats centre = load_floats(mean + c, n), offset = load_floats(shift + c, n);
         Floats gain = load_floats(scale + c, n) * load_floats(inverse_deviation + c, n);
-        FOR_CELLS if (cell->out >= 0) {
+        FOR_CELLS if (HAS_OUTPUT) {
             Floats best = all(cell->is_real ? -INFINITY : 0.f);
             Ints choice = {0};
             if (cell->is_real) FOR_PLACES(l) {
                 Floats value = activated(activation, (load_ahead(x + at, n) - centre) * gain + offset);
                 keep_larger(&best, &choice, rounded(value), place);
             }
-            store(y + cell->out * l.w.channels + c, best, n);
-            if (choices) store_floats(choices + cell->out * l.w.channels + c, (Floats)choice, n);
+            store(ahead_for_writing(y + cell->out + c), best, n);
+            if (choices) store_floats(ahead_for_writing(choices + cell->out + c), (Floats)choice, n);
         }
     }
 }
@@ -133,7 +144,9 @@ KERNEL void batchnorm_forward(const real *x, real *y, int *choices, const float 
 }
 
 INLINE Ints choices_at(const int *choices, long at, int count) {
-    return choices ? (Ints)load_floats(choices + at, count) : (Ints){0};
+    if (!choices) return (Ints){0};
+    __builtin_prefetch((const char *)(choices + at) + AHEAD, 0, 2);
+    return (Ints)load_floats(choices + at, count);
 }
 
 // Takes dy back through the activation, and sums it alone and times the centred input.
@@ -142,8 +155,8 @@ INLINE void sum_deltas(int activation, Layout l, int slice, real *dy, const real
     clear_slice(sums, slice, l.w.channels);
     FOR_VECTORS(l) {
         Floats centre = load_floats(mean + c, n), sum = {0}, products = {0};
-        FOR_CELLS if (cell->is_real && cell->out >= 0) {
-            long out = cell->out * l.w.channels + c;
+        FOR_CELLS if (cell->is_real && HAS_OUTPUT) {
+            long out = cell->out + c;
             Floats through = rounded(load_ahead(dy + out, n) * slopes(activation, load_ahead(y + out, n))), chosen = {0};
             Ints choice = choices_at(choices, out, n);
             FOR_PLACES(l) chosen = choose(choice == (int)place, load_ahead(x + at, n), chosen);
@@ -171,9 +184,9 @@ INLINE void input_deltas(int activation, Layout l, int slice, real *dx, const re
                 FOR_PLACES(l) store(dx + at, all(0.f), n);
                 continue;
             }
-            long out = cell->out * l.w.channels + c;
-            Floats through = cell->out < 0 ? all(0.f) : load_ahead(dy + out, n);
-            Ints choice = choices_at(cell->out < 0 ? NULL : choices, out, n);
+            long out = cell->out + c;
+            Floats through = HAS_OUTPUT ? load_ahead(dy + out, n) : all(0.f);
+            Ints choice = choices_at(HAS_OUTPUT ? choices : NULL, out, n);
             FOR_PLACES(l) {
                 Floats own = choose(choice == (int)place, through, all(0.f));
                 store(dx + at, gain * (own - average - (load_ahead(x + at, n) - centre) * trend), n);

@@ -48,29 +48,30 @@ static void pair_up(Pairs *pairs, Window w, int tap, int by, int first, int coun
     pairs->count = found;
 }
 
-// Numbers `from` to `from + size` of the patches of `count` windows. Rows are padded with zeros to
-// whole vectors.
+// Numbers `from` to `from + size` of the patches of `count` windows. Lines are copied in whole
+// vectors, since masked stores are slow. The next line, or the row's spare end, takes the excess.
 static Rows gather_patches(const real *input, Window w, int first, int count, int from, int size) {
-    static _Thread_local _Alignas(64) real patches[BLOCK_ROWS * PIECE];
-    int line = w.kernel_width * w.channels, stride = pieces(size, LANES) * LANES;
-    memset(patches, 0, sizeof(real) * count * stride);
+    static _Thread_local _Alignas(64) real patches[BLOCK_ROWS * (PIECE + LANES)];
+    int line = w.kernel_width * w.channels, stride = (pieces(size, LANES) + 1) * LANES;
     int x = first % w.out_width, y = first / w.out_width % w.out_height, step = w.stride_x * w.channels;
-    long image = first / w.out_width / w.out_height;
+    long image = first / w.out_width / w.out_height, row_size = w.width * w.channels;
     for (int r = 0, run; r < count; r += run, x = 0, image += ++y == w.out_height, y %= w.out_height) {
         run = smaller(w.out_width - x, count - r);
         for (int ky = from / line; ky * line < from + size; ky++) {
             int row = y * w.stride_y - w.top + ky, left = (x * w.stride_x - w.left) * w.channels;
-            if (row < 0 || row >= w.height) continue;
             int least = larger(from - ky * line, 0), most = smaller(from + size - ky * line, line);
-            int row_size = w.width * w.channels;
-            const real *source = input + (image * w.height + row) * row_size;
+            long start = (image * w.height + row) * row_size, end = row < 0 || row >= w.height ? 0 : row_size;
+            long readable = smaller(end, (long)w.images * w.height * row_size - start - LANES);
+            const real *source = input + start;
             real *target = patches + r * stride + ky * line - from;
-            for (int n = 0; n < run; n++, left += step, target += stride)
-                if (left + least >= 0 && left + most <= row_size)  // most are, with the same lanes each
-                    for (int i = least; i < most; i += LANES) copy_lanes(target + i, source + left + i, most - i);
-                else
-                    for (int i = larger(least, -left); i < smaller(most, row_size - left); i++)
-                        target[i] = source[left + i];
+            for (int n = 0; n < run; n++, left += step, target += stride) {
+                if (left + least >= 0 && left + most <= readable) {
+                    for (int i = least; i < most; i += LANES) copy_lanes(target + i, source + left + i);
+                    continue;
+                }
+                for (int i = least; i < most; i += LANES) store(target + i, all(0.f), LANES);
+                for (int i = larger(least, -left); i < smaller(most, end - left); i++) target[i] = source[left + i];
+            }
         }
     }
     return (Rows){patches, stride};

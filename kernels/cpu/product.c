@@ -2,13 +2,7 @@
 // in strips, a word at a time, and a tile of the result is summed in registers.
 #include "product.h"
 
-#if LANES == 16 || defined __aarch64__
-enum { TILE_VECTORS = 4 };  // with 32 registers
-#else
-enum { TILE_VECTORS = 2 };
-#endif
-enum { TILE_ROWS = 6, PANEL = TILE_VECTORS * LANES, STRIP = 16 };
-enum { DEPTH = 256, CHUNK = DEPTH * PER_WORD };  // of the inner axis at a time, in words and numbers
+enum { TILE_ROWS = 6, STRIP = 16 };
 
 typedef float Word __attribute__((may_alias, aligned(2)));
 

@@ -23,6 +23,14 @@ enum { OVERWRITE, ADD };
 // A thread takes a block of the result at a time, which stays in its L2 cache.
 enum { BLOCK_ROWS = 512, BLOCK_COLUMNS = 128 };
 
+#if LANES == 16 || defined __aarch64__
+enum { TILE_VECTORS = 4 };  // with 32 registers
+#else
+enum { TILE_VECTORS = 2 };
+#endif
+enum { PANEL = TILE_VECTORS * LANES };
+enum { DEPTH = 256, CHUNK = DEPTH * PER_WORD };  // of the inner axis at a time, in words and numbers
+
 // c = a b, or c += a b, on the calling thread, for at most BLOCK_COLUMNS.
 void multiply(Sums c, Rows a, int a_form, Rows b, int b_form, int rows, int columns, int inner,
               int mode);
@@ -32,6 +40,12 @@ void multiply(Sums c, Rows a, int a_form, Rows b, int b_form, int rows, int colu
 void pack(float *packed, Rows b, int form, int columns, int inner);
 void multiply_packed(Sums c, Rows a, int form, const float *packed, int rows, int columns,
                      int inner, int mode);
+
+// Where `pack` puts the float32 at row `k` of a panel's first column.
+INLINE long packed_at(long k, long column, int columns, int inner) {
+    long chunk = k / DEPTH * DEPTH;
+    return chunk * pieces(columns, PANEL) * PANEL + column * smaller(DEPTH, inner - chunk) + (k - chunk) * PANEL;
+}
 
 typedef struct {
     int first_row, rows, first_column, columns;

@@ -69,10 +69,6 @@ INLINE void store(real *x, Floats v, int count) {
     __m256i halves = _mm512_cvtepi32_epi16((__m512i)((Bits)rounded(v) >> 16));
     _mm256_mask_storeu_epi16(x, leading(count), halves);
 }
-
-INLINE void copy_lanes(real *target, const real *x, int count) {
-    _mm256_mask_storeu_epi16(target, leading(count), _mm256_maskz_loadu_epi16(leading(count), x));
-}
 #else
 typedef float real;
 INLINE float widened(real x) { return x; }
@@ -80,8 +76,9 @@ INLINE real narrowed(float x) { return x; }
 INLINE Floats rounded(Floats v) { return v; }
 INLINE Floats load(const real *x, int count) { return load_floats(x, count); }
 INLINE void store(real *x, Floats v, int count) { store_floats(x, v, count); }
-INLINE void copy_lanes(real *target, const real *x, int count) { store(target, load(x, count), count); }
 #endif
+
+INLINE void copy_lanes(real *target, const real *x) { memcpy(target, x, LANES * sizeof(real)); }
 
 // Products work on words of 32 bits. A word is one float, or two neighbours along the inner axis
 // where one instruction multiplies both. `load_words` counts numbers, not words.

@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch.nn import functional
 
+from hpcdl.backends import winograd
 from hpcdl.backends.base import LstmArrays, Padding, Pick, Pooling, Transcripts, Window
 from hpcdl.backends.reference import ReferenceBackend
 from tests.backends.test_ops import leaf, norm_arrays, normal
@@ -31,6 +32,41 @@ def window_for(x, y, kernel, stride, padding=(0, 0)):
 )
 def test_conv_matches_pytorch(ops, random, shape, filters, kernel, stride, padding):
     check_convolution(ops, random, shape, filters, kernel, stride, padding)
+
+
+@pytest.mark.parametrize(
+    ("shape", "filters", "side", "padding"),
+    [
+        ((1, 1, 1, 16), 16, 3, (1, 1)),
+        ((3, 7, 10, 32), 48, 3, (0, 1)),  # tiles that reach over the edges
+        ((2, 6, 5, 16), 32, 5, (2, 2)),
+        ((2, 3, 2, 16), 16, 3, (4, 3)),  # windows that see only zeros
+        ((5, 13, 17, 16), 80, 3, (1, 1)),  # the tiles and the weights take turns
+        ((1, 9, 6, 272), 144, 5, (0, 3)),  # more channels than one chunk of a product
+    ],
+)
+def test_winograds_convolution_matches_pytorch(
+    c_kernels, random, monkeypatch, shape, filters, side, padding
+):
+    monkeypatch.setattr("hpcdl.backends.cpu.LEAST_WINOGRAD_SPEEDUP", 1e-9)
+    monkeypatch.setattr("hpcdl.backends.winograd.SHARED_WEIGHT_FLOATS", 1)
+    check_convolution(c_kernels, random, shape, filters, (side, side), (1, 1), padding)
+    assert "transformed 0" in c_kernels._temporaries
+
+
+@pytest.mark.parametrize(
+    ("changes", "pays"),
+    [
+        ({}, True),
+        ({"images": 1, "height": 2, "width": 2, "out_height": 2, "out_width": 2}, False),
+        ({"channels": 3}, False),
+        ({"stride_x": 2, "out_width": 8}, False),
+        ({"kernel_width": 1, "left": 0}, False),
+    ],
+)
+def test_winograds_convolution_is_taken_only_where_it_applies_and_pays(changes, pays):
+    window = Window(32, 16, 16, 64, 3, 3, 1, 1, 1, 1, 16, 16)._replace(**changes)
+    assert (winograd.speedup(window, 64) > 1) == pays
 
 
 def check_convolution(ops, random, shape, filters, kernel, stride, padding):

@@ -100,6 +100,23 @@ def test_a_convolution_sums_in_float32(ops16, random, shape, filters, stride):
     assert_rounded_once(get(ops16, gradient).reshape(weight.shape), weight.grad)
 
 
+def test_winograds_convolution_computes_in_float32_and_rounds_once(c_kernels, random):
+    ops, window = c_kernels, Window(8, 8, 8, 32, 5, 5, 1, 1, 2, 2, 8, 8)
+    shapes = (8, 8, 8, 32), (48, 25 * 32), (512, 48)
+    values, results = [exact(random, *shape).numpy() for shape in shapes], []
+    for stored in halves, put:
+        x, weight, dy = (stored(ops, each) for each in values)
+        y, dx = (stored(ops, np.full(each.shape, np.nan)) for each in (dy, x))
+        gradient = unset(ops, *weight.shape)
+        ops.conv_forward(x, weight, y, window, None)
+        ops.conv_backward(x, weight, dy, gradient, dx, window, None)
+        results.append([get(ops, each) for each in (gradient, y, dx)])
+    (gradient, *rounded), (whole_gradient, *whole) = results
+    np.testing.assert_array_equal(gradient, whole_gradient)
+    for ours, expected in zip(rounded, whole, strict=True):
+        np.testing.assert_array_equal(ours, torch.tensor(expected).bfloat16().float())
+
+
 def one_step(ops, model, precision, settings=None):
     trainer, state = started(ops, model, settings or OptimizerSettings(), None, precision)
     batch = random_batch(np.random.default_rng(1), model)._replace(reset=None)
