@@ -12,16 +12,19 @@ from typing import Any
 
 import click
 from common import FASHION_MNIST, hpcdl, import_fashion_mnist, processor, spread
-from step_peer import precisions
+
+from hpcdl.backends import host_backend
 
 
 def speed(result: dict[str, Any]) -> float:
     return result["samples"] / result["train_seconds"]
 
 
-def ddp(train: Path, test: Path, seed: int, epochs: int, options: list[str]) -> dict[str, Any]:
+def ddp(
+    train: Path, test: Path, seed: int, epochs: int, options: list[str], **variables: str
+) -> dict[str, Any]:
     peer = sys.executable, Path(__file__).with_name("ddp_peer.py"), train, test, seed, epochs
-    env = os.environ | {"DDP_OPTIONS": ",".join(options)}
+    env = os.environ | {"DDP_OPTIONS": ",".join(options), **variables}
     return json.loads(subprocess.check_output(list(map(str, peer)), env=env, timeout=3600))
 
 
@@ -35,7 +38,8 @@ def fastest_options(one_epoch: Callable[[list[str]], dict[str, Any]]) -> list[st
 
     kept: list[str] = []
     best = trial(kept)
-    for option in ["autocast"] * ("bfloat16" in precisions("cpu")) + ["compress", "compile"]:
+    narrow = ["autocast"] if host_backend().has_bfloat16 else []
+    for option in [*narrow, "compress", "compile"]:
         if (tried := trial([*kept, option])) > best:
             kept, best = [*kept, option], tried
     return kept

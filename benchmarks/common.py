@@ -6,10 +6,13 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from hpcdl import ShardWriter
+from hpcdl.config import load_config
+from hpcdl.recipes import recipe_path
 
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")  # Debian's dataset-fashion-mnist
 
@@ -31,14 +34,31 @@ def import_fashion_mnist(source: Path, folder: Path) -> tuple[Path, Path]:
     return datasets
 
 
-def random_images(path: Path, count: int, shape: tuple[int, ...]) -> Path:
+def random_images(path: Path, count: int, shape: tuple[int, ...], seed: int = 0) -> Path:
     """A dataset of ten classes, for timing."""
-    random = np.random.default_rng(0)
+    random = np.random.default_rng(seed)
     with ShardWriter(path) as writer:
         writer.append(
             random.integers(256, size=(count, *shape), dtype=np.uint8), np.arange(count) % 10
         )
     return path
+
+
+def tiny_settings(recipe: str) -> dict[str, Any]:
+    """Overrides that make a recipe small enough for the stand-in driver."""
+    settings: dict[str, Any] = {"batch.size": 4, "train.epochs": 1}
+    if recipe.startswith("sleep"):
+        settings["batch.length"] = 2
+
+    def shrink(layers: Sequence[dict[str, Any]], key: str) -> None:
+        for index, layer in enumerate(layers):
+            width = "size" if layer["type"] in ("connected", "lstm") else "filters"
+            if layer.get(width):
+                settings[f"{key}.{index}.{width}"] = 4
+            shrink(layer.get("body", ()), f"{key}.{index}.body")
+
+    shrink(load_config(recipe_path(recipe), {}).layers, "layers")
+    return settings
 
 
 def processor() -> str:

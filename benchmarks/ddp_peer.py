@@ -1,12 +1,15 @@
 """A recipe for images under PyTorch DistributedDataParallel, at its best settings. Prints JSON.
 
-gloo, one thread a rank, a fused optimiser, and the data standardised in memory beforehand.
+One thread a rank, a fused optimiser, and the data standardised on the device beforehand.
 
     ddp_peer.py TRAIN TEST SEED EPOCHS [RENDEZVOUS RANK]
 
 With the last two it is just that rank, and otherwise it starts both. DDP_OPTIONS may list,
-with commas, "autocast" (to bfloat16), "compress" (16-bit gradients) and "compile". DDP_RECIPE
-names the recipe, if it is not `mlp`.
+with commas, "autocast" (to bfloat16), "compress" (16-bit gradients), "compile", "cuda" and "graph"
+(CUDA graphs of both passes). DDP_RECIPE names the recipe, if it is not `mlp`, and DDP_SETTINGS
+gives its overrides as JSON.
+
+NCCL refuses two ranks on one card. There, one process trains on both ranks' batches, without DDP.
 """
 
 import json
@@ -15,7 +18,10 @@ import os
 import sys
 import tempfile
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -29,16 +35,17 @@ from hpcdl.nn.architecture import Architecture
 from hpcdl.nn.optimizer import rate_factor
 from hpcdl.recipes import recipe_path
 
-RANKS = 2
 OPTIONS = os.environ.get("DDP_OPTIONS", "").split(",")
 RECIPE = os.environ.get("DDP_RECIPE", "mlp")
+DEVICE, WORKERS = "cuda" if "cuda" in OPTIONS else "cpu", 2
+RANKS = min(WORKERS, torch.cuda.device_count()) if DEVICE == "cuda" else WORKERS
 
 
 def tensors(path: Path) -> tuple[torch.Tensor, torch.Tensor]:
     with Dataset(path) as dataset:
         rows = np.arange(len(dataset))
         x, y = dataset.inputs(rows), dataset.labels(rows)
-    return torch.from_numpy(x).float(), torch.from_numpy(y).long()
+    return torch.from_numpy(x).to(DEVICE).float(), torch.from_numpy(y).to(DEVICE).long()
 
 
 def augmented(x: torch.Tensor, settings: AugmentSettings) -> torch.Tensor:
@@ -46,18 +53,44 @@ def augmented(x: torch.Tensor, settings: AugmentSettings) -> torch.Tensor:
     if not settings.shift:
         return x
     shift, (count, height, width) = settings.shift, x.shape[:3]
-    down, right = torch.randint(2 * shift + 1, (2, count, 1))
-    rows, columns = down + torch.arange(height), right + torch.arange(width)
-    columns = columns.flip(1).where(torch.rand(count, 1) < settings.flip / 2, columns)
+    arange = partial(torch.arange, device=DEVICE)
+    down, right = torch.randint(2 * shift + 1, (2, count, 1), device=DEVICE)
+    rows, columns = down + arange(height), right + arange(width)
+    is_flipped = torch.rand(count, 1, device=DEVICE) < settings.flip / 2
+    columns = columns.flip(1).where(is_flipped, columns)
     framed = nn.functional.pad(x, (0, 0, *[shift] * 4))
-    return framed[torch.arange(count)[:, None, None], rows[:, :, None], columns[:, None]]
+    return framed[arange(count)[:, None, None], rows[:, :, None], columns[:, None]]
+
+
+class Graphed(nn.Module):
+    """Replays CUDA graphs for a full batch, and runs a short one as it is."""
+
+    def __init__(self, model: nn.Module, batch: torch.Tensor, autocast: Callable[[], Any]) -> None:
+        super().__init__()
+        self.model, self._eager, self._size = model, model.forward, len(batch)
+        with autocast():
+            torch.cuda.make_graphed_callables(model, (batch.clone(),))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.model(x) if len(x) == self._size else self._eager(x)
+
+
+def finish() -> None:
+    if DEVICE == "cuda":
+        torch.cuda.synchronize()
+    distributed.barrier()
 
 
 def run(rank: int, rendezvous: str, train: Path, test: Path, seed: int, epochs: int) -> None:
     torch.set_num_threads(1)
     torch.manual_seed(seed)
-    distributed.init_process_group("gloo", f"file://{rendezvous}", rank=rank, world_size=RANKS)
-    config = load_config(recipe_path(RECIPE), {})
+    if DEVICE == "cuda":
+        torch.cuda.set_device(rank)
+        torch.backends.cudnn.benchmark = True
+    library = "nccl" if DEVICE == "cuda" else "gloo"
+    distributed.init_process_group(library, f"file://{rendezvous}", rank=rank, world_size=RANKS)
+    config = load_config(recipe_path(RECIPE), json.loads(os.environ.get("DDP_SETTINGS", "{}")))
+    batch_size = config.batch.size * WORKERS // RANKS
     (x, y), (test_x, test_y) = tensors(train), tensors(test)
     mean, deviation = x.mean(), x.std()
     x, test_x = (x - mean) / deviation, (test_x - mean) / deviation
@@ -65,38 +98,43 @@ def run(rank: int, rendezvous: str, train: Path, test: Path, seed: int, epochs: 
     layers = Architecture(config.layers, x.shape[1:], int(y.max()) + 1).layers
     channels_first = [Reshape(lambda x: x.movedim(-1, 1))] * (x.ndim == 4)
     model = nn.Sequential(*channels_first, *peer_layers(layers, config.layers, 1))
-    model.to(memory_format=torch.channels_last)
+    model.to(DEVICE, memory_format=torch.channels_last)
     if "compile" in OPTIONS:
         model.compile()
-    parallel = nn.parallel.DistributedDataParallel(
-        model, gradient_as_bucket_view=True, static_graph=True, forward_sync_buffers=False
+    autocast = partial(
+        torch.autocast, DEVICE, torch.bfloat16, "autocast" in OPTIONS, cache_enabled=False
     )
-    if "compress" in OPTIONS:
+    parallel = Graphed(model, x[:batch_size], autocast) if "graph" in OPTIONS else model
+    if RANKS > 1:
+        parallel = nn.parallel.DistributedDataParallel(
+            parallel, gradient_as_bucket_view=True, static_graph=True, broadcast_buffers=False
+        )
+    if RANKS > 1 and "compress" in OPTIONS:
         parallel.register_comm_hook(None, fp16_compress_hook)  # the bfloat16 hook needs NCCL
-    peak = config.optimizer.lr * math.sqrt(RANKS)  # its batch is that of all ranks together
+    peak = config.optimizer.lr * math.sqrt(WORKERS)  # its batch is that of all ranks together
     optimizer = peer_optimizer(model, config.optimizer)
-    steps = epochs * math.ceil(len(x) / RANKS / config.batch.size)
+    steps = epochs * math.ceil(len(x) / RANKS / batch_size)
 
     def backward(rows: torch.Tensor) -> None:
         optimizer.zero_grad()
-        with torch.autocast("cpu", torch.bfloat16, "autocast" in OPTIONS):
+        with autocast():
             scores = parallel(augmented(x[rows], config.augment)).float()
         smoothing = config.loss.label_smoothing
         nn.functional.cross_entropy(scores, y[rows], label_smoothing=smoothing).backward()
 
-    for size in config.batch.size, len(x) // RANKS % config.batch.size or config.batch.size:
+    for size in batch_size, len(x) // RANKS % batch_size or batch_size:
         backward(torch.arange(size))  # so that compiling is not timed
-    distributed.barrier()
+    finish()
     start, step = time.perf_counter(), 0
     for _ in range(epochs):
-        for rows in torch.randperm(len(x))[rank::RANKS].split(config.batch.size):
+        for rows in torch.randperm(len(x)).to(DEVICE)[rank::RANKS].split(batch_size):
             optimizer.param_groups[0]["lr"] = peak * rate_factor(
                 config.schedule, (step + 0.5) / steps
             )
             backward(rows)
             optimizer.step()
             step += 1
-    distributed.barrier()
+    finish()
     seconds = time.perf_counter() - start
 
     if rank == 0:

@@ -1,52 +1,71 @@
-"""Trains `mlp`, `cnn` and `cifar` with `mpiexec -n 3` on GPUs, and prints how busy those were.
+"""Trains a recipe with `mpiexec -n 3` on GPUs, and the same net under PyTorch.
 
-Where data is missing, random images of its size give the speed but no score.
+Where data is missing, random images of its size give the speed, and the score means nothing.
 """
 
 import json
+import subprocess
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import click
-from common import FASHION_MNIST, hpcdl, import_fashion_mnist, random_images
+from against_ddp import ddp, speed
+from common import FASHION_MNIST, hpcdl, import_fashion_mnist, random_images, tiny_settings
 
 
-def datasets(fashion: Path, cifar: Path | None, folder: Path) -> dict[str, list[object]]:
-    """Each recipe's options."""
-    if fashion.exists():
-        train, test = import_fashion_mnist(fashion, folder)
-        clothes = ["--data", train, "--test", test]
-    else:
-        clothes = ["--data", random_images(folder / "clothes", 60_000, (28, 28))]
-    if cifar:
-        for split in "train", "test":
-            hpcdl("import", "images", cifar / split, "-o", folder / f"cifar-{split}")
-        photos = ["--data", folder / "cifar-train", "--test", folder / "cifar-test"]
-    else:
-        photos = ["--data", random_images(folder / "photos", 16_000, (32, 32, 3))]
-    return {"mlp": clothes, "cnn": photos, "cifar": photos}
+def datasets(recipe: str, fashion: Path, cifar: Path | None, folder: Path) -> tuple[Path, Path]:
+    """The training and the test dataset."""
+    if recipe == "mlp":
+        return import_fashion_mnist(fashion, folder)
+    if not cifar:
+        return random_datasets(folder, 16_000, (32, 32, 3))
+    for split in "train", "test":
+        hpcdl("import", "images", cifar / split, "-o", folder / split)
+    return folder / "train", folder / "test"
+
+
+def random_datasets(folder: Path, count: int, shape: tuple[int, ...]) -> tuple[Path, Path]:
+    test = random_images(folder / "test", count // 4, shape, seed=1)
+    return random_images(folder / "train", count, shape), test
+
+
+def line(result: dict[str, Any]) -> str:
+    seconds, accuracy = result["train_seconds"], result["test"]["accuracy"]
+    return f"{seconds:.1f} s, {speed(result):,.0f} samples/s, accuracy {accuracy:.4f}"
 
 
 @click.command(help=__doc__)
+@click.argument("recipe", type=click.Choice(["mlp", "cnn", "resnet", "cifar"]))
 @click.option("--fashion", type=Path, default=FASHION_MNIST, help="The four IDX files' folder.")
 @click.option("--cifar", type=Path, help="Holds train/CLASS/*.png and test/CLASS/*.png.")
-@click.option("--set", "settings", multiple=True, metavar="KEY=VALUE")
-def main(fashion: Path, cifar: Path | None, settings: tuple[str, ...]) -> None:
-    options = [f"--set={each}" for each in ("train.device=cuda", *settings)]
+@click.option("--rehearse", is_flag=True, help="A tiny model for the stand-in, and PyTorch's CPU.")
+def main(recipe: str, fashion: Path, cifar: Path | None, rehearse: bool) -> None:
+    settings = tiny_settings(recipe) if rehearse else {}
     with tempfile.TemporaryDirectory() as scratch:
-        for recipe, data in datasets(fashion, cifar, Path(scratch)).items():
-            run = Path(scratch, recipe)
-            printed = hpcdl("train", recipe, *data, "--out", run, "-n3", *options, timeout=150)
-            result = json.loads((run / "summary.json").read_text())
-            score = f", accuracy {result['test']['accuracy']:.4f}" if "test" in result else ""
-            print(
-                f"{recipe}: {result['precision']}, {result['train_seconds']:.1f} s, "
-                f"{result['samples_per_second']:,.0f} samples/s, "
-                f"a worker kept its GPU busy for {result['gpu_busy']:.0%}{score}",
-                *(line for line in printed.splitlines() if line.startswith("Note:")),
-                sep="\n    ",
-                flush=True,
-            )
+        folder, run = Path(scratch), Path(scratch, "run")
+        train, test = datasets(recipe, fashion, cifar, folder)
+        if rehearse:
+            train, test = random_datasets(folder / "tiny", 48, (16, 16, 3))
+        options = [f"--set={k}={v}" for k, v in (settings | {"train.device": "cuda"}).items()]
+        data = "--data", train, "--test", test
+        printed = hpcdl("train", recipe, *data, "--out", run, "-n3", *options, timeout=300)
+        ours = json.loads((run / "summary.json").read_text())
+        print(f"hpcdl, {ours['precision']}: {line(ours)}, GPUs busy for {ours['gpu_busy']:.0%}")
+        print(*(each for each in printed.splitlines() if each.startswith("Note:")), sep="\n")
+
+        variables = {"DDP_RECIPE": recipe, "DDP_SETTINGS": json.dumps(settings)}
+        on_gpu = ["cuda", "autocast"] if ours["precision"] == "bfloat16" else ["cuda"]
+        failed = []
+        for way in [[]] if rehearse else [[*on_gpu, "graph"], on_gpu]:
+            try:
+                theirs = ddp(train, test, 0, round(ours["epochs"]), way, **variables)
+                ratio = speed(ours) / speed(theirs)
+                print(f"PyTorch {way}: {line(theirs)}; hpcdl is {ratio:.2f} times as fast")
+            except subprocess.CalledProcessError:
+                failed.append(way)
+    if failed:
+        raise click.ClickException(f"PyTorch failed with {failed}.")
 
 
 if __name__ == "__main__":

@@ -12,6 +12,9 @@ import numpy as np
 import torch
 from common import hpcdl, processor, random_images, spread
 from step import Case, milliseconds
+from step_peer import ways
+
+from hpcdl.backends import host_backend
 
 IMAGES, PAIRS, PEER_STEPS = 3200, 7, 50
 
@@ -50,7 +53,7 @@ def main() -> None:
     torch.set_num_threads(1)
     print(f"{processor()}; median (range) of {PAIRS}")
     case = Case.of("cnn")
-    peers = list(case.theirs("cpu").values())
+    peers = list(case.theirs("cpu", ways("cpu", host_backend().has_bfloat16)).values())
     for peer in peers:
         milliseconds(peer, 3)
     with tempfile.TemporaryDirectory() as scratch:

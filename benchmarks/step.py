@@ -1,7 +1,7 @@
 """One training step of each recipe, in turn under hpcdl and under PyTorch, on one thread or GPU.
 
-hpcdl's time includes gathering and normalising its batch. On a CPU the ratio is to PyTorch's
-fastest way.
+hpcdl's time includes gathering and normalising its batch. PyTorch's ways are listed from the
+fastest, each with its time over hpcdl's.
 """
 
 import math
@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import click
 import numpy as np
 import torch
-from common import processor, spread
-from step_peer import peer_steps
+from common import processor, spread, tiny_settings
+from step_peer import peer_steps, ways
 
 from hpcdl.backends import choose_precision, open_backend
 from hpcdl.checkpoint.model import ModelSpec
@@ -34,8 +34,11 @@ SMALL = {"layers.0.size": 256, "layers.1.size": 256, "batch.size": 32}  # of mlp
 SCHEMAS = {
     "small": Schema((32,), "classify", CLASSES),
     "mlp": Schema((784,), "classify", CLASSES),
+    "mlp-muon": Schema((784,), "classify", CLASSES),
+    "teacher": Schema((32,), "regress", targets=CLASSES),
     "cnn": Schema((32, 32, 3), "classify", CLASSES),
     "cifar": Schema((32, 32, 3), "classify", CLASSES),
+    "resnet": Schema((32, 32, 3), "classify", CLASSES),
     "sleep-features": Schema((72,), "classify", CLASSES[:5], kind="recordings"),
     "sleep": Schema((3000, 1), "classify", CLASSES[:5], kind="recordings"),
     "speech": Schema((40,), "transcribe", CLASSES, kind="utterances"),
@@ -52,15 +55,17 @@ class Case(NamedTuple):
     capacity: Capacity
 
     @classmethod
-    def of(cls, recipe: str) -> "Case":
-        is_small, schema, random = recipe == "small", SCHEMAS[recipe], np.random.default_rng(0)
-        config = load_config(recipe_path("mlp" if is_small else recipe), SMALL if is_small else {})
+    def of(cls, recipe: str, is_tiny: bool = False) -> "Case":
+        schema, random = SCHEMAS[recipe], np.random.default_rng(0)
+        recipe, settings = ("mlp", SMALL) if recipe == "small" else (recipe, {})
+        config = load_config(recipe_path(recipe), tiny_settings(recipe) if is_tiny else settings)
         steps = {"samples": 1, "recordings": config.batch.length, "utterances": FRAMES}[schema.kind]
         lanes, scaling = config.batch.size, Scaling.identity()
         pool = random.normal(size=(lanes * steps, *schema.shape)).astype(np.float32)
+        targets = random.normal(size=(len(pool), len(schema.targets))).astype(np.float32)
         batch = Batch(
             Picks.of(pool, random.permutation(len(pool)), [scaling]),
-            random.integers(5, size=len(pool)),
+            targets if schema.targets else random.integers(5, size=len(pool)),
             None if schema.kind == "samples" else np.full(lanes, steps),
             texts=[TEXT] * lanes * (schema.kind == "utterances"),
         )
@@ -75,11 +80,11 @@ class Case(NamedTuple):
         trainer.network.round_parameters()
         return lambda: trainer.step(self.batch, 1e-5), trainer.take_losses
 
-    def theirs(self, device: str) -> dict[str, Side]:
+    def theirs(self, device: str, tried: list[tuple[str, str]]) -> dict[str, Side]:
         torch.compiler.reset()
         finish = torch.cuda.synchronize if device == "cuda" else lambda: None
         arguments = self.spec, self.config.optimizer, self.batch, self.capacity.lanes, device
-        return {name: (step, finish) for name, step in peer_steps(*arguments)}
+        return {name: (step, finish) for name, step in peer_steps(*arguments, tried)}
 
 
 def milliseconds(side: Side, count: int) -> float:
@@ -98,9 +103,12 @@ def in_turn(sides: list[Side], unit: int = 1) -> np.ndarray:
     return np.transpose([[milliseconds(side, count) for side in sides] for _ in range(ROUNDS)])
 
 
-def compare(recipe: str, ops: Any) -> str:
-    case = Case.of(recipe)
-    peers = case.theirs(ops.device)
+def compare(recipe: str, ops: Any, is_rehearsal: bool) -> str:
+    case = Case.of(recipe, is_rehearsal)
+    if is_rehearsal:
+        peers = case.theirs("cpu", [("float32", "eager")])
+    else:
+        peers = case.theirs(ops.device, ways(ops.device, ops.has_bfloat16))
     ours, *times = in_turn([case.ours(ops), *peers.values()], ops.steps_per_replay)
     theirs = sorted(zip(peers, times, strict=True), key=lambda pair: np.median(pair[1]))
     lanes, steps, _ = case.capacity
@@ -117,16 +125,18 @@ def compare(recipe: str, ops: Any) -> str:
 @click.argument("recipes", nargs=-1, type=click.Choice(list(SCHEMAS)))
 @click.option("--device", type=click.Choice(["cpu", "cuda"]), default="cpu")
 @click.option("--tf32", is_flag=True, help="For both sides.")
-def main(recipes: tuple[str, ...], device: Any, tf32: bool) -> None:
+@click.option("--float32", is_flag=True, help="Both sides, as on hardware without bfloat16.")
+@click.option("--rehearse", is_flag=True, help="Tiny models for the stand-in, and PyTorch's CPU.")
+def main(recipes: tuple[str, ...], device: Any, tf32: bool, float32: bool, rehearse: bool) -> None:
     torch.set_num_threads(1)
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = tf32
     torch.backends.cudnn.benchmark = True
     with limit_threads(1), closing(open_backend(device)) as ops:
-        ops.allows_tf32 = tf32
+        ops.allows_tf32, ops.has_bfloat16 = tf32, ops.has_bfloat16 and not float32
         precision = choose_precision("auto", ops)
         print(f"{processor()}; {ops.description}; {precision}; median (range) of {ROUNDS}")
         for recipe in recipes or SCHEMAS:
-            print(compare(recipe, ops), flush=True)
+            print(compare(recipe, ops, rehearse), flush=True)
         for notice in ops.notices:
             print(f"Note: {notice}")
 

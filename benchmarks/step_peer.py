@@ -20,11 +20,12 @@ from hpcdl.training.native import architecture_of
 OPTIMIZERS = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
 
 
-def precisions(device: str) -> list[str]:
-    """Without the hardware, autocast is many times slower."""
+def ways(device: str, has_bfloat16: bool) -> list[tuple[str, str]]:
+    """Pairs of a precision and a mode. Without the hardware, autocast is many times slower."""
     if device == "cuda":
-        return ["bfloat16" if torch.cuda.is_bf16_supported(False) else "float32"]
-    return ["float32", *["bfloat16"] * torch.cpu._is_avx512_bf16_supported()]
+        return [("bfloat16" if has_bfloat16 else "float32", mode) for mode in ("eager", "graph")]
+    precisions = ["float32", "bfloat16"] if has_bfloat16 else ["float32"]
+    return [(precision, mode) for precision in precisions for mode in ("eager", "compiled")]
 
 
 class Reshape(nn.Module):
@@ -81,7 +82,8 @@ def peer_modules(layer: Any, kind: str, lanes: int) -> list[nn.Module]:
         if options.size % 2 == 0 and options.stride == 1:
             modules.insert(0, nn.ZeroPad1d((0, 1)))
     if options.batchnorm:
-        modules += [getattr(nn, f"BatchNorm{axes or 1}d")(width), nn.ReLU(inplace=True)]
+        activation = nn.Tanh() if options.activation == "tanh" else nn.ReLU(inplace=True)
+        modules += [getattr(nn, f"BatchNorm{axes or 1}d")(width), activation]
     if getattr(layer, "along_time", False):
         to_lanes = Reshape(lambda x: x.reshape(-1, lanes, inputs).permute(1, 2, 0))
         modules = [to_lanes, *modules, Reshape(lambda x: x.permute(2, 0, 1).flatten(0, 1))]
@@ -89,14 +91,18 @@ def peer_modules(layer: Any, kind: str, lanes: int) -> list[nn.Module]:
 
 
 def peer_steps(
-    spec: ModelSpec, settings: OptimizerSettings, batch: Batch, lanes: int, device: str
+    spec: ModelSpec,
+    settings: OptimizerSettings,
+    batch: Batch,
+    lanes: int,
+    device: str,
+    tried: list[tuple[str, str]],
 ) -> Iterator[tuple[str, Callable[[], None]]]:
-    for precision in precisions(device):
-        for mode in "eager", "graph" if device == "cuda" else "compiled":
-            # PyTorch's CTC loss copies its lengths from the host, which a graph cannot hold.
-            if not (mode == "graph" and batch.texts):
-                step = _step(spec, settings, batch, lanes, device, precision, mode)
-                yield f"{precision} {mode}", _captured(step) if mode == "graph" else step
+    for precision, mode in tried:
+        # PyTorch's CTC loss copies its lengths from the host, which a graph cannot hold.
+        if not (mode == "graph" and batch.texts):
+            step = _step(spec, settings, batch, lanes, device, precision, mode)
+            yield f"{precision} {mode}", _captured(step) if mode == "graph" else step
 
 
 def _step(
@@ -126,6 +132,8 @@ def _step(
         if batch.texts:
             scores = scores.reshape(-1, lanes, scores.shape[1]).log_softmax(2)
             loss = functional.ctc_loss(scores, labels, [len(scores)] * lanes, counts)
+        elif spec.schema.targets:
+            loss = functional.mse_loss(scores, y)
         else:
             loss = functional.cross_entropy(scores, y)
         loss.backward()

@@ -14,7 +14,7 @@ from hpcdl.errors import UserError
 from hpcdl.mpi.launcher import mpi_vendor, mpiexec_command
 from tests.bfloat16 import paired_backend
 from tests.cuda_standin import build
-from tests.support import write_small_job
+from tests.support import lacking, write_small_job
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -33,11 +33,6 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["HPCDL_CACHE"] = str(tmp_path_factory.mktemp("cache"))
-
-
-def lacking(reason):
-    """CI installs everything, so there a skip would hide a gap."""
-    (pytest.fail if os.environ.get("HPCDL_NO_SKIPS") else pytest.skip)(reason)
 
 
 @pytest.fixture(scope="session")
@@ -69,6 +64,13 @@ def standin(request, cuda_environment):
     return cuda_environment
 
 
+@pytest.fixture(scope="session")
+def real_gpu(request):
+    """For PyTorch, which cannot run on the stand-in driver, and for models too large for it."""
+    if not request.config.getoption("--gpu") or "STANDIN_KERNELS" in os.environ:
+        pytest.skip("needs a real GPU: `make gpu-check` runs this")
+
+
 @pytest.fixture
 def cuda(cuda_environment):
     backend = open_cuda(0)
@@ -84,11 +86,20 @@ def ops(request):
         return request.getfixturevalue("cuda")
     if request.param == "numpy":
         return ReferenceBackend()
+    return cpu_backend(request.param)
+
+
+@pytest.fixture(params=INSTRUCTION_SETS)
+def c_kernels(request):
+    return cpu_backend(request.param)
+
+
+def cpu_backend(instruction_set):
     if not instruction_sets():
         lacking("the C kernels were not built")
-    if request.param not in instruction_sets():
-        pytest.skip(f"this processor has no {request.param}")
-    return CpuBackend(request.param)
+    if instruction_set not in instruction_sets():
+        pytest.skip(f"this processor has no {instruction_set}")
+    return CpuBackend(instruction_set)
 
 
 @pytest.fixture(params=["numpy", "widened", "paired", pytest.param("cuda", marks=pytest.mark.cuda)])
@@ -108,10 +119,7 @@ def ops16(request):
 
 @pytest.fixture
 def avx512():
-    if not instruction_sets():
-        lacking("the C kernels were not built")
-    if "avx512" not in instruction_sets():
-        pytest.skip("this processor has no avx512")
+    cpu_backend("avx512")
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """Helpers that tests share."""
 
 import ast
+import importlib
 import json
 import os
 import signal
@@ -11,6 +12,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from hpcdl import ShardWriter
 from hpcdl.backends.reference.functions import wide
@@ -23,6 +25,19 @@ FULL_DISK = """
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         resource.setrlimit(resource.RLIMIT_FSIZE, (12_000, 12_000))
 """
+
+
+def lacking(reason):
+    """CI installs everything, so there a skip would hide a gap."""
+    (pytest.fail if os.environ.get("HPCDL_NO_SKIPS") else pytest.skip)(reason)
+
+
+def extra(*modules):
+    """Imports modules that a GPU host may lack, and returns the first."""
+    try:
+        return next(iter([importlib.import_module(name) for name in modules]))
+    except ModuleNotFoundError as error:
+        lacking(f"{error.name} is not installed")
 
 
 def put(ops, values):

@@ -5,6 +5,7 @@ import gc
 import json
 import os
 import re
+from importlib.resources import files
 from unittest.mock import patch
 
 import numpy as np
@@ -39,7 +40,6 @@ from tests.nn.test_network import (
     train_both,
 )
 from tests.support import (
-    ROOT,
     assert_close,
     events,
     get,
@@ -53,6 +53,7 @@ from tests.support import (
 )
 
 pytestmark = pytest.mark.cuda
+BACKENDS = files("hpcdl.backends")
 ON_CUDA = "train.device=cuda", "train.epochs=1"
 
 
@@ -91,20 +92,20 @@ def test_launch_signatures_are_those_that_nvrtc_compiled(nvrtc):
 
 
 def test_each_family_of_ops_has_a_file_on_both_sides():
-    host_only = {"all", "machine", "exchange"}
+    host_only = {"all", "machine", "exchange", "winograd"}
     cpu = {path.stem for path in source_folder("cpu").glob("*.c")} - host_only
     assert cpu == {path.stem.split("_")[0] for path in source_folder("cuda").glob("*.cu")}
 
 
 def test_a_kernel_with_one_launcher_has_the_same_parameters_on_both_sides():
-    launched = re.findall(r'_launch\(\s*"(\w+)"', (ROOT / "hpcdl/backends/compiled.py").read_text())
+    launched = re.findall(r'_launch\(\s*"(\w+)"', (BACKENDS / "compiled.py").read_text())
     assert len(launched) > 10
     for name in launched:
         assert signatures("cpu")[name] == signatures("cuda")[name], name
 
 
 def test_every_cuda_kernel_has_a_launcher():
-    launchers = "".join(each.read_text() for each in (ROOT / "hpcdl/backends").rglob("*.py"))
+    launchers = "".join(each.read_text() for each in BACKENDS.rglob("*.py"))
     assert [name for name in signatures("cuda") if f'"{name}"' not in launchers] == []
 
 

@@ -123,9 +123,11 @@ def fetch_headers():
                         (draft / Path(name).name).write_bytes(archive.read(name))
 
 
-def install_pycuda():
+def pycuda_wheel(python=sys.executable, optimisation="-O0"):
     """PyCUDA comes as source only and takes minutes to build, so its wheel is kept."""
-    wheels = DOWNLOADS / f"pycuda-{PYCUDA_VERSION}-{sys.implementation.cache_tag}"
+    code = "import sys; print(sys.implementation.cache_tag)"
+    tag = run(python, "-c", code, capture_output=True).stdout.strip()
+    wheels = DOWNLOADS / f"pycuda-{PYCUDA_VERSION}-{tag}{optimisation}"
     if not wheels.exists():
         with tempfile.TemporaryDirectory() as scratch, written_whole(wheels) as draft:
             run(*PIP, "download", "--no-deps", "-d", scratch, f"pycuda=={PYCUDA_VERSION}")
@@ -136,15 +138,15 @@ def install_pycuda():
                 "CUDA_ROOT": str(toolkit()),
                 "CUDADRV_LIB_DIR": [str(driver_folder())],
                 "CUDA_ENABLE_CURAND": False,
-                "CXXFLAGS": ["-O0", "-g0", "-w"],  # only for tests, so build time matters most
+                "CXXFLAGS": [optimisation, "-g0", "-w"],
             }
             text = "".join(f"{key} = {value!r}\n" for key, value in settings.items())
             (source / "siteconf.py").write_text(text)
-            run(*PIP, "wheel", "--no-deps", "-w", draft, source)
-    run(*PIP, "install", *wheels.glob("*.whl"))
+            run(python, *PIP[1:], "wheel", "--no-deps", "-w", draft, source)
+    return next(wheels.glob("*.whl"))
 
 
 if __name__ == "__main__":
     fetch_headers()
-    install_pycuda()
+    run(*PIP, "install", pycuda_wheel())  # only for tests, so build time matters most
     kernel_library()

@@ -234,8 +234,8 @@ def test_clipping_of_deltas_matches_hooks_on_the_twin(ops, random):
 def test_large_recipes_match_their_twins_loss(
     request, random, device, recipe, shape, kind, capacity
 ):
-    if device == "cuda" and not request.config.getoption("--gpu"):
-        pytest.skip("too large for the stand-in driver")
+    if device == "cuda":
+        request.getfixturevalue("real_gpu")
     ops = request.getfixturevalue("cuda") if device == "cuda" else host_backend()
     config = load_config(recipe_path(recipe), {})
     model = model_spec(

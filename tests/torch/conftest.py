@@ -6,8 +6,8 @@ from hpcdl.torch.objectives import LOSSES, METRICS
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def device(request):
-    if request.param == "cuda" and not request.config.getoption("--gpu"):
-        pytest.skip("PyTorch needs a real GPU: `make gpu-check` runs this")
+    if request.param == "cuda":
+        request.getfixturevalue("real_gpu")
     return torch.device(request.param)
 
 

@@ -22,7 +22,7 @@ from hpcdl.export.formats import export
 from hpcdl.study.inspection import inspect
 from hpcdl.torch import Muon, elastic
 from hpcdl.torch.loader import Order
-from tests.support import blobs, events, summary, write_dataset
+from tests.support import blobs, events, extra, summary, write_dataset
 from tests.torch.models import HUGE, Awkward, accuracy, fit, points, small, step
 
 TAU = {"easgd.tau": 4}
@@ -256,6 +256,8 @@ def test_stored_recordings_come_in_lanes(tmp_path):
 
 
 def test_status_report_tensorboard_and_the_trace_take_the_run(tmp_path):
+    extra("tensorboardX", "jinja2", "matplotlib")
+
     def validate(model):
         return {"<b>top_1": accuracy(model)["accuracy"], "error": 0.5}
 

@@ -22,8 +22,8 @@ PATH = {"PYTHONPATH": str(ROOT)}
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def ranks(request, data, tmp_path_factory):
     """Gives what each rank saw of one of the runs in ranks.py."""
-    if request.param == "cuda" and not request.config.getoption("--gpu"):
-        pytest.skip("PyTorch needs a real GPU: `make gpu-check` runs this")
+    if request.param == "cuda":
+        request.getfixturevalue("real_gpu")
     folder = tmp_path_factory.mktemp("ranks")
     program = sys.executable, "-m", "tests.torch.ranks", folder, data, request.param
     succeeded(run([*mpiexec_command(4), *program], cwd=ROOT, timeout=200))

@@ -8,11 +8,9 @@ import signal
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 import pytest
 import torch
 from safetensors.torch import load_file
-from sklearn.metrics import median_absolute_error
 from torch import nn
 
 import hpcdl
@@ -21,7 +19,7 @@ from hpcdl.export.formats import export
 from hpcdl.training.definitions import MODELS
 from hpcdl.training.native import load_model
 from tests import support
-from tests.support import ROOT, assert_close, blobs, refusal, write_dataset
+from tests.support import ROOT, assert_close, blobs, extra, refusal, write_dataset
 from tests.torch import models
 
 V2 = ROOT / "tests/fixtures/v2"
@@ -34,6 +32,7 @@ def train(name, data, out, settings=(), **options):
 
 
 def onnx_outputs(run, x):
+    onnxruntime = extra("onnxruntime", "onnx", "onnxscript")
     (path,) = export(run, "onnx", run / "model.onnx")
     return onnxruntime.InferenceSession(path).run(None, {"x": x.astype(np.float32)})[0]
 
@@ -149,7 +148,7 @@ def test_a_loss_and_metrics_of_ones_own(tmp_path, random):
     result = train("mlp", table, tmp_path / "run", settings, valid=table)
     guesses = hpcdl.load(tmp_path / "run").predict(x)
     assert result["valid"]["below"] == pytest.approx((y < guesses).mean(), abs=1e-3)
-    assert result["valid"]["median"] == pytest.approx(median_absolute_error(y, guesses), rel=1e-4)
+    assert result["valid"]["median"] == pytest.approx(np.median(abs(y - guesses)), rel=1e-4)
     assert 0.8 < result["valid"]["below"] < 0.97 and calls[0] == ("y0",)
     scores = support.events(tmp_path / "run", "evaluation")
     assert result["valid"]["median"] == min(each["metrics"]["median"] for each in scores)

@@ -3,10 +3,8 @@
 import csv
 
 import numpy as np
-import onnxruntime
 import pytest
 import torch
-from sklearn import metrics as oracle
 from torch import nn
 from torch.nn import functional
 
@@ -17,7 +15,7 @@ from hpcdl.export.formats import export
 from hpcdl.study.predictions import write_predictions
 from hpcdl.training.job import Request
 from hpcdl.training.setup import prepare, starting_point
-from tests.support import assert_close, blobs, summary, write_dataset
+from tests.support import assert_close, blobs, extra, summary, write_dataset
 from tests.support import hpcdl as command
 
 COUNT, RATE = 33, 0.3
@@ -118,6 +116,8 @@ def test_a_step_with_weights_and_missing_labels_is_pytorchs(case, kind, tmp_path
 @pytest.mark.parametrize("is_module", [False, True])
 @pytest.mark.parametrize("case", ["labels", "field", "mask"])
 def test_predictions_scores_files_and_reports_agree(case, is_module, tmp_path, random, monkeypatch):
+    oracle = extra("sklearn.metrics")
+    onnxruntime = extra("onnxruntime", "onnx", "onnxscript", "jinja2", "matplotlib")
     monkeypatch.setattr("hpcdl.study.pooling.RESAMPLES", 100)
     x, y, _, settings = made(case, tmp_path, random)
     data, out, known = tmp_path / "data", tmp_path / "run", ~np.isnan(y)
@@ -211,7 +211,7 @@ def test_a_ranking_chooses_the_best_model_and_does_not_depend_on_the_ranks(data,
     scores, chances = summary(run)["valid"], hpcdl.load(run).probabilities(valid)
     assert scores == hpcdl.load(run).evaluate(valid)
     assert scores["auroc"] == pytest.approx(
-        oracle.roc_auc_score(y, chances, multi_class="ovr"), abs=1e-6
+        extra("sklearn.metrics").roc_auc_score(y, chances, multi_class="ovr"), abs=1e-6
     )
     shown = [
         float(line.split("average_precision:1 ")[1][:6])
