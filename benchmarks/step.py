@@ -69,7 +69,8 @@ class Case(NamedTuple):
             None if schema.kind == "samples" else np.full(lanes, steps),
             texts=[TEXT] * lanes * (schema.kind == "utterances"),
         )
-        spec = ModelSpec(config.layers, schema, scaling, scaling, longest_text=len(TEXT))
+        of_targets = Scaling(*np.ones((2, len(schema.targets) or 1), np.float32))
+        spec = ModelSpec(config.layers, schema, scaling, of_targets, longest_text=len(TEXT))
         return cls(config, spec, batch, Capacity(lanes, steps))
 
     def ours(self, ops: Any) -> Side:
