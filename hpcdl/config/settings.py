@@ -24,9 +24,7 @@ class TrainSettings(Settings, frozen=True):
     seed: Annotated[int, Meta(ge=0, lt=2**31)] = 0  # of first weights, order and augmentation
     device: Device = "auto"  # "auto" takes a GPU if there is one
     threads: CountOrZero = 0  # per worker; 0 follows the cores that the rank has
-    tf32: bool = (
-        False  # on an A100 or later, training may round float32 products' inputs to 10 bits
-    )
+    tf32: bool = False  # training on an A100 or later may round products' inputs to 10 bits
     repeatable: bool = False  # ranks take turns and PyTorch is deterministic: a seed repeats
     tensorboard: bool = False  # also write RUN/tensorboard; needs the extra of that name
     trace: bool = False  # write a timeline of all ranks, as --trace does
