@@ -23,7 +23,7 @@ test-openmpi: $(VENV)/.test-tools $(OPENMPI)
 # They go in front of the environment's own, which saves a second build of the kernels.
 QUICK_TESTS := tests/config tests/data/test_account.py tests/data/test_importers.py \
     tests/data/test_media.py tests/checkpoint/test_formats.py tests/study/test_identity.py \
-    tests/monitor/test_tensorboard.py tests/training/test_launch.py::test_n_starts_mpiexec \
+    tests/monitor/test_tensorboard.py tests/launch/test_launch.py::test_n_starts_mpiexec \
     tests/export/test_export.py::test_onnx_runtime_agrees_at_any_batch_size_and_length \
     tests/study/test_sweep.py::test_ranges_are_sampled_and_trials_can_be_added \
     tests/study/test_sweep.py::test_a_hopeless_trial_is_pruned_and_a_good_one_is_not
@@ -69,7 +69,7 @@ benchmark: $(VENV)/.test-tools
 	$(BIN)/python benchmarks/scaling.py --check
 
 clean:
-	rm -rf $(VENV) build dist *.egg-info hpcdl/backends/*.so
+	rm -rf $(VENV) build dist *.egg-info hpcdl/native/backends/*.so
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -63,7 +63,7 @@ setup(
     },
     ext_modules=[
         Extension(
-            f"hpcdl.backends._kernels_{name}",
+            f"hpcdl.native.backends._kernels_{name}",
             sources=["kernels/cpu/all.c"],
             depends=["kernels/shared.h", *map(str, Path("kernels/cpu").glob("*.[ch]"))],
             extra_compile_args=FLAGS + flags,

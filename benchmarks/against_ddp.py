@@ -13,7 +13,7 @@ from typing import Any
 import click
 from common import FASHION_MNIST, hpcdl, import_fashion_mnist, processor, spread
 
-from hpcdl.backends import host_backend
+from hpcdl.native.backends import host_backend
 
 
 def speed(result: dict[str, Any]) -> float:

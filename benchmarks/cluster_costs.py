@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hpcdl.backends import host_backend
 from hpcdl.data.plans import SamplePlan
 from hpcdl.easgd.compression import CODECS
-from hpcdl.easgd.messages import Lease, Pull, Push, Relayed, Round, replies_in
+from hpcdl.engine.protocol.messages import Lease, Pull, Push, Relayed, Round, replies_in
 from hpcdl.mpi.link import CHUNK_BYTES
+from hpcdl.native.backends import host_backend
 
 sys.path.append(str(Path(__file__).parents[1]))
 from tests.simulator import SERVER, Simulation

@@ -31,8 +31,8 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compr
 
 from hpcdl.config import AugmentSettings, load_config
 from hpcdl.data.dataset import Dataset
-from hpcdl.nn.architecture import Architecture
-from hpcdl.nn.optimizer import rate_factor
+from hpcdl.native.architecture import Architecture
+from hpcdl.native.optimizer import rate_factor
 from hpcdl.recipes import recipe_path
 
 OPTIONS = os.environ.get("DDP_OPTIONS", "").split(",")

@@ -14,7 +14,7 @@ from common import hpcdl, processor, random_images, spread
 from step import Case, milliseconds
 from step_peer import ways
 
-from hpcdl.backends import host_backend
+from hpcdl.native.backends import host_backend
 
 IMAGES, PAIRS, PEER_STEPS = 3200, 7, 50
 
@@ -23,15 +23,15 @@ MEMORY = """
 import re, sys
 from pathlib import Path
 import numpy as np
-from hpcdl.backends.cpu import CpuBackend, bfloat16_build, instruction_sets
+from hpcdl.native.backends.cpu import CpuBackend, bfloat16_build, instruction_sets
 from hpcdl.config import load_config
 from hpcdl.data.batchers import Batch
 from hpcdl.data.manifest import Schema
 from hpcdl.data.scaling import Scaling
-from hpcdl.nn.layers.base import Capacity
+from hpcdl.native.layers.base import Capacity
 from hpcdl.recipes import recipe_path
 from hpcdl.checkpoint.model import ModelSpec
-from hpcdl.training.trainer import Trainer
+from hpcdl.native.trainer import Trainer
 
 def peak():
     return int(re.search(r"VmHWM:\\s*(\\d+)", Path("/proc/self/status").read_text())[1]) * 1024

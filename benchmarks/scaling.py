@@ -23,11 +23,11 @@ from hpcdl.config import Config, load_config
 from hpcdl.data.manifest import Schema
 from hpcdl.data.plans import SamplePlan
 from hpcdl.data.scaling import Scaling
-from hpcdl.easgd.messages import Lease, Round
 from hpcdl.easgd.scaling_rules import scale_settings
+from hpcdl.engine.protocol.messages import Lease, Round
 from hpcdl.mpi.launcher import hpcdl_command
+from hpcdl.native.stored import architecture_of
 from hpcdl.recipes import recipe_path
-from hpcdl.training.native import architecture_of
 
 sys.path.append(str(Path(__file__).parents[1]))
 from tests.support import succeeded
@@ -50,8 +50,8 @@ CHECK_STEP, CHECK_GIGABITS = 0.02, 2
 # Two cores cannot compute for many workers, but can carry their exchanges.
 SLEEPING_STEPS = f"""
 import time
-from hpcdl.easgd.worker import Step
-from hpcdl.training.trainer import NativeLearner
+from hpcdl.engine.protocol.worker import Step
+from hpcdl.native.trainer import NativeLearner
 
 def train(self, lease, between_steps):
     time.sleep({CHECK_STEP} * (lease.stop - lease.start))

@@ -10,7 +10,7 @@ from common import FASHION_MNIST, hpcdl, import_fashion_mnist, processor, spread
 SLOWED = """
 import time
 from hpcdl.mpi.launcher import current_launch
-from hpcdl.training.trainer import NativeLearner
+from hpcdl.native.trainer import NativeLearner
 
 def slowed(*arguments, plain=NativeLearner.train):
     began = time.perf_counter()

@@ -16,18 +16,18 @@ import torch
 from common import processor, spread, tiny_settings
 from step_peer import peer_steps, ways
 
-from hpcdl.backends import choose_precision, open_backend
 from hpcdl.checkpoint.model import ModelSpec
 from hpcdl.config import Config, load_config
 from hpcdl.data.batchers import Batch, Picks
 from hpcdl.data.manifest import Schema
 from hpcdl.data.scaling import Scaling
+from hpcdl.launch.cores import limit_threads
 from hpcdl.monitor.console import flop_rate
-from hpcdl.nn.layers.base import Capacity
+from hpcdl.native.backends import choose_precision, open_backend
+from hpcdl.native.layers.base import Capacity
+from hpcdl.native.stored import architecture_of
+from hpcdl.native.trainer import Trainer
 from hpcdl.recipes import recipe_path
-from hpcdl.training.devices import limit_threads
-from hpcdl.training.native import architecture_of
-from hpcdl.training.trainer import Trainer
 
 CLASSES, TEXT, FRAMES = tuple("abcdefghij"), "abcdefghij" * 2, 272
 SMALL = {"layers.0.size": 256, "layers.1.size": 256, "batch.size": 32}  # of mlp

@@ -14,8 +14,8 @@ from torch.nn import functional
 from hpcdl.checkpoint.model import ModelSpec
 from hpcdl.config import OptimizerSettings
 from hpcdl.data.batchers import Batch
+from hpcdl.native.stored import architecture_of
 from hpcdl.torch import Muon
-from hpcdl.training.native import architecture_of
 
 OPTIMIZERS = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from common import hpcdl, processor, random_images, spread
 
-from hpcdl.training.devices import allowed_cores
+from hpcdl.launch.cores import allowed_cores
 
 REPEATS, TRIALS_PER_CORE = 3, 4
 

@@ -18,8 +18,8 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compr
 from torch.utils.data import DataLoader, DistributedSampler
 
 import hpcdl.torch
-from hpcdl.backends import host_backend
 from hpcdl.mpi.launcher import current_launch
+from hpcdl.native.backends import host_backend
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 

@@ -11,10 +11,10 @@ if TYPE_CHECKING:
     from hpcdl.errors import HpcdlError as HpcdlError
     from hpcdl.errors import Interrupted as Interrupted
     from hpcdl.errors import UserError as UserError
-    from hpcdl.nn.layer_check import check_layer as check_layer
-    from hpcdl.nn.layers.base import Layer as Layer
-    from hpcdl.nn.layers.chain import Chain as Chain
-    from hpcdl.nn.layers.registry import register_layer as register_layer
+    from hpcdl.native.layer_check import check_layer as check_layer
+    from hpcdl.native.layers.base import Layer as Layer
+    from hpcdl.native.layers.chain import Chain as Chain
+    from hpcdl.native.layers.registry import register_layer as register_layer
     from hpcdl.study.crossval import crossval as crossval
     from hpcdl.study.report import report as report
     from hpcdl.study.sweep import sweep as sweep
@@ -29,19 +29,19 @@ __version__ = "0.1.0"
 
 # Loaded on first use, so that `hpcdl --help` does not wait for NumPy and HDF5.
 _HOMES = {
-    "Chain": "hpcdl.nn.layers.chain",
+    "Chain": "hpcdl.native.layers.chain",
     "DataWarning": "hpcdl.errors",
     "HpcdlError": "hpcdl.errors",
     "Interrupted": "hpcdl.errors",
-    "Layer": "hpcdl.nn.layers.base",
+    "Layer": "hpcdl.native.layers.base",
     "Settings": "hpcdl.config",
     "ShardWriter": "hpcdl.data.writer",
     "TrainedModel": "hpcdl.study.trained",
     "UserError": "hpcdl.errors",
-    "check_layer": "hpcdl.nn.layer_check",
+    "check_layer": "hpcdl.native.layer_check",
     "crossval": "hpcdl.study.crossval",
     "load": "hpcdl.study.trained",
-    "register_layer": "hpcdl.nn.layers.registry",
+    "register_layer": "hpcdl.native.layers.registry",
     "report": "hpcdl.study.report",
     "sweep": "hpcdl.study.sweep",
     "train": "hpcdl.training.api",

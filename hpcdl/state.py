@@ -9,7 +9,7 @@ from typing import Self
 
 import numpy as np
 
-from hpcdl.backends.base import Array, HostArray, Shape
+from hpcdl.native.backends.base import Array, HostArray, Shape
 
 ALIGNMENT = 16  # floats: a cache line, and more than cuBLAS's fast paths need
 LARGE = 1 << 25  # floats, from which the server would sooner wait than copy a state

@@ -28,7 +28,7 @@ INLINE float bounded(float x, float low, float high) {
     return x > high ? high : x;
 }
 
-// In the order of hpcdl.backends.base.ACTIVATIONS.
+// In the order of hpcdl.native.backends.base.ACTIVATIONS.
 enum { LINEAR, RELU, LEAKY, TANH, LOGISTIC };
 
 // The activation's derivative, from its output.
@@ -42,7 +42,7 @@ INLINE float slope(int activation, float y) {
     }
 }
 
-// In the order of hpcdl.backends.base.POINTWISE_LOSSES.
+// In the order of hpcdl.native.backends.base.POINTWISE_LOSSES.
 enum { MSE, MAE, HUBER, BINARY };
 
 typedef struct {
@@ -69,12 +69,12 @@ INLINE Pointwise pointwise(int kind, float output, float target, float width) {
     return at;
 }
 
-// In the order of hpcdl.backends.base.StepScalars.
+// In the order of hpcdl.native.backends.base.StepScalars.
 enum { RATE, FIRST_CORRECTION, SECOND_CORRECTION, GRADIENT_SCALE };
 
-#define LEAST_MUON_NORM 1e-7f  // as in hpcdl.backends.base
+#define LEAST_MUON_NORM 1e-7f  // as in hpcdl.native.backends.base
 
-// As hpcdl.backends.base.Window.
+// As hpcdl.native.backends.base.Window.
 typedef struct {
     int images, height, width, channels;
     int kernel_height, kernel_width, stride_y, stride_x, top, left;
@@ -129,7 +129,7 @@ INLINE Cell cell_at(int index, Window w, const int *lengths, int lanes, int repe
     return cell;
 }
 
-// In the order of hpcdl.backends.base.Pick.
+// In the order of hpcdl.native.backends.base.Pick.
 enum { SOURCE, SCALING, NEIGHBOUR, DELAY, DOWN, RIGHT, FLIP, CUT_TOP, CUT_LEFT, CUT_SIDE, PICK_FIELDS };
 
 INLINE float normalised(float x, float mean, float deviation, float clip) {

@@ -2,13 +2,13 @@
 
 import subprocess
 
-from hpcdl.backends.cpu import CpuBackend, bfloat16_build
-from hpcdl.backends.libraries import load
-from hpcdl.backends.signatures import source_folder
+from hpcdl.native.backends.cpu import CpuBackend, bfloat16_build
+from hpcdl.native.backends.libraries import load
+from hpcdl.native.backends.signatures import source_folder
 from tests.cuda_standin.build import cached, sources
 
 # Code for a rank to run first.
-PRETEND = "import hpcdl.backends; hpcdl.backends.bfloat16_build = lambda: 'bfloat16_widened'\n"
+PRETEND = "import hpcdl.native.backends; hpcdl.native.backends.bfloat16_build = lambda: 'bfloat16_widened'\n"
 
 # vdpbf16ps, as Intel's manual defines it.
 INSTRUCTION = """

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 from hypothesis import settings
 
-from hpcdl.backends.cpu import INSTRUCTION_SETS, CpuBackend, instruction_sets
-from hpcdl.backends.cuda import open_cuda
-from hpcdl.backends.cuda.compiler import Nvrtc
-from hpcdl.backends.reference import ReferenceBackend
 from hpcdl.errors import UserError
 from hpcdl.mpi.launcher import mpi_vendor, mpiexec_command
+from hpcdl.native.backends.cpu import INSTRUCTION_SETS, CpuBackend, instruction_sets
+from hpcdl.native.backends.cuda import open_cuda
+from hpcdl.native.backends.cuda.compiler import Nvrtc
+from hpcdl.native.backends.reference import ReferenceBackend
 from tests.bfloat16 import paired_backend
 from tests.cuda_standin import build
 from tests.support import lacking, write_small_job

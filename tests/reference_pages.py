@@ -10,8 +10,8 @@ import msgspec
 from hpcdl.checkpoint.restore import FIXED_KEYS, FIXED_TABLES
 from hpcdl.config import Config
 from hpcdl.config.parsing import described
-from hpcdl.nn.layers import residual  # noqa: F401 (it registers itself)
-from hpcdl.nn.layers.registry import LAYERS
+from hpcdl.native.layers import residual  # noqa: F401 (it registers itself)
+from hpcdl.native.layers.registry import LAYERS
 from hpcdl.study.folder import FREE_KEYS
 from tests.released.interface import commands
 from tests.support import ROOT

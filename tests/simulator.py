@@ -8,19 +8,28 @@ from collections import defaultdict, deque
 import numpy as np
 from msgspec.structs import replace as changed
 
-from hpcdl.backends.reference import ReferenceBackend
-from hpcdl.easgd.actions import Answer, Broadcast, LeaveTree, Lost, Send
 from hpcdl.easgd.centre import Centre, Elastic, Nesterov
 from hpcdl.easgd.compression import Float32Codec
-from hpcdl.easgd.leader import Leader
-from hpcdl.easgd.ledger import Ledger
-from hpcdl.easgd.membership import TREE, Membership
-from hpcdl.easgd.messages import Gathered, Gone, Lease, Pull, Push, Snapshot, Start, replies_in
 from hpcdl.easgd.replica import ArrayReplica
-from hpcdl.easgd.scheduler import Scheduler
-from hpcdl.easgd.scoring import Scoring
-from hpcdl.easgd.server import Server
-from hpcdl.easgd.worker import Step, Tally, Worker
+from hpcdl.engine.protocol.actions import Answer, Broadcast, LeaveTree, Lost, Send
+from hpcdl.engine.protocol.leader import Leader
+from hpcdl.engine.protocol.ledger import Ledger
+from hpcdl.engine.protocol.membership import TREE, Membership
+from hpcdl.engine.protocol.messages import (
+    Gathered,
+    Gone,
+    Lease,
+    Pull,
+    Push,
+    Snapshot,
+    Start,
+    replies_in,
+)
+from hpcdl.engine.protocol.scheduler import Scheduler
+from hpcdl.engine.protocol.scoring import Scoring
+from hpcdl.engine.protocol.server import Server
+from hpcdl.engine.protocol.worker import Step, Tally, Worker
+from hpcdl.native.backends.reference import ReferenceBackend
 
 SERVER, FAN_OUT = 0, 4
 

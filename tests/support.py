@@ -15,9 +15,9 @@ import numpy as np
 import pytest
 
 from hpcdl import ShardWriter
-from hpcdl.backends.reference.functions import wide
 from hpcdl.monitor.records import read_events
 from hpcdl.mpi.launcher import mpiexec_command
+from hpcdl.native.backends.reference.functions import wide
 
 ROOT = Path(__file__).resolve().parents[1]
 FULL_DISK = """

@@ -16,7 +16,7 @@ from click.testing import CliRunner
 from hpcdl.cli import hpcdl
 from hpcdl.config import Config
 from hpcdl.mpi.launcher import mpiexec_command
-from hpcdl.nn.layers.registry import LAYERS
+from hpcdl.native.layers.registry import LAYERS
 from hpcdl.recipes import recipes
 from tests.data.test_importers import idx
 from tests.reference_pages import pages

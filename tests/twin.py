@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from hpcdl.backends.reference import ReferenceBackend
+from hpcdl.native.backends.reference import ReferenceBackend
 
 ACTIVATIONS = {
     "linear": nn.Identity(),

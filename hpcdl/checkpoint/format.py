@@ -9,7 +9,6 @@ import h5py
 import msgspec
 import numpy as np
 
-from hpcdl.backends.base import HostArray
 from hpcdl.checkpoint.fingerprint import FINGERPRINT, FROZEN
 from hpcdl.checkpoint.hdf5 import new_file
 from hpcdl.checkpoint.model import (
@@ -22,11 +21,12 @@ from hpcdl.checkpoint.model import (
     write_model,
     write_tensors,
 )
-from hpcdl.easgd.ledger import LedgerState
-from hpcdl.easgd.scoring import CentreSnapshot, Evaluated
-from hpcdl.easgd.server import Progress
+from hpcdl.engine.protocol.ledger import LedgerState
+from hpcdl.engine.protocol.scoring import CentreSnapshot, Evaluated
+from hpcdl.engine.protocol.server import Progress
 from hpcdl.errors import UserError
 from hpcdl.files import check_version
+from hpcdl.native.backends.base import HostArray
 from hpcdl.state import StateLayout
 
 FORMAT, VERSION = "hpcdl-checkpoint", 5

@@ -9,8 +9,8 @@ from typing import IO, Any
 
 import h5py
 
-from hpcdl.backends.base import HostArray
 from hpcdl.files import explained, written_whole
+from hpcdl.native.backends.base import HostArray
 
 USER_BLOCK = 512  # bytes that HDF5 leaves to us; they begin with the SHA-256 of the rest
 

@@ -11,7 +11,6 @@ import h5py
 import msgspec
 import numpy as np
 
-from hpcdl.backends.base import HostArray
 from hpcdl.checkpoint.hdf5 import arrays_in, new_file
 from hpcdl.config import SettingError
 from hpcdl.data.alignment import align, ordered_like
@@ -20,6 +19,7 @@ from hpcdl.data.provenance import Seen
 from hpcdl.data.scaling import Scaling
 from hpcdl.errors import UserError
 from hpcdl.files import check_version
+from hpcdl.native.backends.base import HostArray
 from hpcdl.state import StateLayout
 from hpcdl.tasks import Task, task_of
 

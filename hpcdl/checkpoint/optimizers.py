@@ -10,11 +10,11 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from hpcdl.backends.base import HostArray
 from hpcdl.checkpoint.hdf5 import is_whole, new_file
 from hpcdl.checkpoint.model import NamedArrays, read_group
 from hpcdl.errors import UserError
 from hpcdl.files import explained
+from hpcdl.native.backends.base import HostArray
 
 FORMAT, VERSION = "hpcdl-worker", 1
 FOLDER = "optimizers"

@@ -19,7 +19,7 @@ from hpcdl.cli.options import (
 )
 from hpcdl.cli.training import restarts_option, run_options
 from hpcdl.errors import Interrupted, UserError
-from hpcdl.training.preemption import listen
+from hpcdl.launch.preemption import listen
 
 if TYPE_CHECKING:
     from hpcdl.cluster.submission import Submission
@@ -86,7 +86,7 @@ def submit(plugins: tuple[str, ...], dry_run: bool, **options: Any) -> None:
     """
     from hpcdl.cluster.submission import training_job
     from hpcdl.config import SlurmSettings
-    from hpcdl.training.job import Request
+    from hpcdl.engine.job import Request
 
     def take(*names: str) -> dict[str, Any]:
         return {name: options.pop(name) for name in names}
@@ -151,7 +151,7 @@ def supervise(
     """
     listen()
     from hpcdl.cluster import slurm
-    from hpcdl.training.supervisor import Supervisor
+    from hpcdl.launch.supervisor import Supervisor
 
     if requeue and "SLURM_JOB_ID" not in os.environ:
         raise UserError("--requeue works only inside a Slurm job.")
@@ -218,7 +218,7 @@ def kernels() -> None:
 )
 def build(architectures: tuple[str, ...]) -> None:
     """Compile ahead, for compute nodes that have no NVRTC. This needs no GPU."""
-    from hpcdl.backends.cuda.compiler import cubin_path
+    from hpcdl.native.backends.cuda.compiler import cubin_path
 
     for name in architectures:
         if not (match := re.fullmatch(r"(?:sm_?)?(\d+)\.?(\d)", name)):

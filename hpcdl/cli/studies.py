@@ -9,8 +9,8 @@ from hpcdl.cli.options import PATH, as_json, encoding, plugin, set_option, sweep
 from hpcdl.cli.training import launch, restarts_option
 from hpcdl.errors import UserError
 from hpcdl.files import written_whole
+from hpcdl.launch.preemption import listen
 from hpcdl.mpi.launcher import check_teams, must_launch
-from hpcdl.training.preemption import listen
 
 SUFFIXES = {
     ".txt": "table",

@@ -12,9 +12,9 @@ import click
 
 from hpcdl.cli.options import PATH, encoding, plugin, set_option, stacked
 from hpcdl.errors import UserError
+from hpcdl.launch.preemption import listen
 from hpcdl.mpi.launcher import current_launch, hpcdl_command, mpiexec_command, must_launch, relaunch
 from hpcdl.recipes import config_path, recipe_path, recipes
-from hpcdl.training.preemption import listen
 
 DEMO_RANKS = 3
 
@@ -65,7 +65,7 @@ def run_options(command: Callable[..., None]) -> Callable[..., None]:
 def launch(ranks: int, restarts: int, options: dict[str, Any]) -> NoReturn:
     """Runs this very command on so many ranks, and restarts it if they are killed."""
     from hpcdl.config import load_config
-    from hpcdl.training.supervisor import supervise_ranks
+    from hpcdl.launch.supervisor import supervise_ranks
 
     faults = load_config(config_path(options["config"]), options["overrides"]).faults
     command, seconds = hpcdl_command(*sys.argv[1:]), faults.silent_seconds
@@ -118,8 +118,8 @@ def run_script(
     All that follows SCRIPT is the script's own.
     """
     listen()
-    from hpcdl.training.supervised import SETTINGS_VARIABLE, script_command, settings_text
-    from hpcdl.training.supervisor import Supervisor
+    from hpcdl.launch.supervised import SETTINGS_VARIABLE, script_command, settings_text
+    from hpcdl.launch.supervisor import Supervisor
 
     if current_launch().size != 1:
         raise UserError(f"`hpcdl run` starts its own ranks. Under a launcher, run: python {script}")

@@ -11,19 +11,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hpcdl.backends import open_backend
-from hpcdl.backends.base import Array, Backend, HostArray, LstmArrays, Pick
-from hpcdl.backends.cuda.comparison import difference
-from hpcdl.backends.reference import ReferenceBackend
 from hpcdl.checkpoint.model import ModelSpec
 from hpcdl.cluster.findings import Finding
 from hpcdl.config import LossSettings, OptimizerSettings, Precision
 from hpcdl.data.batchers import Batch, Picks
 from hpcdl.data.manifest import Schema
 from hpcdl.data.scaling import Scaling
-from hpcdl.nn.layers.base import Capacity
-from hpcdl.training.native import architecture_of
-from hpcdl.training.trainer import Trainer
+from hpcdl.native.backends import open_backend
+from hpcdl.native.backends.base import Array, Backend, HostArray, LstmArrays, Pick
+from hpcdl.native.backends.cuda.comparison import difference
+from hpcdl.native.backends.reference import ReferenceBackend
+from hpcdl.native.layers.base import Capacity
+from hpcdl.native.stored import architecture_of
+from hpcdl.native.trainer import Trainer
 
 LANES, WIDTH, STEPS, REPEATS = 32, 64, 32, 10
 TOLERANCES: dict[Precision, float] = {"float32": 1e-3, "bfloat16": 3e-2}

@@ -13,9 +13,6 @@ from typing import Any
 
 import numpy as np
 
-from hpcdl.backends import host_backend, open_backend
-from hpcdl.backends.base import Backend, HostArray
-from hpcdl.backends.reference import ReferenceBackend
 from hpcdl.checkpoint.model import ModelSpec
 from hpcdl.cluster.findings import Finding
 from hpcdl.config import OptimizerSettings
@@ -23,9 +20,12 @@ from hpcdl.data.batchers import Batch
 from hpcdl.data.manifest import Schema
 from hpcdl.data.scaling import Scaling
 from hpcdl.errors import UserError
-from hpcdl.nn.layers.base import Capacity
-from hpcdl.training.native import architecture_of
-from hpcdl.training.trainer import Trainer
+from hpcdl.native.backends import host_backend, open_backend
+from hpcdl.native.backends.base import Backend, HostArray
+from hpcdl.native.backends.reference import ReferenceBackend
+from hpcdl.native.layers.base import Capacity
+from hpcdl.native.stored import architecture_of
+from hpcdl.native.trainer import Trainer
 
 TOLERANCE = 1e-3  # of the largest gradient
 LEAST_FREE_BYTES = 1 << 30

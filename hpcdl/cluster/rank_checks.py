@@ -14,12 +14,12 @@ from msgspec.structs import replace
 
 from hpcdl.cluster.findings import Finding
 from hpcdl.cluster.node_checks import check_cpu, check_folder, check_gpu
+from hpcdl.engine.transport.serialization import pack, unpack, unpack_all
 from hpcdl.errors import some
+from hpcdl.launch.cores import allowed_cores
 from hpcdl.mpi.launcher import Launch
 from hpcdl.mpi.link import Link
 from hpcdl.mpi.world import World
-from hpcdl.training.devices import allowed_cores
-from hpcdl.transport.serialization import pack, unpack, unpack_all
 
 PAYLOAD_FLOATS = 1 << 20
 PINGS, TRANSFERS = 50, 5

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hpcdl.errors import HpcdlError, UserError
+from hpcdl.launch.preemption import heard, plain_environment
 from hpcdl.monitor.records import is_run, read_events
-from hpcdl.training.preemption import heard, plain_environment
 
 TIMEOUT_SECONDS, ASKING_SECONDS = 120, 15  # the second for a job that is about to end
 REQUEUE_TRIES, RETRY_SECONDS = 5, 3.0  # a busy controller drops calls

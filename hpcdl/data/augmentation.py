@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from hpcdl.backends.base import HostArray, Pick, Shape
-from hpcdl.backends.reference.batches import move_image
 from hpcdl.config import AugmentSettings, SettingError
 from hpcdl.data.manifest import Schema
+from hpcdl.native.backends.base import HostArray, Pick, Shape
+from hpcdl.native.backends.reference.batches import move_image
 
 
 def check_augmentation(settings: AugmentSettings, schema: Schema) -> None:

@@ -10,8 +10,6 @@ from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 
-from hpcdl.backends import host_backend
-from hpcdl.backends.base import HostArray, Pick
 from hpcdl.config import AugmentSettings, SettingError
 from hpcdl.data.augmentation import (
     cut_out,
@@ -24,6 +22,8 @@ from hpcdl.data.dataset import Dataset
 from hpcdl.data.manifest import Kind
 from hpcdl.data.plans import Plan, SamplePlan, UtterancePlan, WindowPlan
 from hpcdl.data.scaling import Scaling
+from hpcdl.native.backends import host_backend
+from hpcdl.native.backends.base import HostArray, Pick
 
 POOLS_HELD = 2  # the one in use, and the one being read ahead
 

@@ -13,10 +13,10 @@ from pathlib import Path
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from hpcdl.backends.base import HostArray
 from hpcdl.data.manifest import Shard
 from hpcdl.errors import UserError
 from hpcdl.files import cache_folder, written_whole
+from hpcdl.native.backends.base import HostArray
 
 CHECKSUMS = "checksums.bin"
 BLOCK = 16 << 10

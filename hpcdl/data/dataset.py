@@ -9,13 +9,13 @@ from typing import Self
 import msgspec
 import numpy as np
 
-from hpcdl.backends.base import HostArray
 from hpcdl.data.alignment import Alignment, Mismatch, align, fits_task, target_places
 from hpcdl.data.manifest import Schema, Source
 from hpcdl.data.scaling import Scaling
 from hpcdl.data.shards import ShardStore
 from hpcdl.errors import UserError, some
 from hpcdl.files import PathLike
+from hpcdl.native.backends.base import HostArray
 
 
 class Dataset:

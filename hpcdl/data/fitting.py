@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from hpcdl.backends.base import HostArray, Shape
 from hpcdl.config import DataSettings, SettingError
 from hpcdl.data.dataset import Dataset
 from hpcdl.data.manifest import target_names
@@ -15,6 +14,7 @@ from hpcdl.data.plans import SamplePlan
 from hpcdl.data.scaling import Scaling
 from hpcdl.data.shards import PIECE_BYTES
 from hpcdl.errors import suggest
+from hpcdl.native.backends.base import HostArray, Shape
 
 FIT_BYTES = 256 << 20  # a larger dataset's statistics come from an even sample of this size
 

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hpcdl.backends.base import HostArray, Shape
 from hpcdl.data.manifest import Kind, LabelType, Source, TaskName
 from hpcdl.errors import UserError
+from hpcdl.native.backends.base import HostArray, Shape
 from hpcdl.text import storable
 
 MOST_CLASSES = 100_000

@@ -8,8 +8,8 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from hpcdl.backends.base import HostArray
 from hpcdl.config import Config
+from hpcdl.native.backends.base import HostArray
 
 POOL_BYTES = 64 << 20
 MOST_POOL_ROWS = 1 << 20  # narrow rows would otherwise cost more in indices than in data

@@ -7,11 +7,11 @@ import numpy as np
 from msgspec import Struct
 from xxhash import xxh3_64_intdigest
 
-from hpcdl.backends.base import HostArray
 from hpcdl.data.checksums import HASH
 from hpcdl.data.dataset import Dataset
 from hpcdl.data.fitting import sampled_pieces
 from hpcdl.data.plans import ranges
+from hpcdl.native.backends.base import HostArray
 
 STRETCHES, STRETCH_ROWS, SAMPLE_BYTES = 256, 8, 32 << 20
 

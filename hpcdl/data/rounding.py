@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from hpcdl.backends.base import HostArray
+from hpcdl.native.backends.base import HostArray
 
 LEAST_LEVELS = 100  # that must be left between a column's lowest and highest value
 FLOAT64_NOISE = 1e-14

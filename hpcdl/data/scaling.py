@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from hpcdl.backends.base import HostArray
+from hpcdl.native.backends.base import HostArray
 
 
 class Moments:

@@ -10,10 +10,10 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from hpcdl.backends.base import HostArray, Shape
 from hpcdl.data.checksums import CheckedFile, blocks_in, checksums_of
 from hpcdl.data.manifest import Shard, read_manifest
 from hpcdl.errors import UserError, some
+from hpcdl.native.backends.base import HostArray, Shape
 
 MOST_OPEN_FILES = 256
 PIECE_BYTES = 4 << 20  # the most that one read takes

@@ -6,10 +6,10 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from hpcdl.backends.base import HostArray
 from hpcdl.data.checksums import CHECKSUMS, checksums_of
 from hpcdl.data.manifest import FORMAT, Shard
 from hpcdl.errors import UserError
+from hpcdl.native.backends.base import HostArray
 
 SHARD_VERSION = 1  # the same data keeps its checksums, by which runs know it
 Columns = dict[str, HostArray]  # arrays of equal length, by their names in a shard

@@ -9,12 +9,12 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from hpcdl.backends.base import HostArray
 from hpcdl.data.manifest import VERSION, TaskName
 from hpcdl.data.scaling import Scaling
 from hpcdl.data.writer import ShardWriter
 from hpcdl.errors import UserError
 from hpcdl.files import cache_folder, refuse_occupied, written_whole
+from hpcdl.native.backends.base import HostArray
 
 GENERATOR_VERSION = 1  # part of the cache key: raise it when the same settings give other data
 PIECE_ROWS = 4096

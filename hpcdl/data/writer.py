@@ -9,7 +9,6 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hpcdl.backends.base import HostArray
 from hpcdl.data.account import Account
 from hpcdl.data.labels import (
     WITH_TARGETS,
@@ -27,6 +26,7 @@ from hpcdl.data.scaling import Moments
 from hpcdl.data.sink import Columns, ShardSink
 from hpcdl.errors import UserError, prefixed
 from hpcdl.files import PathLike, explained, flush_to_disk, refuse_occupied, written_whole
+from hpcdl.native.backends.base import HostArray
 from hpcdl.text import storable
 
 SHARD_BYTES = 64 << 20

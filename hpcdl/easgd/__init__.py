@@ -1,1 +1,1 @@
-"""Elastic averaging: server and worker as state machines, with no MPI in them."""
+"""The exchange strategies and their compression. Nothing here uses MPI or files."""

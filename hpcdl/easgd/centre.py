@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from typing import Protocol
 
-from hpcdl.backends.base import HostArray
-from hpcdl.backends.reference.exchanges import OuterStep
 from hpcdl.config import EasgdSettings, SettingError
 from hpcdl.easgd.compression import NO_BASE, Float32Codec
+from hpcdl.native.backends.base import HostArray
+from hpcdl.native.backends.reference.exchanges import OuterStep
 
 # The share of the centre's move during a lease that the lease is taken to repeat.
 REPEATED = 1 / 3

@@ -6,9 +6,9 @@ from typing import ClassVar
 
 import numpy as np
 
-from hpcdl.backends.base import HostArray
-from hpcdl.backends.reference import ReferenceBackend
-from hpcdl.backends.reference.exchanges import CODED_BLOCK, Codes, OuterStep
+from hpcdl.native.backends.base import HostArray
+from hpcdl.native.backends.reference import ReferenceBackend
+from hpcdl.native.backends.reference.exchanges import CODED_BLOCK, Codes, OuterStep
 
 PIECE = 1 << 15  # floats, which stay in the cache from one pass over them to the next
 

@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from hpcdl.backends.base import Array, Backend, HostArray
+from hpcdl.native.backends.base import Array, Backend, HostArray
 
 
 class Replica(Protocol):

@@ -5,9 +5,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from hpcdl.backends.base import NORM_EPSILON, HostArray
 from hpcdl.checkpoint.model import Model
-from hpcdl.training.native import architecture_of, layers_of
+from hpcdl.native.backends.base import NORM_EPSILON, HostArray
+from hpcdl.native.stored import architecture_of, layers_of
 
 Tensors: TypeAlias = dict[str, HostArray]
 PRODUCTS = ("connected", "conv1d", "conv2d")

@@ -12,7 +12,7 @@ from hpcdl.export.folding import folded
 from hpcdl.export.npz import npz_files, safetensors_file
 from hpcdl.export.onnx import onnx_file
 from hpcdl.files import PathLike, explained, written_whole
-from hpcdl.training.native import load_model
+from hpcdl.native.stored import load_model
 
 
 def export(

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from hpcdl.backends.base import HostArray, Shape
+from hpcdl.native.backends.base import HostArray, Shape
 
 
 def channels_first(array: HostArray, shape: Shape) -> HostArray:

@@ -5,20 +5,20 @@ import io
 import msgspec
 import numpy as np
 
-from hpcdl.backends.base import Shape
 from hpcdl.checkpoint.model import Model
 from hpcdl.errors import import_extra
 from hpcdl.export.folding import Tensors
 from hpcdl.export.layout import channels_first
-from hpcdl.nn.layers.base import Layer
-from hpcdl.nn.layers.batchnorm import BatchNorm
-from hpcdl.nn.layers.chain import Block, Chain
-from hpcdl.nn.layers.connected import Connected
-from hpcdl.nn.layers.conv import Conv2d
-from hpcdl.nn.layers.lstm import Lstm
-from hpcdl.nn.layers.simple import Flatten
-from hpcdl.nn.layers.sliding import Sliding
-from hpcdl.training.native import layers_of
+from hpcdl.native.backends.base import Shape
+from hpcdl.native.layers.base import Layer
+from hpcdl.native.layers.batchnorm import BatchNorm
+from hpcdl.native.layers.chain import Block, Chain
+from hpcdl.native.layers.connected import Connected
+from hpcdl.native.layers.conv import Conv2d
+from hpcdl.native.layers.lstm import Lstm
+from hpcdl.native.layers.simple import Flatten
+from hpcdl.native.layers.sliding import Sliding
+from hpcdl.native.stored import layers_of
 
 
 def npz_files(model: Model) -> tuple[bytes, bytes]:

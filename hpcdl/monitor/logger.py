@@ -13,10 +13,10 @@ from typing import Any
 import msgspec
 
 from hpcdl.config import TrainSettings
-from hpcdl.easgd.actions import Committed, Lost, Report, Returned
-from hpcdl.easgd.messages import Failed, Incoming, Push, Scored, replies_in
-from hpcdl.easgd.scoring import Evaluated, Metrics, Total
-from hpcdl.easgd.server import Server
+from hpcdl.engine.protocol.actions import Committed, Lost, Report, Returned
+from hpcdl.engine.protocol.messages import Failed, Incoming, Push, Scored, replies_in
+from hpcdl.engine.protocol.scoring import Evaluated, Metrics, Total
+from hpcdl.engine.protocol.server import Server
 from hpcdl.errors import Interrupted, WriteError
 from hpcdl.files import explained, written_whole
 from hpcdl.monitor.console import (

@@ -14,8 +14,17 @@ from typing import Any
 
 import msgspec
 
-from hpcdl.easgd.actions import Action, Broadcast, Lost, Send
-from hpcdl.easgd.messages import Incoming, Lease, Push, Round, Score, Scored, TeamLeases, replies_in
+from hpcdl.engine.protocol.actions import Action, Broadcast, Lost, Send
+from hpcdl.engine.protocol.messages import (
+    Incoming,
+    Lease,
+    Push,
+    Round,
+    Score,
+    Scored,
+    TeamLeases,
+    replies_in,
+)
 from hpcdl.files import explained
 from hpcdl.monitor.utilization import Placement
 from hpcdl.monitor.writer import Writer

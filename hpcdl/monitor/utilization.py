@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from hpcdl.easgd.messages import Incoming, Message, Push, Scored, replies_in
+from hpcdl.engine.protocol.messages import Incoming, Message, Push, Scored, replies_in
 from hpcdl.errors import some
 
 

@@ -14,8 +14,8 @@ from typing import TypeAlias, TypeVar
 import numpy as np
 from mpi4py import MPI
 
-from hpcdl.backends.base import HostArray
 from hpcdl.mpi.waiting import Stopwatch, Unreachable, nap, wait_until
+from hpcdl.native.backends.base import HostArray
 
 HEADER, GRANT, CHUNK, PING, LEAVE_TREE = range(5)  # tags
 CHUNK_BYTES = 1 << 20  # far below MPI's limit of 2 GiB, and small enough to pipeline

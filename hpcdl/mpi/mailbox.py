@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from hpcdl.backends.base import HostArray
+from hpcdl.native.backends.base import HostArray
 
 FLOAT_BYTES = 4
 

@@ -9,8 +9,8 @@ from typing import Protocol
 import numpy as np
 from mpi4py import MPI
 
-from hpcdl.backends.base import HostArray
 from hpcdl.mpi.link import Link, Watch, chunks, unwatched
+from hpcdl.native.backends.base import HostArray
 
 
 def parent_of(rank: int, base: int) -> int | None:

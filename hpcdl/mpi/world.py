@@ -17,7 +17,6 @@ from typing import Any, NoReturn
 import numpy as np
 from mpi4py import MPI
 
-from hpcdl.backends.base import HostArray
 from hpcdl.errors import HpcdlError, Interrupted, UserError
 from hpcdl.mpi.heartbeat import ABORTING, AFTER, ENDING, JOINING, heartbeat
 from hpcdl.mpi.launcher import Launch, current_team, srun_plugin, under_ulfm
@@ -26,6 +25,7 @@ from hpcdl.mpi.liveness import monitor_here
 from hpcdl.mpi.mailbox import Address, new_mailbox, open_mailbox
 from hpcdl.mpi.tree import Tree, split_levels
 from hpcdl.mpi.waiting import Stopwatch, Unreachable, nap, wait_until
+from hpcdl.native.backends.base import HostArray
 
 ABORT_SECONDS = 2.0
 NEWS_SECONDS = 1.0  # for the news of a death to reach every rank

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hpcdl.backends.base import HostArray
 from hpcdl.config import flat_settings, load_config
 from hpcdl.monitor.records import CONFIG, History, is_run, read_summary
+from hpcdl.native.backends.base import HostArray
 from hpcdl.study.results import Result
 
 LEVEL = 0.05

@@ -12,8 +12,11 @@ import numpy as np
 
 from hpcdl.config import Config, load_config, tables_of
 from hpcdl.data.dataset import Dataset
+from hpcdl.engine.job import Request
 from hpcdl.errors import Interrupted, UserError, some
 from hpcdl.files import PathLike
+from hpcdl.launch.preemption import listening
+from hpcdl.launch.together import Claim, in_step, on_rank_0, side_by_side
 from hpcdl.monitor.console import Console, metrics_line
 from hpcdl.monitor.records import read_summary
 from hpcdl.mpi.launcher import check_teams, current_launch, run_launch
@@ -29,10 +32,7 @@ from hpcdl.study.tables import terminal
 from hpcdl.study.trained import load
 from hpcdl.text import printable
 from hpcdl.training.api import config_source, run
-from hpcdl.training.job import Request
-from hpcdl.training.preemption import listening
 from hpcdl.training.setup import prepare
-from hpcdl.training.together import Claim, in_step, on_rank_0, side_by_side
 
 USUAL_FOLDS = 5
 

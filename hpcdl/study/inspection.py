@@ -16,8 +16,8 @@ from hpcdl.data.manifest import target_names
 from hpcdl.errors import some
 from hpcdl.monitor.console import metrics_line
 from hpcdl.monitor.records import is_run, read_summary
+from hpcdl.native.stored import architecture_of, layers_of, load_model
 from hpcdl.text import aligned, printable
-from hpcdl.training.native import architecture_of, layers_of, load_model
 
 ROLES = {
     "weight": "weights",

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hpcdl.backends.base import HostArray
 from hpcdl.data.labels import natural_order
+from hpcdl.native.backends.base import HostArray
 from hpcdl.study.scores import Scores
 from hpcdl.tasks import Metrics
 

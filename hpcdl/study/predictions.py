@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from hpcdl.backends.base import HostArray
 from hpcdl.data.dataset import Dataset
 from hpcdl.data.importers.numbers import is_number
 from hpcdl.data.manifest import Schema
 from hpcdl.files import written_whole
+from hpcdl.native.backends.base import HostArray
 from hpcdl.study.trained import TrainedModel
 
 

@@ -10,11 +10,11 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
-from hpcdl.backends.base import HostArray
 from hpcdl.data.dataset import Dataset
 from hpcdl.data.fitting import fit_targets
 from hpcdl.data.manifest import Schema
 from hpcdl.data.scaling import Scaling
+from hpcdl.native.backends.base import HostArray
 from hpcdl.study.folder import SCORES
 from hpcdl.study.records import Record, read_record
 from hpcdl.study.splits import Units

@@ -16,8 +16,11 @@ from hpcdl.checkpoint.lock import FolderLock
 from hpcdl.checkpoint.run_dir import model_path
 from hpcdl.config import tables_of
 from hpcdl.data.dataset import Dataset
+from hpcdl.engine.job import Request
 from hpcdl.errors import HpcdlError, UserError
 from hpcdl.files import PathLike, written_whole
+from hpcdl.launch.preemption import listening
+from hpcdl.launch.together import Claim, in_step, on_rank_0, side_by_side
 from hpcdl.monitor.console import Console, figure
 from hpcdl.monitor.records import CONFIG, read_summary
 from hpcdl.monitor.writer import Patience, Writer
@@ -48,9 +51,6 @@ from hpcdl.study.trials import (
 )
 from hpcdl.text import printable
 from hpcdl.training.api import config_source, run
-from hpcdl.training.job import Request
-from hpcdl.training.preemption import listening
-from hpcdl.training.together import Claim, in_step, on_rank_0, side_by_side
 
 
 def sweep(

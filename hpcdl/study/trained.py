@@ -11,7 +11,6 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hpcdl.backends.base import HostArray
 from hpcdl.checkpoint.model import Model
 from hpcdl.checkpoint.run_dir import find_model
 from hpcdl.config import Device
@@ -20,16 +19,17 @@ from hpcdl.data.importers.like import import_like
 from hpcdl.data.labels import typed
 from hpcdl.data.manifest import MANIFEST
 from hpcdl.data.writer import ShardWriter
-from hpcdl.easgd.scoring import Total
+from hpcdl.engine.protocol.scoring import Total
 from hpcdl.errors import DataWarning, UserError, some
 from hpcdl.files import PathLike
+from hpcdl.native.backends.base import HostArray
+from hpcdl.native.stored import load_model
 from hpcdl.tasks import Classify, Metrics
 from hpcdl.tasks.base import MOST_DETAILED
 from hpcdl.text import printable
 from hpcdl.training.definitions import definition_of
 from hpcdl.training.evaluator import Evaluator
 from hpcdl.training.leaks import TOO_GOOD, trained_groups
-from hpcdl.training.native import load_model
 from hpcdl.training.setup import import_warnings
 
 ARRAY = "the array"

@@ -8,11 +8,11 @@ from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
-from hpcdl.backends.base import Array, Backend, HostArray
 from hpcdl.config import LossSettings, SettingError
 from hpcdl.data.batchers import Batch
 from hpcdl.errors import suggest
-from hpcdl.nn.layers.base import Capacity, Pass
+from hpcdl.native.backends.base import Array, Backend, HostArray
+from hpcdl.native.layers.base import Capacity, Pass
 from hpcdl.tasks.ranking import merged
 
 Metrics: TypeAlias = dict[str, Any]

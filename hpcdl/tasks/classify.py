@@ -5,10 +5,10 @@ from typing import ClassVar
 
 import numpy as np
 
-from hpcdl.backends.base import Array, Backend, HostArray
-from hpcdl.backends.reference.functions import log_softmax
 from hpcdl.data.batchers import Batch
-from hpcdl.nn.layers.base import Capacity, Pass
+from hpcdl.native.backends.base import Array, Backend, HostArray
+from hpcdl.native.backends.reference.functions import log_softmax
+from hpcdl.native.layers.base import Capacity, Pass
 from hpcdl.tasks.base import MOST_RANKED_COLUMNS, Metrics, Task, row_weights
 from hpcdl.tasks.ranking import RANKED, areas, ranking
 

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from hpcdl.backends.base import HostArray
+from hpcdl.native.backends.base import HostArray
 from hpcdl.tasks.base import MOST_RANKED_COLUMNS, Metrics
 from hpcdl.tasks.pointwise import Pointwise
 from hpcdl.tasks.ranking import RANKED, areas, ranking

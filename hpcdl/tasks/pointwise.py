@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hpcdl.backends.base import Array, Backend, HostArray
 from hpcdl.data.batchers import Batch
-from hpcdl.nn.layers.base import Capacity, Pass
+from hpcdl.native.backends.base import Array, Backend, HostArray
+from hpcdl.native.layers.base import Capacity, Pass
 from hpcdl.tasks.base import Task, row_weights
 
 

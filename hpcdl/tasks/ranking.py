@@ -9,7 +9,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from hpcdl.backends.base import HostArray
+from hpcdl.native.backends.base import HostArray
 
 RANKED = "auroc", "average_precision"
 STEP, FARTHEST = 2.0**-16, 128

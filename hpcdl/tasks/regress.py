@@ -5,8 +5,8 @@ from typing import ClassVar
 
 import numpy as np
 
-from hpcdl.backends.base import HostArray
 from hpcdl.data.scaling import Scaling
+from hpcdl.native.backends.base import HostArray
 from hpcdl.tasks.base import Metrics, ratio
 from hpcdl.tasks.pointwise import Pointwise
 

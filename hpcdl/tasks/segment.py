@@ -6,8 +6,8 @@ from typing import ClassVar
 
 import numpy as np
 
-from hpcdl.backends.base import Array, Backend, HostArray, Shape
-from hpcdl.nn.layers.base import Capacity, Pass
+from hpcdl.native.backends.base import Array, Backend, HostArray, Shape
+from hpcdl.native.layers.base import Capacity, Pass
 from hpcdl.tasks.base import Metrics, ratio
 from hpcdl.tasks.classify import Classify
 

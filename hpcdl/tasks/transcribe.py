@@ -9,11 +9,11 @@ from typing import ClassVar
 import numpy as np
 from rapidfuzz.distance import Levenshtein
 
-from hpcdl.backends import host_backend
-from hpcdl.backends.base import Array, Backend, HostArray, Padding, Transcripts
-from hpcdl.backends.reference.functions import log_softmax
 from hpcdl.data.batchers import Batch
-from hpcdl.nn.layers.base import Capacity, Pass
+from hpcdl.native.backends import host_backend
+from hpcdl.native.backends.base import Array, Backend, HostArray, Padding, Transcripts
+from hpcdl.native.backends.reference.functions import log_softmax
+from hpcdl.native.layers.base import Capacity, Pass
 from hpcdl.tasks.base import Metrics, Task
 
 EXAMPLES = 3

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hpcdl.backends.base import HostArray, Shape
 from hpcdl.data.batchers import Batch
 from hpcdl.data.manifest import Schema
+from hpcdl.native.backends.base import HostArray, Shape
 
 NOT_SCORED = -100  # the class that PyTorch's losses ignore
 

@@ -14,11 +14,12 @@ import torch
 from msgspec.structs import replace as changed
 from torch import Tensor, nn
 
-from hpcdl.backends.base import HostArray, Shape
 from hpcdl.checkpoint.fingerprint import Fingerprint
 from hpcdl.checkpoint.model import Model, ModelSpec, NamedArrays, read_group
 from hpcdl.config import Config, Device, SettingError
+from hpcdl.engine.job import Job, Seat
 from hpcdl.errors import UserError, some
+from hpcdl.native.backends.base import HostArray, Shape
 from hpcdl.torch.batches import module_shape, output_shape
 from hpcdl.torch.devices import choose_device
 from hpcdl.torch.forward import Forward, ModuleInference
@@ -28,7 +29,6 @@ from hpcdl.torch.objectives import Loss, ModuleSchema, own_metrics, with_options
 from hpcdl.torch.tensors import ModuleTensors, evaluating
 from hpcdl.torch.trainer import ModuleTrainer
 from hpcdl.training.evaluator import Evaluator, OwnMetric
-from hpcdl.training.job import Job, Seat
 
 PROBE_FRAMES = 256  # of the utterance that a model is first tried on
 

@@ -6,12 +6,12 @@ from functools import cache
 
 import torch
 
-from hpcdl.backends import host_backend
-from hpcdl.backends.mig import take_mig_instance
 from hpcdl.config import Device
+from hpcdl.engine.job import Hardware
 from hpcdl.errors import UserError
 from hpcdl.mpi.launcher import current_launch, rank_on_node
-from hpcdl.training.job import Hardware
+from hpcdl.native.backends import host_backend
+from hpcdl.native.backends.mig import take_mig_instance
 
 
 def device() -> torch.device:

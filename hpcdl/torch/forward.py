@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from hpcdl.backends.base import HostArray
 from hpcdl.checkpoint.model import ModelSpec
 from hpcdl.errors import UserError
+from hpcdl.native.backends.base import HostArray
 from hpcdl.torch.batches import as_stored, channels_first
 from hpcdl.torch.numerics import scoring
 from hpcdl.training.evaluator import ITEMS_PER_PIECE, side_by_side

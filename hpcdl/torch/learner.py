@@ -7,16 +7,16 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from hpcdl.backends.base import HostArray
 from hpcdl.checkpoint.fingerprint import Fingerprint, first_difference
 from hpcdl.checkpoint.model import NamedArrays
+from hpcdl.engine.job import Job
 from hpcdl.errors import UserError
+from hpcdl.native.backends.base import HostArray
 from hpcdl.torch.devices import hardware_of
 from hpcdl.torch.numerics import deterministic
 from hpcdl.torch.optimizer_state import OptimizerState, from_arrays, to_arrays
 from hpcdl.torch.replica import ModuleReplica, replica_of
 from hpcdl.torch.tensors import ModuleTensors
-from hpcdl.training.job import Job
 
 
 class ModuleLearner(ABC):

@@ -13,15 +13,15 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
-from hpcdl.backends.base import HostArray
 from hpcdl.checkpoint.fingerprint import Fingerprint
 from hpcdl.data.plans import SamplePlan
-from hpcdl.easgd.messages import Lease
+from hpcdl.engine.protocol.messages import Lease
 from hpcdl.errors import UserError
+from hpcdl.launch.preemption import STOP_SIGNALS
 from hpcdl.mpi.launcher import end_with_parent
+from hpcdl.native.backends.base import HostArray
 from hpcdl.torch.batches import Portion
 from hpcdl.torch.tensors import sums
-from hpcdl.training.preemption import STOP_SIGNALS
 
 Key: TypeAlias = tuple[int, int]  # an epoch, and a batch of its plan
 _Request: TypeAlias = tuple[int, list[list[int]]]  # a seed, and each portion's samples

@@ -21,22 +21,22 @@ from hpcdl.checkpoint.fingerprint import first_difference
 from hpcdl.checkpoint.run_dir import model_path
 from hpcdl.config import ScheduleSettings, parse_table
 from hpcdl.data.plans import SamplePlan
-from hpcdl.easgd.messages import Failed, Lease
 from hpcdl.easgd.scaling_rules import scale_schedule
+from hpcdl.engine.job import Job, Outcome, Program, Seat, Turn
+from hpcdl.engine.protocol.messages import Failed, Lease
 from hpcdl.errors import Finished, HpcdlError, UserError
 from hpcdl.files import PathLike
+from hpcdl.launch.preemption import listening
 from hpcdl.monitor.records import read_summary
 from hpcdl.mpi.launcher import current_launch
-from hpcdl.nn.optimizer import rate_factor
+from hpcdl.native.optimizer import rate_factor
+from hpcdl.native.stored import load_model
 from hpcdl.torch.batches import Portion, as_tensors, in_portions
 from hpcdl.torch.devices import generator_of, scalar
 from hpcdl.torch.loader import Loader, Order
 from hpcdl.torch.script import Script, ScriptLearner
 from hpcdl.torch.steps import StepLog, Witness
 from hpcdl.training.api import rank_run
-from hpcdl.training.job import Job, Outcome, Program, Seat, Turn
-from hpcdl.training.native import load_model
-from hpcdl.training.preemption import listening
 
 
 def elastic(

@@ -1,4 +1,4 @@
-"""Muon for a whole module, with the arithmetic of hpcdl/nn/muon.py."""
+"""Muon for a whole module, with the arithmetic of hpcdl/native/muon.py."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
-from hpcdl.backends.base import LEAST_MUON_NORM
-from hpcdl.nn.muon import NEWTON_SCHULZ, NEWTON_SCHULZ_STEPS, hidden_matrices, muon_gain
+from hpcdl.native.backends.base import LEAST_MUON_NORM
+from hpcdl.native.muon import NEWTON_SCHULZ, NEWTON_SCHULZ_STEPS, hidden_matrices, muon_gain
 from hpcdl.torch.devices import has_bfloat16
 
 

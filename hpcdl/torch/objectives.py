@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hpcdl.backends.base import HostArray, Shape
 from hpcdl.checkpoint.model import ModelSpec
 from hpcdl.config import LossSettings, SettingError
 from hpcdl.data.manifest import Kind, TaskName
 from hpcdl.errors import UserError, suggest
+from hpcdl.native.backends.base import HostArray, Shape
 from hpcdl.torch.batches import Tensors, as_given, as_labels, module_shape, output_shape
 from hpcdl.training.evaluator import OwnMetric
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from hpcdl.backends.base import HostArray
 from hpcdl.checkpoint.model import NamedArrays
 from hpcdl.errors import UserError
+from hpcdl.native.backends.base import HostArray
 from hpcdl.torch.tensors import ModuleTensors, as_array, as_tensor, dtype_name
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hpcdl.backends.base import HostArray
+from hpcdl.native.backends.base import HostArray
 from hpcdl.torch.tensors import ModuleTensors, evaluating
 
 PIECE = 1 << 22  # floats in one copy to or from a GPU, so that a batch's can get in between

@@ -27,15 +27,16 @@ from hpcdl.data.dataset import Dataset
 from hpcdl.data.fitting import fit_inputs
 from hpcdl.data.manifest import Schema
 from hpcdl.data.scaling import Scaling
-from hpcdl.easgd.messages import Lease, Split
-from hpcdl.easgd.worker import Step, Tally
+from hpcdl.engine.job import NOT_FOR_SCRIPTS, Job, Nodes, Part, Seat, StartingPoint
+from hpcdl.engine.protocol.messages import Lease, Split
+from hpcdl.engine.protocol.worker import Step, Tally
 from hpcdl.errors import Finished, UserError, some
+from hpcdl.launch.supervised import given_settings
 from hpcdl.monitor.records import read_summary
 from hpcdl.torch.devices import generator_of
 from hpcdl.torch.learner import ModuleLearner, check_same
 from hpcdl.torch.loader import check_dataset, dataset_fingerprint
 from hpcdl.torch.tensors import ModuleTensors, sums
-from hpcdl.training.job import NOT_FOR_SCRIPTS, Job, Nodes, Part, Seat, StartingPoint
 from hpcdl.training.resuming import resumed
 from hpcdl.training.setup import (
     check_server_memory,
@@ -44,7 +45,6 @@ from hpcdl.training.setup import (
     spec_of,
     with_batcher,
 )
-from hpcdl.training.supervised import given_settings
 
 OWN_KEYS = (
     *(*NOT_FOR_SCRIPTS, "layers", "batch.accumulate", "validation.fraction"),

@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 from torch.optim import Optimizer
 
-from hpcdl.easgd.worker import Step
+from hpcdl.engine.protocol.worker import Step
 from hpcdl.torch.devices import read_later, scalar
 from hpcdl.torch.tensors import ModuleTensors
 

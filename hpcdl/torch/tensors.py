@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 from xxhash import xxh3_64
 
-from hpcdl.backends.base import HostArray, Shape
 from hpcdl.checkpoint.fingerprint import FROZEN, Fingerprint
 from hpcdl.checkpoint.model import ModuleSpec, NamedArrays
 from hpcdl.errors import UserError
+from hpcdl.native.backends.base import HostArray, Shape
 from hpcdl.state import StateLayout
 from hpcdl.text import aligned, printable
 

@@ -9,8 +9,10 @@ from torch import Tensor, nn
 
 from hpcdl.config import OptimizerSettings
 from hpcdl.data.batchers import Batch
-from hpcdl.easgd.messages import Lease, Split
-from hpcdl.easgd.worker import Step, Tally
+from hpcdl.engine.feed import Feed
+from hpcdl.engine.job import Job, Seat
+from hpcdl.engine.protocol.messages import Lease, Split
+from hpcdl.engine.protocol.worker import Step, Tally
 from hpcdl.torch.batches import as_tensors
 from hpcdl.torch.devices import choose_device, generator_of, has_bfloat16, read_later, scalar
 from hpcdl.torch.forward import Forward, ModuleInference
@@ -21,8 +23,6 @@ from hpcdl.torch.numerics import float32_products, recurrent_layers_outside_auto
 from hpcdl.torch.objectives import Loss
 from hpcdl.torch.tensors import ModuleTensors
 from hpcdl.training.evaluator import Evaluator, OwnMetric
-from hpcdl.training.feed import Feed
-from hpcdl.training.job import Job, Seat
 
 
 class ModuleTrainer(ModuleLearner):

@@ -1,1 +1,1 @@
-"""A training run, from the user's request to each rank's loop."""
+"""Turns a config and its data into a job: set-up, resuming, evaluation and checks."""

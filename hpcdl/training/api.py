@@ -6,12 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from hpcdl.config import ConfigSource
-from hpcdl.errors import UserError
-from hpcdl.files import PathLike
-from hpcdl.mpi.launcher import load_mpi, must_launch, run_launch
-from hpcdl.recipes import config_path
-from hpcdl.training.definitions import new_learner
-from hpcdl.training.job import (
+from hpcdl.engine.job import (
     Callback,
     Job,
     Nodes,
@@ -21,10 +16,15 @@ from hpcdl.training.job import (
     Request,
     StartingPoint,
 )
-from hpcdl.training.preemption import listening
+from hpcdl.engine.single_process import run_alone
+from hpcdl.errors import UserError
+from hpcdl.files import PathLike
+from hpcdl.launch.preemption import listening
+from hpcdl.launch.spawning import spawn
+from hpcdl.mpi.launcher import load_mpi, must_launch, run_launch
+from hpcdl.recipes import config_path
+from hpcdl.training.definitions import new_learner
 from hpcdl.training.setup import prepare, starting_point
-from hpcdl.training.single_process import run_alone
-from hpcdl.training.spawning import spawn
 
 
 def train(
@@ -105,6 +105,6 @@ def rank_run(program: Program, quiet: bool) -> RankRun:
     if launch.size == 1:
         return run_alone(program, quiet)
     load_mpi()
-    from hpcdl.training.launch import run_rank
+    from hpcdl.engine.ranks import run_rank
 
     return run_rank(program, launch, quiet)

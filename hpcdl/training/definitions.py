@@ -5,15 +5,15 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Protocol
 
-from hpcdl.backends.base import HostArray
 from hpcdl.checkpoint.fingerprint import Fingerprint
 from hpcdl.checkpoint.model import Model, ModelSpec, NamedArrays
 from hpcdl.config import Config, Device, SettingError
+from hpcdl.engine.job import Job, JobLearner, Seat
 from hpcdl.errors import UserError, suggest
+from hpcdl.native.backends.base import HostArray
+from hpcdl.native.definition import NativeDefinition
 from hpcdl.state import StateLayout
 from hpcdl.training.evaluator import Evaluator
-from hpcdl.training.job import Job, JobLearner, Seat
-from hpcdl.training.native_definition import NativeDefinition
 
 
 class Definition(Protocol):

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from hpcdl.backends.base import HostArray
 from hpcdl.checkpoint.model import ModelSpec
 from hpcdl.data.dataset import Dataset
-from hpcdl.easgd.messages import Examples
-from hpcdl.easgd.scoring import Total
-from hpcdl.easgd.worker import Tally
+from hpcdl.engine.protocol.messages import Examples
+from hpcdl.engine.protocol.scoring import Total
+from hpcdl.engine.protocol.worker import Tally
+from hpcdl.native.backends.base import HostArray
 
 ITEMS_PER_PIECE = {"samples": 1024, "recordings": 4, "utterances": 64}
 MOST_OUTPUTS = 1 << 24  # in a piece

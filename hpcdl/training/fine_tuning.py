@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from hpcdl.backends.base import HostArray
 from hpcdl.checkpoint.model import ModelSpec
 from hpcdl.data.alignment import Mismatch, align
 from hpcdl.data.scaling import Scaling
+from hpcdl.native.backends.base import HostArray
 
 FAR = 10  # deviations, or times the deviation
 

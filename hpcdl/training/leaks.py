@@ -5,7 +5,7 @@ from itertools import combinations
 
 from hpcdl.data.dataset import Dataset
 from hpcdl.data.provenance import Seen, shared_groups
-from hpcdl.easgd.messages import Split
+from hpcdl.engine.protocol.messages import Split
 from hpcdl.errors import some
 
 TITLES = {"train": "training", "valid": "validation", "test": "test"}

@@ -11,11 +11,11 @@ from hpcdl.data.augmentation import moves_targets
 from hpcdl.data.dataset import Dataset
 from hpcdl.data.fitting import sampled_pieces
 from hpcdl.data.manifest import target_names
-from hpcdl.easgd.messages import Split
-from hpcdl.easgd.scoring import Total
+from hpcdl.engine.protocol.messages import Split
+from hpcdl.engine.protocol.scoring import Total
 from hpcdl.errors import UserError, some
-from hpcdl.nn.architecture import Architecture
-from hpcdl.nn.layer_check import own_layer_faults
+from hpcdl.native.architecture import Architecture
+from hpcdl.native.layer_check import own_layer_faults
 from hpcdl.tasks.base import MOST_RANKED_COLUMNS, as_detail
 from hpcdl.tasks.ranking import is_ranked
 

@@ -14,13 +14,13 @@ from hpcdl.checkpoint.run_dir import checkpoint_paths, kept_folder, last_finishe
 from hpcdl.config import load_config
 from hpcdl.data.alignment import align
 from hpcdl.data.provenance import Seen
-from hpcdl.easgd.ledger import LedgerState
-from hpcdl.easgd.scoring import CentreSnapshot
-from hpcdl.easgd.server import Progress
+from hpcdl.engine.job import Job
+from hpcdl.engine.protocol.ledger import LedgerState
+from hpcdl.engine.protocol.scoring import CentreSnapshot
+from hpcdl.engine.protocol.server import Progress
 from hpcdl.errors import UserError, prefixed
 from hpcdl.monitor.records import CONFIG, History, is_run, read_summary
-from hpcdl.training.job import Job
-from hpcdl.training.native import load_model
+from hpcdl.native.stored import load_model
 
 REFUSAL = "the run cannot be resumed: "
 

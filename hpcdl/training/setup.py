@@ -21,16 +21,17 @@ from hpcdl.data.manifest import Schema, target_names
 from hpcdl.data.provenance import Seen
 from hpcdl.data.scaling import Scaling
 from hpcdl.easgd.centre import elastic_strength
-from hpcdl.easgd.messages import Split
+from hpcdl.engine.job import Job, Nodes, Part, Request, StartingPoint
+from hpcdl.engine.protocol.messages import Split
 from hpcdl.errors import UserError, import_extra, some
 from hpcdl.mpi.heartbeat import heartbeat
+from hpcdl.native.stored import load_model
 from hpcdl.state import host_memory
 from hpcdl.tasks.transcribe import frames_needed
 from hpcdl.training.definitions import Definition, definition_of
 from hpcdl.training.evaluator import items_per_piece
 from hpcdl.training.fine_tuning import inherited
 from hpcdl.training.given_settings import with_given, without_effect
-from hpcdl.training.job import Job, Nodes, Part, Request, StartingPoint
 from hpcdl.training.leaks import between_splits, with_earlier_training
 from hpcdl.training.learnability import (
     about_labels,
@@ -38,7 +39,6 @@ from hpcdl.training.learnability import (
     checked_settings,
     weights_by_position,
 )
-from hpcdl.training.native import load_model
 from hpcdl.training.resuming import resumed
 
 

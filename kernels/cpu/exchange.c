@@ -4,7 +4,7 @@
 // Counts are even.
 #include "common.h"
 
-enum { CODED_BLOCK = 256 };  // as in hpcdl/backends/reference/exchanges.py
+enum { CODED_BLOCK = 256 };  // as in hpcdl/native/backends/reference/exchanges.py
 #define FOR_BLOCKS(at, count) PARALLEL_FOR(count) for (long at = 0; at < count; at += CODED_BLOCK)
 
 INLINE float nearest(float x) { return x + 12582912.f - 12582912.f; }  // see vector_exp

@@ -18,8 +18,8 @@ from hpcdl.checkpoint import lock
 from hpcdl.checkpoint.lock import FolderLock, is_alive
 from tests.checkpoint.test_resume import finished
 from tests.conftest import lacking
+from tests.launch.test_launch import on_batch
 from tests.support import events, python, refusal, train
-from tests.training.test_launch import on_batch
 
 
 @pytest.fixture

@@ -13,8 +13,9 @@ import tomli_w
 import hpcdl as api
 from hpcdl.checkpoint.optimizers import read_optimizer
 from hpcdl.mpi.launcher import mpi_vendor
-from hpcdl.training.native import architecture_of, load_model
-from tests.nn.test_network import SIGNAL_LAYERS
+from hpcdl.native.stored import architecture_of, load_model
+from tests.launch.test_launch import on_batch
+from tests.native.test_network import SIGNAL_LAYERS
 from tests.support import (
     FULL_DISK,
     blobs,
@@ -26,7 +27,6 @@ from tests.support import (
     train,
     write_dataset,
 )
-from tests.training.test_launch import on_batch
 
 pytestmark = pytest.mark.mpi
 ALWAYS = "checkpoint.every_seconds=1e-9"
@@ -46,7 +46,7 @@ def signal_at(function, name="SIGUSR1", call=1):
 
 
 def at_commit(call, name="SIGUSR1"):
-    return signal_at("hpcdl.easgd.ledger:Ledger.commit", name, call)
+    return signal_at("hpcdl.engine.protocol.ledger:Ledger.commit", name, call)
 
 
 def interrupted(result, run):
@@ -133,7 +133,7 @@ def test_recurrent_state_and_dropout_resume_bit_for_bit_after_a_kill(tmp_path, r
     "before",
     [
         signal_at("hpcdl.training.setup:load_config"),
-        signal_at("hpcdl.easgd.scoring:Scoring.commit"),
+        signal_at("hpcdl.engine.protocol.scoring:Scoring.commit"),
         signal_at("hpcdl.checkpoint.saver:save_checkpoint"),
         at_commit(3, "SIGTERM"),
         at_commit(3, "SIGINT"),

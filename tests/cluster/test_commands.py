@@ -12,8 +12,8 @@ from hpcdl.cluster.slurm import parse_time
 from hpcdl.mpi.launcher import srun_plugin
 from tests.checkpoint.test_resume import at_commit
 from tests.cli.test_cli import NO_MPI
+from tests.launch.test_launch import on_batch
 from tests.support import ROOT, hpcdl, refusal, run, succeeded, summary, train, user_environment
-from tests.training.test_launch import on_batch
 
 
 def dry_run(*arguments, config="mlp", **options):
@@ -170,7 +170,7 @@ def test_the_doctor_alone_starts_two_ranks(tmp_path):
 
 def test_the_doctor_finds_no_mpi_a_wrong_kernel_and_a_bad_folder(tmp_path):
     wrong_kernel = """
-from hpcdl.backends.cpu import CpuBackend
+from hpcdl.native.backends.cpu import CpuBackend
 plain = CpuBackend.matmul
 CpuBackend.matmul = lambda self, a, b, *rest, **options: plain(self, a * 1.01, b, *rest, **options)
 """

@@ -34,7 +34,7 @@ SampleBatcher.batch = slow
 """
 STOP_AT_FIRST = """
 import os
-from hpcdl.training.preemption import Preemption
+from hpcdl.launch.preemption import Preemption
 Preemption.reason = lambda self: "SLURM_RESTART_COUNT" not in os.environ and "its deadline"
 """
 

@@ -12,9 +12,9 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-from hpcdl.backends.cuda.compiler import whole_source
-from hpcdl.backends.signatures import signatures, source_folder
 from hpcdl.files import written_whole
+from hpcdl.native.backends.cuda.compiler import whole_source
+from hpcdl.native.backends.signatures import signatures, source_folder
 
 HERE = Path(__file__).resolve().parent
 BUILD = HERE.parents[1] / "build" / "cuda-standin"

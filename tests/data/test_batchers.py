@@ -9,7 +9,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hpcdl import ShardWriter
-from hpcdl.backends.base import Pick
 from hpcdl.config import AugmentSettings
 from hpcdl.data.augmentation import cut_out, mask_spectrum, shift_and_flip
 from hpcdl.data.batchers import BATCHERS, Picks
@@ -17,6 +16,7 @@ from hpcdl.data.dataset import Dataset
 from hpcdl.data.manifest import Schema, Source
 from hpcdl.data.plans import SamplePlan, UtterancePlan, WindowPlan
 from hpcdl.data.scaling import Scaling
+from hpcdl.native.backends.base import Pick
 from tests.simulator import Simulation
 from tests.support import write_dataset
 

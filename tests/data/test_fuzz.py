@@ -26,7 +26,7 @@ from PIL import Image
 from hpcdl import ShardWriter, UserError
 from hpcdl.config import load_config, to_toml
 from hpcdl.data.dataset import Dataset
-from hpcdl.nn.architecture import Architecture
+from hpcdl.native.architecture import Architecture
 from hpcdl.recipes import recipe_path, recipes
 from hpcdl.study.inspection import inspect_dataset
 from tests.data.test_importers import X, Y, idx

@@ -20,7 +20,7 @@ from PIL import Image
 from hpcdl import UserError
 from hpcdl.config import load_config
 from hpcdl.data.dataset import Dataset
-from hpcdl.nn.architecture import Architecture
+from hpcdl.native.architecture import Architecture
 from tests.data.test_media import GREY, tone
 from tests.data.test_untidy import imported, saved
 from tests.support import blobs, refusal, train, write_dataset

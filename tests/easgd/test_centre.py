@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 import torch
 
-from hpcdl.backends import host_backend
-from hpcdl.backends.reference import ReferenceBackend
-from hpcdl.backends.reference.exchanges import OuterStep
 from hpcdl.easgd.compression import PIECE, Bfloat16Codec, Float32Codec, Int4Codec, Int8Codec
-from hpcdl.easgd.messages import Lease
+from hpcdl.engine.protocol.messages import Lease
+from hpcdl.native.backends import host_backend
+from hpcdl.native.backends.reference import ReferenceBackend
+from hpcdl.native.backends.reference.exchanges import OuterStep
 from tests.easgd.test_exchanges import a_second_a_step
-from tests.easgd.test_server import climb, plan
+from tests.engine.test_server import climb, plan
 from tests.simulator import Simulation
 from tests.support import assert_close
 

@@ -7,11 +7,11 @@ import pytest
 
 from hpcdl.config import load_config
 from hpcdl.easgd.compression import Bfloat16Codec, Float32Codec
-from hpcdl.easgd.ledger import Ledger
-from hpcdl.easgd.messages import Lease, Push, Relayed, Score
+from hpcdl.engine.protocol.ledger import Ledger
+from hpcdl.engine.protocol.messages import Lease, Push, Relayed, Score
 from hpcdl.recipes import recipe_path
 from hpcdl.training.setup import assign_roles
-from tests.easgd.test_server import climb, evaluations, plan
+from tests.engine.test_server import climb, evaluations, plan
 from tests.simulator import Free, Simulation
 
 

@@ -8,8 +8,8 @@ from hpcdl.checkpoint.model import Model, ModelSpec, save_model
 from hpcdl.config import load_config
 from hpcdl.data.manifest import Schema
 from hpcdl.data.scaling import Scaling
+from hpcdl.native.stored import architecture_of, layers_of
 from hpcdl.recipes import recipe_path
-from hpcdl.training.native import architecture_of, layers_of
 
 CLASSES = ("wake", "é <b>", "c", "d")
 

@@ -14,8 +14,8 @@ from hpcdl import UserError, load, train
 from hpcdl.data.preprocessing import ImageSettings
 from hpcdl.export.darknet.reading import import_darknet, read_model_spec
 from hpcdl.export.formats import export
+from hpcdl.native.stored import layers_of, load_model
 from hpcdl.study.trained import TrainedModel
-from hpcdl.training.native import layers_of, load_model
 from tests.export.models import (
     CLASSES,
     assert_agree,

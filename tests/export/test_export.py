@@ -14,13 +14,13 @@ from hpcdl import UserError, load
 from hpcdl.data.batchers import Batch
 from hpcdl.export.folding import folded
 from hpcdl.export.formats import export
-from hpcdl.nn.architecture import Architecture
-from hpcdl.nn.layers.connected import Connected
-from hpcdl.nn.layers.registry import LAYERS
+from hpcdl.native.architecture import Architecture
+from hpcdl.native.layers.connected import Connected
+from hpcdl.native.layers.registry import LAYERS
+from hpcdl.native.stored import layers_of
 from hpcdl.recipes import recipes
 from hpcdl.study.inspection import inspect
 from hpcdl.study.trained import TrainedModel
-from hpcdl.training.native import layers_of
 from tests.export.models import (
     CLASSES,
     assert_agree,
@@ -31,7 +31,7 @@ from tests.export.models import (
     saved,
     softmax,
 )
-from tests.nn.test_network import (
+from tests.native.test_network import (
     IMAGE_LAYERS,
     RESIDUAL_LAYERS,
     RESIDUAL_SPEECH_LAYERS,

@@ -65,10 +65,10 @@ correctness() {
     local pytest=("$python" -m pytest -q -p no:cacheprovider --continue-on-collection-errors
         --gpu --timeout=200 --numprocesses=$((cores < 6 ? 1 : cores < 16 ? cores / 3 : 5)))
     check "CUDA tests" cuda-tests "$deadline" "${pytest[@]}" -m cuda \
-        tests/backends tests/nn tests/easgd tests/cluster/test_commands.py &
+        tests/native/backends tests/native tests/easgd tests/cluster/test_commands.py &
     check "PyTorch tests" torch-tests "$deadline" "${pytest[@]}" --dist=loadfile tests/torch &
     # Only hpcdl's kernels are watched. NVIDIA's would take most of the time.
-    local kernels=$("$python" -c 'from hpcdl.backends.signatures import signatures
+    local kernels=$("$python" -c 'from hpcdl.native.backends.signatures import signatures
 print("|".join(signatures("cuda")))')
     for tool in memcheck racecheck synccheck; do
         check "$tool" "$tool" "$deadline" compute-sanitizer --tool "$tool" --error-exitcode 1 \

@@ -52,7 +52,7 @@ def test_the_trace_shows_all_that_each_rank_did(data, tmp_path, mode, ranks, exc
 
 
 def test_a_killed_run_leaves_a_trace_and_its_restart_keeps_it(data, tmp_path):
-    before = signal_at("hpcdl.easgd.ledger:Ledger.commit", "SIGKILL", call=5)
+    before = signal_at("hpcdl.engine.protocol.ledger:Ledger.commit", "SIGKILL", call=5)
     before += FLUSH_ALWAYS
     assert support.train(data, tmp_path, "train.trace=true", before=before).returncode == -9
     train(data, tmp_path, resume=True)

@@ -11,13 +11,13 @@ import msgspec
 import hpcdl
 from hpcdl.cli import hpcdl as root
 from hpcdl.config import Config
-from hpcdl.nn.layers.registry import LAYERS
+from hpcdl.native.layers.registry import LAYERS
 from hpcdl.recipes import recipe_path, recipes
 
 # Beside the package's front, the manual points to these.
 MODULES = {
-    "hpcdl.backends.base": None,
-    "hpcdl.nn.layers.base": None,
+    "hpcdl.native.backends.base": None,
+    "hpcdl.native.layers.base": None,
     "hpcdl.export.formats": ["export"],
     "hpcdl.export.onnx.graph": ["Graph"],
     "hpcdl": hpcdl.__all__,

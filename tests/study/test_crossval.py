@@ -10,9 +10,9 @@ from sklearn import metrics as oracle
 
 import hpcdl as api
 from hpcdl.data.dataset import Dataset
+from hpcdl.native.stored import load_model
 from hpcdl.study.folder import run_folder
 from hpcdl.study.splits import Side, Units, deal, read_splits, write_splits
-from hpcdl.training.native import load_model
 from tests.support import blobs, events, hpcdl, refusal, succeeded, summary, write_dataset
 
 TINY = {"train": {"epochs": 1, "device": "cpu"}, "layers": [{"type": "connected"}]}

@@ -168,7 +168,7 @@ def test_a_test_set_that_is_replaced_during_the_run_is_not_scored(data, tmp_path
     other = write_dataset(tmp_path / "other", *blobs(157, 7), shard_bytes=9000)
     swap = f"""
         import shutil
-        from hpcdl.easgd.ledger import Ledger
+        from hpcdl.engine.protocol.ledger import Ledger
         def commit(*arguments, plain=Ledger.commit):
             shutil.copytree({str(other)!r}, {str(copy / "test")!r}, dirs_exist_ok=True)
             return plain(*arguments)

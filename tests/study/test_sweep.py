@@ -8,9 +8,9 @@ import pytest
 import hpcdl
 from hpcdl import HpcdlError, UserError
 from hpcdl.cluster.status import status_of
+from hpcdl.launch.together import deal_teams
 from hpcdl.mpi.launcher import hpcdl_command
 from hpcdl.study.space import Range, parse_space
-from hpcdl.training.together import deal_teams
 from tests.checkpoint.test_resume import at_commit
 from tests.support import events, refusal, run, succeeded, summary
 from tests.support import hpcdl as command
@@ -190,7 +190,7 @@ def test_trials_run_side_by_side_stop_on_a_signal_and_resume(data, tmp_path, ran
 def test_a_sweep_restarts_when_a_rank_is_killed(data, tmp_path):
     kill = f"""if True:
         import os, pathlib, signal
-        from hpcdl.easgd.ledger import Ledger
+        from hpcdl.engine.protocol.ledger import Ledger
         from hpcdl.mpi.launcher import current_launch
         def commit(*arguments, plain=Ledger.commit, flag=pathlib.Path({str(tmp_path / "hit")!r})):
             if current_launch().rank == 1 and not flag.exists():

@@ -9,16 +9,16 @@ from torch import nn
 
 import hpcdl
 from hpcdl import UserError
-from hpcdl.backends.reference import ReferenceBackend
 from hpcdl.checkpoint.model import ModelSpec, read_group
 from hpcdl.config import OptimizerSettings
 from hpcdl.data.batchers import Batch
 from hpcdl.data.manifest import Schema
 from hpcdl.data.scaling import Scaling
-from hpcdl.nn.layers.base import Capacity
-from hpcdl.training.inference import NativeInference
-from hpcdl.training.native import architecture_of
-from hpcdl.training.trainer import Trainer
+from hpcdl.native.backends.reference import ReferenceBackend
+from hpcdl.native.inference import NativeInference
+from hpcdl.native.layers.base import Capacity
+from hpcdl.native.stored import architecture_of
+from hpcdl.native.trainer import Trainer
 from tests.checkpoint.test_resume import finished
 from tests.support import (
     ROOT,

@@ -10,10 +10,10 @@ from torch.nn.utils.rnn import pack_sequence
 from torch.utils.data import TensorDataset
 
 import hpcdl
+from hpcdl.native.stored import load_model
 from hpcdl.torch.numerics import float32_products, recurrent_layers_outside_autocast
 from hpcdl.torch.tensors import checksum
 from hpcdl.training.definitions import MODELS
-from hpcdl.training.native import load_model
 from tests.support import ROOT, assert_close, blobs, python, succeeded, write_dataset
 from tests.torch.models import fit, small
 from tests.torch.test_registered import train

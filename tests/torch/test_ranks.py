@@ -11,7 +11,7 @@ import pytest
 
 import hpcdl as api
 from hpcdl.mpi.launcher import mpiexec_command
-from hpcdl.training.native import load_model
+from hpcdl.native.stored import load_model
 from tests.support import ROOT, events, hpcdl, refusal, run, succeeded, summary
 from tests.torch.models import HUGE
 

@@ -16,8 +16,8 @@ from torch import nn
 import hpcdl
 from hpcdl.data.batchers import Batcher
 from hpcdl.export.formats import export
+from hpcdl.native.stored import load_model
 from hpcdl.training.definitions import MODELS
-from hpcdl.training.native import load_model
 from tests import support
 from tests.support import ROOT, assert_close, blobs, extra, refusal, write_dataset
 from tests.torch import models

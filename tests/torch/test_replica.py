@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from hpcdl.backends import host_backend
 from hpcdl.easgd.compression import PIECE, Bfloat16Codec
+from hpcdl.native.backends import host_backend
 from hpcdl.torch.replica import StagedReplica, replica_of
 from hpcdl.torch.tensors import ModuleTensors
 from tests.torch.models import HUGE, Awkward, small

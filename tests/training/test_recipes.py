@@ -13,7 +13,7 @@ from PIL import Image
 
 import hpcdl as api
 from hpcdl.data.batchers import Batch
-from hpcdl.training.native import architecture_of, load_model
+from hpcdl.native.stored import architecture_of, load_model
 from tests.data.test_media import stages, tone
 from tests.support import ROOT, assert_close, events, hpcdl, refusal, succeeded, summary
 from tests.twin import Twin

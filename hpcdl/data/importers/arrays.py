@@ -8,7 +8,6 @@ from typing import Protocol, TypeAlias
 
 import numpy as np
 
-from hpcdl.backends.base import HostArray
 from hpcdl.data.account import Account
 from hpcdl.data.importers.common import Watcher, common_units, groups_of, import_each, round_sleep
 from hpcdl.data.importers.streams import ArrayStream
@@ -18,6 +17,7 @@ from hpcdl.data.preprocessing import ArraySettings
 from hpcdl.data.scaling import Moments
 from hpcdl.data.writer import ShardWriter
 from hpcdl.errors import UserError, prefixed, some
+from hpcdl.native.backends.base import HostArray
 
 NOT_SLEEP = {"0", "w", "wake", "-1"}
 

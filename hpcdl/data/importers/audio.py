@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from hpcdl.backends.base import HostArray
 from hpcdl.data.account import Account
 from hpcdl.data.importers import spectra
 from hpcdl.data.importers.common import Watcher, import_each
@@ -21,6 +20,7 @@ from hpcdl.data.preprocessing import AudioSettings
 from hpcdl.data.writer import ShardWriter
 from hpcdl.errors import UserError, import_extra, prefixed
 from hpcdl.files import explained
+from hpcdl.native.backends.base import HostArray
 from hpcdl.text import tidy
 
 USUAL_RATE = 16_000

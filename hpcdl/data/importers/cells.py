@@ -9,7 +9,6 @@ from typing import TypeAlias
 
 import numpy as np
 
-from hpcdl.backends.base import HostArray
 from hpcdl.data.account import Account
 from hpcdl.data.importers.numbers import (
     FLOAT32_MAX,
@@ -22,6 +21,7 @@ from hpcdl.data.importers.table import Table
 from hpcdl.data.labels import ALLOW_MISSING, MOST_CLASSES, guess_task
 from hpcdl.data.manifest import TaskName
 from hpcdl.errors import UserError
+from hpcdl.native.backends.base import HostArray
 from hpcdl.text import tidy
 
 PIECE_CELLS = 1 << 18

@@ -6,9 +6,9 @@ from collections.abc import Collection
 
 import numpy as np
 
-from hpcdl.backends.base import HostArray
 from hpcdl.data.account import Account
 from hpcdl.data.labels import MOST_CLASSES
+from hpcdl.native.backends.base import HostArray
 from hpcdl.text import tidy
 
 _WHOLE = re.compile(r"(0|-?[1-9][0-9]{0,17})(\.0+)?")

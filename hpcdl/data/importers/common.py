@@ -9,11 +9,11 @@ from typing import TypeVar
 
 import numpy as np
 
-from hpcdl.backends.base import HostArray
 from hpcdl.data.account import Account
 from hpcdl.data.alignment import same_unit
 from hpcdl.data.writer import ShardWriter
 from hpcdl.errors import UserError, WriteError
+from hpcdl.native.backends.base import HostArray
 
 T = TypeVar("T")
 

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 
-from hpcdl.backends.base import HostArray
 from hpcdl.data.account import Account
 from hpcdl.data.importers.cells import CellReader, Rows
 from hpcdl.data.importers.class_names import ClassNames
@@ -17,6 +16,7 @@ from hpcdl.data.labels import natural_order
 from hpcdl.data.manifest import TaskName, indicator_name
 from hpcdl.data.writer import ShardWriter
 from hpcdl.errors import UserError
+from hpcdl.native.backends.base import HostArray
 from hpcdl.text import tidy
 
 MOST_CATEGORIES = 10_000

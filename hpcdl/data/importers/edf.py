@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from hpcdl.backends.base import HostArray
 from hpcdl.data.account import Account
 from hpcdl.data.importers.common import Watcher, common_units, groups_of, import_each, round_sleep
 from hpcdl.data.importers.hypnogram import LabelMap, hypnogram_for, is_hypnogram
@@ -23,6 +22,7 @@ from hpcdl.data.scaling import Moments
 from hpcdl.data.writer import ShardWriter
 from hpcdl.errors import UserError, import_extra
 from hpcdl.files import explained
+from hpcdl.native.backends.base import HostArray
 
 DAY = 24 * 3600
 _EDF = frozenset({".edf"})

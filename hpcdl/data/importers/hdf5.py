@@ -11,11 +11,11 @@ from typing import Any
 import h5py
 import numpy as np
 
-from hpcdl.backends.base import HostArray
 from hpcdl.data.account import Account
 from hpcdl.data.importers.streams import MOST_SAMPLE_BYTES, ArrayStream
 from hpcdl.errors import UserError, import_extra
 from hpcdl.files import explained
+from hpcdl.native.backends.base import HostArray
 from hpcdl.text import storable
 
 OTHER_FORMATS = {

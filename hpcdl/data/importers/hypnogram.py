@@ -8,9 +8,9 @@ from typing import TypeAlias
 
 import numpy as np
 
-from hpcdl.backends.base import HostArray
 from hpcdl.data.account import Account
 from hpcdl.errors import UserError, some
+from hpcdl.native.backends.base import HostArray
 
 UNSCORED, UNMARKED = "", -2
 # Rechtschaffen and Kales' stages, with 3 and 4 merged, and the AASM's.

@@ -12,7 +12,6 @@ from typing import IO, cast
 
 import numpy as np
 
-from hpcdl.backends.base import HostArray
 from hpcdl.data.importers.common import Watcher
 from hpcdl.data.importers.streams import DEFLATE_RATIO, ArrayStream
 from hpcdl.data.labels import guess_task
@@ -20,6 +19,7 @@ from hpcdl.data.manifest import TaskName
 from hpcdl.data.writer import ShardWriter
 from hpcdl.errors import UserError
 from hpcdl.files import explained
+from hpcdl.native.backends.base import HostArray
 
 TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from hpcdl.backends.base import HostArray
 from hpcdl.data.account import Account
 from hpcdl.data.importers.common import Watcher, import_each
 from hpcdl.data.importers.masks import FOLDERS, MaskFolder, read_mask
@@ -17,6 +16,7 @@ from hpcdl.data.preprocessing import ImageSettings
 from hpcdl.data.writer import ShardWriter
 from hpcdl.errors import UserError, import_extra
 from hpcdl.files import explained
+from hpcdl.native.backends.base import HostArray
 from hpcdl.text import tidy
 
 CLUTTER = {"thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "icon\r", "@eadir"}

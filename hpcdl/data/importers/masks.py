@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from hpcdl.backends.base import HostArray
 from hpcdl.data.account import Account
 from hpcdl.data.importers.pixels import opened_image
 from hpcdl.errors import UserError, some
+from hpcdl.native.backends.base import HostArray
 from hpcdl.text import tidy
 
 FOLDERS = {"images", "masks"}

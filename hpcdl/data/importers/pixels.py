@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from hpcdl.backends.base import HostArray
 from hpcdl.data.account import Account
 from hpcdl.errors import UserError
 from hpcdl.files import explained
+from hpcdl.native.backends.base import HostArray
 
 FORMATS = ("PNG", "JPEG", "BMP", "TIFF", "WEBP", "GIF")
 MOST_PIXELS = 1 << 27

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from hpcdl.backends.base import HostArray
 from hpcdl.data.account import Account
 from hpcdl.data.alignment import channel_key
 from hpcdl.data.preprocessing import EdfSettings
 from hpcdl.errors import UserError, some, suggest
+from hpcdl.native.backends.base import HostArray
 
 MOST_VALUES = 1 << 30  # of one recording, once it is resampled
 MOST_UPSAMPLING = 1000

@@ -5,9 +5,9 @@ from functools import cache
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from hpcdl.backends.base import HostArray
 from hpcdl.data.preprocessing import AudioSettings
 from hpcdl.errors import UserError
+from hpcdl.native.backends.base import HostArray
 
 POWER_FLOOR = 1e-6  # keeps digital silence from dwarfing everything else
 QUIETEST = 2e-5  # the deviation of a signal whose power is still near that floor

@@ -8,9 +8,9 @@ from typing import IO, Any
 
 import numpy as np
 
-from hpcdl.backends.base import HostArray, Shape
 from hpcdl.data.manifest import MOST_AXES
 from hpcdl.errors import UserError
+from hpcdl.native.backends.base import HostArray, Shape
 
 PIECE_BYTES = 8 << 20
 MOST_SAMPLE_BYTES = 1 << 30

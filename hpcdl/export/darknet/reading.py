@@ -19,7 +19,7 @@ from hpcdl.export.darknet.sections import image_of, input_shape, layer_tables
 from hpcdl.export.darknet.weights import read_weights
 from hpcdl.files import refuse_occupied, written_whole
 from hpcdl.monitor.records import CONFIG
-from hpcdl.training.native import architecture_of
+from hpcdl.native.stored import architecture_of
 
 MOST_OUTPUTS = 1 << 20
 

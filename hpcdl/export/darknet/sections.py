@@ -4,12 +4,12 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, get_args
 
-from hpcdl.backends.base import Activation, Shape
 from hpcdl.config import SettingError
 from hpcdl.errors import some
 from hpcdl.export.darknet.cfg import Section
-from hpcdl.nn.layers.base import Slot
-from hpcdl.nn.layers.registry import build_layer
+from hpcdl.native.backends.base import Activation, Shape
+from hpcdl.native.layers.base import Slot
+from hpcdl.native.layers.registry import build_layer
 
 MOST_VALUES = 1 << 28  # in one sample, at the input and after any layer
 

@@ -9,16 +9,16 @@ from typing import BinaryIO
 
 import numpy as np
 
-from hpcdl.backends.base import HostArray
 from hpcdl.checkpoint.model import Model, ModelSpec
 from hpcdl.errors import UserError
 from hpcdl.export.darknet.sections import image_of
 from hpcdl.export.layout import channels_last
 from hpcdl.files import explained
-from hpcdl.nn.layers.base import Layer
-from hpcdl.nn.layers.connected import Connected
-from hpcdl.nn.layers.conv import Conv2d
-from hpcdl.training.native import architecture_of, layers_of
+from hpcdl.native.backends.base import HostArray
+from hpcdl.native.layers.base import Layer
+from hpcdl.native.layers.connected import Connected
+from hpcdl.native.layers.conv import Conv2d
+from hpcdl.native.stored import architecture_of, layers_of
 
 STATISTICS = ["norm.weight", "norm.running_mean", "norm.running_var"]
 

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hpcdl.backends.base import HostArray, Shape
 from hpcdl.checkpoint.model import Model
 from hpcdl.config import SettingError
 from hpcdl.data.preprocessing import ImageSettings
@@ -14,13 +13,14 @@ from hpcdl.export.darknet.sections import image_of
 from hpcdl.export.darknet.weights import weights_file
 from hpcdl.export.folding import Tensors, gain_and_offset, scaled
 from hpcdl.export.layout import channels_first
-from hpcdl.nn.layers.base import Layer, Slot
-from hpcdl.nn.layers.batchnorm import BatchNorm
-from hpcdl.nn.layers.connected import Connected
-from hpcdl.nn.layers.conv import Conv2d
-from hpcdl.nn.layers.pool import AveragePool, MaxPool
-from hpcdl.nn.layers.simple import Dropout, Flatten
-from hpcdl.training.native import layers_of
+from hpcdl.native.backends.base import HostArray, Shape
+from hpcdl.native.layers.base import Layer, Slot
+from hpcdl.native.layers.batchnorm import BatchNorm
+from hpcdl.native.layers.connected import Connected
+from hpcdl.native.layers.conv import Conv2d
+from hpcdl.native.layers.pool import AveragePool, MaxPool
+from hpcdl.native.layers.simple import Dropout, Flatten
+from hpcdl.native.stored import layers_of
 
 CURE = "Use --format onnx."
 WIDEST_DIAGONAL = 8192

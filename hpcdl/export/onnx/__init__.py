@@ -10,7 +10,7 @@ from hpcdl.checkpoint.model import Model, ModelSpec
 from hpcdl.config import SettingError
 from hpcdl.export.onnx.graph import Lanes, Port
 from hpcdl.export.onnx.layers import LayerGraph
-from hpcdl.training.native import layers_of
+from hpcdl.native.stored import layers_of
 
 MOST_BYTES = 2_000_000_000  # a protobuf message holds 2 GiB
 

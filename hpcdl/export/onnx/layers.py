@@ -7,19 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from hpcdl.backends.base import HostArray
 from hpcdl.export.folding import fused, gain_and_offset
 from hpcdl.export.onnx.graph import Graph, Lanes
-from hpcdl.nn.layers.base import Layer
-from hpcdl.nn.layers.batchnorm import BatchNorm
-from hpcdl.nn.layers.chain import Chain
-from hpcdl.nn.layers.connected import Connected
-from hpcdl.nn.layers.conv import Conv2d
-from hpcdl.nn.layers.lstm import Lstm
-from hpcdl.nn.layers.pool import MaxPool
-from hpcdl.nn.layers.residual import Residual
-from hpcdl.nn.layers.simple import Dropout, Flatten
-from hpcdl.nn.layers.sliding import Sliding
+from hpcdl.native.backends.base import HostArray
+from hpcdl.native.layers.base import Layer
+from hpcdl.native.layers.batchnorm import BatchNorm
+from hpcdl.native.layers.chain import Chain
+from hpcdl.native.layers.connected import Connected
+from hpcdl.native.layers.conv import Conv2d
+from hpcdl.native.layers.lstm import Lstm
+from hpcdl.native.layers.pool import MaxPool
+from hpcdl.native.layers.residual import Residual
+from hpcdl.native.layers.simple import Dropout, Flatten
+from hpcdl.native.layers.sliding import Sliding
 
 ACTIVATIONS = {"relu": "Relu", "tanh": "Tanh", "logistic": "Sigmoid"}
 GATE_ORDER = [0, 3, 1, 2]  # ONNX has input, output, forget, cell; PyTorch has the output last

@@ -1,0 +1,1 @@
+"""Each rank's loop: leases, membership, and the transport between ranks."""

@@ -1,0 +1,165 @@
+"""Who trains on which batches. Every batch of every epoch is committed exactly once."""
+
+import math
+from collections import defaultdict, deque
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import NamedTuple, Protocol, Self
+
+from hpcdl.engine.protocol.messages import Lease
+
+
+class Plan(Protocol):
+    def spans(self, epoch: int) -> list[range]:
+        """The epoch's batches, in stretches that are best trained by one worker each."""
+
+
+@dataclass
+class _Span:
+    epoch: int
+    start: int
+    stop: int
+
+    @classmethod
+    def of(cls, lease: Lease) -> Self:
+        return cls(lease.epoch, lease.start, lease.stop)
+
+    def __len__(self) -> int:
+        return self.stop - self.start
+
+
+class LedgerState(NamedTuple):
+    """What is left to do, with no word of who was doing it."""
+
+    epochs_opened: int = 0
+    uncommitted: tuple[tuple[int, int, int], ...] = ()  # epoch, start and stop, in opened epochs
+
+
+class Ledger:
+    """A worker holds a span and takes `tau` batches of it at a time, so that it alone reads them.
+
+    It also reserves its next span, to read ahead. Once no span is free, a worker with nothing left
+    takes over part of another's: no one waits for a slow worker, except for its last leases. A
+    worker commits its leases in the order that it got them.
+    """
+
+    def __init__(self, plan: Plan, epochs: int, tau: int, state: LedgerState | None = None) -> None:
+        self._plan, self._epochs, self.tau = plan, epochs, tau
+        state = state or LedgerState()
+        self._epoch_batches = [plan.spans(epoch)[-1].stop for epoch in range(state.epochs_opened)]
+        self._free = deque(_Span(*span) for span in state.uncommitted)
+        self._held: dict[int, _Span] = {}
+        self._reserved: dict[int, _Span] = {}
+        self._leases: dict[int, deque[Lease]] = defaultdict(deque)
+        self._steps = sum(self._epoch_batches) - sum(map(len, self._free))
+        left = sum(Fraction(len(span), self._epoch_batches[span.epoch]) for span in self._free)
+        self.epochs_committed = self._epochs_leased = Fraction(state.epochs_opened) - left
+        self.closed = False  # once set, what has not been leased never will be
+        self.checkpoints = 0  # for the leases to carry
+        # Where an epoch is one span, every worker has all its data, and sharing it costs nothing.
+        self._shares_epochs = len(plan.spans(0)) == 1
+
+    @property
+    def finished(self) -> bool:
+        return self.epochs_committed == (self._epochs_leased if self.closed else self._epochs)
+
+    @property
+    def all_leased(self) -> bool:
+        return self.closed or self._epochs_leased == self._epochs
+
+    @property
+    def unleased(self) -> float:
+        """About how many batches are, once the first has been leased."""
+        return (self._epochs - float(self._epochs_leased)) * self._epoch_batches[-1]
+
+    def state(self) -> LedgerState:
+        """Batches that are out on lease count as not done."""
+        spans = [*self._free, *self._held.values(), *self._reserved.values()]
+        spans += [_Span.of(lease) for leases in self._leases.values() for lease in leases]
+        uncommitted = sorted((span.epoch, span.start, span.stop) for span in spans if span)
+        return LedgerState(len(self._epoch_batches), tuple(uncommitted))
+
+    def lease(self, worker: int) -> Lease | None:
+        """The worker's next batches, or None if all have been leased."""
+        if self.all_leased:
+            return None
+        if span := self._held.get(worker):
+            # Not with the span's first lease, or the first workers would take two spans each.
+            if not self._shares_epochs and worker not in self._reserved and (up := self._take()):
+                self._reserved[worker] = up
+        elif span := self._reserved.pop(worker, None) or self._new_span():
+            self._held[worker] = span
+        else:
+            return None
+        count, batches = min(self.tau, len(span)), self._epoch_batches[span.epoch]
+        upcoming = self._reserved.get(worker)
+        lease = Lease(
+            epoch=span.epoch,
+            start=span.start,
+            stop=span.start + count,
+            step=self._steps,
+            progress=float(self._epochs_leased / self._epochs),
+            progress_per_batch=1 / (batches * self._epochs),
+            upcoming=(upcoming.epoch, upcoming.start) if upcoming else None,
+            checkpoints=self.checkpoints,
+        )
+        span.start += count
+        self._steps += count
+        self._epochs_leased += Fraction(count, batches)
+        self._leases[worker].append(lease)
+        return lease
+
+    def lease_of(self, worker: int) -> Lease:
+        """The one that it commits next."""
+        return self._leases[worker][0]
+
+    def commit(self, worker: int, unused: int = 0) -> None:
+        """All of its oldest lease, but for `unused` batches at the end."""
+        lease = self._leases[worker].popleft()
+        batches = self._epoch_batches[lease.epoch]
+        self.epochs_committed += Fraction(lease.stop - lease.start - unused, batches)
+        if unused:
+            self._free.appendleft(
+                self._unlease(_Span(lease.epoch, lease.stop - unused, lease.stop))
+            )
+
+    def release(self, worker: int) -> None:
+        """Takes back all that a lost worker had, to be leased before anything else."""
+        leased = [self._unlease(_Span.of(lease)) for lease in self._leases.pop(worker, ())]
+        unleased = self._held.pop(worker, None), self._reserved.pop(worker, None)
+        spans: list[_Span] = []
+        for span in filter(None, [*leased, *unleased]):
+            if spans and (spans[-1].epoch, spans[-1].stop) == (span.epoch, span.start):
+                spans[-1].stop = span.stop
+            else:
+                spans.append(span)
+        self._free.extendleft(reversed(spans))
+
+    def _unlease(self, span: _Span) -> _Span:
+        self._steps -= len(span)
+        self._epochs_leased -= Fraction(len(span), self._epoch_batches[span.epoch])
+        return span
+
+    def _new_span(self) -> _Span | None:
+        if self._shares_epochs:
+            return self._take_over() or self._take()
+        return self._take() or self._take_over()
+
+    def _take(self) -> _Span | None:
+        epoch = len(self._epoch_batches)
+        if not self._free and epoch < self._epochs:
+            self._free.extend(_Span(epoch, s.start, s.stop) for s in self._plan.spans(epoch))
+            self._epoch_batches.append(sum(map(len, self._free)))
+        return self._free.popleft() if self._free else None
+
+    def _take_over(self) -> _Span | None:
+        """Another worker's reserved span, or else the back half of the longest held one."""
+        if self._reserved:
+            return self._reserved.popitem()[1]
+        longest = max(self._held.values(), key=len, default=None)
+        if not longest:
+            return None
+        leases = math.ceil(len(longest) / self.tau)
+        taken = _Span(longest.epoch, longest.start + leases // 2 * self.tau, longest.stop)
+        longest.stop = taken.start
+        return taken

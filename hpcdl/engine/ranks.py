@@ -1,0 +1,103 @@
+"""A run under MPI. Rank 0 here, and the others in worker_loop.py, take the same steps:
+
+1. Rank 0 checks config and data, and broadcasts the job or its refusal.
+2. The others open their devices and data, and report up the tree.
+3. Only then does rank 0 create the run's folder and serve.
+"""
+
+from contextlib import ExitStack
+
+from hpcdl.engine.job import Job, Outcome, Program, RankRun
+from hpcdl.engine.protocol.messages import Failed, Stop
+from hpcdl.engine.protocol.server import Server
+from hpcdl.engine.server_loop import new_server, serve
+from hpcdl.engine.single_process import run_alone
+from hpcdl.engine.transport.serialization import pack, unpack_all
+from hpcdl.engine.transport.server import MpiTransport
+from hpcdl.engine.worker_loop import run_worker, workers_tree
+from hpcdl.errors import HpcdlError
+from hpcdl.launch.cores import limit_threads
+from hpcdl.monitor.utilization import Placement
+from hpcdl.mpi.heartbeat import heartbeat
+from hpcdl.mpi.launcher import Launch
+from hpcdl.mpi.world import World, leave_after_rank_0
+
+
+def run_rank(program: Program, launch: Launch, quiet: bool) -> RankRun:
+    """Rank 0 returns the summary. Every rank returns the failure, if there was one."""
+    world = World(launch)
+    if world.size == 1:
+        return (yield from run_alone(program, quiet))
+    if program.lingers:
+        leave_after_rank_0()
+    with ExitStack() as cleanup, world.ending_on_crash():
+        if world.rank == 0:
+            outcome = yield from _run_server(world, program, cleanup, quiet)
+        else:
+            outcome = yield from run_worker(world, program.new_learner, cleanup)
+        world.close()
+    return outcome
+
+
+def _run_server(world: World, program: Program, cleanup: ExitStack, quiet: bool) -> RankRun:
+    try:
+        cleanup.enter_context(limit_threads(1))
+        job, start = program.start(world.nodes)
+    except HpcdlError as error:
+        failure = Failed.of(error)
+        world.share(0)
+        world.tree(2).broadcast(pack(failure))
+        return Outcome(failure)
+    heartbeat.report(phase="starting the run", silent_seconds=job.config.faults.silent_seconds)
+    server, frozen = new_server(job, start), start.frozen
+    del start  # its state may be large
+    everyone = world.tree(world.share(job.config.easgd.base))
+    everyone.broadcast(pack(job))
+    transport = MpiTransport(
+        world, workers_tree(world, job, everyone), job.layout, job.codec().for_sums
+    )
+    world.open_mailboxes(None, job.layout.size)
+    world.on_this_node({})
+
+    reports = list(unpack_all(everyone.gather(b"", None), Placement | Failed))
+    reports.sort(key=lambda report: report.rank)
+    try:
+        if failures := [report for report in reports if isinstance(report, Failed)]:
+            raise failures[0].error()
+        lock = job.claim_folder()
+    except HpcdlError as error:
+        failure = Failed.of(error)
+        everyone.broadcast(pack(failure))
+        return Outcome(failure)
+    everyone.broadcast(pack(None))
+
+    world.watchdog.silent_seconds = job.config.faults.silent_seconds
+    with lock:
+        heartbeat.report_run(job.folder, bears_losses=True)
+        program.has_begun(job)
+        outcome = yield from serve(server, job, frozen, transport, reports, quiet, program.callback)
+    _end(world, transport, server, job, outcome)
+    return outcome
+
+
+def _end(world: World, transport: MpiTransport, server: Server, job: Job, outcome: Outcome) -> None:
+    """Only now that all is saved: a worker that left sooner would spin in MPI_Finalize."""
+    membership, failure = server.membership, outcome.failure
+    orphans = {rank for rank, leader in membership.leader_of.items() if leader in transport.dead}
+    waiting = {*membership.idle, *membership.teams, *orphans} - transport.dead
+    stuck = membership.lost - transport.dead - orphans
+    saves = server.left_by or server.interruption or (job.has_last_checkpoint and not failure)
+    stop = Stop(failure, saves=bool(saves) and not server.failure)
+    payloads = {}
+    if job.script and not failure:  # each rank goes on with the rest of its script
+        stop = Stop(None, outcome.summary, stop.saves)
+        waiting -= {membership.leader_of.get(rank) for rank in stuck}  # which may be stuck itself
+        has_gaps = membership.lost or transport.dead or not server.has_tree
+        centre = server.centre.state
+        payloads = dict.fromkeys(waiting if has_gaps else waiting & {job.tester}, centre)
+        if not has_gaps:
+            transport.hand_out(centre)
+    is_littered = not (server.has_tree or transport.dead)  # MPICH cannot end with messages unread
+    may_leave = not server.fault and (payloads or not stuck)
+    if not (may_leave and transport.dismiss(waiting, stop, payloads)) or stuck or is_littered:
+        world.abandon(failure.exit_status if failure else 0)

@@ -1,0 +1,300 @@
+"""Rank 0's run: receive, call the server and act, until the models can be saved."""
+
+import socket
+import tempfile
+import time
+import uuid
+from collections.abc import Generator, Iterable, Sequence
+from contextlib import closing, nullcontext, suppress
+from copy import deepcopy
+from pathlib import Path
+from typing import Any, Protocol
+
+from hpcdl.checkpoint.format import Checkpoint, as_model
+from hpcdl.checkpoint.model import Frozen, NamedArrays, save_model
+from hpcdl.checkpoint.saver import Saver
+from hpcdl.easgd.centre import Centre, Elastic, Nesterov
+from hpcdl.engine.job import Callback, Job, Outcome, RankRun, StartingPoint, Turn, is_yes
+from hpcdl.engine.protocol.actions import Action, Broadcast, LeaveTree, Send
+from hpcdl.engine.protocol.ledger import Ledger
+from hpcdl.engine.protocol.membership import Membership
+from hpcdl.engine.protocol.messages import Failed, Incoming, Order
+from hpcdl.engine.protocol.scheduler import Scheduler
+from hpcdl.engine.protocol.scoring import CentreSnapshot, Evaluated, Scoring
+from hpcdl.engine.protocol.server import Server
+from hpcdl.errors import HpcdlError, Interrupted, WriteError
+from hpcdl.files import cache_folder
+from hpcdl.launch.preemption import Preemption
+from hpcdl.monitor.console import Console
+from hpcdl.monitor.logger import Logger
+from hpcdl.monitor.trace import Trace
+from hpcdl.monitor.utilization import Placement
+from hpcdl.monitor.writer import Patience
+from hpcdl.mpi.waiting import Stopwatch, Unreachable
+from hpcdl.native.backends.base import HostArray
+from hpcdl.state import host_memory
+
+TICK_SECONDS = 0.1
+DRAIN_SECONDS = 20.0  # well within the warning that a Slurm job gets
+
+
+class Transport(Protocol):
+    """The server's way to its workers."""
+
+    @property
+    def exchanged_bytes(self) -> int:
+        """Of all payloads that it has sent and received."""
+
+    def send(self, rank: int, order: Order, payload: HostArray | None) -> None: ...
+
+    def broadcast(self, order: Order, payload: HostArray) -> None: ...
+
+    def turns(self) -> Iterable[Turn]:
+        """What this very process must train on before a message can come."""
+
+    def wait(self, seconds: float, turn: int | None) -> bool:
+        """True if a message came in time: from anyone, or only from the rank whose turn it is."""
+
+    def receive(self) -> tuple[Incoming, HostArray | None]: ...
+
+    def answer_pings(self) -> None:
+        """Shows the workers that the server lives."""
+
+    def tick(self) -> None:
+        """Does that too, and notes a broadcast that is stuck."""
+
+    def leave_tree(self, ranks: Iterable[int]) -> None:
+        """Has these workers give up any broadcast. None will follow."""
+
+    def private_state(self) -> NamedArrays:
+        """What a checkpoint should keep of the workers: nothing, unless this is one process."""
+
+
+def new_server(job: Job, start: StartingPoint) -> Server:
+    config, scaled, codec = job.config, job.scaled_settings(), job.codec()
+    progress, easgd = start.progress, config.easgd
+    ledger = Ledger(
+        job.steps(), config.train.epochs, scaled.tau, progress.ledger if progress else None
+    )
+    membership = Membership(job.workers, job.tester, config.faults.silent_seconds, job.teams)
+    optimizer = Nesterov(codec, *scaled.outer) if scaled.outer else Elastic(codec, job.alpha)
+    server = Server(
+        Centre(start.state, codec, membership.live_members, optimizer),
+        Scheduler(ledger, membership, scaled.overlap, easgd.local_exchanges, scaled.longest_tau),
+        Scoring(
+            sizes={split: part.items for split, part in job.scored.items()},
+            piece=job.piece,
+            to_metrics=job.metrics,
+            merit=job.merit,
+            patience=config.validation.patience,
+        ),
+        synchronous=easgd.mode == "sync",
+        score_every=config.validation.every,
+        is_large=job.layout.is_large,
+        may_leave_rounds=job.copies_bytes() < host_memory() / 2,
+    )
+    if progress:
+        server.restore(progress)
+    return server
+
+
+def serve(
+    server: Server,
+    job: Job,
+    frozen: Frozen,
+    transport: Transport,
+    placements: Sequence[Placement],
+    quiet: bool,
+    callback: Callback | None,
+) -> RankRun:
+    """The workers are left waiting."""
+    with Console(quiet) as console:
+        run, settings = job.folder, job.config.train
+        patience = Patience(job.config.faults.disk_seconds, transport.answer_pings)
+        logger = Logger(
+            run, console, settings, placements, job.workers, job.flops_per_sample, patience
+        )
+        trace = Trace(run, placements, logger.say, logger.writer) if settings.trace else None
+        with closing(logger):
+            loop = _Loop(server, job, frozen, transport, logger, trace, patience, callback)
+            return (yield from loop.run(placements))
+
+
+class _Loop:
+    def __init__(
+        self,
+        server: Server,
+        job: Job,
+        frozen: Frozen,
+        transport: Transport,
+        logger: Logger,
+        trace: Trace | None,
+        patience: Patience,
+        callback: Callback | None,
+    ) -> None:
+        self._callback = callback
+        self._server, self._job, self._frozen, self._transport = server, job, frozen, transport
+        self._logger, self._trace, settings = logger, trace, job.config.checkpoint
+        every = settings.every_seconds
+        self._saver = Saver(job.folder, self._checkpoint, every, logger.say, trace, patience)
+        self._preemption = Preemption(settings.deadline_seconds, settings.margin_seconds)
+        self._next_tick = self._drained_for = 0.0
+        self._earlier_bytes = server.exchanged_bytes
+
+    def run(self, placements: Sequence[Placement]) -> RankRun:
+        server, scaled = self._server, self._job.scaled_settings()
+        try:
+            self._logger.start(server, **self._job.facts(scaled))
+            self._logger.say(*self._job.describe(scaled, placements))
+            if server.scoring.best:  # the file may be from after the checkpoint
+                self._save_model("best", server.scoring.best.snapshot)
+            yield None
+            yield from self._train()
+        except Unreachable as error:
+            server.halt(str(error))
+        except BaseException as error:
+            kind = Interrupted if isinstance(error, KeyboardInterrupt) else HpcdlError
+            self._end_early(Failed(0, str(error) or type(error).__name__, kind.exit_status))
+            raise
+        finally:
+            self._saver.wait()
+            if self._trace:
+                self._trace.flush()
+        ending = server.failure or _stopped(server, bool(self._job.script))
+        try:
+            if not ending:
+                return Outcome(summary=self._finish(), centre=server.centre.state)
+            self._saver.save_now(with_workers=not server.failure)
+        except HpcdlError as error:
+            ending = server.failure or Failed(0, str(error))
+        self._end_early(ending)
+        return Outcome(ending, centre=server.centre.state)
+
+    def _train(self) -> Generator[Turn, None, None]:
+        server, self._stopwatch = self._server, Stopwatch()
+        self._perform(server.start())
+        while not server.done:
+            if not server.interruption and (cause := self._preemption.reason()):
+                self._saver.save()  # before the drain too: SIGKILL may soon follow
+                server.interrupt(cause)
+            elif time.monotonic() >= self._next_tick:
+                self._tick()
+            else:
+                if self._saver.is_due() and not server.failure:
+                    self._saver.save()
+                yield from self._serve_one()
+
+    def _serve_one(self) -> Generator[Turn, None, None]:
+        server, began = self._server, time.monotonic()
+        turn = server.membership.owing[0] if self._job.config.train.repeatable else None
+        yield from self._transport.turns()
+        called = self._transport.wait(TICK_SECONDS, turn)
+        now = time.monotonic()
+        self._logger.utilization.server_waited += now - began
+        if called:
+            message, payload = self._transport.receive()
+            with self._trace.handling(message, now) if self._trace else nullcontext():
+                self._perform(server.handle(message, payload, time.monotonic()))
+            self._logger.heard(message)
+
+    def _tick(self) -> None:
+        server, seconds = self._server, self._stopwatch.lap()
+        self._next_tick = time.monotonic() + TICK_SECONDS
+        self._transport.tick()
+        self._perform(server.tick(seconds))
+        self._logger.tick(server)
+        if self._trace:
+            self._trace.flush()
+        self._drained_for += seconds if server.interruption else 0
+        if self._drained_for > DRAIN_SECONDS:
+            server.halt("the leases that were out did not come in")
+
+    def _perform(self, actions: list[Action]) -> None:
+        for action in actions:
+            if self._trace:
+                self._trace.note(action)
+            match action:
+                case Send():
+                    self._transport.send(action.rank, action.order, action.payload)
+                case Broadcast():
+                    self._transport.broadcast(action.order, action.payload)
+                case LeaveTree():
+                    self._transport.leave_tree(action.ranks)
+                    self._logger.say(
+                        "Warning: rounds need every worker, so the others go on asynchronously."
+                    )
+                case _:
+                    self._logger.report(action)
+                    if isinstance(action, Evaluated) and action.is_best:
+                        self._save_model("best", action.snapshot)
+                    if isinstance(action, Evaluated) and action.split == "valid":
+                        self._call_back(action)
+        self._server.exchanged_bytes = self._earlier_bytes + self._transport.exchanged_bytes
+
+    def _call_back(self, result: Evaluated) -> None:
+        facts = {"epochs": result.snapshot.epochs, "best": result.is_best}
+        try:
+            answer = self._callback and self._callback(
+                facts | {"metrics": deepcopy(result.metrics)}
+            )
+        except Exception:
+            self._saver.save()
+            raise
+        self._server.scoring.is_stopped |= is_yes(answer)
+
+    def _finish(self) -> dict[str, Any]:
+        assert self._server.final
+        for name in ["final"] if self._server.scoring.best else ["final", "best"]:
+            self._save_model(name, self._server.final)
+        try:
+            self._saver.wait_for_models()
+        except WriteError as error:
+            raise self._rescued(error) from error
+        if self._server.left_by:
+            self._saver.save_now(with_workers=True)
+        elif self._job.has_last_checkpoint:
+            self._saver.save()
+            self._saver.wait()
+        return self._logger.finish(self._server, self._job.script)
+
+    def _rescued(self, error: WriteError) -> WriteError:
+        """Tries another disk for the model of a run that has trained to its end."""
+        job, chosen = self._job, self._server.chosen
+        assert chosen
+        for folder in cache_folder("models"), Path(tempfile.gettempdir()):
+            path = folder / f"{job.folder.absolute().name}-{uuid.uuid4().hex[:8]}.h5"
+            with suppress(WriteError):
+                save_model(as_model(job.spec, job.layout, chosen, self._frozen), path)
+                host = socket.gethostname()
+                return WriteError(f"{error}. The best model was saved as {path} on {host} instead.")
+        return error
+
+    def _end_early(self, ending: Failed) -> None:
+        """Keeps the centre, which is always finite, under a name that no command takes unasked."""
+        with suppress(HpcdlError):  # the first error is the one to show
+            self._logger.end_early(self._server, ending)
+            self._save_model("last", self._server.snapshot(copies=False))
+            self._saver.wait_for_models()
+
+    def _save_model(self, name: str, snapshot: CentreSnapshot) -> None:
+        job = self._job
+        self._saver.save_model(name, as_model(job.spec, job.layout, snapshot, self._frozen))
+
+    def _checkpoint(self, with_workers: bool) -> Checkpoint:
+        job, progress = self._job, self._server.progress()
+        self._server.ledger.checkpoints += 1
+        private = self._transport.private_state() if with_workers else ()
+        frozen = tuple if job.script else self._frozen  # a script makes its own at each start
+        return Checkpoint(job.spec, job.layout, job.identity(), progress, private, frozen)
+
+
+def _stopped(server: Server, is_script: bool) -> Failed | None:
+    again = "Run it again to go on." if is_script else "Run it again with --resume."
+    if server.interruption:
+        text = f"stopped by {server.interruption}, at a checkpoint. {again}"
+    elif server.fault:
+        slow = " If it was only slow, raise faults.silent_seconds." * ("silent" in server.fault)
+        text = f"stopped at a checkpoint, as {server.fault}. {again}{slow}"
+    else:
+        return None
+    return Failed(0, text, Interrupted.exit_status)

@@ -1,0 +1,248 @@
+"""The other ranks' end: it takes orders, hands them to a worker or a leader, and sends replies."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from queue import SimpleQueue
+from typing import TypeAlias
+
+import numpy as np
+
+from hpcdl.engine.protocol.actions import Answer, Send
+from hpcdl.engine.protocol.leader import Leader
+from hpcdl.engine.protocol.messages import Lease, Order, Pull, Reply, Start, Stop
+from hpcdl.engine.protocol.worker import Worker
+from hpcdl.engine.transport.serialization import pack, unpack
+from hpcdl.mpi.link import Link, TransportError, TreeLeft, next_caller
+from hpcdl.mpi.tree import Tree
+from hpcdl.mpi.waiting import Unreachable
+from hpcdl.mpi.world import World
+from hpcdl.native.backends.base import HostArray
+
+_Received: TypeAlias = tuple[Order, HostArray | None]
+
+
+class _Client:
+    def __init__(self, world: World, tree: Tree | None) -> None:
+        self._world, self._tree, self._server = world, tree, world.link(0)
+        self._dead: set[int] = set()
+        self.stop = Stop(None)  # the server's, once that has come
+
+    def acknowledge(self) -> None:
+        """The server waits for this after its `stop`."""
+        with self._surviving_deaths():
+            self._world.watchdog.settle(self._server)
+            self._server.send(b"")
+
+    @contextmanager
+    def _surviving_deaths(self) -> Iterator[None]:
+        try:
+            yield
+        except TreeLeft:
+            self._tree = None
+        except TransportError as error:  # under ULFM
+            self._dead = self._world.dead_ranks()
+            if not self._dead or 0 in self._dead:
+                raise Unreachable("the server died") from error
+            self._tree = None  # the server no longer uses one that has a gap
+
+    def _calling_parent(self) -> Link | None:
+        parent = self._tree.parent if self._tree else None
+        is_calling = parent and parent.has_header() and not self._world.watchdog.has_left_tree()
+        return parent if is_calling else None
+
+
+class WorkerClient(_Client):
+    """Iterating gives each lease to train on. The exchanges, and all else, happen in between.
+
+    Leases and pulls come from its hub, which is the server or its leader. Broadcasts come down the
+    tree, and the rest from rank 0. At the end, `acknowledge`.
+    """
+
+    def __init__(
+        self, world: World, tree: Tree | None, worker: Worker, hub: int, repeatable: bool
+    ) -> None:
+        super().__init__(world, tree)
+        self.worker, self._hub = worker, world.link(hub) if hub else self._server
+        self.inbox = worker.inbox
+        self._links = list(dict.fromkeys([self._hub, self._server]))
+        self._uplink = Uplink(self._hub, worker.inbox, world.allows_threads)
+        if not repeatable:
+            worker.poll = self._early_pull
+            worker.send = self._send if worker.is_on_gpu else None
+
+    def __iter__(self) -> Iterator[Lease]:
+        while True:
+            with self._surviving_deaths():
+                caller = self._next_caller()
+                order, payload = self._receive(caller)
+                if isinstance(order, Stop):
+                    self.stop = order
+                    return
+                if lease := self.worker.receive(order, payload):
+                    yield lease
+                if answer := self.worker.answer():
+                    self._reply(caller, answer)
+
+    def close(self) -> None:
+        """Waits for the exchange that is under way."""
+        self._uplink.close()
+
+    def _next_caller(self) -> Link:
+        worker, uplink = self.worker, self._uplink
+        # The GPU can go on to the next lease while the push for the last one is copied off it.
+        if worker.is_downloading:
+            self._server.wait_until(lambda: not worker.is_downloading or uplink.has_come(Lease))
+        if not (worker.is_downloading and uplink.has_come(Lease)):
+            worker.send_push()
+        links = [link for link in self._links if link.rank not in self._dead]
+        if worker.awaits_pull or uplink.holds_order:
+            return links[0]
+        return self._server.wait_until(
+            lambda: next(filter(Link.has_header, links), None) or self._calling_parent()
+        )
+
+    def _receive(self, caller: Link) -> _Received:
+        inbox = self.worker.inbox
+        if caller is self._hub:
+            return self._uplink.receive()
+        if self._tree and caller is self._tree.parent:
+            return unpack(self._tree.relay(inbox), Order), inbox
+        header, payload = caller.receive(inbox)
+        return unpack(header, Order), payload
+
+    def _reply(self, caller: Link, answer: Answer) -> None:
+        if caller is self._hub:
+            self._uplink.send(answer)
+        elif self._tree and caller is self._tree.parent:
+            inbox, codec = self.worker.inbox, self.worker.codec.for_sums
+            self._tree.gather(pack(answer.reply), answer.payload, inbox, codec)
+        else:
+            caller.send(pack(answer.reply))
+
+    def _send(self, answer: Answer) -> None:
+        with self._surviving_deaths():
+            self._uplink.send(answer)
+
+    def _early_pull(self) -> _Received | None:
+        with self._surviving_deaths():
+            return self._uplink.receive() if self._uplink.has_come(Pull) else None
+        return None
+
+
+class Uplink:
+    """A worker's link to its hub. A thread sends the push while the worker trains on.
+
+    MPI moves a large message only while its rank is inside MPI. From the push until its answer
+    only that thread calls MPI, and so it passes on the orders too. A push in a mailbox needs none.
+    """
+
+    def __init__(self, hub: Link, inbox: HostArray, allows_threads: bool) -> None:
+        self._hub, self._inbox = hub, inbox
+        self._thread = ThreadPoolExecutor(1, "hpcdl-push") if allows_threads else None
+        self._orders: SimpleQueue[_Received | Exception] = SimpleQueue()
+        self._peeked: _Received | Exception | None = None
+        self._is_away = False
+
+    def send(self, answer: Answer) -> None:
+        if (payload := self._hub.offer(pack(answer.reply), answer.payload)) is not None:
+            self._is_away = True
+            self._thread.submit(self._carry, payload) if self._thread else self._carry(payload)
+
+    def receive(self) -> _Received:
+        """The hub's next order."""
+        item, self._peeked = self._peeked or self._next(), None
+        if isinstance(item, Exception):
+            raise item
+        return item
+
+    @property
+    def holds_order(self) -> bool:
+        """One that has come, and that the link therefore no longer shows."""
+        return self._peeked is not None
+
+    def has_come(self, kind: type[Order]) -> bool:
+        """Whether the next order is here, and of that kind."""
+        if not self._peeked and (self._orders.qsize() if self._is_away else self._hub.has_header()):
+            self._peeked = self._next()
+        return isinstance(self._peeked, tuple) and isinstance(self._peeked[0], kind)
+
+    def close(self) -> None:
+        if self._thread:
+            self._thread.shutdown()
+
+    def _next(self) -> _Received | Exception:
+        if not self._is_away:
+            return self._from_hub()
+        item = self._orders.get()
+        self._is_away = not (isinstance(item, Exception) or _ends_exchange(item[0]))
+        return item
+
+    def _carry(self, payload: HostArray) -> None:
+        def is_granted() -> bool:
+            while self._hub.has_header():
+                self._pass_on()
+            return self._hub.take_grant()
+
+        try:
+            self._hub.wait_until(is_granted)
+            self._hub.deliver(payload)
+            while not _ends_exchange(self._pass_on()):
+                pass
+        except Exception as error:
+            self._orders.put(error)
+
+    def _pass_on(self) -> Order:
+        self._orders.put(item := self._from_hub())
+        return item[0]
+
+    def _from_hub(self) -> _Received:
+        header, payload = self._hub.receive(self._inbox)
+        return unpack(header, Order), payload
+
+
+def _ends_exchange(order: Order) -> bool:
+    return isinstance(order, Pull | Start)
+
+
+class LeaderClient(_Client):
+    """Its push waits for the server's grant without holding up the team."""
+
+    def __init__(self, world: World, tree: Tree | None, leader: Leader) -> None:
+        super().__init__(world, tree)
+        self._leader, self.inbox = leader, np.zeros(leader.centre.state.shape, np.float32)
+        self._offered: HostArray | None = None
+        self._unperformed: list[Send | Answer] = []
+
+    def run(self) -> None:
+        while True:
+            with self._surviving_deaths():
+                self._perform()
+                tree, caller = self._tree, self._server.wait_until(self._caller)
+                if tree and caller is tree.parent:
+                    self._leader.handle(unpack(tree.relay(self.inbox), Order), self.inbox)
+                    tree.gather(b"", None)
+                    continue
+                header, payload = caller.receive(self.inbox)
+                message: Order | Reply = unpack(header, Order | Reply)
+                if isinstance(message, Stop):
+                    self.stop = message
+                    self.acknowledge()
+                    return
+                self._unperformed = self._leader.handle(message, payload)
+
+    def _perform(self) -> None:
+        """If one fails, as its rank has died, the rest are left for the next call."""
+        while self._unperformed:
+            action = self._unperformed.pop(0)
+            if isinstance(action, Answer):
+                self._offered = self._server.offer(pack(action.reply), action.payload)
+            else:
+                self._world.link(action.rank).send(pack(action.order), action.payload)
+
+    def _caller(self) -> Link | None:
+        if self._offered is not None and self._server.take_grant():
+            offered, self._offered = self._offered, None
+            self._server.deliver(offered)
+        rank = next_caller(self._world.exchanges)
+        return self._calling_parent() if rank is None else self._world.link(rank)

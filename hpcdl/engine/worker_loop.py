@@ -1,0 +1,104 @@
+"""The run of every other rank: get the job, open a device, and train on leases until stopped."""
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+
+from hpcdl.checkpoint.optimizers import save_optimizer
+from hpcdl.engine.job import Job, JobLearner, LearnerFactory, Outcome, RankRun, Turn
+from hpcdl.engine.placement import place_leader, place_worker
+from hpcdl.engine.protocol.messages import Failed
+from hpcdl.engine.transport.serialization import pack, unpack
+from hpcdl.engine.transport.server import Crashed
+from hpcdl.engine.transport.worker import LeaderClient, WorkerClient
+from hpcdl.errors import HpcdlError
+from hpcdl.launch.cores import allowed_cores, limit_threads
+from hpcdl.mpi.heartbeat import heartbeat
+from hpcdl.mpi.tree import Tree
+from hpcdl.mpi.waiting import Unreachable
+from hpcdl.mpi.world import World
+
+CRASH_SECONDS = 4  # that a crashed worker gives the server to record the failure and end the job
+
+
+def run_worker(world: World, new_learner: LearnerFactory, cleanup: ExitStack) -> RankRun:
+    base = world.share()
+    everyone = world.tree(base or 2)
+    if not base:
+        return Outcome(_refusal(everyone))
+    job: Job = unpack(everyone.relay(), Job)
+    heartbeat.report(phase="opening its device and data")
+    try:
+        tree = workers_tree(world, job, everyone)
+        client, learner, report = _open(world, job, tree, new_learner, cleanup)
+    except HpcdlError as error:
+        report = pack(Failed.of(error, world.rank, f"{world.name}: "))
+    everyone.gather(report, None)
+    if refusal := _refusal(everyone):
+        return Outcome(refusal)
+
+    heartbeat.report(phase="training")
+    world.watchdog.silent_seconds = job.config.faults.silent_seconds
+    try:
+        yield None
+        if isinstance(client, LeaderClient):
+            client.run()
+        else:
+            assert learner
+            yield from _turns(client, learner, job, world.rank)
+    except Unreachable as error:
+        raise Unreachable(f"{world.name} leaves, as {error}.") from error
+    except (Exception, SystemExit) as error:
+        print(world.crash_report(), file=sys.stderr, flush=True)
+        world.link(0).send(pack(Crashed(f"{world.name} crashed with {error!r:.500}")))
+        time.sleep(CRASH_SECONDS)
+        world.abort()
+    return Outcome(client.stop.failure, client.stop.summary, client.inbox)
+
+
+def _turns(client: WorkerClient, learner: JobLearner, job: Job, rank: int) -> Iterator[Turn]:
+    def save() -> None:
+        try:
+            place = job.workers.index(rank), len(job.workers)
+            save_optimizer(learner.private_state(), job.folder, *place)
+        except HpcdlError as error:
+            learner.notices.append(f"the optimiser's state was not saved: {error}.")
+
+    checkpoints = 0
+    with closing(client):
+        for lease in client:
+            if lease.checkpoints > checkpoints:
+                checkpoints = lease.checkpoints
+                save()
+            yield Turn(client.worker, lease)
+    if client.stop.saves and rank in job.workers:
+        save()
+    client.acknowledge()  # only now, as a launcher may kill all ranks once rank 0 has ended
+
+
+def workers_tree(world: World, job: Job, everyone: Tree) -> Tree | None:
+    """The tester stays out of it, so that no round waits for a score."""
+    return world.tree_without(job.tester, job.config.easgd.base) if job.tester else everyone
+
+
+def _open(
+    world: World, job: Job, tree: Tree | None, new_learner: LearnerFactory, cleanup: ExitStack
+) -> tuple[WorkerClient | LeaderClient, JobLearner | None, bytes]:
+    """This rank's client and learner, and its report. Like the server, a leader takes no device."""
+    rank, hub = world.rank, job.hub_of(world.rank)
+    world.open_mailboxes(None if rank == job.tester else hub, job.layout.size)
+    neighbours = world.on_this_node({} if rank in job.teams else {rank: allowed_cores()})
+    mailbox = world.link(hub).mailbox
+    if rank in job.teams:
+        cleanup.enter_context(limit_threads(1))
+        return LeaderClient(world, tree, place_leader(job, rank, mailbox)), None, b""
+    cores = {rank: cores for each in neighbours for rank, cores in each.items()}
+    worker, learner, placement = place_worker(job, new_learner, rank, cores, cleanup, mailbox)
+    client = WorkerClient(world, tree, worker, hub, job.config.train.repeatable)
+    return client, learner, pack(placement)
+
+
+def _refusal(everyone: Tree) -> Failed | None:
+    refusal: Failed | None = unpack(everyone.relay(), Failed | None)
+    return refusal

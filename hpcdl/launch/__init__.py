@@ -1,0 +1,1 @@
+"""Starts, supervises and restarts ranks, handles signals, and shares out the cores."""

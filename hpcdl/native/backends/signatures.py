@@ -1,0 +1,71 @@
+"""Kernels' parameter types, read from their source so that no launch can disagree with them."""
+
+import re
+import struct
+from collections.abc import Sequence
+from functools import cache
+from importlib.resources import files
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from hpcdl.native.backends.base import BFLOAT16, Array, Window
+
+WINDOW_LAYOUT = struct.Struct(f"{len(Window._fields)}i")
+
+_DEFINITION = re.compile(r"^KERNEL (void|int) (\w+)\(([^)]*)\)", re.MULTILINE)
+_PARAMETER = re.compile(r"(?:const )?(real|float|double|char|short|int|long|Window) (\*?)\w+")
+_TYPES: dict[str, Any] = {
+    "real": "f4",
+    "float": "f4",
+    "double": "f8",
+    "char": "u1",
+    "short": BFLOAT16,
+    "int": "i4",
+    "long": "i8",
+    "Window": f"V{WINDOW_LAYOUT.size}",
+}
+
+
+class Parameter(NamedTuple):
+    dtype: np.dtype[Any]
+    is_array: bool
+    is_real: bool = False  # of `dtype` in one build of the kernels, and bfloat16 in the other
+
+    def dtype_in(self, is_bfloat16: bool) -> np.dtype[Any]:
+        return BFLOAT16 if self.is_real and is_bfloat16 else self.dtype
+
+
+def needs_bfloat16(parameters: Sequence[Parameter], arguments: Sequence[Array]) -> bool:
+    """Which build of a kernel takes these arguments."""
+    for parameter, argument in zip(parameters, arguments, strict=True):
+        if parameter.is_real:
+            return bool(argument.dtype == BFLOAT16)
+    return False
+
+
+def source_folder(side: Literal["cpu", "cuda"]) -> Path:
+    return Path(str(files("hpcdl.kernels")), side)
+
+
+def sources(side: Literal["cpu", "cuda"]) -> list[Path]:
+    """Every file that the side's kernels are built from."""
+    folder = source_folder(side)
+    return [folder.parent / "shared.h", *sorted(folder.glob("*.[ch]*"))]
+
+
+@cache
+def signatures(side: Literal["cpu", "cuda"]) -> dict[str, list[Parameter]]:
+    return {
+        name: [_parameter(text) for text in parameters.split(",") if text != "void"]
+        for path in sources(side)
+        for _, name, parameters in _DEFINITION.findall(path.read_text())
+    }
+
+
+def _parameter(text: str) -> Parameter:
+    match = _PARAMETER.fullmatch(text.strip())
+    if match is None:
+        raise TypeError(f"a kernel cannot take the parameter {text.strip()!r}")
+    return Parameter(np.dtype(_TYPES[match[1]]), bool(match[2]), match[1] == "real")

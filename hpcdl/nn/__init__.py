@@ -1,1 +1,0 @@
-"""Layers, networks, optimisers and schedules, written once against the back ends' ops."""
