@@ -15,8 +15,8 @@ from common import FASHION_MNIST, import_fashion_mnist
 from many_workers import FINAL_SCORE_ONLY, final_scores
 from matplotlib.figure import Figure
 
-from hpcdl.engine.job import Request
 from hpcdl.recipes import recipe_path
+from hpcdl.training.request import Request
 
 # The best rates on validation data, by workers.
 AVERAGED_RATES = {2: 0.008, 16: 0.015, 64: 0.03}

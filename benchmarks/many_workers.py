@@ -20,12 +20,12 @@ import click
 import numpy as np
 
 from hpcdl.cli.options import PATH, set_option
-from hpcdl.engine.job import Request
+from hpcdl.engine.placement import place_leader, place_worker
 from hpcdl.engine.protocol.messages import Lease, Order
 from hpcdl.engine.server_loop import new_server
-from hpcdl.launch.cores import place_leader, place_worker
 from hpcdl.training.api import config_source
 from hpcdl.training.definitions import new_learner
+from hpcdl.training.request import Request
 from hpcdl.training.setup import prepare, starting_point
 
 sys.path.append(str(Path(__file__).parents[1]))

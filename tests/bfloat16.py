@@ -8,7 +8,9 @@ from hpcdl.native.backends.signatures import source_folder
 from tests.cuda_standin.build import cached, sources
 
 # Code for a rank to run first.
-PRETEND = "import hpcdl.native.backends; hpcdl.native.backends.bfloat16_build = lambda: 'bfloat16_widened'\n"
+PRETEND = (
+    "from hpcdl.native import backends; backends.bfloat16_build = lambda: 'bfloat16_widened'\n"
+)
 
 # vdpbf16ps, as Intel's manual defines it.
 INSTRUCTION = """

@@ -86,7 +86,7 @@ def submit(plugins: tuple[str, ...], dry_run: bool, **options: Any) -> None:
     """
     from hpcdl.cluster.submission import training_job
     from hpcdl.config import SlurmSettings
-    from hpcdl.engine.job import Request
+    from hpcdl.training.request import Request
 
     def take(*names: str) -> dict[str, Any]:
         return {name: options.pop(name) for name in names}

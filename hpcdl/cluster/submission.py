@@ -18,7 +18,6 @@ from hpcdl.checkpoint.lock import is_alive
 from hpcdl.cluster import slurm
 from hpcdl.config import SlurmSettings, load_config
 from hpcdl.easgd.scaling_rules import shortage
-from hpcdl.engine.job import Request
 from hpcdl.errors import UserError
 from hpcdl.files import explained, text_encoding
 from hpcdl.launch.supervised import SETTINGS_VARIABLE, script_command, settings_text
@@ -28,6 +27,7 @@ from hpcdl.study.crossval import unfinished_runs
 from hpcdl.study.folder import SCORES, run_folder
 from hpcdl.study.sweep_setup import SweepRequest
 from hpcdl.study.trials import Trials, read_winner
+from hpcdl.training.request import Request
 from hpcdl.training.setup import prepare, starting_point
 
 WARNING_SECONDS = 120  # before the job's end, or a quarter of a short job

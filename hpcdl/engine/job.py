@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,7 +16,7 @@ from hpcdl.checkpoint.fingerprint import FINGERPRINT, Fingerprint
 from hpcdl.checkpoint.model import Frozen, ModelSpec, NamedArrays
 from hpcdl.checkpoint.restore import identity
 from hpcdl.checkpoint.run_dir import claim_folder
-from hpcdl.config import Config, ConfigSource, to_toml
+from hpcdl.config import Config, to_toml
 from hpcdl.data.batchers import BATCHERS, Batcher
 from hpcdl.data.dataset import Dataset
 from hpcdl.data.manifest import Schema
@@ -63,29 +63,6 @@ def mode_of(metric: str, given: str | None = None) -> str:
     return given or (
         "min" if _LOWER_IS_BETTER.search((as_detail(metric) or [metric])[0]) else "max"
     )
-
-
-@dataclass(frozen=True)
-class Fold:
-    """Which of one dataset's items to train on, and which to score."""
-
-    train: HostArray
-    scored: dict[Split, HostArray]
-
-
-@dataclass(frozen=True)
-class Request:
-    config: ConfigSource
-    data: Path
-    out: Path
-    valid: Path | None
-    test: Path | None
-    overrides: Mapping[str, Any]
-    resume: bool = False
-    init_from: Path | None = None
-    fold: Fold | None = None  # in place of `valid` and `test`
-    is_in_study: bool = False
-    callback: Callback | None = None
 
 
 @dataclass(frozen=True)

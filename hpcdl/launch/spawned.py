@@ -18,7 +18,7 @@ from hpcdl.launch.spawning import FAILURE, QUESTION, REQUEST, STOP
 from hpcdl.mpi.heartbeat import heartbeat
 from hpcdl.mpi.launcher import current_launch
 from hpcdl.mpi.waiting import wait_until
-from hpcdl.training.api import run
+from hpcdl.training.loop import run
 
 
 def _write(path: Path, value: object) -> None:

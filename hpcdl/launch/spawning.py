@@ -17,12 +17,13 @@ import cloudpickle
 import msgspec
 
 from hpcdl.config import Settings, load_config
-from hpcdl.engine.job import Request, is_yes
+from hpcdl.engine.job import is_yes
 from hpcdl.engine.protocol.messages import Failed
 from hpcdl.errors import HpcdlError, UserError
 from hpcdl.files import explained, written_whole
 from hpcdl.launch.supervisor import supervise_ranks
 from hpcdl.monitor.records import read_summary
+from hpcdl.training.request import Request
 
 RESTARTS = 3
 REQUEST, QUESTION, STOP, FAILURE = "request", "question.json", "stop", "failure.json"

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeAlias
 
-from hpcdl.engine.job import Nodes, Request
+from hpcdl.engine.job import Nodes
 from hpcdl.engine.protocol.messages import Failed
 from hpcdl.engine.transport.serialization import pack, unpack
 from hpcdl.errors import HpcdlError, Interrupted
@@ -27,6 +27,7 @@ from hpcdl.mpi.launcher import (
     run_launch,
 )
 from hpcdl.mpi.waiting import Unreachable
+from hpcdl.training.request import Request
 
 Claim: TypeAlias = Callable[[int], bool]  # of a run by its number; only the first team gets it
 

@@ -12,7 +12,6 @@ import numpy as np
 
 from hpcdl.config import Config, load_config, tables_of
 from hpcdl.data.dataset import Dataset
-from hpcdl.engine.job import Request
 from hpcdl.errors import Interrupted, UserError, some
 from hpcdl.files import PathLike
 from hpcdl.launch.preemption import listening
@@ -31,7 +30,9 @@ from hpcdl.study.splits import Side, Splits, Units, deal, read_splits, write_spl
 from hpcdl.study.tables import terminal
 from hpcdl.study.trained import load
 from hpcdl.text import printable
-from hpcdl.training.api import config_source, run
+from hpcdl.training.api import config_source
+from hpcdl.training.loop import run
+from hpcdl.training.request import Request
 from hpcdl.training.setup import prepare
 
 USUAL_FOLDS = 5

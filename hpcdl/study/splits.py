@@ -12,11 +12,11 @@ import numpy as np
 from msgspec import Meta, Struct
 
 from hpcdl.data.dataset import Dataset
-from hpcdl.engine.job import Fold
 from hpcdl.engine.protocol.messages import Split
 from hpcdl.errors import UserError, suggest
 from hpcdl.native.backends.base import HostArray
 from hpcdl.study.records import Record, read_record, write_record
+from hpcdl.training.request import Fold
 
 TARGET_STRATA = 10
 

@@ -16,7 +16,6 @@ from hpcdl.checkpoint.lock import FolderLock
 from hpcdl.checkpoint.run_dir import model_path
 from hpcdl.config import tables_of
 from hpcdl.data.dataset import Dataset
-from hpcdl.engine.job import Request
 from hpcdl.errors import HpcdlError, UserError
 from hpcdl.files import PathLike, written_whole
 from hpcdl.launch.preemption import listening
@@ -50,7 +49,9 @@ from hpcdl.study.trials import (
     trial_folder,
 )
 from hpcdl.text import printable
-from hpcdl.training.api import config_source, run
+from hpcdl.training.api import config_source
+from hpcdl.training.loop import run
+from hpcdl.training.request import Request
 
 
 def sweep(

@@ -12,7 +12,7 @@ from msgspec.structs import replace as changed
 
 from hpcdl.config import Config, load_config
 from hpcdl.data.dataset import Dataset, hold_out
-from hpcdl.engine.job import Fold, Job, Request, mode_of
+from hpcdl.engine.job import Job, mode_of
 from hpcdl.errors import UserError
 from hpcdl.files import refuse_occupied, written_whole
 from hpcdl.study.folder import refuse_other, shared_settings
@@ -20,6 +20,7 @@ from hpcdl.study.records import write_record
 from hpcdl.study.search import load_optuna
 from hpcdl.study.space import Range, Space, grid_size, landmarks, parse_space
 from hpcdl.study.trials import SWEEP, Sweep, is_sweep, read_sweep, trial_folder
+from hpcdl.training.request import Fold, Request
 from hpcdl.training.setup import prepare, starting_point
 
 USUAL_TRIALS, MOST_TRIALS = 20, 10_000

@@ -36,7 +36,7 @@ from hpcdl.torch.devices import generator_of, scalar
 from hpcdl.torch.loader import Loader, Order
 from hpcdl.torch.script import Script, ScriptLearner
 from hpcdl.torch.steps import StepLog, Witness
-from hpcdl.training.api import rank_run
+from hpcdl.training.loop import rank_run
 
 
 def elastic(

@@ -21,7 +21,7 @@ from hpcdl.data.manifest import Schema, target_names
 from hpcdl.data.provenance import Seen
 from hpcdl.data.scaling import Scaling
 from hpcdl.easgd.centre import elastic_strength
-from hpcdl.engine.job import Job, Nodes, Part, Request, StartingPoint
+from hpcdl.engine.job import Job, Nodes, Part, StartingPoint
 from hpcdl.engine.protocol.messages import Split
 from hpcdl.errors import UserError, import_extra, some
 from hpcdl.mpi.heartbeat import heartbeat
@@ -39,6 +39,7 @@ from hpcdl.training.learnability import (
     checked_settings,
     weights_by_position,
 )
+from hpcdl.training.request import Request
 from hpcdl.training.resuming import resumed
 
 

@@ -5,8 +5,8 @@ import pytest
 
 from hpcdl import UserError
 from hpcdl.config import load_config, to_toml
-from hpcdl.engine.job import Request
 from hpcdl.recipes import recipe_path
+from hpcdl.training.request import Request
 from hpcdl.training.setup import prepare
 from tests.support import blobs
 

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import hpcdl as api
-from hpcdl.engine.job import Request
 from hpcdl.native.stored import load_model
 from hpcdl.recipes import recipe_path
+from hpcdl.training.request import Request
 from hpcdl.training.setup import check_server_memory, prepare
 from tests.checkpoint.test_resume import at_commit, finished, interrupted
 from tests.launch.test_launch import HIERARCHICAL, NO_MAILBOXES, SYNC

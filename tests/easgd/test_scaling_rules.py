@@ -4,8 +4,8 @@ import pytest
 
 from hpcdl.config import load_config
 from hpcdl.easgd.scaling_rules import scale_settings, shortage
-from hpcdl.engine.job import Request
 from hpcdl.recipes import recipe_path, recipes
+from hpcdl.training.request import Request
 from hpcdl.training.setup import prepare
 from tests.support import events, succeeded, summary, train, write_dataset
 

@@ -11,9 +11,9 @@ from torch.nn import functional
 import hpcdl
 from hpcdl import UserError
 from hpcdl.checkpoint.model import read_group
-from hpcdl.engine.job import Request
 from hpcdl.export.formats import export
 from hpcdl.study.predictions import write_predictions
+from hpcdl.training.request import Request
 from hpcdl.training.setup import prepare, starting_point
 from tests.support import assert_close, blobs, extra, summary, write_dataset
 from tests.support import hpcdl as command

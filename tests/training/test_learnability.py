@@ -6,8 +6,8 @@ from sklearn.datasets import load_diabetes
 
 import hpcdl
 from hpcdl import UserError
-from hpcdl.engine.job import Request
 from hpcdl.recipes import recipe_path
+from hpcdl.training.request import Request
 from hpcdl.training.setup import prepare
 from tests.support import ROOT, blobs, write_dataset
 
