@@ -69,6 +69,7 @@ def load_config(source: ConfigSource, overrides: Mapping[str, Any], locates: boo
     try:
         for key, value in overrides.items():
             _override(table, key, value)
+        _replace_retired_wire(table)
         return parse_table(Config, table)
     except SettingError as error:
         raise error.located(source, overrides) if locates else error from None
@@ -133,6 +134,13 @@ def _override(table: Any, dotted_key: str, value: Any) -> None:
     if not isinstance(table, dict):
         raise SettingError(dotted_key, "is not a setting. Keys look like train.epochs.")
     table[last] = value
+
+
+def _replace_retired_wire(table: dict[str, Any]) -> None:
+    """Runs that were stored with the bfloat16 wire resume with int8, which replaced it."""
+    match table:
+        case {"easgd": {"wire": str("bfloat16")} as easgd}:
+            table["easgd"] = {**easgd, "wire": "int8"}
 
 
 def parse_table(kind: type[S], table: Any, prefix: str = "") -> S:

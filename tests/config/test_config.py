@@ -69,13 +69,16 @@ def test_a_bad_setting_is_named(data, key, value, words):
         job(data, **{key: value})
 
 
-@pytest.mark.parametrize(
-    ("mode", "key", "value"),
-    [("sync", "easgd.wire", "bfloat16"), ("hierarchical", "train.repeatable", True)],
-)
-def test_a_setting_that_the_mode_cannot_honour_is_named(data, mode, key, value):
-    with pytest.raises(UserError, match=f"^--set: {key}"):
-        job(data, **{key: value, "easgd.mode": mode})
+def test_a_setting_that_the_mode_cannot_honour_is_named(data):
+    with pytest.raises(UserError, match=r"^--set: train\.repeatable"):
+        job(data, **{"train.repeatable": True, "easgd.mode": "hierarchical"})
+
+
+def test_the_retired_bfloat16_wire_is_read_as_int8(tmp_path):
+    (tmp_path / "config.toml").write_text('[easgd]\nwire = "bfloat16"\nbase = 2\n')
+    stored = load_config(tmp_path / "config.toml", {}).easgd
+    assert (stored.wire, stored.base) == ("int8", 2)
+    assert load_config({}, {"easgd.wire": "bfloat16"}).easgd.wire == "int8"
 
 
 @pytest.mark.parametrize(
