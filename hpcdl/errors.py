@@ -1,4 +1,4 @@
-"""Errors that reach a person as one message, with no traceback."""
+"""Errors that are shown to the user as one message, without a traceback."""
 
 import difflib
 import importlib
@@ -12,38 +12,38 @@ class HpcdlError(Exception):
 
     exit_status = 1
     is_on_every_rank = False
-    blames_settings = False  # others may well work, so a sweep goes on
+    blames_settings = False  # other settings may work, so a sweep continues
 
 
 class UserError(HpcdlError):
-    """Bad usage, config or data. The message names the file, the place and the cure."""
+    """Bad usage, config or data. The message says where the fault is and how to fix it."""
 
     exit_status = 2
 
 
 class Interrupted(HpcdlError):
-    """The run stopped at a checkpoint, and goes on from it with --resume."""
+    """The run stopped at a checkpoint, and can be continued with --resume."""
 
     exit_status = 75
 
 
 class Finished(HpcdlError):
-    """A script is run again, and the run that it asks for is one that it has finished."""
+    """A script was started again, but the run that it asks for has already finished."""
 
     exit_status = 0
 
 
 class WriteError(UserError):
-    """The output cannot be written, which leaving out an input would not cure."""
+    """The output cannot be written, so skipping a bad input file would not help."""
 
 
 class DataWarning(UserWarning):
-    """Something about the data may spoil a score or a prediction."""
+    """Something in the data may make a score or a prediction misleading."""
 
 
 @contextmanager
 def prefixed(place: str) -> Iterator[None]:
-    """Begins the message of a UserError with where it arose."""
+    """Add `place` to the start of the message of any UserError raised in the block."""
     try:
         yield
     except UserError as error:
@@ -51,7 +51,7 @@ def prefixed(place: str) -> Iterator[None]:
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """A sentence with the choice nearest to a misspelt word, or else with the choices."""
+    """Return a sentence that suggests the closest choice to `word`, or lists the choices."""
     by_lower_case = {choice.lower(): choice for choice in choices}
     if nearest := difflib.get_close_matches(word.lower(), by_lower_case, n=1):
         return f"Did you mean {by_lower_case[nearest[0]]!r}?"
@@ -59,14 +59,14 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 
 
 def some(names: Iterable[str], most: int = 12) -> str:
-    """A list of names, cut short so that it fits a message."""
+    """Join names with commas, leaving out those after the first `most`."""
     names = list(names)
     rest = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + rest
 
 
 def import_extra(module: str, extra: str) -> Any:
-    """Imports a library that comes with one of hpcdl's extras."""
+    """Import an optional dependency, or say how to install the extra that provides it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:

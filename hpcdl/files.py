@@ -1,15 +1,15 @@
-"""Reading text as people save it, and writing files that appear whole or not at all."""
+"""Reads text files in the common encodings, and writes files atomically."""
 
 import codecs
 import os
 import re
 import shutil
 import sys
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache, partial
+from itertools import filterfalse
 from pathlib import Path
 from typing import TextIO
 
@@ -18,20 +18,19 @@ from hpcdl.errors import UserError, WriteError
 PathLike = str | os.PathLike[str]
 
 text_encoding: ContextVar[str | None] = ContextVar("text_encoding", default=None)  # --encoding
-_FOUND = ("utf-8", "utf-8-sig", "utf-16", "cp1252")  # a wider guess would misread short files
-_NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # NUL, and what a byte that does not decode becomes
-_ONLY_BY_UTF_8 = re.compile("[\xa0-\xff\u2010-\u203a\ufeff]")  # Windows-1252 never spells these
+ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "cp1252")  # a wider choice would misread short files
+NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # NUL, or the stand-in for a byte that does not decode
 
 
 def cache_folder(purpose: str) -> Path:
-    """Where things that can be made again are kept."""
+    """Return the folder for cached files of one kind, which can always be made again."""
     user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     return Path(os.environ.get("HPCDL_CACHE") or user_cache / "hpcdl", purpose)
 
 
 @contextmanager
 def explained(action: str, path: PathLike) -> Iterator[None]:
-    """Turns an operating system's error into 'cannot <action> <path>: <cause>'."""
+    """Turn an OSError into a UserError that reads 'cannot <action> <path>: <cause>'."""
     try:
         yield
     except OSError as error:
@@ -41,16 +40,12 @@ def explained(action: str, path: PathLike) -> Iterator[None]:
 
 
 def check_version(path: Path, version: int, newest: int) -> None:
+    """Refuse a file whose format is newer than this version of hpcdl can read."""
     if version > newest:
         raise UserError(
             f"{path} has format version {version}, and this hpcdl reads up to {newest}. "
             "Upgrade hpcdl."
         )
-
-
-def draft_path(path: Path) -> Path:
-    """A hidden name beside `path` that no process on any host shares."""
-    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:12]}.partial")
 
 
 def flush_to_disk(path: Path) -> None:
@@ -59,7 +54,7 @@ def flush_to_disk(path: Path) -> None:
 
 
 def _flush_folder(folder: Path) -> None:
-    """Or a crash could undo a rename in it. Not every file system can."""
+    """Make a rename in the folder survive a crash, where the file system supports that."""
     with suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY)
         try:
@@ -70,8 +65,8 @@ def _flush_folder(folder: Path) -> None:
 
 @contextmanager
 def written_whole(path: Path) -> Iterator[Path]:
-    """Yields a name to write a file or folder under, which becomes `path` if all goes well."""
-    draft = draft_path(path)
+    """Yield a temporary path for a file or folder, and rename it to `path` on success."""
+    draft = path.with_name(f".{path.name}.{os.urandom(6).hex()}.partial")  # unique across hosts
     try:
         with explained("write", path):
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -88,6 +83,7 @@ def written_whole(path: Path) -> Iterator[Path]:
 
 
 def refuse_occupied(folder: Path) -> None:
+    """Raise a UserError unless `folder` is absent or empty."""
     with explained("write", folder):
         if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
             raise UserError(f"{folder} already exists. Choose another name, or remove it first.")
@@ -95,7 +91,10 @@ def refuse_occupied(folder: Path) -> None:
 
 @contextmanager
 def open_text(path: Path, is_ours: bool = False) -> Iterator[TextIO]:
-    """Opens text with any line ending. --encoding does not apply to a file that hpcdl wrote."""
+    """Open a text file in its detected encoding, or in the one given by --encoding.
+
+    `is_ours` marks a file that hpcdl wrote, to which --encoding does not apply.
+    """
     with explained("read", path):
         if path.exists() and not path.is_file() and not path.is_dir():
             raise UserError(f"{path} is a pipe or device. Save its text to a file first.")
@@ -111,38 +110,37 @@ def open_text(path: Path, is_ours: bool = False) -> Iterator[TextIO]:
             ) from error
 
 
-@cache  # for each version of a file, as a table is opened several times
+@cache  # for each version of a file, since a table is opened several times
 def _encoding(path: Path, version: object) -> str:
-    with path.open("rb") as file:
-        blocks = iter(partial(file.read, 1 << 16), b"")
-        sample = next((each for each in blocks if not each.isascii()), b"") + next(blocks, b"")
-    encoding = codecs.lookup(found := _guess(sample) if sample else "utf-8").name
-    # The guess rests on a sample, and a wrong one would change labels in silence.
-    if line := _line_with(_NOT_TEXT, path, encoding):
+    encoding = "utf-8"
+    if sample := _non_ascii_sample(path):
+        import chardet  # slow to load, and most files are plain ASCII
+
+        # The answer is None for a binary file, which the check below then refuses.
+        encoding = chardet.detect(sample, include_encodings=ENCODINGS)["encoding"] or encoding
+    if line := first_line_with(NOT_TEXT, path, encoding):
         raise UserError(
             f"{path} is not a text file: line {line} is not UTF-8, Windows-1252, or UTF-16 with a "
             "byte-order mark. Save it as UTF-8 text, or give its --encoding."
         )
-    if encoding == "cp1252" and (line := _line_with(_ONLY_BY_UTF_8, path, "utf-8")):
-        odd = _line_with(_NOT_TEXT, path, "utf-8")
-        raise UserError(
-            f"{path} mixes encodings: line {line} has UTF-8, and line {odd} has another. "
-            "Mend the accents and save it as UTF-8, or give its --encoding."
-        )
-    if not encoding.startswith("utf-8"):
-        print(f"Note: {path} is read as {found}. If it is not, give --encoding.", file=sys.stderr)
-    return encoding
+    codec = codecs.lookup(encoding).name
+    if not codec.startswith("utf-8"):
+        note = f"Note: {path} is read as {encoding}. If it is not, give --encoding."
+        print(note, file=sys.stderr)
+    return codec
 
 
-def _guess(sample: bytes) -> str:
-    import chardet  # slow to load, and most files are ASCII
+def _non_ascii_sample(path: Path) -> bytes:
+    """Return the first bytes that can tell one encoding from another, however far in they are."""
+    with path.open("rb") as file:
+        blocks = iter(partial(file.read, 1 << 16), b"")
+        sample = next(filterfalse(bytes.isascii, blocks), b"") + next(blocks, b"")
+    # ASCII is blanked out, since a header such as "ID3" would pass for a binary file's signature.
+    return re.sub(b"[\0-\x7f]", b" ", sample + b" ")[:100_000] if sample else b""
 
-    # ASCII tells nothing, and a Ctrl-Z or a header such as "ID3" would pass for a binary file.
-    text = re.sub(b"[\0-\x7f]", b" ", sample + b" ")
-    return chardet.detect(text, max_bytes=99_999, include_encodings=_FOUND)["encoding"] or "utf-8"
 
-
-def _line_with(character: re.Pattern[str], path: Path, encoding: str) -> int | None:
+def first_line_with(character: re.Pattern[str], path: Path, encoding: str) -> int | None:
+    """Return the number of the first line that has such a character, if any has."""
     line = 1
     with path.open(encoding=encoding, errors="surrogateescape") as file:
         while block := file.read(1 << 20):

@@ -1,4 +1,4 @@
-"""A training run's settings: TOML in, frozen and validated structures out."""
+"""The settings of a training run, read from TOML into validated, immutable structures."""
 
 from hpcdl.config.parsing import (
     ConfigSource,

@@ -1,4 +1,4 @@
-"""Reads a config file and its overrides, and words what is wrong with them."""
+"""Reads a config and its overrides, and explains any mistake in them."""
 
 import copy
 import difflib
@@ -10,6 +10,7 @@ import unicodedata
 from bisect import bisect_left
 from collections.abc import Container, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -21,23 +22,25 @@ from hpcdl.config.settings import Config, Settings
 from hpcdl.errors import UserError, suggest
 from hpcdl.files import explained, open_text
 
-LARGEST_WHOLE = 2**31 - 1  # the kernels count in 32 bits
-
-ConfigSource = Path | Mapping[str, Any]  # a TOML file, or the tables that one would hold
+ConfigSource = Path | Mapping[str, Any]  # a TOML file, or the tables that one would contain
 S = TypeVar("S", bound=Settings)
+
+LARGEST_WHOLE = 2**31 - 1  # the kernels count in 32 bits
 MOST_BYTES = 1 << 20
-MOST_NESTING = 32
-# Strings and comments come whole, so that the marks inside them do not count.
-_TOKEN = re.compile(r""""(?:[^"\\\n]|\\.)*"?|'[^'\n]*'?|#.*|[][{}.,=\n]""")
-_CURES = {
-    r"=\s*[+-]?\d+,\d": "Write numbers with a decimal point, and no commas.",
-    "[\u2018\u2019\u201c-\u201e]": "Write straight quotes.",
-    r"=\s*(True|False|TRUE|FALSE)\b": "Write true and false in lower case.",
+MOST_NESTING = 64  # of lists and tables in one value
+MOST_KEY_DOTS = 32  # tomllib's time and memory grow with the square of a dotted key's length
+_LONG_KEY = re.compile(
+    rf"""(\.[ \t]*+([\w-]++|"(\\.|[^"\\\n])*+"|'[^'\n]*+')[ \t]*+){{{MOST_KEY_DOTS + 1}}}"""
+)
+_COMMON_MISTAKES = {
+    r"^[^#\n]*=[ \t]*[+-]?\d+,\d": "Write numbers with a decimal point and no commas",
+    "^[^#\"'\n]*[\u2018\u2019\u201c-\u201e]": "Write straight quotes",
+    r"^[^#\n]*=[ \t]*(True|False|TRUE|FALSE)\b": "Write true and false in lower case",
 }
 
 
 class SettingError(UserError):
-    """What is wrong with one key. Whoever knows where the key came from adds that."""
+    """A mistake in one key. The caller that knows where the key came from calls `located`."""
 
     blames_settings = True
 
@@ -46,25 +49,41 @@ class SettingError(UserError):
         self.key = key
 
     def located(self, source: ConfigSource, overrides: Mapping[str, Any]) -> UserError:
-        error = self._located(source, overrides)
+        """Return this error with its origin: --set, or the config and if possible the line."""
+        if any(f"{key}.".startswith(f"{self.key}.") for key in overrides):
+            error = UserError(f"--set: {self}")
+        elif not isinstance(source, Path):
+            error = UserError(f"the config: {self}")
+        elif line := self._line_in(source):
+            error = UserError(f"{source}: {self} See line {line}.")
+        else:
+            error = UserError(f"{source}: {self}")
         error.blames_settings = True
         return error
 
-    def _located(self, source: ConfigSource, overrides: Mapping[str, Any]) -> UserError:
-        if any(f"{key}.".startswith(f"{self.key}.") for key in overrides):
-            return UserError(f"--set: {self}")
-        if not isinstance(source, Path):
-            return UserError(f"the config: {self}")
-        # A layer, or a key that it lacks, is shown by its type.
+    def _line_in(self, path: Path) -> int | None:
+        # A whole layer, or a key that is missing from one, is located by the layer's type.
         for key in self.key, f"{self.key}.type", f"{self.key.rpartition('.')[0]}.type":
-            with suppress(UserError):  # the file may be gone by now
-                if line := line_of(source, key):
-                    return UserError(f"{source}: {self} See line {line}.")
-        return UserError(f"{source}: {self}")
+            with suppress(UserError):  # the file may have been removed since it was read
+                if line := _line_of(_read_text(path), key):
+                    return line
+        return None
 
 
 def load_config(source: ConfigSource, overrides: Mapping[str, Any], locates: bool = True) -> Config:
-    """`overrides` maps dotted keys, such as "train.epochs" or "layers.0.size", to values."""
+    """Read a config, apply overrides to it and validate the result.
+
+    Args:
+        source: The path of a TOML file, or a mapping with the same tables.
+        overrides: Values by dotted key, such as "train.epochs" or "layers.0.size".
+        locates: Whether an error message should say where the bad key came from.
+
+    Returns:
+        The settings, with defaults for the keys that were not given.
+
+    Raises:
+        UserError: If the file cannot be read, or a key or value is not valid.
+    """
     table = tables_of(source)
     try:
         for key, value in overrides.items():
@@ -76,11 +95,12 @@ def load_config(source: ConfigSource, overrides: Mapping[str, Any], locates: boo
 
 
 def tables_of(source: ConfigSource) -> dict[str, Any]:
-    return read_toml(source) if isinstance(source, Path) else copy.deepcopy(dict(source))
+    """Return a config's tables, unvalidated, as a copy that the caller may change."""
+    return _read_toml(source) if isinstance(source, Path) else copy.deepcopy(dict(source))
 
 
 def parse_value(text: str) -> Any:
-    """TOML, but forgiving: words need no quotes, and .5 is a number."""
+    """Parse a TOML value leniently: words need no quotes, and .5 is a number."""
     try:
         return tomllib.loads(f"value = {text}")["value"]
     except (ValueError, RecursionError):
@@ -91,39 +111,37 @@ def parse_value(text: str) -> Any:
 
 
 def to_toml(config: Config, leave_out: Container[str] = ()) -> str:
-    """`leave_out` names tables."""
+    """Format a config as TOML, without the tables named in `leave_out`."""
     table = msgspec.to_builtins(config)
     layers = table.pop("layers")
-    tables = {name: _set_keys(each) for name, each in table.items() if name not in leave_out}
+    tables = {name: _without_none(each) for name, each in table.items() if name not in leave_out}
     blocks = [tomli_w.dumps({name: keys}) for name, keys in tables.items() if keys]
     # Short tables would otherwise be written inline, one layer to a line.
     blocks += [
-        "[[layers]]\n" + tomli_w.dumps({"layers": _set_keys(layer)}).removeprefix("[layers]\n")
+        "[[layers]]\n" + tomli_w.dumps({"layers": _without_none(layer)}).removeprefix("[layers]\n")
         for layer in layers
     ]
     return "\n".join(blocks)
 
 
 def flat_settings(config: Config) -> dict[str, Any]:
-    """Every value as JSON holds it, by its dotted key. "layers" stays one list."""
+    """Return every setting as a JSON value, by its dotted key. "layers" stays one list."""
     tables = msgspec.json.decode(msgspec.json.encode(config, order="sorted"))
     layers = {"layers": tables.pop("layers")}
     return {f"{name}.{k}": v for name, table in tables.items() for k, v in table.items()} | layers
 
 
-def _set_keys(table: dict[str, Any]) -> dict[str, Any]:
-    """TOML has no null, in a layer's body either."""
+def _without_none(table: dict[str, Any]) -> dict[str, Any]:
+    """Drop the keys whose value is None, also in nested layers, since TOML has no null."""
     kept = {key: value for key, value in table.items() if value is not None}
     for key, value in kept.items():
         if isinstance(value, list):
-            kept[key] = [_set_keys(each) if isinstance(each, dict) else each for each in value]
+            kept[key] = [_without_none(each) if isinstance(each, dict) else each for each in value]
     return kept
 
 
 def _override(table: Any, dotted_key: str, value: Any) -> None:
     *parents, last = dotted_key.split(".")
-    if len(parents) > MOST_NESTING:
-        raise SettingError(parents[0], f"nests over the limit of {MOST_NESTING} levels.")
     for part in parents:
         if isinstance(table, list):
             if not part.isdecimal() or float(part) >= len(table):
@@ -144,7 +162,7 @@ def _replace_retired_wire(table: dict[str, Any]) -> None:
 
 
 def parse_table(kind: type[S], table: Any, prefix: str = "") -> S:
-    """Checks a table key by key, so that a message can name the key at fault."""
+    """Validate a table one key at a time, so that a SettingError can name the bad key."""
     if not isinstance(table, dict):
         name = prefix.rstrip(".")
         raise SettingError(name, f"must be a table, written [{name}], not {_shown(table)}.")
@@ -164,11 +182,11 @@ def _parse_value(kind: Any, value: Any, key: str) -> Any:
     if isinstance(kind, type) and issubclass(kind, Settings):
         return parse_table(kind, value, f"{key}.")
     try:
-        value = _plain(value)
+        value = _plain(value, key)
         if isinstance(value, float) and not math.isfinite(value):
             raise msgspec.ValidationError
         parsed = msgspec.convert(value, kind)
-    except (msgspec.ValidationError, RecursionError) as error:
+    except msgspec.ValidationError as error:
         wanted = described(inspect.type_info(kind))
         raise SettingError(key, f"must be {wanted}, not {_shown(value)}.") from error
     if isinstance(parsed, int) and parsed > LARGEST_WHOLE:
@@ -176,17 +194,22 @@ def _parse_value(kind: Any, value: Any, key: str) -> Any:
     return parsed
 
 
-def _plain(value: Any) -> Any:
-    """NumPy's scalars and arrays as Python's, as a search over settings gives them."""
+def _plain(value: Any, key: str, depth: int = 0) -> Any:
+    """Convert NumPy scalars and arrays, which hyperparameter searches produce, to Python's."""
+    if depth > MOST_NESTING:
+        raise SettingError(key, f"is nested over the limit of {MOST_NESTING} levels.")
+    convert = partial(_plain, key=key, depth=depth + 1)
     if isinstance(value, dict):
-        return {_plain(key): _plain(each) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return [*map(_plain, value)] if isinstance(value, list) else (*map(_plain, value),)
+        return {convert(name): convert(each) for name, each in value.items()}
+    if isinstance(value, list):
+        return list(map(convert, value))
+    if isinstance(value, tuple):
+        return tuple(map(convert, value))
     return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _nearest(prefix: str, name: str, siblings: Mapping[str, object]) -> str:
-    """Suggests a key of the same table, or else a key that belongs in another table."""
+    """Suggest a similar key, from the same table or from another one."""
     homes = {
         key: f"{section.name}.{key}"
         for section in msgspec.structs.fields(Config)
@@ -207,6 +230,7 @@ def _shown(value: Any) -> str:
 
 
 def described(kind: inspect.Type) -> str:
+    """Describe the values that a type allows, for messages and for the manual."""
     match kind:
         case inspect.IntType() | inspect.FloatType():
             noun = "a whole number" if isinstance(kind, inspect.IntType) else "a number"
@@ -237,24 +261,52 @@ def described(kind: inspect.Type) -> str:
             return "text in quotes"
 
 
-def read_toml(path: Path) -> dict[str, Any]:
-    text = _text(path)
+def _read_toml(path: Path) -> dict[str, Any]:
+    text = _read_text(path)
     try:
         return tomllib.loads(text)
-    except (ValueError, RecursionError) as error:
-        place = re.search(r"\(at line (\d+), column \d+\)$", str(error))
-        line = text.split("\n")[int(place[1]) - 1] if place else ""
-        cure = next((cure for fault, cure in _CURES.items() if re.search(fault, line)), "")
-        raise UserError(f"{path} is not valid TOML: {error}. {cure}".rstrip()) from error
+    except RecursionError as error:
+        raise UserError(
+            f"{path} is not valid TOML for a config: it is nested over the limit of "
+            f"{MOST_NESTING} levels."
+        ) from error
+    except ValueError as error:
+        message = f"{path} is not valid TOML: {error}."
+        for mistake, advice in _COMMON_MISTAKES.items():
+            if found := re.search(mistake, text, re.MULTILINE):
+                message += f" {advice} (line {_line_at(text, found.end())})."
+        raise UserError(message) from error
 
 
-def line_of(path: Path, key: str) -> int | None:
-    """tomllib keeps no places, so this finds the mention whose renaming makes the key vanish."""
-    text, parts = _text(path), key.split(".")
+def _read_text(path: Path) -> str:
+    with explained("read", path):
+        if path.stat().st_size > MOST_BYTES:
+            raise UserError(
+                f"{path} is too long for a config, whose limit is {MOST_BYTES >> 20} MiB. "
+                "Run `hpcdl init mlp` to see an example."
+            )
+    with open_text(path) as file:
+        # Pasted text often has no-break spaces and decomposed accents. Class names have neither.
+        text = unicodedata.normalize("NFC", file.read()).replace("\xa0", " ")
+    if found := _LONG_KEY.search(text):
+        raise UserError(
+            f"{path}: line {_line_at(text, found.start())} has a key that is over the limit of "
+            f"{MOST_KEY_DOTS} dots."
+        )
+    return text
+
+
+def _line_of(text: str, key: str) -> int | None:
+    """Return the line that sets a dotted key.
+
+    tomllib keeps no positions, so this searches for the mention of the key's last part that, once
+    renamed, makes the key disappear from the parsed tables.
+    """
+    parts = key.split(".")
     name = re.compile(rf"(?<![\w-]){re.escape(parts[-1])}(?=[\"']?[ \t]*[=.\]])")
     ends = [mention.end() for mention in name.finditer(text)]
 
-    def vanishes(renamed: int) -> bool:
+    def disappears(renamed: int) -> bool:
         try:
             node: Any = tomllib.loads(name.sub(r"\g<0>--", text, renamed) if renamed else text)
             for part in parts:
@@ -263,33 +315,9 @@ def line_of(path: Path, key: str) -> int | None:
             return True
         return False
 
-    renamed = bisect_left(range(len(ends) + 1), True, key=vanishes)
-    return text.count("\n", 0, ends[renamed - 1]) + 1 if 0 < renamed <= len(ends) else None
+    renamed = bisect_left(range(len(ends) + 1), True, key=disappears)
+    return _line_at(text, ends[renamed - 1]) if 0 < renamed <= len(ends) else None
 
 
-def _text(path: Path) -> str:
-    with explained("read", path):
-        if path.stat().st_size > MOST_BYTES:
-            raise UserError(
-                f"{path} is too long for a config, whose limit is {MOST_BYTES >> 20} MiB. "
-                "`hpcdl init mlp` prints one."
-            )
-    with open_text(path) as file:
-        # As class names are stored: text that was pasted often has other spaces and accents.
-        text = unicodedata.normalize("NFC", file.read()).replace("\xa0", " ")
-    _check_nesting(path, text)
-    return text
-
-
-def _check_nesting(path: Path, text: str) -> None:
-    """tomllib's time and memory grow with the square of a dotted key's depth."""
-    line, brackets, dots = 1, 0, 0
-    for token in _TOKEN.findall(text):
-        line += token == "\n"
-        brackets += (token in "[{") - (token in "]}")
-        dots = 0 if token in ",=\n" else dots + (token == ".")
-        if max(brackets, dots) > MOST_NESTING:
-            raise UserError(
-                f"{path} is not valid TOML for a config: line {line} nests over the limit of "
-                f"{MOST_NESTING} levels."
-            )
+def _line_at(text: str, position: int) -> int:
+    return text.count("\n", 0, position) + 1

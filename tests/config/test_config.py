@@ -92,11 +92,12 @@ def test_the_retired_bfloat16_wire_is_read_as_int8(tmp_path):
         (f"{LAYER}size = 1\n# size = 2\n{LAYER}size = 0\n{LAYER}size = 1", "See line 7"),
         (f"{LAYER}size = 1\n{LAYER}size = 2", "layers.1 gives .* See line 5"),
         ('layers = [\n{ type = "flatten" },\n{ type = "conv1d" },\n]', "missing. See line 3"),
+        ("# \u201cno\u201d\n[train]\ntf32 = True\n", r"\)\. Write true and false .* \(line 3\)\.$"),
         ("", "a.toml: layers is missing"),
         ("[[layers]]\nsize = 1\n", "a.toml: layers.0.type is missing"),
         ("x = " + "[" * 5000, "not valid TOML"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_a_bad_file_is_named(data, tmp_path, text, words):
     (tmp_path / "a.toml").write_text(text, "utf-8")

@@ -46,18 +46,24 @@ def overwrite(path, place, new):
     ("text", "words"),
     [
         ("#" * (1 << 20) + "\n", "limit is 1 MiB"),
-        ("\n" + "a." * 9999 + "a = 1", "line 2 nests over the limit of 32"),
-        ("[" + '"a=,#".' * 9999 + "a]", "line 1 nests over the limit of 32"),
-        ("a = " + "{a = [" * 17, "line 1 nests over the limit of 32"),
-        ("a = " + "[[], " * 33 + "]" * 33, "line 1 nests over the limit of 32"),
+        ("\n" + "a." * 9999 + "a = 1", "line 2 has a key that is over the limit of 32 dots"),
+        ("[" + '"a=,#".' * 9999 + "a]", "line 1 has a key that is over the limit of 32 dots"),
+        ("a = {" + '\'.\' . "\\"" .' * 9999 + "a = 1}", "line 1 has a key that is over the limit"),
+        ("a = " + "{a = [" * 99_999, "nested over the limit of 64 levels"),
+        ("model.options.a = " + "[[], " * 65 + "]" * 65, "model.options is nested over the limit"),
         ("train.epochs = 0x" + "f" * 9999, "train.epochs is over the limit of 2,147,483,647"),
         ("train.device = 0x" + "f" * 9999, "train.device must be one of"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_config_over_a_limit_is_refused(tmp_path, text, words):
     with refused_in_little_memory(words):
         load_config(saved(tmp_path / "a.toml", text), {})
+
+
+def test_an_override_that_is_nested_too_deeply_is_refused():
+    with refused_in_little_memory("^--set: model.options is nested over the limit of 64"):
+        load_config({}, {"model.options" + ".a" * 9999: 1})
 
 
 def test_dots_and_brackets_in_comments_lists_and_strings_are_no_nesting(tmp_path):

@@ -143,6 +143,7 @@ def test_a_hypnogram_table_gives_each_window_its_stage(tmp_path):
         ("a,y\n1,é\n".encode() + "2,é\n".encode("cp1252"), "line 2 has UTF-8, and line 3 has"),
         ("a,y\n1,é\0\n", "not a text file: line 2"),
         (b"a,y\n1,b\n2,\x81\n", "line 3 is not UTF-8, Windows-1252"),
+        (b"\xff\xd8\xff\xe0\0\x10JFIF", "not a text file: line 1"),
         ("a,y\n1,b\n".encode("utf-16-le"), "line 1 is not .* with a byte-order mark"),
         ('a,y\n1,b\n2,"c\n3,d\n', "line 3: .* Is a quote left open"),
         ('a,y\n1,"b\n2,c\n3,"d\n', "line 2: .* Is a quote left open"),
@@ -272,6 +273,13 @@ def test_a_wrong_or_unknown_encoding_is_refused(tmp_path):
     for name in "klingon", "rot13":
         with pytest.raises(click.BadParameter, match="is not an encoding"):
             imported(tmp_path, "csv", "--label=y", f"--encoding={name}", path)
+
+
+@pytest.mark.parametrize("start", ["ID3", "BMI,", "GIF89a"])
+def test_utf_8_is_recognised_whatever_comes_first_and_wherever_the_sample_ends(tmp_path, start):
+    text = start + "猫" * 50_000
+    with open_text(saved(tmp_path / "a.csv", text)) as file:
+        assert file.read() == text
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16"])

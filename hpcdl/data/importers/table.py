@@ -1,6 +1,7 @@
 """Reads delimited text as people and spreadsheets save it."""
 
 import csv
+import re
 from collections import Counter, deque
 from collections.abc import Container, Iterable, Iterator, MutableSequence, Sequence
 from contextlib import suppress
@@ -11,13 +12,16 @@ from typing import Any, TextIO
 
 from hpcdl.data.account import Account
 from hpcdl.errors import UserError, suggest
-from hpcdl.files import open_text
+from hpcdl.files import NOT_TEXT, first_line_with, open_text, text_encoding
 from hpcdl.text import column_key, tidy
 
 TABLES = {".csv", ".tsv", ".txt"}
 DELIMITERS = ",;\t|"
 HEADER_WITHIN = 50  # rows; a title and notes may come first
-LONGEST_LINE, MOST_COLUMNS = 1 << 25, 1_000_000  # the first in characters
+LONGEST_LINE = 1 << 25  # characters
+MOST_COLUMNS = 1_000_000
+# Text in Windows-1252 does not contain the UTF-8 bytes of these characters by chance.
+_SURELY_UTF_8 = re.compile("[\xa0-\xff\u2010-\u203a\ufeff]")
 
 
 class Table:
@@ -26,6 +30,8 @@ class Table:
     def __init__(self, path: Path, required: Sequence[str]) -> None:
         self.path, self.names, self._has_quoting = path, list[str](), True
         with open_text(path) as file:
+            if file.encoding == "cp1252" and not text_encoding.get():
+                _refuse_mixed_encodings(path)
             starts = {each: self._start(file, each) for each in DELIMITERS}
         if not any(starts.values()):
             self.delimiter = DELIMITERS[0]
@@ -170,6 +176,16 @@ class Table:
                 )
             taken.append(text)
             yield text
+
+
+def _refuse_mixed_encodings(path: Path) -> None:
+    """Refuse a table that was joined from two files, in which one label could become two."""
+    if line := first_line_with(_SURELY_UTF_8, path, "utf-8"):
+        raise UserError(
+            f"{path} mixes encodings: line {line} has UTF-8, and line "
+            f"{first_line_with(NOT_TEXT, path, 'utf-8')} has another. Correct the accented "
+            "letters and save it as UTF-8, or give its --encoding."
+        )
 
 
 def _is_filled(cells: list[str]) -> bool:
