@@ -1,4 +1,4 @@
-"""`hpcdl generate` and `hpcdl inspect`."""
+"""The commands `hpcdl generate` and `hpcdl inspect`."""
 
 from pathlib import Path
 from typing import Any
@@ -12,15 +12,30 @@ WIDTH = click.IntRange(1, 2048)
 
 
 @click.command(context_settings={"show_default": True})
-@click.option("-o", "--out", type=PATH, help="A new folder. Without it, the cache's is printed.")
-@click.option("--samples", type=COUNT, default=50_000, help="In train.")
-@click.option("--test-samples", type=COUNT, default=5_000, help="In each of valid and test.")
-@click.option("--inputs", type=WIDTH, default=32)
-@click.option("--outputs", type=WIDTH, default=10, help="Targets or classes.")
-@click.option("--task", type=click.Choice(["classify", "regress"]), default="regress")
-@click.option("--seed", type=click.IntRange(0, 2**31), default=0)
+@click.option(
+    "-o",
+    "--out",
+    type=PATH,
+    help="A new folder. Without it, the data stays in the cache and its path is printed.",
+)
+@click.option("--samples", type=COUNT, default=50_000, help="The size of the training set.")
+@click.option(
+    "--test-samples",
+    type=COUNT,
+    default=5_000,
+    help="The size of the validation set, and of the test set.",
+)
+@click.option("--inputs", type=WIDTH, default=32, help="The number of input features.")
+@click.option("--outputs", type=WIDTH, default=10, help="The number of targets or classes.")
+@click.option(
+    "--task",
+    type=click.Choice(["classify", "regress"]),
+    default="regress",
+    help="The kind of labels.",
+)
+@click.option("--seed", type=click.IntRange(0, 2**31), default=0, help="The random seed.")
 def generate(out: Path | None, **settings: Any) -> None:
-    """Make the datasets train, valid and test from a random teacher network."""
+    """Generate training, validation and test sets from a random teacher network."""
     from hpcdl.data.teacher import TeacherSettings, cached_teacher_data, copy_teacher_data
 
     if out is None:

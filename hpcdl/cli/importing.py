@@ -1,4 +1,4 @@
-"""`hpcdl import`."""
+"""The command `hpcdl import`, with one subcommand for each file format."""
 
 import re
 import signal
@@ -10,14 +10,14 @@ from typing import Any
 
 import click
 
-from hpcdl.cli.options import PATH, TakesDataOnce, encoding, stacked
+from hpcdl.cli.options import PATH, StrictCommand, encoding, stacked
 
 POSITIVE = click.FloatRange(0, 1e6, min_open=True)
 
 files = click.argument("files", type=PATH, nargs=-1, required=True)
 output = click.option("-o", "--out", type=PATH, required=True, help="The new dataset's folder.")
 allow_missing = click.option(
-    "--allow-missing", is_flag=True, help="Labels may be missing, and then do not count."
+    "--allow-missing", is_flag=True, help="Accept missing labels, and do not count them."
 )
 
 
@@ -25,23 +25,27 @@ def task(*more: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
     return click.option(
         "--task",
         type=click.Choice(["classify", "regress", *more]),
-        help="By default, text and whole numbers that repeat are classes.",
+        help="The task. By default, text and whole numbers that repeat are classes.",
     )
 
 
-no_labels = click.option("--no-labels", is_flag=True, help="Inputs alone, for `hpcdl predict`.")
+no_labels = click.option(
+    "--no-labels", is_flag=True, help="Import only the inputs, for `hpcdl predict`."
+)
 skip_bad = click.option(
-    "--skip-bad", is_flag=True, help="Name and leave out files that do not fit."
+    "--skip-bad", is_flag=True, help="Skip and list bad files, instead of stopping."
 )
 group = click.option(
-    "--group", metavar="REGEX", help="Its first group finds the subject in a file's name."
+    "--group",
+    metavar="REGEX",
+    help="A pattern whose first group matches the subject in a file's name.",
 )
-unit = click.option("--unit", help="Of the inputs, in place of what the files say.")
+unit = click.option("--unit", help="The unit of the inputs, overriding the files' own.")
 trim_wake = click.option(
     "--trim-wake",
     type=click.IntRange(min=0),
     metavar="STEPS",
-    help="Keep only so many steps before the first sleep and after the last.",
+    help="Keep only this many steps before the first sleep and after the last.",
 )
 
 
@@ -50,18 +54,18 @@ def import_group() -> None:
     """Turn files into a sharded dataset."""
 
 
-import_group.command_class = TakesDataOnce
+import_group.command_class = StrictCommand
 
 
 @contextmanager
 def _importing(out: Path, skip_bad: bool = False) -> Iterator[Any]:
-    """Shows a progress bar, and then what was made."""
+    """Show a progress bar during an import, and then describe the new dataset."""
     from hpcdl.data.importers.common import Watcher
     from hpcdl.monitor.console import Console
     from hpcdl.study.inspection import inspect_dataset
     from hpcdl.text import printable
 
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # unwinds, which removes the draft
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # unwinding removes partial output
     with Console() as console:
 
         def skipped(cause: str) -> None:
@@ -77,7 +81,7 @@ def _importing(out: Path, skip_bad: bool = False) -> Iterator[Any]:
 @output
 @task()
 def idx(images: Path, labels: Path, out: Path, task: Any) -> None:
-    """MNIST's format, plain or gzipped."""
+    """Import MNIST's IDX format, plain or gzipped."""
     from hpcdl.data.importers.idx import import_idx
 
     with _importing(out) as watcher:
@@ -87,19 +91,26 @@ def idx(images: Path, labels: Path, out: Path, task: Any) -> None:
 _array_options = stacked(
     files,
     output,
-    click.option("--x", default="x", metavar="KEY", help="The inputs, in any letter case."),
+    click.option("--x", default="x", metavar="KEY", help="The name of the array of inputs."),
     click.option(
         "--y",
         default=["y"],
         multiple=True,
         metavar="KEY",
-        help="The labels. Repeat it for several targets.",
+        help="The name of the array of labels. Repeat it for several targets.",
     ),
-    click.option("--sequence", is_flag=True, help="Each file is one recording."),
-    click.option("--transpose", is_flag=True, help="The inputs have the samples last."),
-    click.option("--weight", metavar="KEY", help="Each sample's, in the training loss."),
-    *(group, trim_wake, unit, task("multilabel", "segment")),
-    *(allow_missing, no_labels, skip_bad),
+    click.option("--sequence", is_flag=True, help="Import each file as one recording."),
+    click.option(
+        "--transpose", is_flag=True, help="The inputs have their samples on the last axis."
+    ),
+    click.option("--weight", metavar="KEY", help="The array of weights for the training loss."),
+    group,
+    trim_wake,
+    unit,
+    task("multilabel", "segment"),
+    allow_missing,
+    no_labels,
+    skip_bad,
 )
 
 
@@ -108,7 +119,8 @@ def _import_arrays(
 ) -> None:
     from hpcdl.data.importers.arrays import ArrayOptions, import_arrays
 
-    options |= {"y": None} if no_labels else {}
+    if no_labels:
+        options["y"] = None
     with _importing(out, skip_bad) as watcher:
         import_arrays(files, out, opener, ArrayOptions(**options), watcher)
 
@@ -116,7 +128,7 @@ def _import_arrays(
 @import_group.command()
 @_array_options
 def npz(**options: Any) -> None:
-    """NumPy archives whose first axis is the sample or step."""
+    """Import NumPy archives, whose first axis is the sample or step."""
     from hpcdl.data.importers.npz import open_npz
 
     _import_arrays(open_npz, **options)
@@ -125,7 +137,7 @@ def npz(**options: Any) -> None:
 @import_group.command()
 @_array_options
 def hdf5(**options: Any) -> None:
-    """Arrays in HDF5, MATLAB 7.3 or netCDF-4 files. A table's column is PATH:COLUMN."""
+    """Import HDF5, MATLAB 7.3 or netCDF-4 files. A table's column is PATH:COLUMN."""
     from hpcdl.data.importers.hdf5 import open_hdf5
 
     _import_arrays(open_hdf5, **options)
@@ -135,22 +147,30 @@ def hdf5(**options: Any) -> None:
 @click.argument("file", type=PATH)
 @output
 @click.option(
-    "--label", "labels", multiple=True, metavar="COLUMN", help="Repeat it for several targets."
+    "--label",
+    "labels",
+    multiple=True,
+    metavar="COLUMN",
+    help="The column of labels. Repeat it for several targets.",
 )
-@click.option("--drop", multiple=True, metavar="COLUMN", help="A column that is no feature.")
+@click.option("--drop", multiple=True, metavar="COLUMN", help="A column to leave out.")
 @click.option("--group", metavar="COLUMN", help="The column that names the subject.")
-@click.option("--decimal", type=click.Choice([".", ","]), help="Where the file leaves it unclear.")
 @click.option(
-    "--categorical", multiple=True, metavar="COLUMN", help="An input of codes or of many words."
+    "--decimal", type=click.Choice([".", ","]), help="The decimal mark, if the file is ambiguous."
 )
-@click.option("--weight", metavar="COLUMN", help="Each sample's, in the training loss.")
-@click.option("--separator", metavar="CHARACTER", help="Between several labels in one cell.")
+@click.option(
+    "--categorical", multiple=True, metavar="COLUMN", help="An input column to one-hot encode."
+)
+@click.option("--weight", metavar="COLUMN", help="The column of weights for the training loss.")
+@click.option(
+    "--separator", metavar="CHARACTER", help="The character between several labels in one cell."
+)
 @task("multilabel")
 @allow_missing
 @no_labels
 @encoding
 def csv(file: Path, out: Path, no_labels: bool, **options: Any) -> None:
-    """A table with a header, and one sample in each row."""
+    """Import a table that has a header and one sample in each row."""
     from hpcdl.data.importers.csv import import_csv
 
     if bool(options["labels"]) == no_labels:
@@ -170,17 +190,19 @@ def _size(context: object, option: object, text: str | None) -> tuple[int, int] 
 @import_group.command()
 @click.argument("paths", type=PATH, nargs=-1, required=True, metavar="FOLDER|FILE.bin...")
 @output
-@click.option("--size", callback=_size, metavar="N|WxH", help="Scale, and crop the centre.")
-@click.option("--grey", is_flag=True, help="One channel instead of red, green and blue.")
-@click.option("--deep", is_flag=True, help="Keep all levels of 16-bit greys, as float32.")
-@click.option("--masks", type=PATH, metavar="FOLDER", help="With a mask for each image, by name.")
-@click.option("--ignore", metavar="CLASS", help="Of the masks, such as 255. It is not scored.")
+@click.option("--size", callback=_size, metavar="N|WxH", help="Scale and centre-crop to this size.")
+@click.option("--grey", is_flag=True, help="Store one channel instead of red, green and blue.")
+@click.option("--deep", is_flag=True, help="Keep all levels of 16-bit grey images, as float32.")
+@click.option("--masks", type=PATH, metavar="FOLDER", help="Segmentation masks, matched by name.")
+@click.option(
+    "--ignore", metavar="CLASS", help="A class in the masks that is not scored, such as 255."
+)
 @no_labels
 @skip_bad
 def images(
     paths: tuple[Path, ...], out: Path, no_labels: bool, skip_bad: bool, **options: Any
 ) -> None:
-    """A folder with a subfolder of images per class, or with masks, or CIFAR-10's binary files."""
+    """Import images from one subfolder per class, with masks, or from CIFAR-10's files."""
     from hpcdl.data.importers.images import import_images
 
     with _importing(out, skip_bad) as watcher:
@@ -193,27 +215,43 @@ def images(
 @click.option(
     "--rate",
     type=click.IntRange(1000, 384_000),
-    help="In Hz.  [default: 16000, or the first file's if lower]",
+    help="The sampling rate to resample to, in Hz.  [default: 16000, or the first file's if lower]",
 )
-@click.option("--features", type=click.Choice(["log-mel", "mfcc"]), default="log-mel")
-@click.option("--bands", type=click.IntRange(1, 512), default=40, help="Of the mel scale.")
-@click.option("--coefficients", type=click.IntRange(1), default=13, help="Of MFCC.")
-@click.option("--frame-ms", type=click.FloatRange(1, 1000), default=25.0, help="A frame's length.")
-@click.option("--hop-ms", type=click.FloatRange(1, 1000), default=10.0, help="Between frames.")
+@click.option(
+    "--features",
+    type=click.Choice(["log-mel", "mfcc"]),
+    default="log-mel",
+    help="The features to compute.",
+)
+@click.option("--bands", type=click.IntRange(1, 512), default=40, help="The number of mel bands.")
+@click.option("--coefficients", type=click.IntRange(1), default=13, help="The number of MFCCs.")
+@click.option(
+    "--frame-ms",
+    type=click.FloatRange(1, 1000),
+    default=25.0,
+    help="The length of a frame, in milliseconds.",
+)
+@click.option(
+    "--hop-ms",
+    type=click.FloatRange(1, 1000),
+    default=10.0,
+    help="The time between frames, in milliseconds.",
+)
 @no_labels
 @skip_bad
 @encoding
 def audio(
     manifest: Path, out: Path, rate: int | None, no_labels: bool, skip_bad: bool, **settings: Any
 ) -> None:
-    """WAV or FLAC files, from a table with the columns path, text and perhaps speaker."""
-    from hpcdl.data.account import Account
+    """Import WAV or FLAC files from a table with the columns path, text and optionally speaker."""
+    from hpcdl.data.import_report import ImportReport
     from hpcdl.data.importers.audio import import_audio, read_manifest
     from hpcdl.data.preprocessing import AudioSettings
 
+    report = ImportReport()
     with _importing(out, skip_bad) as watcher:
-        utterances = read_manifest(manifest, not no_labels, account := Account())
-        import_audio(utterances, out, AudioSettings(rate or 0, **settings), watcher, account)
+        utterances = read_manifest(manifest, not no_labels, report)
+        import_audio(utterances, out, AudioSettings(rate or 0, **settings), watcher, report)
 
 
 def _label_changes(context: object, option: object, pairs: tuple[str, ...]) -> dict[str, str]:
@@ -230,26 +268,39 @@ def _label_changes(context: object, option: object, pairs: tuple[str, ...]) -> d
     "channels",
     multiple=True,
     metavar="LABEL[|LABEL...][=NAME]",
-    help="Repeat it for several. "
-    "The first LABEL that a file has is read, and NAME renames it.  [default: the first EEG]",
+    help="A channel to read. The first LABEL that a file has is used, and NAME renames it. "
+    "Repeat it for more channels.  [default: the first EEG]",
 )
-@click.option("--rate", type=POSITIVE, default=100.0, help="In Hz.")
-@click.option("--window", "window_seconds", type=POSITIVE, default=30.0, help="In seconds.")
+@click.option(
+    "--rate", type=POSITIVE, default=100.0, help="The sampling rate to resample to, in Hz."
+)
+@click.option(
+    "--window",
+    "window_seconds",
+    type=POSITIVE,
+    default=30.0,
+    help="The length of a window, in seconds.",
+)
 @click.option(
     "--hypnogram",
     "hypnograms",
     type=PATH,
     multiple=True,
-    help="EDF+, a table or a list of stages. One per file, where names do not pair them.",
+    help="An EDF+ file, table or list of stages. Give one per file if names do not pair them.",
 )
-@click.option("--stage-seconds", type=POSITIVE, default=30.0, help="Of each line in such a list.")
+@click.option(
+    "--stage-seconds",
+    type=POSITIVE,
+    default=30.0,
+    help="The duration of each line in a list of stages.",
+)
 @click.option(
     "--map",
     "label_changes",
     multiple=True,
     metavar="ANNOTATION=CLASS",
     callback=_label_changes,
-    help="Change the label map. An empty class is not scored.",
+    help="Map an annotation to a class. An empty class is not scored.",
 )
 @group
 @trim_wake
@@ -260,7 +311,7 @@ def _label_changes(context: object, option: object, pairs: tuple[str, ...]) -> d
 def edf(
     files: tuple[Path, ...], out: Path, no_labels: bool, skip_bad: bool, **options: Any
 ) -> None:
-    """EDF or EDF+ signals with their hypnograms, one recording each."""
+    """Import EDF or EDF+ signals with their hypnograms, as one recording each."""
     from hpcdl.data.importers.edf import EdfOptions, import_edf
 
     with _importing(out, skip_bad) as watcher:

@@ -14,19 +14,19 @@ from hpcdl.files import text_encoding
 
 Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 
-# Paths are checked where they are opened, on one rank, with a message that gives the cure.
+# Paths are checked where they are opened, on one rank, where the message can be more helpful.
 PATH = click.Path(path_type=Path, readable=False)
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
-class TakesDataOnce(click.Command):
-    """click keeps only the last of a repeated option, which here would drop data in silence."""
+class StrictCommand(click.Command):
+    """Refuses a repeated data option, of which click would silently keep only the last."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         given = Counter(self.make_parser(ctx).parse_args(list(args))[2])
-        for option in (each for each in given if given[each] > 1):
-            if option.name in ("x", "group", "weight", "masks", "ignore"):
+        for option, count in given.items():
+            if count > 1 and option.name in ("x", "group", "weight", "masks", "ignore"):
                 raise click.UsageError(f"{option.opts[0]} is given twice, and takes only one.", ctx)
         return super().parse_args(ctx, args)
 
@@ -55,7 +55,7 @@ plugin = click.option(
     metavar="FILE.py|MODULE",
     callback=lambda context, option, names: load_plugins(names),
     expose_value=False,
-    help="Python code to run first, which registers your own layers or PyTorch models.",
+    help="Python code to run first, to register your own layers or PyTorch models.",
 )
 
 
@@ -73,7 +73,7 @@ encoding = click.option(
     metavar="NAME",
     callback=_set_encoding,
     expose_value=False,
-    help="Of its text files, such as cp1251.  [default: UTF-8, UTF-16 or Windows-1252]",
+    help="The encoding of text files, such as cp1251.  [default: UTF-8, UTF-16 or Windows-1252]",
 )
 
 
@@ -84,13 +84,13 @@ def _parse_tries(context: object, option: object, assignments: tuple[str, ...]) 
         if not (key and equals and text):
             raise click.BadParameter(f"{assignment!r} is not KEY=V1,V2 or KEY=LOW:HIGH.")
         if key in tries:
-            raise click.BadParameter(f"{key} is given twice. List its values in one.")
+            raise click.BadParameter(f"{key} is given twice. List all its values in one --try.")
         tries[key] = text
     return tries
 
 
 def stacked(*options: Decorator) -> Decorator:
-    """One decorator for several options, which `--help` lists in this order."""
+    """Combine several options into one decorator. `--help` lists them in this order."""
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         for option in reversed(options):
@@ -107,18 +107,18 @@ sweep_options = stacked(
         multiple=True,
         metavar="KEY=V1,V2|KEY=LOW:HIGH[:log]",
         callback=_parse_tries,
-        help="A config key to search, with a list or a range. Repeat it for several.",
+        help="A config key to search, with a list or a range of values. Repeat it for more keys.",
     ),
     click.option(
         "--trials",
         type=click.IntRange(min=1),
         metavar="T",
-        help="[default: the whole grid, or 20 with a range]",
+        help="The number of trials.  [default: the whole grid, or 20 with a range]",
     ),
     click.option(
         "--prune/--no-prune",
         default=None,
-        help="Stop hopeless trials early.  [default: unless it is a whole grid]",
+        help="Stop unpromising trials early.  [default: on, except for a whole grid]",
     ),
 )
 

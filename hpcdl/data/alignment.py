@@ -1,4 +1,4 @@
-"""Compares data with what a model takes, by name: the one check wherever two schemas meet."""
+"""Matches a dataset's inputs, targets and classes to a model's by name."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -13,31 +13,48 @@ from hpcdl.errors import UserError, some
 from hpcdl.text import column_key
 
 T = TypeVar("T")
-Places = list[int] | None  # where each of the model's names is in the data; None is in its place
+Places = list[int] | None  # the data's index for each of the model's names; None is the same order
 
-AS_TRAINED = "Import it as the training data was."
+AS_TRAINED = "Import it with the same options as the training data."
 
 
 class Mismatch(UserError):
+    """The data does not fit the model. `fact` is the message without its advice."""
+
     def __init__(self, fact: str, cure: str = AS_TRAINED) -> None:
         super().__init__(f"{fact} {cure}".rstrip())
         self.fact = fact
 
 
 class Alignment(NamedTuple):
+    """How to reorder a dataset so that it matches a model."""
+
     inputs: Places = None  # along the last axis; -1 for a category that the data lacks
     targets: Places = None
-    classes: Places = None  # -1 for one that the data lacks
+    classes: Places = None  # -1 for a class that the data lacks
     unknown: tuple[str, ...] = ()  # the data's categories that the model lacks
 
 
 def fits_task(data: Schema, model: Schema) -> bool:
-    """Targets of 0 and 1 may be learnt as labels."""
+    """Return whether the data suits the model's task. Targets of 0 and 1 may serve as labels."""
     return data.task == model.task or (data.task, model.task) == ("regress", "multilabel")
 
 
 def align(name: object, data: Schema, model: Schema, labelled: bool = True) -> Alignment:
-    """Raises a Mismatch for what no change of order can mend."""
+    """Work out how to reorder data for a model.
+
+    Args:
+        name: What messages call the data, usually its path.
+        data: The schema of the data.
+        model: The schema of the model's training data.
+        labelled: Whether the labels must match too.
+
+    Returns:
+        The data's index for each of the model's inputs, targets and classes.
+
+    Raises:
+        Mismatch: If the two differ in a way that reordering cannot fix.
+    """
     if data.kind != model.kind:
         raise Mismatch(f"{name} holds {data.kind}, but the model takes {model.kind}.")
     _check_preprocessing(name, data, model)
@@ -48,7 +65,7 @@ def align(name: object, data: Schema, model: Schema, labelled: bool = True) -> A
             f"{name} has inputs of shape {list(data.shape)}, but the model takes "
             f"{list(model.shape)}."
         )
-    _check_units(name, _taken(data.units, inputs), model.units, input_names(model), "inputs")
+    _check_units(name, _reordered(data.units, inputs), model.units, input_names(model), "inputs")
     taken, used = set(inputs or ()), {*map(column_key, model.categories)}
     unknown = tuple(
         name
@@ -58,7 +75,7 @@ def align(name: object, data: Schema, model: Schema, labelled: bool = True) -> A
     if not labelled:
         return Alignment(inputs, unknown=unknown)
     if data.task is None:
-        raise Mismatch(f"{name} has no labels, so it serves only `hpcdl predict`.", "")
+        raise Mismatch(f"{name} has no labels, so only `hpcdl predict` can use it.", "")
     if not fits_task(data, model):
         raise Mismatch(
             f"{name} is a dataset to {data.task}, but the model's task is to {model.task}.",
@@ -70,7 +87,7 @@ def align(name: object, data: Schema, model: Schema, labelled: bool = True) -> A
             f"{name} has targets of shape {list(shapes[0])}, but the model gives {list(shapes[1])}."
         )
     targets = target_places(name, data, model)
-    units = _taken(data.target_units, targets)
+    units = _reordered(data.target_units, targets)
     _check_units(name, units, model.target_units, model.targets, "targets")
     # A character that the model lacks counts as an error.
     is_same = not data.has_classes or data.classes == model.classes
@@ -79,42 +96,43 @@ def align(name: object, data: Schema, model: Schema, labelled: bool = True) -> A
 
 
 def ordered_like(data: Schema, model: Schema) -> Schema:
-    """`data`, with whatever the model also has in the model's places."""
+    """Return `data` reordered so that the names it shares with the model are in the same places."""
     inputs = _shared_first(input_names(data), input_names(model), _key_of(data))
     targets = _shared_first(_target_names(data), _target_names(model), column_key)
     is_same = data.has_classes and sorted(data.classes) == sorted(model.classes)
     settings = data.preprocessing
     if isinstance(settings, EdfSettings):
-        settings = replace(settings, channels=_taken(settings.channels, inputs))
+        settings = replace(settings, channels=_reordered(settings.channels, inputs))
     return replace(
         data,
-        features=_taken(data.features, inputs),
+        features=_reordered(data.features, inputs),
         preprocessing=settings,
-        units=_taken(data.units, inputs),
-        targets=_taken(data.targets, targets),
-        target_units=_taken(data.target_units, targets),
+        units=_reordered(data.units, inputs),
+        targets=_reordered(data.targets, targets),
+        target_units=_reordered(data.target_units, targets),
         classes=model.classes if is_same else data.classes,
     )
 
 
 def input_names(schema: Schema) -> tuple[str, ...]:
-    """Along the last axis, if they have any."""
+    """Return the names of the columns or channels along the last axis, if they have names."""
     settings = schema.preprocessing
     return settings.channels if isinstance(settings, EdfSettings) else schema.features
 
 
 def channel_key(name: str) -> str:
-    """ "Fpz-Cz" and "eeg fpz-cz" are "EEG Fpz-Cz"."""
+    """Return a key under which "Fpz-Cz", "eeg fpz-cz" and "EEG Fpz-Cz" are one channel."""
     return name.strip().lower().removeprefix("eeg ")
 
 
 def same_unit(one: str, other: str) -> bool:
-    """One that is not known fits any. Case counts in a prefix: mW is not MW."""
-    spelt = {
-        (each[:1] if each[:1] in "mM" and len(each) <= 3 else "", "".join(each.casefold().split()))
-        for each in (one, other)
-    }
-    return not (one and other) or len(spelt) == 1
+    """Return whether two units agree. An unknown unit, "", agrees with any other."""
+
+    def key(unit: str) -> tuple[str, str]:
+        prefix = unit[0] if unit[0] in "mM" and len(unit) <= 3 else ""  # mW is not MW
+        return prefix, "".join(unit.casefold().split())
+
+    return not (one and other) or key(one) == key(other)
 
 
 def target_places(name: object, data: Schema, model: Schema) -> Places:
@@ -145,15 +163,17 @@ def _input_places(name: object, data: Schema, model: Schema) -> Places:
 
 
 def _indicator_places(name: object, data: Schema, model: Schema) -> list[int]:
-    """Columns match as always, and their categories by their exact spelling."""
+    """Match columns by any spelling of their names, and categories by their exact spelling."""
     columns = data.columns
     order = _places(name, "columns", columns, model.columns, column_key) or range(len(columns))
     own = {column: columns[at] for column, at in zip(model.columns, order, strict=True)}
-    for column in (k for k, v in own.items() if (k in model.categories) != (v in data.categories)):
-        raise Mismatch(
-            f"{name} and the training data differ in whether {column!r} has numbers or categories.",
-            f"Import both with --categorical {column!r}, or mend the column.",
-        )
+    for column, own_column in own.items():
+        if (column in model.categories) != (own_column in data.categories):
+            raise Mismatch(
+                f"{name} and the training data differ in whether {column!r} has numbers or "
+                "categories.",
+                f"Import both with --categorical {column!r}, or correct the column.",
+            )
     places, indicators = {each: at for at, each in enumerate(data.features)}, model.indicators
     pairs = (indicators.get(each, [each]) for each in model.features)
     return [
@@ -163,7 +183,7 @@ def _indicator_places(name: object, data: Schema, model: Schema) -> list[int]:
 
 
 def _target_names(schema: Schema) -> tuple[str, ...]:
-    """None, if they are only the numbers that hpcdl gave them."""
+    """Return the targets' names, or () if they only have the numbers that hpcdl gave them."""
     is_numbered = all(name in (f"y{at}", str(at)) for at, name in enumerate(schema.targets))
     return () if is_numbered else schema.targets
 
@@ -176,6 +196,7 @@ def _places(
     key: Callable[[str], str],
     cure: str = AS_TRAINED,
 ) -> Places:
+    """Return the index in `ours` of each name in `theirs`, which must match exactly one."""
     if ours == theirs:
         return None
     found = _matches(ours, theirs, key)
@@ -190,7 +211,7 @@ def _places(
             raise Mismatch(
                 f"{name} cannot be matched with the model, as these {noun} have one name: "
                 f"{some(alike)}.",
-                "Rename some, or give them in the model's order and spelling.",
+                "Rename them, or give them in the model's order and spelling.",
             )
         claims[places[0]] = wanted
     return list(claims)
@@ -199,7 +220,7 @@ def _places(
 def _matches(
     ours: Sequence[str], theirs: Sequence[str], key: Callable[[str], str]
 ) -> list[list[int]]:
-    """For each of `theirs`, where `ours` has that very name, or else any spelling of it."""
+    """For each of `theirs`, list the indices in `ours` of that name, or else of its variants."""
     exact, near = defaultdict(list), defaultdict(list)
     for place, name in enumerate(ours):
         exact[name].append(place)
@@ -208,7 +229,7 @@ def _matches(
 
 
 def _class_places(ours: Sequence[str], theirs: Sequence[str]) -> list[int]:
-    """Classes are spelt exactly, but that 3.0 is 3 where neither side has both."""
+    """Match classes by exact spelling, except that 3.0 matches 3 if neither side has both."""
     found = _matches(ours, theirs, lambda name: name.removesuffix(".0"))
     known = set(theirs)
     return [
@@ -218,6 +239,7 @@ def _class_places(ours: Sequence[str], theirs: Sequence[str]) -> list[int]:
 
 
 def _shared_first(ours: Sequence[str], theirs: Sequence[str], key: Callable[[str], str]) -> Places:
+    """Return an order of `ours` that puts each shared name where `theirs` has it."""
     if len(ours) != len(theirs) or ours == theirs:
         return None
     found = enumerate(_matches(ours, theirs, key))
@@ -227,8 +249,8 @@ def _shared_first(ours: Sequence[str], theirs: Sequence[str], key: Callable[[str
     return [fixed[wanted] if wanted in fixed else next(rest) for wanted in range(len(ours))]
 
 
-def _taken(values: tuple[T, ...], places: Places) -> tuple[T, ...]:
-    """One value alone stands for all."""
+def _reordered(values: tuple[T, ...], places: Places) -> tuple[T, ...]:
+    """Reorder values. A single value applies to every column, and so is left as it is."""
     return tuple(values[at] for at in places) if places and values[1:] else values
 
 
@@ -246,7 +268,7 @@ def _check_units(
 
 
 def _check_preprocessing(name: object, data: Schema, model: Schema) -> None:
-    """Features of one shape can still differ in meaning, which would show only as bad scores."""
+    """Refuse features that have the right shape but were computed with other settings."""
     ours, theirs = data.preprocessing, model.preprocessing
     rates = [getattr(each, "rate", None) for each in (ours, theirs)]
     if all(rates) and rates[0] != rates[1]:

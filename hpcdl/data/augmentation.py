@@ -1,14 +1,16 @@
-"""Draws each batch's augmentation. Inputs get the mean, 0, where they have no value."""
+"""Draws the random augmentation of each batch. Blanked inputs become 0, which is their mean."""
 
 import numpy as np
 
 from hpcdl.config import AugmentSettings, SettingError
+from hpcdl.data import HostArray, Shape
 from hpcdl.data.manifest import Schema
-from hpcdl.native.backends.base import HostArray, Pick, Shape
+from hpcdl.native.backends.base import Pick
 from hpcdl.native.backends.reference.batches import move_image
 
 
 def check_augmentation(settings: AugmentSettings, schema: Schema) -> None:
+    """Raise a SettingError for any augmentation that does not suit the dataset."""
     is_image = schema.kind == "samples" and len(schema.shape) in (2, 3)
     needs = {
         ("shift", "flip", "cutout"): (is_image, "images"),
@@ -38,26 +40,26 @@ def check_augmentation(settings: AugmentSettings, schema: Schema) -> None:
 def shift_and_flip(
     table: HostArray, settings: AugmentSettings, random: np.random.Generator
 ) -> None:
-    """Draws each image's move into a table of picks."""
+    """Write a random shift and flip for each image into a table of picks."""
     shifts = random.integers(-settings.shift, settings.shift + 1, (len(table), 2))
     table[:, Pick.DOWN : Pick.RIGHT + 1] = shifts
     table[:, Pick.FLIP] = (random.random(len(table)) < 0.5) & settings.flip
 
 
 def moves_targets(schema: Schema) -> bool:
-    """Whether they lie over the inputs, pixel for pixel."""
+    """Return whether the targets match the inputs pixel for pixel, and so must move with them."""
     return len(schema.shape) > 1 and schema.target_shape[:2] == schema.shape[:2]
 
 
 def move_targets(y: HostArray, table: HostArray) -> None:
-    """As the table moves their images. What is shifted in is missing."""
+    """Shift and flip targets like their images. Pixels that are shifted in count as missing."""
     for target, move in zip(y, table[:, Pick.DOWN : Pick.CUT_TOP].tolist(), strict=True):
         down, right, flip = move
         move_image(target, down, right, flip, np.nan if y.dtype.kind == "f" else -1)
 
 
 def cut_out(table: HostArray, side: int, image: Shape, random: np.random.Generator) -> None:
-    """Draws a square for each image, with its middle at any pixel."""
+    """Write a square to blank out for each image, centred on a random pixel, into the table."""
     table[:, Pick.CUT_TOP : Pick.CUT_SIDE] = (
         random.integers(image, size=(len(table), 2)) - side // 2
     )
@@ -67,9 +69,10 @@ def cut_out(table: HostArray, side: int, image: Shape, random: np.random.Generat
 def mask_spectrum(
     sources: HostArray, deviation: HostArray, settings: AugmentSettings, random: np.random.Generator
 ) -> None:
-    """SpecAugment's masks, on one utterance's source of each frame and deviation of each band.
+    """Apply SpecAugment's masks to one utterance.
 
-    One in time covers at most a fifth of a short utterance.
+    A frame is masked by setting its source row to -1, and a band by making its deviation infinite.
+    A time mask covers at most a fifth of the utterance.
     """
     frames, bands = len(sources) // 5, len(deviation)
     for axis, masked, count, widest in (

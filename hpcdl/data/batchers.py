@@ -1,4 +1,4 @@
-"""Each worker's reader of training batches."""
+"""Batchers read a plan's rows ahead of time, and assemble them into training batches."""
 
 import zlib
 from abc import ABC, abstractmethod
@@ -11,6 +11,7 @@ from typing import Any, Generic, NamedTuple, Self, TypeVar
 import numpy as np
 
 from hpcdl.config import AugmentSettings, SettingError
+from hpcdl.data import HostArray
 from hpcdl.data.augmentation import (
     cut_out,
     mask_spectrum,
@@ -23,7 +24,7 @@ from hpcdl.data.manifest import Kind
 from hpcdl.data.plans import Plan, SamplePlan, UtterancePlan, WindowPlan
 from hpcdl.data.scaling import Scaling
 from hpcdl.native.backends import host_backend
-from hpcdl.native.backends.base import HostArray, Pick
+from hpcdl.native.backends.base import Pick
 
 POOLS_HELD = 2  # the one in use, and the one being read ahead
 
@@ -33,7 +34,7 @@ S = TypeVar("S", bound=SamplePlan)
 
 @dataclass(frozen=True)
 class Picks:
-    """A batch's inputs before they are made. The device makes them, with the op `gather`."""
+    """Instructions for making a batch's inputs, which a device carries out with the op `gather`."""
 
     pool: HostArray  # rows as they are stored
     table: HostArray  # int32 [row][Pick]
@@ -43,7 +44,7 @@ class Picks:
 
     @classmethod
     def of(cls, pool: HostArray, sources: HostArray, scalings: Sequence[Scaling]) -> Self:
-        """With several `scalings`, the rows take them in turn, as lanes do."""
+        """Pick the rows `sources` of a pool. With several scalings, each lane has its own."""
         table = np.zeros((sources.size, len(Pick)), np.int32)
         table[:, Pick.SOURCE] = sources.ravel()
         if len(scalings) > 1:
@@ -56,20 +57,21 @@ class Picks:
         return len(self.table)
 
     def gathered(self) -> HostArray:
+        """Make the inputs in main memory."""
         x = np.empty((len(self), *self.pool.shape[1:]), np.float32)
         host_backend().gather(self.pool, self.table, self.mean, self.deviation, self.clip, x)
         return x
 
 
 class Batch(NamedTuple):
-    """Sequences lie side by side: row `step * lanes + lane`."""
+    """One training batch. Sequences are interleaved: the row is `step * lanes + lane`."""
 
     x: HostArray | Picks  # normalised float32, or how to make that; padding is 0
-    y: HostArray | None = None  # one per row; padding is missing, and so -1 or NaN
+    y: HostArray | None = None  # one per row; padding counts as missing, so it is -1 or NaN
     lengths: HostArray | None = None  # of each lane
-    reset: HostArray | None = None  # lanes whose recurrent state starts again; None is all
-    texts: Sequence[str] = ()  # of the leading lanes
-    key: int = 0  # for dropout
+    reset: HostArray | None = None  # the lanes whose recurrent state is reset; None means all
+    texts: Sequence[str] = ()  # the transcripts of the lanes that are in use
+    key: int = 0  # the seed for dropout
     weights: HostArray | None = None  # one per row
 
     @property
@@ -77,7 +79,7 @@ class Batch(NamedTuple):
         return len(self.texts) or (len(self.x) if self.lengths is None else int(self.lengths.sum()))
 
     def write_control(self, control: HostArray) -> None:
-        """As `Network.control` is laid out."""
+        """Write the dropout key, lengths and resets in the layout of `Network.control`."""
         control[0] = self.key
         if self.lengths is not None:
             lanes = len(control) // 2
@@ -86,6 +88,8 @@ class Batch(NamedTuple):
 
 
 class Pool(NamedTuple):
+    """The rows of a dataset that are in memory for one span of batches."""
+
     rows: HostArray
     x: HostArray
     y: HostArray
@@ -96,7 +100,15 @@ class Pool(NamedTuple):
 
 
 class Batcher(ABC, Generic[P]):
-    """Serves any batch of a plan. A thread reads the next pool while this one is trained on."""
+    """Serves any batch of a plan. A thread reads the next pool while this one is in use.
+
+    Args:
+        dataset: The training data.
+        plan: Says which rows belong to each batch.
+        scaling: The normalisation of the inputs.
+        augment: The augmentation to apply.
+        gathers: If false, a batch's inputs are `Picks` for a device to gather, instead of an array.
+    """
 
     def __init__(
         self,
@@ -106,7 +118,6 @@ class Batcher(ABC, Generic[P]):
         augment: AugmentSettings,
         gathers: bool = True,
     ) -> None:
-        """Unless it `gathers` them, a batch's inputs are `Picks`, for a device to gather."""
         self._gathers = gathers
         self._dataset, self._plan, self._scaling, self._augment = dataset, plan, scaling, augment
         self._reader = ThreadPoolExecutor(1, thread_name_prefix="hpcdl-prefetch")
@@ -116,7 +127,7 @@ class Batcher(ABC, Generic[P]):
             self.prefetch(0, 0)
 
     def prefetch(self, epoch: int, batch: int) -> Future[Pool]:
-        """Starts reading the pool that holds a batch, unless it is already here."""
+        """Start reading the pool that contains a batch, unless it has been read already."""
         key = self._plan.pool_of(epoch, batch)
         if key not in self._pools:
             old = self._pools.popitem(last=False)[1] if len(self._pools) == POOLS_HELD else None
@@ -125,7 +136,7 @@ class Batcher(ABC, Generic[P]):
         return self._pools[key]
 
     def batch(self, epoch: int, index: int) -> Batch:
-        """Valid while its pool is held. Its randomness follows from the batch, not the rank."""
+        """Return a batch, which is the same on every rank and is valid while its pool is held."""
         batch = self._assemble(self.prefetch(epoch, index).result(), epoch, index)
         self.last_served = epoch, index
         if self._gathers and isinstance(batch.x, Picks):
@@ -139,11 +150,11 @@ class Batcher(ABC, Generic[P]):
     def _assemble(self, pool: Pool, epoch: int, index: int) -> Batch: ...
 
     def _random(self, epoch: int, index: int) -> np.random.Generator:
-        """For a batch's augmentation. Making one takes as long as gathering the batch."""
+        """Return the generator for a batch's augmentation. It costs as much as a gather."""
         return np.random.default_rng([self._plan.seed, epoch, index, 1])
 
     def _read(self, rows: HostArray, old: Future[Pool] | None) -> Pool:
-        # Touching fresh memory costs more than the read itself, so the old pool's is used again.
+        # Touching fresh memory costs more than the read itself, so the old pool's is reused.
         spare = old.result().x if old and len(old.result().x) >= len(rows) else None
         has_labels = self._dataset.schema.kind != "utterances"
         labels = self._dataset.labels(rows) if has_labels else np.empty(0)
@@ -151,15 +162,17 @@ class Batcher(ABC, Generic[P]):
 
 
 def as_rows(array: HostArray) -> HostArray:
-    """[step][lane][...] as [row][...]"""
+    """Reshape [step][lane][...] to [row][...]."""
     return array.reshape(-1, *array.shape[2:])
 
 
 class _Shuffled(Batcher[S]):
+    """A batcher that takes each pool's items in a shuffled order."""
+
     _shuffled: tuple[int, int] | None = None
 
     def _places(self, epoch: int, index: int) -> HostArray:
-        """Where the batch's items are among the pool's."""
+        """Return the indices of a batch's items among the items of its pool."""
         pool, within = divmod(index, self._plan.pool_batches)
         if self._shuffled != (epoch, pool):
             self._shuffled = epoch, pool
@@ -168,6 +181,8 @@ class _Shuffled(Batcher[S]):
 
 
 class SampleBatcher(_Shuffled[SamplePlan]):
+    """Batches of separate samples, such as images or rows of a table."""
+
     def _assemble(self, pool: Pool, epoch: int, index: int) -> Batch:
         places = self._places(epoch, index)
         picks, y = Picks.of(pool.x, places, [self._scaling]), pool.y[places]
@@ -182,6 +197,8 @@ class SampleBatcher(_Shuffled[SamplePlan]):
 
 
 class UtteranceBatcher(_Shuffled[UtterancePlan]):
+    """Batches of whole utterances, padded to the length of the longest."""
+
     def _assemble(self, pool: Pool, epoch: int, index: int) -> Batch:
         places, dataset = self._places(epoch, index), self._dataset
         random = self._random(epoch, index)
@@ -202,11 +219,13 @@ class UtteranceBatcher(_Shuffled[UtterancePlan]):
 
 
 class WindowBatcher(Batcher[WindowPlan]):
+    """Batches of windows from recordings, with one window in each lane."""
+
     def _assemble(self, pool: Pool, epoch: int, index: int) -> Batch:
         windows, dataset = self._plan.windows(epoch, index), self._dataset
         depth = np.arange(self._plan.steps)[:, None]
         is_real, steps = depth < windows.length, windows.start + depth
-        # A window's rows lie side by side in the pool, with the one before and the one after.
+        # A window's rows are adjacent in the pool, as are the rows just before and after it.
         places = np.searchsorted(pool.rows, dataset.starts[windows.item] + windows.start) + depth
         items = windows.item if self._scaling.per_sequence else windows.item[:1]
         scalings = [dataset.scaling_of(item, self._scaling) for item in items]
@@ -225,7 +244,7 @@ class WindowBatcher(Batcher[WindowPlan]):
         )
 
     def _shift(self, epoch: int, item: int) -> int:
-        """A recording keeps one shift for the whole epoch, so that its windows still join up."""
+        """Return a recording's time shift, which is fixed for an epoch so that windows join up."""
         most = int(self._augment.time_shift * self._dataset.schema.shape[0])
         random = np.random.default_rng([self._plan.seed, epoch, item, 2])
         return int(random.integers(-most, most + 1))
@@ -240,7 +259,7 @@ BATCHERS: dict[str, type[Batcher[Any]]] = {
 
 
 def choose_batcher(wanted: str, kind: Kind) -> str:
-    """Resolves the key batch.batcher."""
+    """Resolve the setting batch.batcher for a dataset of this kind."""
     if wanted == "auto":
         return kind
     if BATCHERS[wanted] is not BATCHERS[kind]:

@@ -1,8 +1,9 @@
-"""Reads a shard's bytes, and checks each block that it reads.
+"""Reads bytes from a shard, and verifies every block that it reads.
 
-A manifest has only a whole shard's SHA-256, which is too slow and too coarse for that. So a table
-beside it has a quick hash of each block. The table is mixed with the SHA-256, and so fits no other
-shard. Where it is missing or wrong, it is made again from a shard that still has its SHA-256.
+The manifest has one SHA-256 for each shard, which is too slow and too coarse to check on every
+read. So a table beside it holds a fast hash of each block. The hashes are combined with the
+SHA-256, so that the table cannot vouch for any other shard. A table that is missing or wrong is
+rebuilt, as long as the shard still matches its SHA-256.
 """
 
 import hashlib
@@ -13,10 +14,10 @@ from pathlib import Path
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
+from hpcdl.data import HostArray
 from hpcdl.data.manifest import Shard
 from hpcdl.errors import UserError
 from hpcdl.files import cache_folder, written_whole
-from hpcdl.native.backends.base import HostArray
 
 CHECKSUMS = "checksums.bin"
 BLOCK = 16 << 10
@@ -28,7 +29,7 @@ def blocks_in(size: int) -> int:
 
 
 def checksums_of(descriptor: int) -> tuple[str, HostArray]:
-    """An open file's SHA-256, and its table."""
+    """Return an open file's SHA-256 and its table of block hashes."""
     whole, hashes = hashlib.sha256(), list[int]()
     while piece := memoryview(os.pread(descriptor, 64 * BLOCK, len(hashes) * BLOCK)):
         whole.update(piece)
@@ -41,7 +42,10 @@ def _mixed(hashes: list[int], sha256: str) -> HostArray:
 
 
 class CheckedFile:
-    """`first_block` is its place in the dataset's table. Damage raises an OSError."""
+    """A shard's file, whose reads raise an OSError if the data is damaged.
+
+    `first_block` is where the shard's hashes start in the dataset's table.
+    """
 
     def __init__(self, folder: Path, shard: Shard, first_block: int) -> None:
         self._shard, self._cached = shard, cache_folder("checksums") / shard.sha256
@@ -56,19 +60,19 @@ class CheckedFile:
         self._file.close()
 
     def read(self, start: int, out: memoryview) -> None:
-        """Straight into the caller's memory, and without holding the interpreter."""
-        if not self._reads_right(start, out):
-            self._renew_table()
-            if not self._reads_right(start, out):
+        """Read straight into the caller's memory, without holding the GIL."""
+        if not self._read_and_verify(start, out):
+            self._rebuild_table()
+            if not self._read_and_verify(start, out):
                 raise OSError("it does not give the same bytes twice")
 
-    def _reads_right(self, start: int, out: memoryview) -> bool:
+    def _read_and_verify(self, start: int, out: memoryview) -> bool:
         stop = start + len(out)
         head = bytearray(start % BLOCK)
         tail = bytearray(max(min(-stop % BLOCK, self._shard.bytes - stop), 0))
         parts: list[bytearray | memoryview] = [head, out, tail]
         if os.preadv(self._file.fileno(), parts, start - len(head)) < sum(map(len, parts)):
-            raise OSError("it has been cut short")
+            raise OSError("it has been truncated")
         blocks: list[bytes | memoryview] = [
             out[max(at, 0) : at + BLOCK] for at in range(-len(head), len(out), BLOCK)
         ]
@@ -77,7 +81,7 @@ class CheckedFile:
         found = _mixed([*map(xxh3_64_intdigest, blocks)], self._shard.sha256)
         return np.array_equal(found, self._table[start // BLOCK : blocks_in(stop)])
 
-    def _renew_table(self) -> None:
+    def _rebuild_table(self) -> None:
         sha256, self._table = checksums_of(self._file.fileno())
         if sha256 != self._shard.sha256:
             raise OSError("it is damaged or has been replaced, as it does not match its checksum")

@@ -1,4 +1,4 @@
-"""A dataset, or a part of one, as a model sees it."""
+"""Reads a stored dataset, or a subset of one, in the column and class order of a model."""
 
 import copy
 import hashlib
@@ -9,19 +9,25 @@ from typing import Self
 import msgspec
 import numpy as np
 
+from hpcdl.data import HostArray
 from hpcdl.data.alignment import Alignment, Mismatch, align, fits_task, target_places
 from hpcdl.data.manifest import Schema, Source
 from hpcdl.data.scaling import Scaling
 from hpcdl.data.shards import ShardStore
 from hpcdl.errors import UserError, some
 from hpcdl.files import PathLike
-from hpcdl.native.backends.base import HostArray
 
 
 class Dataset:
-    """Its items are samples, recordings or utterances. Their rows are numbered end to end.
+    """A stored dataset, whose items are samples, recordings or utterances.
 
-    Indices given to any method must ascend.
+    The rows of all items are numbered consecutively. Indices given to any method must be ascending.
+
+    Args:
+        path: The dataset's folder.
+
+    Raises:
+        UserError: If the folder has no valid manifest. A damaged shard is reported when it is read.
     """
 
     def __init__(self, path: PathLike) -> None:
@@ -29,14 +35,14 @@ class Dataset:
         self.store = ShardStore(self.path)
         self.manifest = self.store.manifest
         self.schema = self.manifest.schema
-        self.selection: HostArray | None = None  # the stored items in this part; None is all
+        self.selection: HostArray | None = None  # the stored items in this subset; None means all
         self.is_sequences = self.schema.kind != "samples"
         self._class_numbers: HostArray | None = None
         self._alignment = Alignment()
         self._source_starts = np.cumsum([0, *(each.rows for each in self.manifest.sources)])
-        self._use(self.manifest.sources if self.is_sequences else ())
+        self._set_sequences(self.manifest.sources if self.is_sequences else ())
 
-    def _use(self, sequences: Sequence[Source]) -> None:
+    def _set_sequences(self, sequences: Sequence[Source]) -> None:
         self.sequences = sequences
         self.lengths = np.array([each.rows for each in sequences], np.int64)
         self.starts = np.cumsum([0, *self.lengths])
@@ -52,7 +58,7 @@ class Dataset:
 
     @property
     def samples(self) -> int:
-        """What is counted and predicted: a sample, a recording's step or a whole utterance."""
+        """The number of things that are predicted: samples, steps or whole utterances."""
         return len(self) if self.schema.kind == "utterances" else self.rows
 
     def __enter__(self) -> Self:
@@ -62,17 +68,18 @@ class Dataset:
         self.store.close()
 
     def select(self, items: HostArray) -> Self:
+        """Return the subset that has only these items."""
         part = copy.copy(self)
         part.selection = items if self.selection is None else self.selection[items]
-        part._use([self.sequences[item] for item in items] if self.is_sequences else ())
+        part._set_sequences([self.sequences[item] for item in items] if self.is_sequences else ())
         return part
 
     def rows_of(self, start: int, stop: int) -> HostArray:
-        """The rows of a range of items."""
+        """Return the rows of the items from `start` up to `stop`."""
         return np.arange(*(self.starts[[start, stop]] if self.is_sequences else (start, stop)))
 
     def inputs(self, rows: HostArray, out: HostArray | None = None) -> HostArray:
-        """`out` is an earlier result, at least as long, whose memory may be used again."""
+        """Read the inputs of some rows. `out` is an earlier result whose memory may be reused."""
         if self._alignment.inputs is None:
             return self.store.read("x", self._stored(rows), out)
         x = self.store.read("x", self._stored(rows)).take(self._alignment.inputs, axis=-1)
@@ -80,12 +87,14 @@ class Dataset:
         return x
 
     def labels(self, rows: HostArray) -> HostArray:
-        """Class numbers, of which -1 is missing, or targets, of which NaN is."""
+        """Read class numbers, with -1 for a missing one, or targets, with NaN for a missing one."""
         y = self.store.read("y", self._stored(rows))
-        if self.schema.task != self.manifest.schema.task and len(odd := y[y * (y - 1) ** 2 != 0]):
-            for value in odd[~np.isnan(odd)][:1]:
+        if self.schema.task != self.manifest.schema.task:  # targets that are used as labels
+            invalid = y[(y != 0) & (y != 1) & ~np.isnan(y)]
+            if len(invalid):
                 raise UserError(
-                    f'{self.path} has the target {value:g}, but the loss "binary" needs 0 or 1.'
+                    f'{self.path} has the target {invalid[0]:g}, but the loss "binary" needs 0 '
+                    "or 1."
                 )
         if self._alignment.targets:
             return y.take(self._alignment.targets, axis=1)
@@ -96,17 +105,17 @@ class Dataset:
 
     @property
     def unknown_categories(self) -> Sequence[str]:
-        """Its indicators that `schema` lacks."""
+        """The categories in this data that the model was not trained on."""
         return self._alignment.unknown
 
     def all_labels(self) -> HostArray | list[str]:
-        """Every sample's label, as a task's tally takes them."""
+        """Return every sample's label, in the form that a task's metrics take."""
         if self.schema.kind == "utterances":
             return [each.text or "" for each in self.sequences]
         return self.labels(np.arange(self.rows))
 
     def truths(self) -> HostArray | None:
-        """Every sample's class name, targets or text. None if they are not of `schema`'s task."""
+        """Return every sample's class name, targets or text, or None if the task differs."""
         own = self.manifest.schema
         if not fits_task(own, self.schema):
             return None
@@ -121,28 +130,28 @@ class Dataset:
             return None
 
     def per_sample(self, values: HostArray) -> HostArray:
-        """Each item's value, repeated for each of its samples."""
+        """Repeat each item's value for each of its samples."""
         return values.repeat(self.lengths) if self.schema.kind == "recordings" else values
 
     def groups(self) -> HostArray:
-        """Each item's index into the manifest's groups."""
+        """Return each item's index into the manifest's groups."""
         if self.is_sequences:
             return np.array([each.group for each in self.sequences])
         return self.store.read("group", self._stored(np.arange(self.rows)))
 
     def fingerprint(self) -> str:
-        """Equal for the same stored data, whatever its files were called."""
+        """Return a hash of the stored data that does not depend on the names of its files."""
         manifest = self.manifest
         sequences = [(each.rows, each.group, each.text) for each in self.sequences]
         facts = [each.sha256 for each in manifest.shards], manifest.schema.classes, sequences
         return hashlib.sha256(msgspec.json.encode(facts)).hexdigest()
 
     def checksum(self) -> str:
-        """Of all that is stored, whichever part this is."""
+        """Return a hash of the whole manifest, which is the same for every subset."""
         return hashlib.sha256(msgspec.json.encode(self.manifest)).hexdigest()
 
     def origins(self) -> Iterator[tuple[str, int]]:
-        """Each sample's file, and its position in that."""
+        """Yield each sample's source file and its position in that file."""
         is_whole = self.schema.kind == "utterances"
         rows = self._stored(self.starts[:-1] if is_whole else np.arange(self.rows))
         sources = np.searchsorted(self._source_starts, rows, side="right") - 1
@@ -150,7 +159,7 @@ class Dataset:
         return zip(names, (rows - self._source_starts[sources]).tolist(), strict=True)
 
     def conformed(self, schema: Schema, labelled: bool = True) -> Self:
-        """This dataset with its inputs, targets and classes in the order of a model's `schema`."""
+        """Return this dataset with its inputs, targets and classes in a model's order."""
         part, own = copy.copy(self), self.manifest.schema
         part.schema, part._alignment = schema, align(self.path, own, schema, labelled)
         part._class_numbers = None
@@ -167,7 +176,7 @@ class Dataset:
         return part
 
     def scaling_of(self, item: int, scaling: Scaling) -> Scaling:
-        """That of one recording."""
+        """Return the normalisation of one recording, which may use its own statistics."""
         if not scaling.per_sequence:
             return scaling
         source = self.sequences[item]
@@ -177,12 +186,13 @@ class Dataset:
         return Scaling(mean, deviation, scaling.clip)
 
     def group_names(self) -> list[str]:
-        """Of those that this part has."""
+        """Return the names of the groups that occur in this subset."""
         names = self.manifest.groups
         is_all = self.selection is None or not names
         return list(names) if is_all else [names[each] for each in np.unique(self.groups())]
 
     def _stored(self, rows: HostArray) -> HostArray:
+        """Convert this subset's row numbers to those of the stored dataset."""
         if self.selection is None:
             return rows
         if not self.is_sequences:
@@ -192,7 +202,7 @@ class Dataset:
 
 
 def hold_out(dataset: Dataset, fraction: float, seed: int) -> tuple[Dataset, Dataset]:
-    """Splits off a random `fraction`: of the groups where there are some, else of the items."""
+    """Split off a random fraction of the groups, or of the items if there are no groups."""
     grouped = bool(dataset.manifest.groups)
     units = dataset.groups() if grouped else np.arange(len(dataset))
     distinct = np.unique(units)

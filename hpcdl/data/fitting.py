@@ -1,4 +1,4 @@
-"""What is learnt from the training data before training: scalings and class weights."""
+"""Statistics that are computed from the training data: normalisation and class weights."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -8,43 +8,45 @@ from typing import Any
 import numpy as np
 
 from hpcdl.config import DataSettings, SettingError
+from hpcdl.data import HostArray, Shape
 from hpcdl.data.dataset import Dataset
 from hpcdl.data.manifest import target_names
 from hpcdl.data.plans import SamplePlan
 from hpcdl.data.scaling import Scaling
 from hpcdl.data.shards import PIECE_BYTES
 from hpcdl.errors import suggest
-from hpcdl.native.backends.base import HostArray, Shape
 
 FIT_BYTES = 256 << 20  # a larger dataset's statistics come from an even sample of this size
 
 
 def fit_inputs(dataset: Dataset, settings: DataSettings) -> Scaling:
+    """Compute the normalisation of the inputs that the setting data.normalise asks for."""
     shape = dataset.schema.shape
-    mode = _usual_mode(dataset) if settings.normalise == "auto" else settings.normalise
+    mode = _default_mode(dataset) if settings.normalise == "auto" else settings.normalise
     if mode == "recording" and not dataset.is_sequences:
         raise SettingError(
             "data.normalise", f'is "recording", but {dataset.path} holds separate samples.'
         )
     if mode in ("none", "recording"):
-        is_own, knows_trimming = mode == "recording", dataset.manifest.version > 1
+        per_sequence = mode == "recording"
+        untrimmed = per_sequence and dataset.manifest.version > 1  # version 1 did not store those
         return replace(
-            Scaling.identity(),
-            clip=settings.clip,
-            per_sequence=is_own,
-            untrimmed=is_own and knows_trimming,
+            Scaling.identity(), clip=settings.clip, per_sequence=per_sequence, untrimmed=untrimmed
         )
     kept: Shape = {"feature": shape, "channel": shape[-1:], "global": (1,)}[mode]
     scaling = Scaling.fit(sampled_pieces(dataset, dataset.inputs), math.prod(kept))
     if mode == "feature" and (indicators := dataset.schema.indicators):
-        # Standardised, a rare category would dwarf every other input.
+        # If it were standardised, a rare category would dwarf every other input.
         is_indicator = [name in indicators for name in dataset.schema.features]
         scaling.mean[is_indicator], scaling.deviation[is_indicator] = 0, 1
     return Scaling(scaling.mean.reshape(kept), scaling.deviation.reshape(kept), settings.clip)
 
 
 def fit_targets(dataset: Dataset, by_channel: bool = False) -> Scaling:
-    """`by_channel` gives all pixels of a field one scale, which they need if they are moved."""
+    """Compute the normalisation of regression targets.
+
+    With `by_channel`, all pixels of a field share one scale, as shifts and flips require.
+    """
     schema = dataset.schema
     if schema.task != "regress":
         return Scaling.identity()
@@ -56,9 +58,10 @@ def fit_targets(dataset: Dataset, by_channel: bool = False) -> Scaling:
 def fit_class_weights(
     dataset: Dataset, wanted: Mapping[str, float] | str | None
 ) -> tuple[float, ...]:
-    """`wanted` is the key loss.class_weights. No weights means equal ones.
+    """Resolve the setting loss.class_weights. An empty result means equal weights.
 
-    Of several labels at once, they weigh the samples that have each against those that do not.
+    In a multi-label task, each weight is that of a label's positive samples relative to its
+    negative ones.
     """
     schema = dataset.schema
     classes = schema.classes or target_names(schema)
@@ -80,14 +83,15 @@ def fit_class_weights(
     for name, weight in wanted.items():
         if name not in places:
             raise SettingError(
-                "loss.class_weights", f"names {name!r}, which is no class. {suggest(name, classes)}"
+                "loss.class_weights",
+                f"names {name!r}, which is not a class. {suggest(name, classes)}",
             )
         weights[places[name]] = weight
     return tuple(weights)
 
 
-def _usual_mode(dataset: Dataset) -> str:
-    """A table's columns have their own units. Pixels share one, and some hardly ever vary."""
+def _default_mode(dataset: Dataset) -> str:
+    """Normalise a table by column, since units differ, but not pixels, which may barely vary."""
     axes = len(dataset.schema.shape)
     if axes == 1 and dataset.manifest.dtype != "uint8":
         return "feature"
@@ -95,6 +99,7 @@ def _usual_mode(dataset: Dataset) -> str:
 
 
 def sampled_pieces(dataset: Dataset, read: Callable[[HostArray], Any]) -> Iterator[HostArray]:
+    """Yield `read(rows)` in pieces, for all rows or for an even sample of a large dataset."""
     row_bytes = dataset.store.widest_bytes if read == dataset.labels else dataset.store.row_bytes
     rows = SamplePlan(dataset.rows, row_bytes, 1, seed=0, pool_bytes=FIT_BYTES).items(0, 0)
     step = max(1, PIECE_BYTES // (8 * row_bytes))

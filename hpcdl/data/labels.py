@@ -1,4 +1,4 @@
-"""Turns labels, as users have them, into what a shard stores."""
+"""Converts the labels that users supply into the numbers that a shard stores."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -7,19 +7,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hpcdl.data.manifest import Kind, LabelType, Source, TaskName
+from hpcdl.data import HostArray, Shape
+from hpcdl.data.manifest import CLASS_TASKS, TARGET_TASKS, Kind, LabelType, Source, TaskName
 from hpcdl.errors import UserError
-from hpcdl.native.backends.base import HostArray, Shape
 from hpcdl.text import storable
 
 MOST_CLASSES = 100_000
-ALLOW_MISSING = "With --allow-missing, no loss or metric counts it."
-WITH_TARGETS = "regress", "multilabel"
+ALLOW_MISSING = "Or give --allow-missing, so that no loss or metric counts it."
+BLANKS: dict[str, list[object]] = {"S": [b""], "U": [""], "O": ["", None]}  # by a dtype's kind
 LABEL_TYPES: dict[str, LabelType] = {"i": "int", "u": "int", "f": "float", "b": "bool"}
 
 
 def label_name(label: object) -> str:
-    """3, 3.0 and "3" are one class."""
+    """Return a label's class name, which is the same for 3, 3.0 and "3"."""
     if isinstance(label, bytes):
         return label.decode(errors="backslashreplace")
     if isinstance(label, float | np.floating) and label.is_integer():
@@ -28,14 +28,14 @@ def label_name(label: object) -> str:
 
 
 def typed(names: Sequence[str], kind: LabelType) -> HostArray:
-    """The labels that have these names."""
+    """Convert class names back to labels of the type that they were imported as."""
     if kind == "bool":
         return np.array([name == "True" for name in names])
     return np.array(names if kind == "str" else [*map(int if kind == "int" else float, names)])
 
 
 def natural_order(name: str) -> tuple[float, str]:
-    """Sorts numbers by value, and words after them."""
+    """A sort key that orders numbers by value, and puts words after them."""
     try:
         number = float(name)
     except ValueError:
@@ -44,7 +44,7 @@ def natural_order(name: str) -> tuple[float, str]:
 
 
 class Vocabulary:
-    """Numbers names as they come. They can be sorted only once all have been seen."""
+    """Numbers names in order of appearance, since they can be sorted only at the end."""
 
     def __init__(self, names: Sequence[str] = ()) -> None:
         self.numbers = {name: number for number, name in enumerate(names)}
@@ -60,7 +60,7 @@ class Vocabulary:
             self.numbers.popitem()
 
     def sorted(self) -> tuple[tuple[str, ...], HostArray]:
-        """The names in order, and a table from the numbers given so far to places in that order."""
+        """Return the sorted names, and a table from provisional numbers to sorted positions."""
         names = tuple(sorted(self.numbers, key=natural_order))
         return names, np.argsort([self.numbers[name] for name in names]).astype(np.int32)
 
@@ -72,30 +72,31 @@ def is_one_hot(labels: HostArray) -> bool:
 
 
 def guess_task(pieces: Iterable[HostArray]) -> TaskName:
-    """Text, one-hot rows, and whole numbers that repeat are classes. Other numbers are targets."""
+    """Treat text, one-hot rows and repeating whole numbers as classes, and the rest as targets."""
     distinct: set[float] = set()
     count = 0
     for labels in pieces:
         if labels.dtype.kind in "SUb":
-            return _usual_task(labels)
+            return _default_task(labels)
         if labels.size > len(labels):
             if not is_one_hot(labels):
                 return "regress"
             continue
-        finite = labels[np.isfinite(labels)]  # the writer locates the others
+        finite = labels[np.isfinite(labels)]  # the writer reports the others
         distinct.update(np.unique(finite).tolist())
         count += len(labels)
         if (finite != np.round(finite)).any() or len(distinct) > MOST_CLASSES:
             return "regress"
     if not distinct:
         return "classify"
-    # Classes are numbered with few gaps, and each comes more than once. Prices are neither.
+    # Class numbers have few gaps and occur more than once, unlike prices for example.
     dense = max(distinct) - min(distinct) < 2 * len(distinct) and min(distinct) <= 1
     most = max(count / 2, 10) if dense else min(count / 2, 20)
     return "classify" if len(distinct) <= most else "regress"
 
 
-def _usual_task(labels: HostArray) -> TaskName:
+def _default_task(labels: HostArray) -> TaskName:
+    """Choose a task from the labels' type and shape alone, as ShardWriter does."""
     if labels.dtype.kind == "f":
         return "regress"
     if labels.size == len(labels) or is_one_hot(labels):
@@ -106,14 +107,14 @@ def _usual_task(labels: HostArray) -> TaskName:
 
 
 def class_column(labels: HostArray) -> HostArray:
-    """One label per sample, from a vector, a single column or one-hot rows."""
+    """Return one label per sample, from a vector, a single column or one-hot rows."""
     if labels.size == len(labels):
         return labels.reshape(-1)
     if is_one_hot(labels):
         return np.asarray(labels.argmax(axis=1))
     raise UserError(
         f"the labels have shape {labels.shape}, but classes need one label for each sample, "
-        'or one-hot rows. Several labels at once are the task "multilabel", and masks "segment".'
+        'or one-hot rows. Use the task "multilabel" for several labels, or "segment" for masks.'
     )
 
 
@@ -121,7 +122,7 @@ def alphabet(utterances: Iterable[Source]) -> tuple[str, ...]:
     return tuple(sorted({character for each in utterances for character in each.text or ""}))
 
 
-def one_each(values: ArrayLike, count: int, noun: str) -> HostArray:
+def one_per_sample(values: ArrayLike, count: int, noun: str) -> HostArray:
     array = np.atleast_1d(values)
     if len(array) != count:
         raise UserError(f"there are {count} inputs but {len(array)} {noun}.")
@@ -129,16 +130,16 @@ def one_each(values: ArrayLike, count: int, noun: str) -> HostArray:
 
 
 def missing_in(labels: Any) -> HostArray:
-    """Where they are masked, NaN, None or empty text."""
+    """Return where the labels are masked, NaN, None or empty text."""
     values = np.atleast_1d(np.ma.getdata(labels))
     missing = np.ma.getmaskarray(labels) | (values != values)
-    if values.dtype.kind in "SUO":
-        missing |= values == (b"" if values.dtype.kind == "S" else "")
-    return np.asarray(missing | np.equal(values, None) if values.dtype == object else missing)  # type: ignore[call-overload]
+    for blank in BLANKS.get(values.dtype.kind, []):
+        missing |= values == blank
+    return np.asarray(missing)
 
 
 def finite_floats(values: HostArray, noun: str, first: int) -> HostArray:
-    """`first` is the first row's number in its source, for the message."""
+    """Convert to float32, or name the first value that is not finite. Rows count from `first`."""
     if values.dtype.kind not in "biuf":
         raise UserError(f"each {noun} must be a real number, but their type is {values.dtype}.")
     with np.errstate(over="ignore"):
@@ -146,23 +147,25 @@ def finite_floats(values: HostArray, noun: str, first: int) -> HostArray:
     if not (finite := np.isfinite(floats)).all():
         row, *place = (int(i) for i in np.unravel_index(finite.argmin(), finite.shape))
         value = values[row, *place]
-        fault = "not a finite float32"
+        fault, advice = "not a finite float32", "Fill it in or remove the sample."
         if np.isnan(value):
             fault = "missing: NaN, or the file's fill value, or outside its valid range"
+            if noun in ("target", "label"):
+                advice += f" {ALLOW_MISSING}"
         raise UserError(
             f"sample {first + row} has the {noun} {value}{f' at {place}' if place else ''}, "
-            f"which is {fault}. Fill it in or remove the sample."
-            + f" {ALLOW_MISSING}"
-            * bool(np.isnan(value) and noun in ("target", "label"))
+            f"which is {fault}. {advice}"
         )
     return floats
 
 
 class LabelEncoder:
+    """Encodes the labels of one dataset piece by piece, and collects its classes."""
+
     def __init__(
         self, task: TaskName | None, classes: Sequence[str], targets: Sequence[str]
     ) -> None:
-        if task not in (None, "classify", "segment", *(() if classes else WITH_TARGETS)):
+        if task not in (None, *CLASS_TASKS, *(() if classes else TARGET_TASKS)):
             raise UserError(
                 'the task must be "classify" or "segment", or with no classes "regress" or '
                 '"multilabel".'
@@ -177,7 +180,7 @@ class LabelEncoder:
 
     @property
     def label_type(self) -> LabelType:
-        """The one that all labels came in. Named classes are text."""
+        """The type that all the labels had. Classes that were named in advance count as text."""
         if self._types == {"int", "float"}:
             return "float"
         return next(iter(self._types)) if len(self._types) == 1 and not self._given else "str"
@@ -185,28 +188,30 @@ class LabelEncoder:
     def encode(
         self, y: HostArray, missing: HostArray, first: int, kind: Kind, grid: Shape
     ) -> HostArray:
-        """Float32 targets with NaN where they are `missing`, or provisional class numbers with -1.
+        """Return float32 targets or provisional class numbers, with NaN or -1 where missing.
 
-        `grid` is the inputs' sides. Targets that have those too are a field.
+        `grid` is the shape of one input without its channels. Targets of that shape form a field.
         """
         if not self.task:
-            self.task = _usual_task(y)
+            self.task = _default_task(y)
             if self._given and self.task != "segment":
                 self.task = "segment" if y.ndim > 2 and y.size > len(y) else "classify"
-        if self.task in WITH_TARGETS:
+        if self.task in TARGET_TASKS:
             is_field = kind == "samples" and grid[1:] and grid in (y.shape[1:], y.shape[1:-1])
             self.shape = (*grid, math.prod(y.shape[1 + len(grid) :])) if is_field else ()
             width = math.prod(y.shape[1:])
-            return self._values(y.reshape(len(y), width), missing.reshape(len(y), width), first)
+            return self._encode_targets(
+                y.reshape(len(y), width), missing.reshape(len(y), width), first
+            )
         if self.task == "classify":
             y, missing = class_column(y), np.asarray(missing.any(tuple(range(1, missing.ndim))))
         elif kind != "samples" or y.ndim < 2:
             raise UserError(f"masks need an array for each sample, but the labels are {y.shape}.")
         self.shape = y.shape[1 : -1 if y.shape[2:][-1:] == (1,) else None]
         y, missing = (each.reshape(len(y), *self.shape) for each in (y, missing))
-        return self._numbers(y, missing, first, may_mask=kind == "recordings" or y.ndim > 1)
+        return self._encode_classes(y, missing, first, may_mask=kind == "recordings" or y.ndim > 1)
 
-    def _values(self, y: HostArray, missing: HostArray, first: int) -> HostArray:
+    def _encode_targets(self, y: HostArray, missing: HostArray, first: int) -> HostArray:
         if len(self.targets) not in (0, y.shape[1], *self.shape[-1:]):
             raise UserError(f"{len(self.targets)} targets are named, but y is {y.shape}.")
         has_gaps = missing.any() and y.dtype.kind in "biuf"
@@ -219,8 +224,10 @@ class LabelEncoder:
             )
         return np.where(missing, np.float32("nan"), values) if has_gaps else values
 
-    def _numbers(self, y: HostArray, missing: HostArray, first: int, may_mask: bool) -> HostArray:
-        """If it `may_mask`, -1 stays -1."""
+    def _encode_classes(
+        self, y: HostArray, missing: HostArray, first: int, may_mask: bool
+    ) -> HostArray:
+        """With `may_mask`, the label -1 marks a step or pixel that is not scored, and stays -1."""
         is_text = y.dtype.kind in "SU"
         self._types.add(LABEL_TYPES.get(y.dtype.kind, "str"))
         if not is_text:
@@ -231,7 +238,9 @@ class LabelEncoder:
             allowed = self._given if is_text else range(len(self._given))
             if not (fits := np.isin(y, allowed) | ~scored).all():
                 at = tuple(np.argwhere(~fits)[0])
-                raise UserError(f"sample {first + at[0]} has the label {y[at]}, which is no class.")
+                raise UserError(
+                    f"sample {first + at[0]} has the label {y[at]}, which is not a class."
+                )
             if not is_text:
                 return np.where(scored, y, np.int32(-1)).astype(np.int32)
         numbers = np.full(y.shape, -1, np.int32)
@@ -241,7 +250,7 @@ class LabelEncoder:
         return numbers
 
     def final_classes(self) -> tuple[tuple[str, ...], HostArray]:
-        """The names, and a table from provisional numbers to their places."""
+        """Return the class names, and a table from provisional numbers to final ones."""
         return (self._given, np.arange(len(self._given))) if self._given else self.classes.sorted()
 
     def target_names(self, width: int) -> tuple[str, ...]:

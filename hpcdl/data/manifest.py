@@ -1,4 +1,4 @@
-"""A dataset's manifest.json. docs/formats.md describes it."""
+"""Reads, validates and writes a dataset's manifest.json, which docs/formats.md describes."""
 
 import math
 import re
@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 
-from hpcdl.data.account import Account
+from hpcdl.data.import_report import ImportReport
 from hpcdl.data.preprocessing import Preprocessing
 from hpcdl.errors import UserError
 from hpcdl.files import check_version, explained, open_text
@@ -17,15 +17,17 @@ from hpcdl.files import check_version, explained, open_text
 FORMAT = "hpcdl-dataset"
 VERSION = 2
 MANIFEST = "manifest.json"
-MOST_AXES = 32  # of an array, with its rows: the limit in HDF5
+MOST_AXES = 32  # HDF5's limit for an array, counting the axis of rows
 
 Kind = Literal["samples", "recordings", "utterances"]
 TaskName = Literal["classify", "regress", "transcribe", "multilabel", "segment"]
 LabelType = Literal["str", "int", "float", "bool"]
+CLASS_TASKS = "classify", "segment"
+TARGET_TASKS = "regress", "multilabel"
 
 
 class Schema(Struct, frozen=True):
-    """What a model must know of its data."""
+    """The description of a dataset that a model needs, and stores with its weights."""
 
     shape: tuple[int, ...]  # of one row: a sample, a recording's step or an utterance's frame
     task: TaskName | None  # None where there are no labels
@@ -34,36 +36,36 @@ class Schema(Struct, frozen=True):
     features: tuple[str, ...] = ()  # column names, where the source had them
     kind: Kind = "samples"
     preprocessing: Preprocessing | None = None
-    units: tuple[str, ...] = ()  # of each channel, or one for all inputs; "" is not known
+    units: tuple[str, ...] = ()  # one for each channel, or one for all inputs; "" means unknown
     target_units: tuple[str, ...] = ()
-    label_type: LabelType = "str"  # that the classes came in
+    label_type: LabelType = "str"  # the type of the labels that were imported
     target_shape: tuple[int, ...] = ()  # of a mask, or of a field with its channels last
     categories: dict[str, tuple[str, ...]] = {}  # by column; each is a feature of 0 or 1
 
     @property
     def has_classes(self) -> bool:
-        """One of them for each sample, step or pixel."""
-        return self.task in ("classify", "segment")
+        """Whether each sample, step or pixel has one class."""
+        return self.task in CLASS_TASKS
 
     @property
     def has_targets(self) -> bool:
-        """A number for each of `targets`."""
-        return self.task in ("regress", "multilabel")
+        """Whether each row has a number for each name in `targets`."""
+        return self.task in TARGET_TASKS
 
     @property
     def regressed(self) -> int:
-        """How many real numbers a model must give."""
+        """The number of regression outputs, which is 0 for other tasks."""
         return len(self.targets) if self.task == "regress" else 0
 
     @property
     def indicators(self) -> dict[str, tuple[str, str]]:
-        """The column and category of each feature that stands for one."""
+        """The column and the category of each one-hot feature, by the feature's name."""
         pairs = ((column, each) for column, own in self.categories.items() for each in own)
         return {indicator_name(*pair): pair for pair in pairs}
 
     @property
     def columns(self) -> tuple[str, ...]:
-        """Of the table that the features are from."""
+        """The columns of the table that the features came from."""
         indicators = self.indicators
         return tuple(dict.fromkeys(indicators.get(each, [each])[0] for each in self.features))
 
@@ -73,14 +75,14 @@ def indicator_name(column: str, category: str) -> str:
 
 
 def target_names(schema: Schema) -> tuple[str, ...]:
-    """Of each target, or of each channel of a field."""
+    """Return the name of each target, or of each channel if the targets form a field."""
     if not schema.target_shape:
         return schema.targets
     return tuple(each.removesuffix("[0]") for each in schema.targets[: schema.target_shape[-1]])
 
 
 def grid_of(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """An image's or a volume's sides, without its channels. Other inputs have none."""
+    """Return the shape of an image or a volume without its channels, or () for a vector."""
     return shape if len(shape) == 2 else shape[:-1]
 
 
@@ -100,7 +102,7 @@ class Source(Struct, omit_defaults=True, gc=False):
     text: str | None = None
     mean: tuple[float, ...] = ()  # a recording's own, for each feature or channel
     deviation: tuple[float, ...] = ()
-    untrimmed: tuple[tuple[float, ...], ...] = ()  # those two before its wake was trimmed
+    untrimmed: tuple[tuple[float, ...], ...] = ()  # the mean and deviation before --trim-wake
 
 
 class Manifest(Struct, frozen=True, kw_only=True):
@@ -113,7 +115,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
     groups: tuple[str, ...]
     sources: tuple[Source, ...]
     shards: tuple[Shard, ...]
-    account: Account = msgspec.field(default_factory=Account)
+    account: ImportReport = msgspec.field(default_factory=ImportReport)
     weighted: bool = False  # each row has a weight
 
 
@@ -131,7 +133,7 @@ def read_manifest(folder: Path) -> Manifest:
     with explained("read", path):
         if not path.exists():
             state = f"has no {MANIFEST}" if folder.exists() else "does not exist"
-            raise UserError(f"the dataset {folder} {state}. `hpcdl import` makes datasets.")
+            raise UserError(f"the dataset {folder} {state}. Create one with `hpcdl import`.")
     with open_text(path, is_ours=True) as file:
         text = file.read()
     try:
@@ -147,7 +149,10 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def _check_claims(manifest: Manifest) -> None:
-    """No size exceeds what the shards' bytes can hold, and ShardStore checks those on disk."""
+    """Raise a ValueError if the manifest contradicts itself.
+
+    Every size is bounded by the shards' sizes in bytes, which ShardStore compares with the files.
+    """
     schema, sources, shards = manifest.schema, manifest.sources, manifest.shards
     if not 0 < len(schema.shape) < MOST_AXES or min(schema.shape) < 1:
         raise ValueError("its shape holds nothing, or has too many axes")
@@ -166,7 +171,7 @@ def _check_claims(manifest: Manifest) -> None:
         "a shard is not a file in its folder": all(
             re.fullmatch(r"[^/\0]+", each.file) for each in shards
         ),
-        "a checksum is no SHA-256": all(re.fullmatch("[0-9a-f]{64}", s.sha256) for s in shards),
+        "a checksum is not a SHA-256": all(re.fullmatch("[0-9a-f]{64}", s.sha256) for s in shards),
         "its units do not match its shape": len(schema.units) in (0, 1, schema.shape[-1])
         and len(schema.target_units) in (0, 1, len(schema.targets)),
         "its classes and their counts do not match": not schema.has_classes

@@ -1,4 +1,4 @@
-"""Epoch plans: the rows of each batch. They hold only indices, so any rank can work them out."""
+"""Plans say which rows form each batch. They hold only indices, so every rank can compute them."""
 
 import bisect
 import math
@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from hpcdl.config import Config
-from hpcdl.native.backends.base import HostArray
+from hpcdl.data import HostArray
 
 POOL_BYTES = 64 << 20
 MOST_POOL_ROWS = 1 << 20  # narrow rows would otherwise cost more in indices than in data
@@ -18,9 +18,9 @@ LENGTH_BLUR = 0.25
 
 
 class Plan(Protocol):
-    """Each epoch's batches: a pure function of seed, epoch, dataset and batch shape.
+    """The batches of each epoch, as a pure function of seed, epoch, dataset and batch shape.
 
-    The batches of one span draw on one pool of rows, which fits in memory.
+    A span is a run of batches that all draw on one pool of rows, which fits in memory.
     """
 
     seed: int
@@ -28,17 +28,18 @@ class Plan(Protocol):
     steps: int
     longest_span: int
 
-    def spans(self, epoch: int) -> list[range]: ...
+    def spans(self, epoch: int) -> list[range]:
+        """Return the epoch's batches, in spans that are best trained by one worker each."""
 
     def pool_of(self, epoch: int, batch: int) -> tuple[int, int]:
-        """The arguments of `rows` for a batch's pool."""
+        """Return the arguments with which `rows` gives the pool of this batch."""
 
     def rows(self, epoch: int, index: int) -> HostArray:
-        """A pool's rows, ascending."""
+        """Return a pool's rows in ascending order."""
 
 
 def ranges(starts: HostArray, lengths: HostArray) -> HostArray:
-    """range(start, start + length) for each pair, end to end."""
+    """Concatenate range(start, start + length) for each pair."""
     ends = np.cumsum(lengths)
     return np.asarray(np.arange(lengths.sum()) + np.repeat(starts - (ends - lengths), lengths))
 
@@ -67,7 +68,6 @@ class SamplePlan:
         self._blocks = lru_cache(maxsize=2)(self._deal_blocks)
 
     def spans(self, epoch: int) -> list[range]:
-        """The epoch's batches, in stretches that are best trained by one worker each."""
         starts = range(0, self.batches, self.pool_batches)
         return [range(start, min(start + self.pool_batches, self.batches)) for start in starts]
 
@@ -79,7 +79,7 @@ class SamplePlan:
         return self.items(epoch, index)
 
     def items(self, epoch: int, index: int) -> HostArray:
-        """A pool's items, ascending."""
+        """Return a pool's items in ascending order."""
         starts, ends_in_epoch = self._blocks(epoch)
         places = np.arange(index * self._pool_rows, self._pool_end(index))
         block = np.searchsorted(ends_in_epoch, places, side="right")
@@ -87,7 +87,7 @@ class SamplePlan:
         return np.sort(starts[block] + places - block_start_in_epoch)
 
     def order(self, epoch: int, index: int) -> HostArray:
-        """The order in which to take a pool's `items`."""
+        """Return the order in which to take a pool's `items`."""
         size = self._pool_end(index) - index * self._pool_rows
         return np.random.default_rng([self.seed, epoch, index + 1]).permutation(size)
 
@@ -95,7 +95,7 @@ class SamplePlan:
         return min((index + 1) * self._pool_rows, self.samples)
 
     def _deal_blocks(self, epoch: int) -> tuple[HostArray, HostArray]:
-        """Each block's first row, and where the block ends in the epoch, in the epoch's order."""
+        """Shuffle the blocks, and return each one's first row and its end within the epoch."""
         random = np.random.default_rng([self.seed, epoch, 0])
         starts = np.arange(0, self.samples, self._block_rows)
         # Of each `pools` neighbouring blocks, one goes to every pool.
@@ -106,7 +106,7 @@ class SamplePlan:
 
 
 class UtterancePlan(SamplePlan):
-    """Batches hold utterances of about one length, so that little of them is padding."""
+    """Batches utterances of similar length together, so that little padding is needed."""
 
     def __init__(
         self,
@@ -129,7 +129,7 @@ class UtterancePlan(SamplePlan):
     def order(self, epoch: int, index: int) -> HostArray:
         random = np.random.default_rng([self.seed, epoch, index + 1])
         lengths = self._lengths[self.items(epoch, index)]
-        # Sorted by a blurred length, so that an utterance has other neighbours on every pass.
+        # Noise on the lengths gives an utterance different neighbours in every epoch.
         order = np.argsort(lengths * random.uniform(1, 1 + LENGTH_BLUR, len(lengths)))
         random.shuffle(order[: len(order) // self.lanes * self.lanes].reshape(-1, self.lanes))
         return order
@@ -141,18 +141,18 @@ class Windows(NamedTuple):
     item: HostArray
     start: HostArray  # within the recording
     length: HostArray
-    fresh: HostArray  # it does not follow on from the lane's window before
+    fresh: HostArray  # true if it does not continue the lane's previous window
 
 
 class WindowPlan:
-    """The order of an epoch of recordings, which lanes walk in windows.
+    """The order of an epoch of recordings, which each lane of a batch reads window by window.
 
-    Each recording is cut into windows, of which only the last may be short. The recordings' windows
-    are laid end to end, and that line is cut into segments of near-equal size, one for each lane of
+    Each recording is cut into windows, of which only the last may be short. All the windows are
+    laid end to end, and that line is cut into segments of nearly equal size, one for each lane of
     each span. So lanes are full whatever the lengths, and one long recording feeds many workers.
-    """
 
-    """A `segment` of None makes a stream: one walk of each lane through its part, in order."""
+    A `segment` of None makes a stream, in which each lane reads its whole share in order.
+    """
 
     def __init__(
         self,
@@ -184,14 +184,14 @@ class WindowPlan:
         return Windows(*(part[batches] for part in self._layout(epoch)[0]))
 
     def rows(self, epoch: int, index: int) -> HostArray:
-        """With a step more on either side of each window, which a time shift draws on."""
+        """Include one more step on each side of a window, which a time shift may need."""
         item, start, length, _ = self.windows(epoch, slice(*self._layout(epoch)[1][index:][:2]))
         item, start, length = (part[length > 0] for part in (item, start, length))
         first, stop = np.maximum(start - 1, 0), np.minimum(start + length + 1, self._lengths[item])
         return np.unique(ranges(self._starts[item] + first, stop - first))
 
     def _lay_out(self, epoch: int) -> tuple[Windows, list[int]]:
-        """The epoch's windows as [batch][lane], and the batches at which spans begin and end."""
+        """Return the epoch's windows as [batch][lane], and the boundaries of its spans."""
         random = np.random.default_rng([self.seed, epoch])
         line = self._line_of_windows(random)
         total = len(line.item)
@@ -224,7 +224,7 @@ class WindowPlan:
 
 
 class Steps:
-    """A plan's batches as optimiser steps: up to `count` to a step, and all of one span."""
+    """Groups a plan's batches into optimiser steps of up to `count` batches from one span."""
 
     def __init__(self, plan: Plan, count: int) -> None:
         self.plan, self.count = plan, count
@@ -239,13 +239,13 @@ class Steps:
         return spans[index][(step - firsts[index]) * self.count :][: self.count]
 
     def _lay_out(self, epoch: int) -> tuple[list[range], list[int]]:
-        """The plan's spans, and the step at which each begins."""
+        """Return the plan's spans, and the step at which each begins."""
         spans = self.plan.spans(epoch)
         return spans, [0, *accumulate(math.ceil(len(each) / self.count) for each in spans)]
 
 
 def plan_for(config: Config, items: int, lengths: HostArray, row_bytes: int) -> Plan:
-    """`config.batch.batcher` must have been resolved."""
+    """Return the plan for a dataset. `config.batch.batcher` must not still be "auto"."""
     batch, seed = config.batch, config.train.seed
     if batch.batcher == "samples":
         return SamplePlan(items, row_bytes, batch.size, seed)

@@ -1,4 +1,4 @@
-"""How raw files became rows. A dataset and its models keep this, so new files get the same."""
+"""Import settings, which datasets and models store so that new files are treated the same way."""
 
 from typing import Literal
 
@@ -10,7 +10,7 @@ class _Tagged(Struct, frozen=True, tag_field="importer"):
 
 
 class ArraySettings(_Tagged, frozen=True, tag="arrays"):
-    key: str  # of the inputs
+    key: str  # the name of the array of inputs
     rate: float | None = None  # in Hz, where the files gave one
     transpose: bool = False
 
@@ -35,7 +35,7 @@ class EdfSettings(_Tagged, frozen=True, tag="edf"):
     channels: tuple[str, ...]
     rate: float
     window_seconds: float = 30.0
-    wanted: tuple[str, ...] = ()  # as --channel gave them, if that had other names for one
+    wanted: tuple[str, ...] = ()  # the --channel options, if any of them listed alternatives
 
 
 Preprocessing = ArraySettings | ImageSettings | AudioSettings | EdfSettings

@@ -1,17 +1,17 @@
-"""Finds the columns whose signal float32 cannot hold, such as Unix times within one hour."""
+"""Finds columns that lose their variation in float32, such as Unix times within one hour."""
 
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from hpcdl.native.backends.base import HostArray
+from hpcdl.data import HostArray
 
-LEAST_LEVELS = 100  # that must be left between a column's lowest and highest value
+LEAST_LEVELS = 100  # the distinct values that must remain between a column's extremes
 FLOAT64_NOISE = 1e-14
 
 
 class Rounding:
-    """Columns are along the last axis."""
+    """Tracks the range and the rounding error of each column along the last axis."""
 
     def __init__(self) -> None:
         self._seen: HostArray | None = None  # the highest of: -value, value, and rounding error
@@ -27,7 +27,7 @@ class Rounding:
             seen = np.maximum(seen, self._seen)
         self._seen = seen
 
-    def spoilt(self, noun: str, names: Sequence[str]) -> Iterator[str]:
+    def describe_losses(self, noun: str, names: Sequence[str]) -> Iterator[str]:
         if self._seen is None:
             return
         spans, errors = self._seen[0] + self._seen[1], self._seen[2]

@@ -5,14 +5,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from hpcdl.native.backends.base import HostArray
+from hpcdl.data import HostArray
 
 
 class Moments:
-    """Running statistics of each of `width` columns, once pieces are reshaped to that width.
-
-    NaN is a missing target, and does not count.
-    """
+    """The running mean and deviation of each of `width` columns. NaN values are skipped."""
 
     def __init__(self, width: int) -> None:
         self._count, self._origin, self._total, self._squares = np.zeros((4, width))
@@ -37,16 +34,21 @@ class Moments:
         deviation[deviation < 1e-30] = 1  # a constant feature becomes 0
         return Scaling((self._origin + offset).astype(np.float32), deviation.astype(np.float32))
 
+    def as_tuples(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
+        """Return the means and the deviations as a manifest stores them."""
+        scaling = self.scaling()
+        return tuple(scaling.mean.tolist()), tuple(scaling.deviation.tolist())
+
 
 @dataclass(frozen=True)
 class Scaling:
-    """(x - mean) / deviation, kept within plus or minus `clip`. Both broadcast against one row."""
+    """(x - mean) / deviation, clipped to plus or minus `clip`. Both broadcast against a row."""
 
     mean: HostArray
     deviation: HostArray
     clip: float = 0.0
-    per_sequence: bool = False  # each recording or utterance then brings its own statistics
-    untrimmed: bool = False  # and those are from before its wake was trimmed, which needs labels
+    per_sequence: bool = False  # each recording or utterance uses its own statistics instead
+    untrimmed: bool = False  # those statistics are from before --trim-wake, as for unlabelled data
 
     @classmethod
     def identity(cls) -> "Scaling":
@@ -60,7 +62,7 @@ class Scaling:
         return moments.scaling()
 
     def taken(self, places: list[int] | None) -> "Scaling":
-        """For data whose last axis is put in another order."""
+        """Return this scaling for data whose last axis has been reordered by `places`."""
         if places is None or self.mean.shape[-1] == 1:
             return self
         return replace(self, mean=self.mean[..., places], deviation=self.deviation[..., places])

@@ -10,10 +10,10 @@ from pathlib import Path
 import h5py
 import numpy as np
 
+from hpcdl.data import HostArray, Shape
 from hpcdl.data.checksums import CheckedFile, blocks_in, checksums_of
 from hpcdl.data.manifest import Shard, read_manifest
 from hpcdl.errors import UserError, some
-from hpcdl.native.backends.base import HostArray, Shape
 
 MOST_OPEN_FILES = 256
 PIECE_BYTES = 4 << 20  # the most that one read takes
@@ -23,7 +23,7 @@ DAMAGE = OSError, KeyError, RuntimeError, TypeError, ValueError  # how h5py repo
 
 
 class _OpenShard:
-    """HDF5 says where each array lies, and the rows then come by plain reads, which are checked."""
+    """A shard whose arrays are located through HDF5, and then read directly with checksums."""
 
     def __init__(self, folder: Path, shard: Shard, first_block: int) -> None:
         # Shards never change, and many parallel file systems have no locks.
@@ -32,13 +32,13 @@ class _OpenShard:
             if scattered := [name for name, (offset, *_) in self._arrays.items() if offset is None]:
                 raise OSError(f"its array {scattered[0]} is not stored contiguously")
             spans = sorted((v.id.get_offset(), v.id.get_offset() + v.nbytes) for v in file.values())
-        with ExitStack() as unless_whole:
-            self.file = unless_whole.enter_context(closing(CheckedFile(folder, shard, first_block)))
-            # What HDF5 has just read lies round the arrays.
+        with ExitStack() as on_failure:
+            self.file = on_failure.enter_context(closing(CheckedFile(folder, shard, first_block)))
+            # Verify the metadata that HDF5 has just read, which is everything but the arrays.
             edges = np.clip([0, *np.ravel(spans), shard.bytes], 0, shard.bytes).reshape(-1, 2)
             for start, stop in edges[edges[:, 0] < edges[:, 1]].tolist():
                 self.file.read(start, memoryview(bytearray(stop - start)))
-            unless_whole.pop_all()
+            on_failure.pop_all()
 
     def empty(self, column: str, rows: int) -> HostArray:
         _, shape, dtype = self._arrays[column]
@@ -50,6 +50,8 @@ class _OpenShard:
 
 
 class ShardStore:
+    """Reads rows from all the shards of a dataset, and keeps recently used files open."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.manifest = manifest = read_manifest(path)
@@ -62,7 +64,7 @@ class ShardStore:
         self._lock = threading.Lock()  # a prefetch thread must not close a file under a reader
 
     def check(self, checksums: bool = False) -> None:
-        """Names every shard that is missing or cut short, and on request any that has changed."""
+        """Report missing or truncated shards, and with `checksums` any whose content changed."""
         faults = [f for shard in self.manifest.shards if (f := self._fault(shard, checksums))]
         if faults:
             raise UserError(f"the dataset {self.path} is damaged: {some(faults, 5)}. {CURE}")
@@ -88,7 +90,7 @@ class ShardStore:
         return None
 
     def _columns(self) -> dict[str, tuple[Shape, str]]:
-        """The shape and type of a row, in each array that a shard must have."""
+        """Return the shape and type of one row, for each array that a shard must have."""
         schema = self.manifest.schema
         columns: dict[str, tuple[Shape, str]] = {"x": (schema.shape, self.manifest.dtype)}
         if schema.has_classes:
@@ -102,10 +104,7 @@ class ShardStore:
         return columns
 
     def read(self, column: str, rows: HostArray, out: HostArray | None = None) -> HostArray:
-        """The given rows of one array. They must ascend, and are read in large pieces.
-
-        They go into the leading rows of `out`, if that is given.
-        """
+        """Read ascending rows of one array in large pieces, into the start of `out` if given."""
         shards = np.searchsorted(self._starts, rows, side="right") - 1
         row_bytes = self.row_bytes if column == "x" else self.widest_bytes
         ends = (
@@ -129,7 +128,7 @@ class ShardStore:
         return out[: len(rows)]
 
     def _check_indices(self, column: str, values: HostArray) -> None:
-        """The kernels index with class numbers, and do not check them."""
+        """Refuse indices that are out of range, since the kernels use them unchecked."""
         names = self.manifest.schema.classes if column == "y" else self.manifest.groups
         if values.dtype.kind == "i" and not -1 <= values.min() <= values.max() < len(names):
             raise UserError(
@@ -144,10 +143,11 @@ class ShardStore:
 
     @contextmanager
     def _opened(self, index: int) -> Iterator[_OpenShard]:
+        shard = self.manifest.shards[index]
         with self._lock:
             try:
                 if index not in self._open_shards:
-                    shard, first = self.manifest.shards[index], int(self._first_blocks[index])
+                    first = int(self._first_blocks[index])
                     self._open_shards[index] = _OpenShard(self.path, shard, first)
                 self._open_shards.move_to_end(index)
                 if len(self._open_shards) > MOST_OPEN_FILES:
@@ -155,8 +155,5 @@ class ShardStore:
                 yield self._open_shards[index]
             except DAMAGE as error:
                 raise UserError(
-                    f"the shard {self._path_of(index)} cannot be read ({error}). {CURE}"
+                    f"the shard {self.path / shard.file} cannot be read ({error}). {CURE}"
                 ) from error
-
-    def _path_of(self, index: int) -> Path:
-        return self.path / self.manifest.shards[index].file

@@ -1,4 +1,4 @@
-"""Fills a folder with shards of a fixed size."""
+"""Writes rows into a folder of shards of a fixed size."""
 
 import io
 from pathlib import Path
@@ -6,17 +6,17 @@ from pathlib import Path
 import h5py
 import numpy as np
 
+from hpcdl.data import HostArray
 from hpcdl.data.checksums import CHECKSUMS, checksums_of
 from hpcdl.data.manifest import FORMAT, Shard
 from hpcdl.errors import UserError
-from hpcdl.native.backends.base import HostArray
 
-SHARD_VERSION = 1  # the same data keeps its checksums, by which runs know it
+SHARD_VERSION = 1  # changing it changes the checksums, by which runs recognise their data
 Columns = dict[str, HostArray]  # arrays of equal length, by their names in a shard
 
 
 class ShardSink:
-    """A shard is laid out in memory, since HDF5 does not come back cleanly from a full disk."""
+    """Builds each shard in memory, since HDF5 does not recover cleanly from a full disk."""
 
     def __init__(self, folder: Path, shard_bytes: int) -> None:
         self._folder, self._shard_bytes = folder, shard_bytes
@@ -32,7 +32,7 @@ class ShardSink:
         if _layout(columns) != _layout(self.buffers):
             raise UserError(
                 f"these rows have {_layout(columns)}, but those before them have "
-                f"{_layout(self.buffers)}. Make them alike."
+                f"{_layout(self.buffers)}. All rows need the same shapes and types."
             )
         done, capacity = 0, len(self.buffers["x"])
         while count := min(len(columns["x"]) - done, capacity - self._filled):
@@ -47,7 +47,7 @@ class ShardSink:
         return len(self._sizes), self._filled
 
     def rewind(self, shards: int, filled: int) -> None:
-        """Back to an earlier `position`."""
+        """Remove everything that was appended after an earlier `position`."""
         if len(self._sizes) > shards:
             with self._path(shards).open("rb") as raw, h5py.File(raw, "r") as file:
                 for name, values in self.buffers.items():
@@ -60,7 +60,7 @@ class ShardSink:
             self.buffers = {}
 
     def finish(self, renumbered: HostArray | None) -> tuple[tuple[Shard, ...], tuple[int, ...]]:
-        """The shards and each class's count, after giving the classes their final numbers."""
+        """Give the classes their final numbers, and return the shards and each class's count."""
         self._write()
         counts = np.zeros(0 if renumbered is None else len(renumbered), np.int64)
         shards = []

@@ -1,4 +1,4 @@
-"""Teacher data: a task that is known to be learnable, at any size, with nothing to download."""
+"""Generates a learnable dataset of any size from a random teacher network."""
 
 import hashlib
 import shutil
@@ -9,12 +9,12 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
+from hpcdl.data import HostArray
 from hpcdl.data.manifest import VERSION, TaskName
 from hpcdl.data.scaling import Scaling
 from hpcdl.data.writer import ShardWriter
 from hpcdl.errors import UserError
 from hpcdl.files import cache_folder, refuse_occupied, written_whole
-from hpcdl.native.backends.base import HostArray
 
 GENERATOR_VERSION = 1  # part of the cache key: raise it when the same settings give other data
 PIECE_ROWS = 4096
@@ -44,7 +44,7 @@ class _TanhNetwork:
 
 
 def cached_teacher_data(settings: TeacherSettings) -> Path:
-    """A folder in the cache with the datasets train, valid and test."""
+    """Return a folder in the cache that has the datasets train, valid and test."""
     if settings.task == "classify" and settings.outputs < 2:
         raise UserError("classes need --outputs of 2 or more.")
     key = hashlib.sha256(msgspec.json.encode([GENERATOR_VERSION, VERSION, settings])).hexdigest()

@@ -1,4 +1,4 @@
-"""Writes a dataset in bounded memory. It appears whole or not at all."""
+"""Writes a dataset in bounded memory, and publishes it only when it is complete."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -9,40 +9,63 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hpcdl.data.account import Account
+from hpcdl.data import HostArray
+from hpcdl.data.import_report import ImportReport
 from hpcdl.data.labels import (
-    WITH_TARGETS,
     LabelEncoder,
     Vocabulary,
     alphabet,
     finite_floats,
     missing_in,
-    one_each,
+    one_per_sample,
 )
-from hpcdl.data.manifest import Kind, Manifest, Schema, Source, TaskName, grid_of, write_manifest
+from hpcdl.data.manifest import (
+    CLASS_TASKS,
+    TARGET_TASKS,
+    Kind,
+    Manifest,
+    Schema,
+    Source,
+    TaskName,
+    grid_of,
+    write_manifest,
+)
 from hpcdl.data.preprocessing import Preprocessing
 from hpcdl.data.rounding import Rounding
 from hpcdl.data.scaling import Moments
 from hpcdl.data.sink import Columns, ShardSink
 from hpcdl.errors import UserError, prefixed
 from hpcdl.files import PathLike, explained, flush_to_disk, refuse_occupied, written_whole
-from hpcdl.native.backends.base import HostArray
 from hpcdl.text import storable
 
 SHARD_BYTES = 64 << 20
 
 
 class ShardWriter:
-    """Builds a dataset of samples, of recordings or of utterances from arrays.
+    """Builds a dataset of samples, recordings or utterances from arrays.
 
+    The dataset appears when the `with` block ends. An exception in the block leaves nothing.
+
+    Example:
         with ShardWriter("train") as writer:
             for x, y in pieces:
                 writer.append(x, y)
 
-    Without a `task`, floating-point labels are regression targets and others are classes. With
-    `classes`, labels are those names or their positions. `features` and `targets` name columns.
-    A `group` is a subject or speaker, and a `source` is the name that messages and predictions use.
-    With `allow_missing`, a label may be NaN, None, "" or masked, and no loss or metric counts it.
+    Args:
+        path: The dataset's folder, which must be new or empty.
+        task: "classify", "regress", "multilabel" or "segment". By default, floating-point labels
+            are regression targets. Other labels are classes, or masks if each is an image, or
+            multi-label targets if they are rows of 0 and 1 that are not one-hot.
+        classes: The class names in order. Labels must then be these names or their indices. By
+            default, the classes are the labels that occur, sorted.
+        features: The names of the input columns.
+        targets: The names of the targets.
+        shard_bytes: The size of each shard, which is built in memory.
+        allow_missing: Whether a label may be NaN, None, "" or masked. No loss or metric counts such
+            a label.
+
+    Raises:
+        UserError: If `path` is occupied or cannot be written, or `task` and `classes` conflict.
     """
 
     def __init__(
@@ -58,12 +81,12 @@ class ShardWriter:
     ) -> None:
         self.path = Path(path).resolve()
         self._allows_missing = allow_missing
-        # Importers fill in these five.
+        # These five attributes are for importers to set.
         self.categories: dict[str, tuple[str, ...]] = {}
         self.preprocessing: Preprocessing | None = None
         self.units: tuple[str, ...] = ()
         self.target_units: tuple[str, ...] = ()
-        self.account = Account()
+        self.import_report = ImportReport()
         self._rounding = {"input": Rounding(), "target": Rounding()}
         self._labels = LabelEncoder(task, classes, targets)
         self._features, self._groups = tuple(features), Vocabulary()
@@ -98,9 +121,18 @@ class ShardWriter:
         source: str = "arrays",
         weight: ArrayLike | None = None,
     ) -> None:
-        """Adds samples, one for each index of the first axis. Unlabelled ones have no `y`.
+        """Add samples, one for each index of the first axis.
 
-        `group` is one for all these samples, or one for each. So is `weight`, in the training loss.
+        Args:
+            x: The inputs, as real numbers. They are stored as float32, unless they are uint8.
+            y: One label for each sample, or None for unlabelled data.
+            group: The subject or speaker, either for all these samples or for each one.
+            source: The name that messages and predictions use for these samples.
+            weight: The weight in the training loss, either for all these samples or for each one.
+
+        Raises:
+            UserError: If a value is not finite, a label is not valid, the arrays do not match each
+                other or earlier ones, or the disk cannot be written.
         """
         source = storable(source)
         known = self._sources and self._sources[-1].name == source
@@ -108,9 +140,8 @@ class ShardWriter:
         with self._adding("samples", current):
             columns = self._columns(x, y, current, weight)
             if group is not None:
-                count = len(columns["x"])
-                groups = np.full(count, group) if np.ndim(group) == 0 else group
-                columns["group"] = self._groups.encode(one_each(groups, count, "groups").ravel())
+                groups = _broadcast(group, len(columns["x"]), "groups")
+                columns["group"] = self._groups.encode(groups.ravel())
             self._store(columns, current)
 
     def append_recording(
@@ -123,33 +154,29 @@ class ShardWriter:
         continues: bool = False,
         weight: ArrayLike | None = None,
     ) -> None:
-        """Adds a recording: `x` and `y` have one row per step, and the class -1 is not scored.
+        """Add one recording, which is a sequence with a label for each step.
 
-        A recording too long for memory can come in pieces, each after the first with `continues`.
+        Args:
+            x: The inputs, with one row for each step.
+            y: One label for each step, or None for unlabelled data. The class -1 is not scored.
+            group: The recording's subject. Either every recording has one, or none has.
+            source: The name that messages and predictions use for the recording.
+            continues: Whether to extend the previous recording, so that one which is too long for
+                memory can be added in pieces.
+            weight: The weight in the training loss, either for all these steps or for each one.
+
+        Raises:
+            UserError: For the same reasons as `append`, or if the recording has no steps.
         """
         continues = continues and bool(self._sources)
-        current = self._sources[-1] if continues else self._sequence(source, group)
+        current = self._sources[-1] if continues else self._new_sequence(source, group)
         with self._adding("recordings", current):
             columns = self._columns(x, y, current, weight)
             self._store(columns, current)
             if not continues:
                 self._moments = Moments(columns["x"].shape[-1])
             self._moments.add(columns["x"])
-            scaling = self._moments.scaling()
-            current.mean = tuple(scaling.mean.tolist())
-            current.deviation = tuple(scaling.deviation.tolist())
-
-    def name_targets(self, names: Sequence[str]) -> None:
-        """For an importer that learns them from its files."""
-        self._labels.targets = tuple(names)
-
-    def was_trimmed_from(self, whole: Moments) -> None:
-        """Gives the last recording the statistics that a new one, with no labels, would have."""
-        scaling = whole.scaling()
-        self._sources[-1].untrimmed = (
-            tuple(scaling.mean.tolist()),
-            tuple(scaling.deviation.tolist()),
-        )
+            current.mean, current.deviation = self._moments.as_tuples()
 
     def append_utterance(
         self,
@@ -159,25 +186,43 @@ class ShardWriter:
         group: str | int | None = None,
         source: str | None = None,
     ) -> None:
-        """Adds an utterance: `x` has one row of features per frame."""
-        current = self._sequence(source, group)
+        """Add one utterance, which is a sequence with a single transcript.
+
+        Args:
+            x: The inputs, with one row of features for each frame.
+            text: The transcript, or None for unlabelled data. Runs of spaces become one space.
+            group: The speaker. Either every utterance has one, or none has.
+            source: The name that messages and predictions use for the utterance.
+
+        Raises:
+            UserError: For the same reasons as `append`, or if `x` is not a matrix with frames.
+        """
+        current = self._new_sequence(source, group)
         current.text = None if text is None else " ".join(text.split())
         with self._adding("utterances", current):
             if np.ndim(x) != 2:
                 raise UserError(f"an utterance is frames by features, not {list(np.shape(x))}.")
             self._store(self._columns(x, None, current), current)
 
+    def set_target_names(self, names: Sequence[str]) -> None:
+        """Name the targets, for an importer that learns the names from its files."""
+        self._labels.targets = tuple(names)
+
+    def set_untrimmed_moments(self, whole: Moments) -> None:
+        """Store the last recording's statistics from before it was trimmed."""
+        self._sources[-1].untrimmed = whole.as_tuples()
+
     @contextmanager
-    def all_or_nothing(self) -> Iterator[None]:
-        """If the block raises a UserError, the sources that it began are taken back."""
+    def transaction(self) -> Iterator[None]:
+        """Remove the sources that the block added, if it raises a UserError."""
         vocabularies = self._labels.classes, self._groups
         sizes = [len(each.numbers) for each in vocabularies]
         position, sources = self._sink.position(), len(self._sources)
-        take_back = self.account.mark()
+        roll_back = self.import_report.savepoint()
         try:
             yield
         except UserError:
-            take_back()
+            roll_back()
             self._sink.rewind(*position)
             del self._sources[sources:]
             for vocabulary, size in zip(vocabularies, sizes, strict=True):
@@ -185,7 +230,11 @@ class ShardWriter:
             raise
 
     def close(self) -> None:
-        """Publishes the dataset."""
+        """Finish the dataset and move it to its path. Leaving a `with` block does this.
+
+        Raises:
+            UserError: If nothing was added, or the disk cannot be written. No files are left.
+        """
         if self._closed:
             return
         self._closed = True
@@ -197,11 +246,11 @@ class ShardWriter:
                 flush_to_disk(path)
 
     def discard(self) -> None:
-        """Removes what was written so far."""
+        """Remove everything that was written. An exception in a `with` block does this."""
         self._closed = True
         self._publication.__exit__(GeneratorExit, GeneratorExit(), None)
 
-    def _sequence(self, name: str | None, group: str | int | None) -> Source:
+    def _new_sequence(self, name: str | None, group: str | int | None) -> Source:
         number = None if group is None else int(self._groups.encode(np.array([group]))[0])
         return Source(storable(name or f"sequence {len(self._sources)}"), 0, number)
 
@@ -235,23 +284,22 @@ class ShardWriter:
         if y is not None:
             columns["y"] = self._encoded(y, x, source.rows)
         if weight is not None:
-            weights = np.full(len(x), weight) if np.ndim(weight) == 0 else weight
-            columns["weight"] = _checked_weights(one_each(weights, len(x), "weights"), source.rows)
+            columns["weight"] = _checked_weights(_broadcast(weight, len(x), "weights"), source.rows)
         return columns
 
     def _encoded(self, y: ArrayLike, x: HostArray, first: int) -> HostArray:
         assert self._kind
-        labels = np.ma.getdata(one_each(y, len(x), "labels"))
+        labels = np.ma.getdata(one_per_sample(y, len(x), "labels"))
         if np.ma.is_masked(y) and not self._allows_missing:
             raise UserError("some labels are masked. Give the writer allow_missing=True.")
         missing = missing_in(y) if self._allows_missing else np.zeros(labels.shape, bool)
         encoded = self._labels.encode(labels, missing, first, self._kind, grid_of(x.shape[1:]))
-        self.account.left_out("labels that are missing", count=missing.sum())
+        self.import_report.left_out("labels that are missing", count=missing.sum())
         if self._labels.task == "regress":
             pair = labels.reshape(encoded.shape), encoded
             self._rounding["target"].add(*map(np.nan_to_num, pair) if missing.any() else pair)
         elif self._labels.task == "classify" and labels.size > len(labels):
-            self.account.changed("one-hot rows, each taken as its class", count=len(labels))
+            self.import_report.changed("one-hot rows, each taken as its class", count=len(labels))
         return encoded
 
     def _store(self, columns: Columns, source: Source) -> None:
@@ -266,21 +314,27 @@ class ShardWriter:
     def _finish(self) -> Manifest:
         buffers, x = self._sink.buffers, self._sink.buffers["x"]
         task = self._labels.task if "y" in buffers else None
-        has_classes = task in ("classify", "segment")
+        has_classes = task in CLASS_TASKS
         classes, renumbered = self._labels.final_classes() if has_classes else ((), None)
         shards, counts = self._sink.finish(renumbered)
         if self._sources[0].text is not None:
             task, classes = "transcribe", alphabet(self._sources)
-        targets = self._labels.target_names(buffers["y"].shape[1]) if task in WITH_TARGETS else ()
+        targets = self._labels.target_names(buffers["y"].shape[1]) if task in TARGET_TASKS else ()
         for noun, names in ("input", self._features), ("target", targets):
-            self.account.warn(
+            self.import_report.warn(
                 f"{noun}s that lose their precision in float32",
-                *self._rounding[noun].spoilt(noun, names),
+                *self._rounding[noun].describe_losses(noun, names),
                 cure="Subtract a constant first, such as the earliest time.",
             )
         assert self._kind
         schema = Schema(
-            *(x.shape[1:], task, classes, targets, self._features, self._kind, self.preprocessing),
+            shape=x.shape[1:],
+            task=task,
+            classes=classes,
+            targets=targets,
+            features=self._features,
+            kind=self._kind,
+            preprocessing=self.preprocessing,
             units=self.units,
             target_units=self.target_units if targets else (),
             label_type=self._labels.label_type if has_classes else "str",
@@ -295,15 +349,21 @@ class ShardWriter:
             groups=tuple(self._groups.numbers),
             sources=tuple(self._sources),
             shards=shards,
-            account=self.account,
+            account=self.import_report,
             weighted="weight" in buffers,
         )
+
+
+def _broadcast(values: ArrayLike, count: int, noun: str) -> HostArray:
+    """Return one value for each sample, given either that or a single value for all."""
+    return one_per_sample(np.full(count, values) if np.ndim(values) == 0 else values, count, noun)
 
 
 def _checked_weights(weights: HostArray, first: int) -> HostArray:
     if weights.size != len(weights):
         raise UserError(f"each sample takes one weight, but they have the shape {weights.shape}.")
     floats = finite_floats(weights.ravel(), "weight", first)
-    for row in np.flatnonzero(floats < 0)[:1]:
+    if (negative := floats < 0).any():
+        row = negative.argmax()
         raise UserError(f"sample {first + row} has the weight {floats[row]:g}, which is below 0.")
     return floats

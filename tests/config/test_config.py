@@ -59,7 +59,7 @@ def test_a_config_saved_on_windows_reads_the_same(tmp_path, encoding):
         ("augment.flip", True, r"is for images, but the dataset holds samples of shape \[7\]"),
         ("batch.batcher", "stream", "Import it with --sequence"),
         ("data.normalise", "recording", "holds separate samples"),
-        ("loss.class_weights", {"cat": 2}, "names 'cat', which is no class"),
+        ("loss.class_weights", {"cat": 2}, "names 'cat', which is not a class"),
         ("validation.metric", "r2", "this dataset has: accuracy"),
         ("validation.tester", True, "nothing to score"),
     ],

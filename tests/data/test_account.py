@@ -1,4 +1,4 @@
-"""An import loses and changes nothing without a line in its account."""
+"""An import loses and changes nothing without a line in its report."""
 
 import csv
 import tempfile
@@ -9,11 +9,13 @@ import h5py
 import numpy as np
 import pytest
 import soundfile
+from click.testing import CliRunner
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
 from hpcdl import UserError
+from hpcdl.cli import hpcdl
 from hpcdl.data.dataset import Dataset
 from hpcdl.data.importers.arrays import ArrayOptions, import_arrays
 from hpcdl.data.importers.audio import Utterance, import_audio, read_manifest
@@ -25,7 +27,6 @@ from hpcdl.data.importers.images import import_images
 from hpcdl.data.preprocessing import AudioSettings
 from tests.data.test_importers import contents, import_npz
 from tests.data.test_media import GREY, save, stages, write_night
-from tests.support import hpcdl, succeeded
 
 TONE = np.sin(np.arange(4000) / 3) / 2
 
@@ -38,12 +39,18 @@ def in_scratch(tmp_path, monkeypatch):
 SET = Path("set")
 
 
-def account(path=SET):
+def import_report(path=SET):
     return Dataset(path).manifest.account
 
 
 def lines(path=SET):
-    return "\n".join(account(path).lines())
+    return "\n".join(import_report(path).lines())
+
+
+def output_of(*arguments):
+    result = CliRunner().invoke(hpcdl, arguments, catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.stdout
 
 
 def from_table(text, name="a.csv", labels=("y",), **options):
@@ -52,9 +59,9 @@ def from_table(text, name="a.csv", labels=("y",), **options):
     return contents(SET)
 
 
-def test_the_import_and_inspect_give_the_same_account():
+def test_the_import_and_inspect_give_the_same_report():
     Path("a.csv").write_text("Title\n,a,id,y\n0,1,x,cat\n\n1,2,x,dog\n,a,id,y\n2,3,x,cat\n")
-    printed = succeeded(hpcdl("import", "csv", "a.csv", "--label=y", "--drop=id", "-o", "set"))
+    printed = output_of("import", "csv", "a.csv", "--label=y", "--drop=id", "-o", "set")
     expected = [
         "read: rows 3",
         "kept: 3 samples",
@@ -65,7 +72,7 @@ def test_the_import_and_inspect_give_the_same_account():
         "left out: rows that repeat the header: 1 (a.csv:6)",
     ]
     assert printed.splitlines()[-7:] == expected
-    assert "\n".join(expected) in succeeded(hpcdl("inspect", "set"))
+    assert "\n".join(expected) in output_of("inspect", "set")
 
 
 def test_clean_files_have_nothing_to_warn_of():
@@ -79,7 +86,7 @@ def test_clean_files_have_nothing_to_warn_of():
     assert [lines(Path(each)) for each in ("set", "npz", "pixels", "audio")] == [""] * 4
     write_night("a.edf", 4, annotations=[*stages(*"W14R"), edfio.EdfAnnotation(1, None, "Light")])
     import_edf([Path("a.edf")], Path("night"), EdfOptions())
-    assert account(Path("night")).lines() == [
+    assert import_report(Path("night")).lines() == [
         "left out: channels: 2 (Temp, EEG Pz-Oz)",
         "left out: annotations that are no stage: 1 ('Light')",
         "changed: windows of stage 4, merged into N3: 1",
@@ -132,14 +139,14 @@ def test_text_in_an_old_encoding_never_passes_without_a_word(name, encoding):
 def test_values_that_float32_cannot_tell_apart_are_named():
     rows = (f"{1_700_000_000 + row},{row / 7},{1e9 + row % 3 - 1}" for row in range(60))
     from_table("\n".join(["time,a,y", *rows]), task="regress")
-    inputs, targets = account().warnings()
+    inputs, targets = import_report().warnings()
     assert "inputs that lose their precision in float32: 1 (time, " in inputs
     assert "targets that lose their precision in float32: 1 (y, " in targets
 
 
 def test_each_array_of_a_repeated_y_is_a_target():
     np.savez("a.npz", x=np.eye(3), u=[1, 2, 3], v=[4, 5, 6], notes=[0])
-    succeeded(hpcdl("import", "npz", "a.npz", "--y=u", "--y=v", "-o", "set"))
+    output_of("import", "npz", "a.npz", "--y=u", "--y=v", "-o", "set")
     assert contents(SET)[1] == [[1, 4], [2, 5], [3, 6]]
     assert Dataset(SET).schema.targets == ("u", "v")
     assert lines() == "left out: arrays: 1 (notes)"
@@ -149,8 +156,8 @@ def test_a_file_that_is_skipped_leaves_only_the_line_that_says_so():
     np.savez("a.npz", x=np.eye(2), y=[0, 1])
     np.savez("b.npz", x=[[1, np.nan]], y=[0], notes=[0])
     import_npz([Path("a.npz"), Path("b.npz")], SET, Watcher(skipped=print))
-    assert account().read == {"samples": 2, "files": 2}
-    (line,) = account().lines()
+    assert import_report().read == {"samples": 2, "files": 2}
+    (line,) = import_report().lines()
     assert line.startswith("left out: bad files: 1 (b.npz")
 
 
@@ -204,7 +211,7 @@ def test_a_tiff_means_what_its_tags_say_and_its_other_pages_are_counted():
     save(grey, Path("in/a/3.tif"), save_all=True, append_images=[grey, grey])
     import_images([Path("in")], SET, grey=True)
     assert np.abs(np.array(contents(SET)[0]) - GREY).max() <= 2
-    assert "only an image's first is read: 2 (in/a/3.tif)" in account().warnings()[0]
+    assert "only an image's first is read: 2 (in/a/3.tif)" in import_report().warnings()[0]
 
 
 def features(name):
@@ -219,6 +226,20 @@ def test_channels_that_cancel_are_not_mixed():
     x, said = features("stereo.wav")
     assert np.array_equal(x, features("mono.wav")[0])
     assert said.startswith("changed: files whose channels cancel")
+
+
+def test_a_wav_file_may_have_extra_chunks_or_a_placeholder_size_but_not_be_truncated():
+    soundfile.write("plain.wav", TONE, 16_000)
+    plain = Path("plain.wav").read_bytes()
+    tagged = plain[:36] + b"note\3\0\0\0abc\0" + plain[36:]
+    Path("tagged.wav").write_bytes(tagged)
+    Path("streamed.wav").write_bytes(plain[:40] + b"\xff" * 4 + plain[44:])
+    expected = features("plain.wav")[0]
+    for name in "tagged.wav", "streamed.wav":
+        assert np.array_equal(features(name)[0], expected)
+    Path("short.wav").write_bytes(tagged[:-2])
+    with pytest.raises(UserError, match="is truncated: it has 7998 of 8000 bytes"):
+        features("short.wav")
 
 
 def test_a_flac_file_of_unknown_length_is_read_to_its_end():
@@ -278,5 +299,5 @@ def test_an_eeg_with_no_known_unit_is_warned_of_until_one_is_given(unit):
     import_edf([Path("a.edf")], SET, EdfOptions())
     assert "Warning: signals with no known unit" in lines()
     import_edf([Path("a.edf")], given := Path("given"), EdfOptions(unit="mV"))
-    assert not account(given).warnings()
+    assert not import_report(given).warnings()
     np.testing.assert_allclose(np.ravel(contents(given)[0]), 1000 * TONE[:3000], atol=0.02)

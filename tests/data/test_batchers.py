@@ -5,7 +5,7 @@ import threading
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from hpcdl import ShardWriter
@@ -57,7 +57,9 @@ def epoch_of(plan, epoch, dataset=None):
     return batches
 
 
-@given(st.integers(1, 3000), st.integers(1, 200), st.integers(1, 4000), st.integers(0, 3))
+@given(st.integers(1, 600), st.integers(1, 200), st.integers(1, 800), st.integers(0, 3))
+@example(2999, 7, 700, 1)  # several pools, with several rows in each block
+@example(3000, 199, 1500, 2)
 def test_an_epoch_has_every_sample_once(samples, size, pool, epoch):
     batches = epoch_of(SamplePlan(samples, 1, size, seed=0, pool_bytes=pool), epoch)
     assert sorted(np.concatenate(batches)) == list(range(samples))

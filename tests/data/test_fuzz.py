@@ -134,7 +134,7 @@ def test_any_npy_header_is_read_or_refused(header):
 def test_a_zip_whose_names_do_not_decode_is_refused(tmp_path):
     with zipfile.ZipFile(path := tmp_path / "a.npz", "w") as archive:
         archive.writestr("é.npy", "")
-    with pytest.raises(UserError, match="not a whole npz file"):
+    with pytest.raises(UserError, match="not a valid npz file"):
         imported(tmp_path, "npz", saved(path, path.read_bytes().replace("é".encode(), b"\xff\xff")))
 
 

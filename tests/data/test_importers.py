@@ -2,6 +2,9 @@
 
 import gzip
 import struct
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import h5py
 import hdf5plugin
@@ -9,6 +12,8 @@ import numpy as np
 import pytest
 
 from hpcdl import UserError
+from hpcdl.cli import hpcdl
+from hpcdl.data import teacher
 from hpcdl.data.dataset import Dataset
 from hpcdl.data.importers import streams
 from hpcdl.data.importers.arrays import ArrayOptions, import_arrays
@@ -19,7 +24,6 @@ from hpcdl.data.importers.idx import import_idx
 from hpcdl.data.importers.npz import open_npz
 from hpcdl.data.labels import guess_task
 from hpcdl.data.teacher import TeacherSettings, cached_teacher_data
-from tests.support import hpcdl, succeeded
 
 X = np.arange(60, dtype=np.uint8).reshape(10, 2, 3)
 Y = np.arange(10, dtype=np.uint8) % 3
@@ -63,10 +67,10 @@ def test_idx_files_keep_their_pixels_and_labels(tmp_path, images):
 @pytest.mark.parametrize(
     ("images", "labels", "words"),
     [
-        (idx(X)[:-1], idx(Y), "images is cut short"),
-        (idx(X)[:9], idx(Y), "images is cut short"),
-        (gzip.compress(idx(X), mtime=0)[:-5], idx(Y), "images is cut short or damaged"),
-        (idx(X), gzip.compress(idx(Y), mtime=0)[:-12], "labels is cut short or damaged"),
+        (idx(X)[:-1], idx(Y), "images is truncated"),
+        (idx(X)[:9], idx(Y), "images is truncated"),
+        (gzip.compress(idx(X), mtime=0)[:-5], idx(Y), "images is truncated or damaged"),
+        (idx(X), gzip.compress(idx(Y), mtime=0)[:-12], "labels is truncated or damaged"),
         (idx(X) + b"!", idx(Y), "longer than its header"),
         (idx(X), idx(Y[:9]), "10 samples, but .* 9 labels"),
         (idx(Y), idx(X), "Give the images first"),
@@ -115,7 +119,7 @@ def test_npz_files_keep_their_groups_and_targets(tmp_path):
         ({"x": X, "y": Y[1:]}, "9 labels"),
         ({"x": np.where(X == 45, np.inf, X), "y": Y}, r"a.npz: sample 7 .* inf at \[1, 0\]"),
         ({"x": X[:0], "y": Y}, "no samples"),
-        (None, "not a whole npz file"),
+        (None, "not a valid npz file"),
     ],
 )
 def test_a_bad_npz_file_is_refused(tmp_path, named, words):
@@ -126,7 +130,7 @@ def test_a_bad_npz_file_is_refused(tmp_path, named, words):
 
 
 @pytest.mark.parametrize("layout", [(10, 6), (10, 6, 1), (10, 1, 6)])
-def test_per_night_files_are_recordings_trimmed_round_sleep(tmp_path, layout):
+def test_per_night_files_are_recordings_trimmed_around_sleep(tmp_path, layout):
     stages = [0, 0, 0, 0, 2, 0, 1, 0, 0, 0]
     for name in "SC4001", "SC4002", "SC4011":
         np.savez(tmp_path / name, x=X.reshape(layout), y=stages, fs=100, header={"a": 1})
@@ -208,7 +212,7 @@ def test_a_bad_hdf5_file_is_refused(tmp_path):
     refused("holds complex128, not numbers or text", x="z")
     refused("no array 'data'. It holds: x, y, z", x="data")
     (tmp_path / "a.h5").write_bytes((tmp_path / "a.h5").read_bytes()[:1000])
-    refused("not a whole HDF5 file")
+    refused("not a valid HDF5 file")
     (tmp_path / "a.h5").write_bytes(b"CDF\1" + bytes(99))
     refused("classic netCDF")
 
@@ -309,8 +313,13 @@ def test_teacher_data_is_seeded_standardised_and_cached(tmp_path, monkeypatch):
     assert contents(cached_teacher_data(settings) / "test") == contents(folder / "test")
 
 
-def test_ranks_that_race_for_the_teacher_cache_get_one_whole_copy(tmp_path):
-    printed = succeeded(hpcdl("generate", ranks=4, env={"HPCDL_CACHE": str(tmp_path)}))
+def test_ranks_that_race_for_the_teacher_cache_get_one_whole_copy(tmp_path, monkeypatch, capsys):
+    all_have_written, write = threading.Barrier(4, timeout=60), teacher._write
+    monkeypatch.setattr(teacher, "_write", lambda *args: (write(*args), all_have_written.wait()))
+    monkeypatch.setenv("HPCDL_CACHE", str(tmp_path))
+    arguments = ["generate", "--samples=50", "--test-samples=5", "--inputs=4"]
+    with ThreadPoolExecutor(4) as ranks:
+        list(ranks.map(partial(hpcdl.main, standalone_mode=False), [arguments] * 4))
     (folder,) = (tmp_path / "teacher").iterdir()
-    assert printed.count(str(folder)) == 4
+    assert capsys.readouterr().out.count(str(folder)) == 4
     Dataset(folder / "train").store.check(checksums=True)

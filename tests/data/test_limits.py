@@ -99,7 +99,7 @@ def test_a_model_too_large_for_the_machine_is_refused(data, tmp_path):
 def test_an_idx_file_that_claims_too_much_is_refused(tmp_path, pack):
     images = saved(tmp_path / "x", pack(struct.pack(">4B2I", 0, 0, 8, 2, 1, 1 << 30)))
     labels = saved(tmp_path / "y", struct.pack(">4BIB", 0, 0, 8, 1, 1, 0))
-    with refused_in_little_memory("x is cut short"):
+    with refused_in_little_memory("x is truncated"):
         imported(tmp_path, "idx", images, labels)
 
 
@@ -111,7 +111,7 @@ def test_an_npz_file_whose_directory_backs_a_false_claim_is_refused(tmp_path):
         archive.writestr("x.npy", header.getvalue() + bytes(9999))
         member = archive.getinfo("x.npy")
         member.file_size = member.compress_size = header.tell() + (1 << 30)
-    with refused_in_little_memory(r"a\.npz.* (is cut short|is not a whole)"):
+    with refused_in_little_memory(r"a\.npz.* (is truncated|is not a valid)"):
         imported(tmp_path, "npz", tmp_path / "a.npz", "--no-labels")
 
 
@@ -153,9 +153,9 @@ def test_an_edf_file_that_claims_too_much_is_refused(tmp_path, place, claim, wor
     ("name", "place", "claim", "words"),
     [
         ("a.wav", 24, struct.pack("<I", 7), "claims a rate of 7 Hz"),
-        ("a.wav", 40, struct.pack("<I", 1 << 30), "is cut short"),
+        ("a.wav", 40, struct.pack("<I", 1 << 30), "is truncated"),
         ("a.flac", 22, struct.pack(">I", 1 << 31), "at most 600 s"),
-        ("a.flac", 22, struct.pack(">I", 599 * 48_000), "is cut short|is not a whole"),
+        ("a.flac", 22, struct.pack(">I", 599 * 48_000), "is truncated|is not a valid"),
     ],
 )
 def test_audio_that_claims_too_much_is_refused(tmp_path, name, place, claim, words):

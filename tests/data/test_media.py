@@ -133,8 +133,8 @@ def test_audio_is_resampled_and_mixed_to_mono(tmp_path):
     ("row", "words"),
     [
         ("gone.wav,a", r"cannot read .*gone\.wav: No such file"),
-        ("short.wav,a", r"short\.wav is cut short"),
-        ("list.csv,a", "not a whole WAV or FLAC file"),
+        ("short.wav,a", r"short\.wav is truncated"),
+        ("list.csv,a", "not a valid WAV or FLAC file"),
         ("empty.wav,a", r"empty\.wav lasts 0 s"),
         ("good.wav,", r"the text of .*good\.wav is empty"),
     ],
@@ -220,4 +220,4 @@ def test_a_bad_edf_file_is_refused(tmp_path):
     whole = (tmp_path / "night1.edf").read_bytes()
     for damaged in whole[:-999], whole[:300], b"<html>" * 99, b"":
         (tmp_path / "night1.edf").write_bytes(damaged)
-        refused("night1.edf is not a whole EDF file")
+        refused("night1.edf is not a valid EDF file")

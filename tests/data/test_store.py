@@ -2,6 +2,7 @@
 
 import errno
 import json
+import re
 import shutil
 import tracemalloc
 
@@ -76,7 +77,7 @@ def test_given_classes_keep_their_order(tmp_path):
     with ShardWriter(tmp_path / "set", classes=["wake", "rem", "deep"]) as writer:
         writer.append(np.ones((2, 1)), [2, 0])
         writer.append(np.ones((1, 1)), ["rem"])
-        with pytest.raises(UserError, match="label 3, which is no class"):
+        with pytest.raises(UserError, match="label 3, which is not a class"):
             writer.append(np.ones((1, 1)), [3])
     dataset = Dataset(tmp_path / "set")
     assert dataset.schema.classes == ("wake", "rem", "deep")
@@ -156,21 +157,17 @@ def test_a_read_only_dataset_opens_on_a_file_system_with_no_locks(data, tmp_path
     assert stamps == {path: path.stat().st_mtime_ns for path in copy.rglob("*")}
 
 
-@pytest.mark.parametrize(
-    ("damage", "words"),
-    [
-        (lambda path: path.unlink(), "is missing"),
-        (lambda path: path.write_bytes(path.read_bytes()[:-9]), "bytes instead of"),
-        (lambda path: path.write_bytes(bytes(path.stat().st_size)), "cannot be read"),
-    ],
-)
-def test_one_bad_shard_of_hundreds_is_named_before_training(data, tmp_path, damage, words):
-    write_dataset(tmp_path / "train", *blobs(300), shard_bytes=1)
+def test_each_bad_shard_among_hundreds_is_named_before_training(data, tmp_path):
+    folder = write_dataset(tmp_path / "train", *blobs(200), shard_bytes=1)
     shutil.copy(data / "small.toml", tmp_path)
-    damage(tmp_path / "train/shard-00217.h5")
+    missing, truncated, zeroed = (folder / f"shard-{number:05}.h5" for number in (17, 117, 199))
+    missing.unlink()
+    truncated.write_bytes(truncated.read_bytes()[:-9])
+    zeroed.write_bytes(bytes(zeroed.stat().st_size))
     message = refusal(train(tmp_path, tmp_path / "run", ranks=3))
-    assert "shard-00217.h5" in message
-    assert words in message
+    assert "shard-00017.h5 is missing" in message
+    assert re.search(r"shard-00117\.h5 has [\d,]+ bytes instead of", message)
+    assert "shard-00199.h5 cannot be read" in message
     assert not (tmp_path / "run").exists()
 
 
@@ -205,11 +202,11 @@ def test_recordings_are_stored_end_to_end_with_their_own_statistics(tmp_path, ra
 
 
 @pytest.mark.parametrize("good_first", [0, 3, 5])
-def test_a_failed_source_is_taken_back_across_shards(tmp_path, good_first):
+def test_a_failed_source_is_rolled_back_across_shards(tmp_path, good_first):
     x = np.arange(40.0)[:, None]
     with ShardWriter(tmp_path / "set", shard_bytes=40) as writer:
         writer.append(x[:good_first], ["a"] * good_first, source="first") if good_first else None
-        with pytest.raises(UserError), writer.all_or_nothing():
+        with pytest.raises(UserError), writer.transaction():
             writer.append(-x[:17], ["stray"] * 17, source="bad")
             writer.append([[np.nan]], ["a"], source="bad")
         writer.append(x[good_first:9], ["a"] * (9 - good_first), source="last")

@@ -18,7 +18,7 @@ from hpcdl.data.importers.images import import_images
 from hpcdl.data.importers.like import import_like
 from hpcdl.data.plans import SamplePlan
 from hpcdl.data.scaling import Scaling
-from tests.data.test_account import SET, account, from_table, in_scratch, lines  # noqa: F401
+from tests.data.test_account import SET, from_table, import_report, in_scratch, lines  # noqa: F401
 from tests.data.test_importers import import_npz
 from tests.data.test_media import save, stored, write_night
 from tests.support import write_dataset
@@ -37,7 +37,9 @@ def test_words_that_repeat_and_named_codes_become_one_hot_inputs():
     schema = Dataset(SET).schema
     assert schema.features == ("colour=", "colour=blue", "colour=red", "size", "zip=07", "zip=10")
     assert x == [[0, 0, 1, 1, 1, 0], [0, 1, 0, 2, 0, 1], [1, 0, 0, 3, 1, 0], [0, 0, 1, 4, 0, 1]]
-    assert "made one-hot: 2 (colour into 3, zip into 2)" in lines() and not account().warnings()
+    assert (
+        "made one-hot: 2 (colour into 3, zip into 2)" in lines() and not import_report().warnings()
+    )
 
 
 @pytest.mark.parametrize("cells", ["a b c d", "1 1 oops oops", "5% 5% 7% 7%", "2020-01-01 " * 4])
@@ -105,7 +107,7 @@ def test_the_writer_knows_each_way_to_leave_a_class_out(y):
         ("x,y\n1,2\n", {"task": "multilabel"}, "line 2, column 'y': 2 is neither 0 nor 1"),
         ("c,x,y\na,1,p\na,2,q\nTotal,3,\n", {"separator": "|"}, "line 4 holds totals"),
         ("x,y\n1,2\n", {"weight": "y"}, "the same column"),
-        ("x,y\n1,2\n", {"categorical": ["y"]}, "which is no input"),
+        ("x,y\n1,2\n", {"categorical": ["y"]}, "which is not an input"),
         ("x,y\n1,2\n", {"separator": "|", "task": "regress"}, "--separator needs"),
         ("x,x=a,y\na,1,2\n", {"categorical": ["x"]}, "names a column and a category"),
     ],
@@ -160,7 +162,7 @@ def test_masks_beside_images_are_paired_and_read_as_their_numbers():
     import_images([Path("in")], SET, ignore="2")
     assert (Dataset(SET).schema.task, Dataset(SET).schema.classes) == ("segment", ("0", "1"))
     assert labels().tolist() == [np.where(MASK == 2, -1, MASK.astype(int)).tolist()] * 4
-    assert "masks that fit no image: 1" in lines() and not account().warnings()
+    assert "masks that fit no image: 1" in lines() and not import_report().warnings()
 
 
 def test_colours_are_classes_and_scaling_invents_none():
@@ -209,7 +211,7 @@ def test_a_hypnogram_may_have_one_stage_on_each_line(text):
     write_night(Path("a-PSG.edf"), windows=4)
     Path("a-Hypnogram.txt").write_bytes(text.encode())
     import_edf([Path("a-PSG.edf")], SET, EdfOptions(window_seconds=15))
-    assert stored(SET)[2] == [0, 0, 1, 1, -1, -1, 4, 4] and not account().warnings()
+    assert stored(SET)[2] == [0, 0, 1, 1, -1, -1, 4, 4] and not import_report().warnings()
 
 
 def test_a_list_of_stages_is_not_shifted_or_stretched_in_silence():
@@ -221,7 +223,7 @@ def test_a_list_of_stages_is_not_shifted_or_stretched_in_silence():
             import_edf([Path("a.edf")], SET, options)
     stages.write_text("N2\n" * 6)
     import_edf([Path("a.edf")], SET, options)
-    assert "6 stages for 4" in account().warnings()[0]
+    assert "6 stages for 4" in import_report().warnings()[0]
 
 
 def test_a_channel_is_found_by_any_of_its_names_in_new_files_too():

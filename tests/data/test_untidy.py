@@ -244,6 +244,8 @@ def test_an_edf_file_whose_records_were_never_counted_is_read(tmp_path):
     clean, content = imported(tmp_path, "edf", path, "--no-labels"), path.read_bytes()
     saved(path, content[:236] + b"-1      " + content[244:])
     assert imported(tmp_path, "edf", path, "--no-labels") == clean
+    with pytest.raises(UserError, match=r"not a valid EDF file \(Incomplete data record"):
+        imported(tmp_path, "edf", saved(path, path.read_bytes()[:-2]), "--no-labels")
 
 
 @pytest.mark.parametrize(
@@ -253,9 +255,8 @@ def test_an_encoding_other_than_utf_8_is_named_once(tmp_path, capsys, encoding, 
     path = saved(tmp_path / "a.csv", "a,y\n1,é\n2,b\n\x1a".encode(encoding))
     assert imported(tmp_path, "csv", "--label=y", path)[3] == ("b", "é")
     notes = capsys.readouterr().err.splitlines()
-    assert [f"{said}. If it is not, give --encoding" in note for note in notes] == [True] * bool(
-        said
-    )
+    assert len(notes) == (1 if said else 0)
+    assert all(f"{said}. If it is not, give --encoding" in note for note in notes)
 
 
 @pytest.mark.parametrize("encoding", ["cp1251", "shift_jis", "utf-16-le", "utf-8-sig"])

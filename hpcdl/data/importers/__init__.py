@@ -1,1 +1,1 @@
-"""Importers: each streams one file format into a ShardWriter."""
+"""Importers, each of which streams one file format into a ShardWriter."""

@@ -1,7 +1,8 @@
-"""Speech: WAV or FLAC files listed in a manifest, turned into features once."""
+"""Imports speech from WAV or FLAC files that a table lists, and computes its features once."""
 
 import os
 import re
+import struct
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -12,7 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from hpcdl.data.account import Account
+from hpcdl.data import HostArray
+from hpcdl.data.import_report import ImportReport
 from hpcdl.data.importers import spectra
 from hpcdl.data.importers.common import Watcher, import_each
 from hpcdl.data.importers.table import Table
@@ -20,34 +22,34 @@ from hpcdl.data.preprocessing import AudioSettings
 from hpcdl.data.writer import ShardWriter
 from hpcdl.errors import UserError, import_extra, prefixed
 from hpcdl.files import explained
-from hpcdl.native.backends.base import HostArray
 from hpcdl.text import tidy
 
-USUAL_RATE = 16_000
+DEFAULT_RATE = 16_000
 LONGEST_SECONDS = 600
 RATES = range(1000, 768_001)
 BLOCK_VALUES = 1 << 20
-UNKNOWN_LENGTH = 2**63 - 1  # as libsndfile gives that of a FLAC file that was streamed
+STREAMED_WAV_BYTES = 0x7FFF0000  # recorders that stream write at least this as a placeholder size
+UNKNOWN_LENGTH = 2**63 - 1  # the length that libsndfile reports for a streamed FLAC file
 
 
 class Utterance(NamedTuple):
     path: Path
     text: str | None = None
     speaker: str | None = None
-    listed_at: str = ""  # begins a message about it
+    listed_at: str = ""  # the table and line, with which a message about it starts
 
 
 def read_manifest(
-    path: Path, labelled: bool = True, account: Account | None = None
+    path: Path, labelled: bool = True, report: ImportReport | None = None
 ) -> list[Utterance]:
-    """Paths in it are relative to its own folder."""
+    """Read the table of utterances. The paths in it are relative to its own folder."""
     table = Table(path, ["path", "text"] if labelled else ["path"])
     files = table.column("path")
     texts = table.column("text") if labelled else None
     speakers = table.column("speaker") if table.has("speaker") else None
-    names_in, account = cache(_names_in), account or Account()
-    table.leave_out_all_but({files, texts, speakers}, account)
-    account.warn(
+    names_in, report = cache(_names_in), report or ImportReport()
+    table.report_unused_columns({files, texts, speakers}, report)
+    report.warn(
         "columns that mark a part of a file, though whole files are imported",
         *filter(table.has, ("start", "end", "offset", "start time", "end time")),
         cure="Cut the files first.",
@@ -59,7 +61,7 @@ def read_manifest(
             None if speakers is None else tidy(cells[speakers]),
             f"{path}, line {line}: ",
         )
-        for line, cells in table.rows(account)
+        for line, cells in table.rows(report)
     ]
     if not utterances:
         raise UserError(f"{path} has a header but no rows.")
@@ -67,7 +69,7 @@ def read_manifest(
 
 
 def _on_disk(folder: Path, written: str, names_in: Callable[[Path], dict[str, list[str]]]) -> Path:
-    """Windows and macOS find a file whatever its letter case and the spelling of its accents."""
+    """Find a file as Windows and macOS would, ignoring letter case and Unicode normalisation."""
     if os.path.lexists(folder / written):
         return folder / written
     for part in Path(written).parts:
@@ -78,7 +80,7 @@ def _on_disk(folder: Path, written: str, names_in: Callable[[Path], dict[str, li
 
 def _names_in(folder: Path) -> dict[str, list[str]]:
     names = defaultdict(list)
-    with suppress(OSError):  # reading the file says why
+    with suppress(OSError):  # reading the file will report the cause
         for each in folder.iterdir():
             # Batch jobs often have an ASCII locale, though the names are UTF-8.
             name = os.fsencode(each.name).decode(errors="replace")
@@ -91,14 +93,26 @@ def import_audio(
     out: Path,
     settings: AudioSettings,
     watcher: Watcher = Watcher(),
-    account: Account | None = None,
+    report: ImportReport | None = None,
 ) -> None:
-    """A rate of 0 is 16 kHz, or the first file's if that is lower. `account` is the manifest's."""
+    """Import audio files as utterances.
+
+    Args:
+        utterances: The files, with their transcripts and speakers.
+        out: The new dataset's folder.
+        settings: The features to compute. A rate of 0 means 16 kHz, or the first file's rate if
+            that is lower.
+        watcher: Receives the progress, and decides whether bad files are skipped.
+        report: The report that `read_manifest` started, to be continued.
+
+    Raises:
+        UserError: If the settings conflict, or a file is unreadable, empty or too long.
+    """
     import_extra("soundfile", "audio")
     resample = import_extra("soxr", "audio").resample
-    spectra.check_settings(replace(settings, rate=settings.rate or USUAL_RATE))
+    spectra.check_settings(replace(settings, rate=settings.rate or DEFAULT_RATE))
     with ShardWriter(out) as writer:
-        writer.account = account or writer.account
+        writer.import_report = report or writer.import_report
 
         def add(utterance: Utterance) -> None:
             nonlocal settings
@@ -106,27 +120,29 @@ def import_audio(
                 for name in "text", "speaker":
                     if getattr(utterance, name) == "":
                         raise UserError(f"the {name} of {utterance.path} is empty.")
-                signal, rate = _read_mono(utterance.path, writer.account)
+                signal, rate = _read_mono(utterance.path, writer.import_report)
                 if not settings.rate:
-                    own = replace(settings, rate=min(rate, USUAL_RATE))
+                    own = replace(settings, rate=min(rate, DEFAULT_RATE))
                     spectra.check_settings(own)
                     settings = own
             if rate != settings.rate:
                 signal = resample(signal, rate, settings.rate)
-                writer.account.changed(f"files resampled to {settings.rate} Hz", utterance.path)
+                writer.import_report.changed(
+                    f"files resampled to {settings.rate} Hz", utterance.path
+                )
             x, name = spectra.features(signal, settings), str(utterance.path)
             if not len(signal) or signal.std() < spectra.QUIETEST:
                 cure = "Make them louder, or leave them out."
-                writer.account.warn("files too quiet to give any features", name, cure=cure)
+                writer.import_report.warn("files too quiet to give any features", name, cure=cure)
             writer.append_utterance(x, utterance.text, group=utterance.speaker, source=name)
             writer.preprocessing = settings
 
         import_each(writer, utterances, add, watcher)
 
 
-def _read_mono(path: Path, account: Account | None = None) -> tuple[HostArray, int]:
-    """The channels' mean, unless they cancel, as they do when one is wired the other way round."""
-    account, blocks, powers = account or Account(), [], np.zeros(1)
+def _read_mono(path: Path, report: ImportReport) -> tuple[HostArray, int]:
+    """Return the mean of the channels, or the loudest if they cancel, and the sampling rate."""
+    blocks, powers = [], np.zeros(1)
     with _opened(path) as file, np.errstate(all="ignore"):
         for block in _blocks(path, file):
             blocks.append(block.mean(axis=1))
@@ -134,13 +150,13 @@ def _read_mono(path: Path, account: Account | None = None) -> tuple[HostArray, i
         signal, rate = np.concatenate(blocks), file.samplerate
     if not (finite := np.isfinite(signal)).all():
         raise UserError(f"{path} is NaN or infinite at sample {finite.argmin()}.")
-    # Unrelated channels would keep twice this.
+    # The mean of unrelated channels would have twice this power. An inverted channel gives less.
     if len(signal) * signal.var(dtype=np.float64) < powers.mean() / len(powers) / 2:
         with _opened(path) as file:
             signal = np.concatenate([each[:, powers.argmax()] for each in _blocks(path, file)])
-        account.changed("files whose channels cancel, so that only the loudest is kept", path)
+        report.changed("files whose channels cancel, so that only the loudest is kept", path)
     elif len(powers) > 1:
-        account.changed("files mixed to mono", path)
+        report.changed("files mixed to mono", path)
     return signal, rate
 
 
@@ -153,11 +169,7 @@ def _opened(path: Path) -> Iterator[Any]:
     with explained("read", path), path.open("rb") as raw:
         try:
             with soundfile.SoundFile(raw) as file:
-                # libsndfile reads what there is of a truncated WAV, and only notes it in its log.
-                # Recorders that stream leave the largest size in the header, which is no fault.
-                sizes = re.search(r"^data : (\d+) \(should be (\d+)", file.extra_info, re.MULTILINE)
-                if sizes and int(sizes[2]) < int(sizes[1]) < 0x7FFF0000:
-                    raise UserError(f"{path} is cut short: it has {sizes[2]} of {sizes[1]} bytes.")
+                _refuse_truncated_wav(path, raw.fileno())
                 if file.samplerate not in RATES:
                     raise UserError(
                         f"{path} claims a rate of {file.samplerate:,} Hz, outside the limits of "
@@ -168,12 +180,26 @@ def _opened(path: Path) -> Iterator[Any]:
                 yield file
         except soundfile.LibsndfileError as error:
             raise UserError(
-                f"{path} is not a whole WAV or FLAC file: {error.error_string}"
+                f"{path} is not a valid WAV or FLAC file: {error.error_string}"
             ) from error
 
 
+def _refuse_truncated_wav(path: Path, descriptor: int) -> None:
+    """libsndfile would read what is left of a truncated WAV file without an error."""
+    order = {b"RIFF": "<", b"RIFX": ">"}.get(os.pread(descriptor, 4, 0))
+    start = 12
+    while order and len(header := os.pread(descriptor, 8, start)) == 8:
+        name, size = struct.unpack(f"{order}4sI", header)
+        start += len(header)
+        if name == b"data":
+            if (present := os.fstat(descriptor).st_size - start) < size < STREAMED_WAV_BYTES:
+                raise UserError(f"{path} is truncated: it has {present} of {size} bytes.")
+            return
+        start += size + size % 2
+
+
 def _blocks(path: Path, file: Any) -> Iterator[HostArray]:
-    """So that only sound which is really there takes memory."""
+    """Read in blocks, so that memory follows the real length and not the header's claim."""
 
     def check_length(frames: int, about: str = "") -> None:
         if not 0 < frames <= LONGEST_SECONDS * file.samplerate:
@@ -189,5 +215,5 @@ def _blocks(path: Path, file: Any) -> Iterator[HostArray]:
         check_length(frames := frames + len(block), "over ")
         yield block
     if is_known and frames < file.frames:
-        raise UserError(f"{path} is cut short: it has {frames} of {file.frames} samples.")
+        raise UserError(f"{path} is truncated: it has {frames} of {file.frames} samples.")
     check_length(frames)

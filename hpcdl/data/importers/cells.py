@@ -1,7 +1,7 @@
-"""A table's cells as numbers or as text, and the message for one that is neither."""
+"""Interprets a table's cells as numbers, classes or text, and explains any that are invalid."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from itertools import islice
@@ -9,7 +9,8 @@ from typing import TypeAlias
 
 import numpy as np
 
-from hpcdl.data.account import Account
+from hpcdl.data import HostArray
+from hpcdl.data.import_report import ImportReport
 from hpcdl.data.importers.numbers import (
     FLOAT32_MAX,
     decimal_mark,
@@ -21,22 +22,23 @@ from hpcdl.data.importers.table import Table
 from hpcdl.data.labels import ALLOW_MISSING, MOST_CLASSES, guess_task
 from hpcdl.data.manifest import TaskName
 from hpcdl.errors import UserError
-from hpcdl.native.backends.base import HostArray
 from hpcdl.text import tidy
 
 PIECE_CELLS = 1 << 18
 MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "?"}
 MISSING |= {"#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!"}  # a formula that failed
 ANSWERS = {"yes": "1", "y": "1", "no": "0", "n": "0"}
-USUAL_CATEGORIES = 100  # a column with more words than this is likelier to hold names or notes
+MOST_GUESSED_CATEGORIES = 100  # a column with more words probably holds names or notes
 _TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
 _QUANTITY = re.compile(r"\W*\d")  # such as a date, a price or a percentage
 
 Rows: TypeAlias = list[tuple[int, list[str]]]
+_WHOLE = re.compile(r"(0|-?[1-9][0-9]{0,17})(\.0+)?")
+_DECIMAL_COMMA = re.compile(r"[+-]?\d*,\d+")
 
 
 class CellReader:
-    """It first goes through the table, for the decimal mark and the cells of text columns."""
+    """Reads a table's cells, after one pass to find the decimal mark and the distinct words."""
 
     def __init__(
         self,
@@ -70,7 +72,7 @@ class CellReader:
         if not self.row_count:
             raise UserError(f"{table.path} has a header but no rows.")
         if _TOTAL.fullmatch(tidy(cells[0])) and any(not tidy(cells[each]) for each in labels):
-            raise UserError(f"{table.path}, line {line} holds totals, and no sample. Remove it.")
+            raise UserError(f"{table.path}, line {line} holds totals, not a sample. Remove it.")
         self.mark = mark
         if mark is None and table.delimiter == ";":  # semicolons usually go with decimal commas
             for line, cells in table.rows():
@@ -78,19 +80,19 @@ class CellReader:
                     raise self._error(line, unclear[0], tidy(cells[unclear[0]]))
 
     def has_categories(self, column: int) -> bool:
-        """Whether it holds a few words that repeat, and nothing like a number."""
+        """Return whether a column holds a few repeating words, and nothing like a number."""
         words = {tidy(each) for each in self.distinct.get(column, ()) if not is_missing(each)}
-        is_few = 0 < len(words) <= min(USUAL_CATEGORIES, self.row_count / 2)
+        is_few = 0 < len(words) <= min(MOST_GUESSED_CATEGORIES, self.row_count / 2)
         return is_few and not (any(map(is_number, words)) or all(map(_QUANTITY.match, words)))
 
     def given(self, column: int) -> set[str]:
-        """Its distinct cells, without those of missing labels."""
+        """Return a column's distinct cells, without those that mark a missing label."""
         cells = self.distinct[column]
         return {each for each in cells if column not in self._optional or not is_missing(each)}
 
-    def pieces(self, account: Account | None = None, width: int = 0) -> Iterator[Rows]:
-        """`width` is how many numbers a row will make."""
-        rows, width = self._table.rows(account), max(width, len(self._table.names))
+    def pieces(self, report: ImportReport | None = None, width: int = 0) -> Iterator[Rows]:
+        """Yield the rows in pieces. `width` is the number of values that a row expands to."""
+        rows, width = self._table.rows(report), max(width, len(self._table.names))
         while piece := list(islice(rows, max(1, PIECE_CELLS // width))):
             yield piece
 
@@ -101,7 +103,7 @@ class CellReader:
         kinds = Counter(map(_is_word, texts))
         if kinds[True] >= kinds[False]:
             return "classify"
-        # A few words among measurements are faults, which reading them as numbers then locates.
+        # A few words among measurements are mistakes, which reading them as numbers will report.
         numeric = (
             [row for row in rows if not (_is_word(cell := row[1][columns[0]]) or is_missing(cell))]
             for rows in self.pieces()
@@ -109,7 +111,7 @@ class CellReader:
         return guess_task(self.numbers(rows, columns) for rows in numeric if rows)
 
     def labels(self, rows: Rows, column: int) -> list[str | None]:
-        """None is one that may be missing, and is."""
+        """Return a column's labels, with None for a missing one if that is allowed."""
         if column not in self._optional:
             return [*self.texts(rows, column)]
         return [None if is_missing(cells[column]) else tidy(cells[column]) for _, cells in rows]
@@ -122,12 +124,13 @@ class CellReader:
         return texts
 
     def answers(self, rows: Rows, columns: list[int]) -> HostArray:
-        """Of columns that say yes or no."""
+        """Read columns of yes or no as 1 or 0."""
         for _, cells in rows:
             for column in columns:
                 cells[column] = ANSWERS.get(cells[column].strip().lower(), cells[column])
         values = self.numbers(rows, columns)
-        for row, place in np.argwhere(~(np.isin(values, (0, 1)) | np.isnan(values)))[:1]:
+        if (invalid := ~(np.isin(values, (0, 1)) | np.isnan(values))).any():
+            row, place = np.argwhere(invalid)[0]
             problem = f"{values[row, place]:g} is neither 0 nor 1."
             raise UserError(f"{self.place(rows[row][0], columns[place])}: {problem}")
         return values
@@ -135,7 +138,7 @@ class CellReader:
     def numbers(self, rows: Rows, columns: list[int]) -> HostArray:
         grid = [[cells[index] for index in columns] for _, cells in rows]
         if self.mark != "," and not any("_" in "".join(row) for row in grid):
-            with suppress(ValueError):  # the usual file needs no more than this
+            with suppress(ValueError):  # the fast path, which suits most files
                 values = np.array(grid, np.float64)
                 if (np.abs(values) <= FLOAT32_MAX).all():
                     return values
@@ -155,7 +158,8 @@ class CellReader:
         name = self._table.names[column]
         if cell.lower() in MISSING:
             problem = f"the value is missing ({cell!r}). Fill it in or remove the row."
-            problem += f" {ALLOW_MISSING}" * (column in self._labels)
+            if column in self._labels:
+                problem += f" {ALLOW_MISSING}"
         elif is_number(cell):
             problem = (
                 f"{cell!r} leaves it unclear which decimal mark the file uses. Write its numbers "
@@ -164,7 +168,7 @@ class CellReader:
         else:
             cure = f"leave the column out with --drop {name!r}, or give --categorical {name!r}"
             cure = "or give --task classify" if column in self._labels else cure
-            problem = f"{cell[:40]!r} is not a finite number. Mend it, {cure}."
+            problem = f"{cell[:40]!r} is not a finite number. Correct it, {cure}."
         return UserError(f"{self.place(line, column)}: {problem}")
 
 
@@ -174,3 +178,42 @@ def is_missing(cell: str) -> bool:
 
 def _is_word(cell: str) -> bool:
     return cell.strip().lower() in ("true", "false") or not is_number(cell)
+
+
+class ClassNames:
+    """The names of the classes in a column, which keep their spelling: 345.1 is not 345.10.
+
+    Only the changes that a spreadsheet makes to a whole column are undone: 3 to 3.0, and 0.5 to
+    0,5.
+    """
+
+    def __init__(
+        self, cells: Collection[str], mark: str | None, report: ImportReport, noun: str = "classes"
+    ) -> None:
+        names = {
+            text: text.replace(",", ".") if mark == "," and _DECIMAL_COMMA.fullmatch(text) else text
+            for text in map(tidy, cells)
+        }
+        wholes = {text: found for text, name in names.items() if (found := _WHOLE.fullmatch(name))}
+        endings = {found[2] for found in wholes.values() if found[2]}
+        self._are_numbers = (
+            len(wholes) == len(names) and len(cells) <= MOST_CLASSES and len(endings) < 2
+        )
+        self._names = {k: found[1] for k, found in wholes.items()} if self._are_numbers else names
+
+        spellings = defaultdict(set)
+        for cell in cells:
+            spellings[self._names[tidy(cell)]].add(cell.strip())
+        for name, written in sorted(spellings.items()):
+            if written != {name}:
+                place = f"{' and '.join(map(repr, sorted(written)))} as {name!r}"
+                report.changed(f"{noun} {'merged' if len(written) > 1 else 'respelt'}", place)
+
+    def name(self, text: str) -> str:
+        return self._names.get(text, text)
+
+    def labels(self, texts: list[str | None]) -> HostArray:
+        """Return the labels as an array, masked where a text is None."""
+        names = np.array(["0" if text is None else self.name(text) for text in texts])
+        labels = names.astype(np.int64) if self._are_numbers else names
+        return np.ma.masked_array(labels, [text is None for text in texts])

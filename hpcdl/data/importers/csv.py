@@ -1,4 +1,4 @@
-"""Tables with one sample per row: features of numbers or categories, and labels chosen by name."""
+"""Imports a table with one sample in each row, whose columns are chosen by name."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from hpcdl.data.account import Account
-from hpcdl.data.importers.cells import CellReader, Rows
-from hpcdl.data.importers.class_names import ClassNames
+from hpcdl.data import HostArray
+from hpcdl.data.import_report import ImportReport
+from hpcdl.data.importers.cells import CellReader, ClassNames, Rows
 from hpcdl.data.importers.common import Watcher
 from hpcdl.data.importers.numbers import parse_number
 from hpcdl.data.importers.table import Table
@@ -16,7 +16,6 @@ from hpcdl.data.labels import natural_order
 from hpcdl.data.manifest import TaskName, indicator_name
 from hpcdl.data.writer import ShardWriter
 from hpcdl.errors import UserError
-from hpcdl.native.backends.base import HostArray
 from hpcdl.text import tidy
 
 MOST_CATEGORIES = 10_000
@@ -38,9 +37,26 @@ def import_csv(
     separator: str | None = None,
     allow_missing: bool = False,
 ) -> None:
-    """Unless `features` are given, every named column that has no other use is one.
+    """Import a table of delimited text.
 
-    `separator` lies between the labels in one cell.
+    Args:
+        path: The table.
+        out: The new dataset's folder.
+        labels: The columns of labels or targets, or none for unlabelled data.
+        drop: Columns to leave out.
+        group: The column that names each row's subject.
+        task: The task. By default it is guessed from the labels.
+        decimal: The decimal mark, "." or ",". By default it is inferred from the cells.
+        features: The input columns. By default, every named column that has no other use.
+        watcher: Receives the progress.
+        categorical: Input columns to one-hot encode, even if they hold numbers or many words.
+        weight: The column of weights for the training loss.
+        separator: The character between several labels in one cell.
+        allow_missing: Whether a label may be missing.
+
+    Raises:
+        UserError: If the options conflict, or a cell is invalid or ambiguous. The message gives the
+            line and the column.
     """
     others = [*drop, *filter(None, [group, weight])]
     table = Table(path, [*labels, *others, *features, *categorical])
@@ -54,47 +70,56 @@ def import_csv(
     if not (labels or others or features):
         _check_has_header(table)
     coded = {table.column(name) for name in categorical}
-    for column in coded - {*inputs}:
-        raise UserError(f"--categorical names {table.names[column]!r}, which is no input.")
+    if stray := coded - {*inputs}:
+        raise UserError(f"--categorical names {table.names[min(stray)]!r}, which is not an input.")
     weights = [table.column(weight)] if weight else []
     if {*weights} & {*label_columns}:
         raise UserError("--weight and --label name the same column.")
 
     numeric = [*(each for each in inputs if each not in coded), *weights]
     reader = CellReader(table, numeric, label_columns, coded, decimal, allow_missing)
-    coded |= set(() if features else filter(reader.has_categories, inputs))
-    account, group_column = Account(), table.column(group) if group else None
-    account.count("rows", reader.row_count)
-    table.leave_out_all_but({*inputs, *label_columns, *weights, group_column}, account)
-    x = _Features(table, reader, inputs, coded, account)
+    if not features:
+        coded.update(filter(reader.has_categories, inputs))
+    report, group_column = ImportReport(), table.column(group) if group else None
+    report.count("rows", reader.row_count)
+    table.report_unused_columns({*inputs, *label_columns, *weights, group_column}, report)
+    x = _Features(table, reader, inputs, coded, report)
     if separator is not None:
-        task, targets, y = "multilabel", *_lists(reader, label_columns, task, separator)
+        targets, read_labels = _label_lists(reader, label_columns, task, separator)
+        task = "multilabel"
     else:
         task = task or (reader.guess_task(label_columns) if label_columns else None)
         targets = [table.names[index] for index in label_columns]
-        y = _labels(reader, label_columns, task, account)
+        read_labels = _label_reader(reader, label_columns, task, report)
     with ShardWriter(
         out, task=task, features=x.names, targets=targets, allow_missing=allow_missing
     ) as writer:
-        done, writer.account, writer.categories = 0, account, x.categories
-        for rows in reader.pieces(account, len(x.names) + len(targets)):
-            own, weighing = y(rows), _weights(reader, rows, weights) if weights else None
+        writer.import_report, writer.categories = report, x.categories
+        done = 0
+        for rows in reader.pieces(report, len(x.names) + len(targets)):
+            y = read_labels(rows)
+            row_weights = _weights(reader, rows, weights) if weights else None
             groups = None if group_column is None else reader.texts(rows, group_column)
-            writer.append(x.of(rows), own, group=groups, source=str(path), weight=weighing)
+            writer.append(x.of(rows), y, group=groups, source=str(path), weight=row_weights)
             done += len(rows)
             watcher.progress(done / reader.row_count)
 
 
 class _Features:
-    """A column of categories becomes a feature of 0 or 1 for each, in that column's place."""
+    """Makes the inputs. A categorical column is replaced by one 0-or-1 input per category."""
 
     def __init__(
-        self, table: Table, reader: CellReader, inputs: list[int], coded: set[int], account: Account
+        self,
+        table: Table,
+        reader: CellReader,
+        inputs: list[int],
+        coded: set[int],
+        report: ImportReport,
     ) -> None:
         self._reader, self.names = reader, list[str]()
         self.categories: dict[str, tuple[str, ...]] = {}
-        self._numeric: dict[int, int] = {}  # each column's feature
-        self._coded: dict[int, dict[str, int]] = {}  # that of each cell
+        self._numeric: dict[int, int] = {}  # the index of each column's feature
+        self._coded: dict[int, dict[str, int]] = {}  # for each column, the index by cell
         for column in inputs:
             name, first = table.names[column], len(self.names)
             if column not in coded:
@@ -106,16 +131,17 @@ class _Features:
                     f"{table.path}: the column {name!r} is over the limit of "
                     f"{MOST_CATEGORIES:,} categories. Leave it out with --drop."
                 )
-            spelling = ClassNames([*filter(tidy, cells)], reader.mark, account, "categories")
+            spelling = ClassNames([*filter(tidy, cells)], reader.mark, report, "categories")
             spelt = {cell: spelling.name(tidy(cell)) for cell in cells}
             own = self.categories[name] = tuple(sorted({*spelt.values()}, key=natural_order))
             places = {category: first + place for place, category in enumerate(own)}
             self._coded[column] = {cell: places[category] for cell, category in spelt.items()}
             self.names += [indicator_name(name, each) for each in own]
-            account.changed("columns of categories, made one-hot", f"{name} into {len(own)}")
-        for name, count in Counter(self.names).most_common(1) if coded else ():
-            if count > 1:
-                raise UserError(f"{table.path}: {name!r} names a column and a category. Rename it.")
+            report.changed("columns of categories, made one-hot", f"{name} into {len(own)}")
+        if repeated := [name for name, count in Counter(self.names).items() if count > 1 and coded]:
+            raise UserError(
+                f"{table.path}: {repeated[0]!r} names a column and a category. Rename it."
+            )
 
     def of(self, rows: Rows) -> HostArray:
         numbers = self._reader.numbers(rows, [*self._numeric])
@@ -128,8 +154,8 @@ class _Features:
         return x
 
 
-def _labels(
-    reader: CellReader, columns: list[int], task: TaskName | None, account: Account
+def _label_reader(
+    reader: CellReader, columns: list[int], task: TaskName | None, report: ImportReport
 ) -> Callable[[Rows], HostArray | None]:
     if not columns:
         return lambda rows: None
@@ -140,14 +166,14 @@ def _labels(
         raise UserError(
             "classes need a single --label. Several make a regression task, or --task multilabel."
         )
-    classes = ClassNames(reader.given(columns[0]), reader.mark, account)
+    classes = ClassNames(reader.given(columns[0]), reader.mark, report)
     return lambda rows: classes.labels(reader.labels(rows, columns[0]))
 
 
-def _lists(
+def _label_lists(
     reader: CellReader, columns: list[int], task: TaskName | None, separator: str
 ) -> tuple[list[str], Callable[[Rows], HostArray | None]]:
-    """The labels in a column of lists, and a reader of them. An empty cell has none of them."""
+    """Return the labels in a column of lists, and a function that reads them as 0 or 1."""
     if len(columns) != 1 or task not in (None, "multilabel") or not separator:
         raise UserError("--separator needs a character, one --label, and no other --task.")
 
@@ -162,10 +188,9 @@ def _lists(
     def read(rows: Rows) -> HostArray:
         y = np.zeros((len(rows), len(names)))
         for row, (line, cells) in zip(y, rows, strict=True):
-            if (
-                tidy(cell := cells[columns[0]])
-                and not reader.labels([(line, cells)], columns[0])[0]
-            ):
+            cell = cells[columns[0]]
+            # An empty cell is an empty list, and only a mark such as "NA" means missing.
+            if tidy(cell) and not reader.labels([(line, cells)], columns[0])[0]:
                 row[...] = np.nan
             elif listed(cell) <= places.keys():
                 row[[places[name] for name in listed(cell)]] = 1
@@ -178,8 +203,9 @@ def _lists(
 
 def _weights(reader: CellReader, rows: Rows, columns: list[int]) -> HostArray:
     weights = reader.numbers(rows, columns)[:, 0]
-    for row in np.flatnonzero(weights < 0)[:1]:
-        raise UserError(f"{reader.place(rows[row][0], columns[0])}: the weight is below 0.")
+    if (negative := weights < 0).any():
+        line = rows[negative.argmax()][0]
+        raise UserError(f"{reader.place(line, columns[0])}: the weight is below 0.")
     return weights
 
 
@@ -191,7 +217,7 @@ def _check_features(table: Table, features: list[int]) -> None:
 
 
 def _check_has_header(table: Table) -> None:
-    """Numbers can be names too, as pandas' 0, 1, 2 or wavelengths are, but those are in order."""
+    """Refuse a header of numbers, unless they are in order like 0, 1, 2 or wavelengths."""
     names = [parse_number(name.replace(",", "."), ".") for name in table.names if name]
     numbers = [each for each in names if each is not None]
     in_order = len(numbers) > 2 and sorted(set(numbers)) in (numbers, numbers[::-1])

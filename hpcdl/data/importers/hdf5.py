@@ -1,4 +1,4 @@
-"""Arrays in HDF5 files that other tools wrote: h5py, MATLAB 7.3, netCDF-4, PyTables, pandas."""
+"""Reads arrays from HDF5 files written by h5py, MATLAB 7.3, netCDF-4, PyTables or pandas."""
 
 import math
 import re
@@ -11,11 +11,11 @@ from typing import Any
 import h5py
 import numpy as np
 
-from hpcdl.data.account import Account
+from hpcdl.data import HostArray
+from hpcdl.data.import_report import ImportReport
 from hpcdl.data.importers.streams import MOST_SAMPLE_BYTES, ArrayStream
 from hpcdl.errors import UserError, import_extra
 from hpcdl.files import explained
-from hpcdl.native.backends.base import HostArray
 from hpcdl.text import storable
 
 OTHER_FORMATS = {
@@ -29,12 +29,12 @@ MATLAB_NUMBERS = re.compile(r"double|single|logical|u?int\d+")
 
 
 class _Rows:
-    """An HDF5 array as its writer meant it, read as it is sliced."""
+    """An HDF5 array that is read when it is sliced, following its writer's conventions."""
 
     def __init__(
-        self, name: str, array: h5py.Dataset, field: str, transpose: bool, account: Account
+        self, name: str, array: h5py.Dataset, field: str, transpose: bool, report: ImportReport
     ) -> None:
-        self._name, self._array, self._field, self._account = name, array, field, account
+        self._name, self._array, self._field, self._report = name, array, field, report
         # MATLAB is column-major, so its arrays are stored with their axes reversed.
         self._transpose = transpose != ("MATLAB_class" in array.attrs)
         try:
@@ -58,7 +58,7 @@ class _Rows:
             self._check_storage()
 
     def _check_storage(self) -> None:
-        """HDF5 makes up what was never written, so a tiny file can claim any shape."""
+        """Refuse an array that was mostly never written, since a tiny file can claim any shape."""
         array = self._array
         stored = array.id.get_storage_size()
         if array.chunks:
@@ -78,14 +78,14 @@ class _Rows:
         if array.chunks:
             sides = zip(array.shape, array.chunks, strict=True)
             chunks = math.prod(-(-size // side) for size, side in sides)
-            self._account.warn(
+            self._report.warn(
                 "chunks that were never written, and so hold a fill value",
                 self._name,
                 count=chunks - array.id.get_num_chunks(),
                 cure="Did the program that wrote them finish?",
             )
         if "scale_factor" in array.attrs or "add_offset" in array.attrs:
-            self._account.changed("arrays unpacked by their scale and offset", self._name)
+            self._report.changed("arrays unpacked by their scale and offset", self._name)
 
     def __getitem__(self, rows: slice) -> HostArray:
         source = self._array.fields(self._field) if self._field else self._array
@@ -102,7 +102,7 @@ class _Rows:
             return np.asarray(self._unpacked(values))
 
     def _unpacked(self, values: HostArray) -> HostArray:
-        """netCDF's conventions. A missing value becomes NaN, which the writer then locates."""
+        """Apply netCDF's scale and offset, and turn values that it marks as missing into NaN."""
         attributes = self._array.attrs
         marks = [attributes[name] for name in ("_FillValue", "missing_value") if name in attributes]
         if not self._field and self._array.fillvalue.item() in NETCDF_FILLS:
@@ -111,7 +111,7 @@ class _Rows:
         if attributes.get("_Unsigned") in ("true", b"true"):
             values = values.view(values.dtype.str.replace("i", "u"))
         elif not self._field and (fill := self._array.fillvalue):
-            self._account.warn(
+            self._report.warn(
                 "values that are their array's own fill value, and are kept as numbers",
                 f"{fill} in {self._name}",
                 count=int(((values == fill) & ~missing).sum()),
@@ -125,7 +125,7 @@ class _Rows:
         return np.where(missing, np.nan, values) if missing.any() else values
 
     def _invalid(self, stored: HostArray, unpacked: HostArray) -> HostArray:
-        """A limit is of the stored values, unless it is a float and they are not."""
+        """Return where values are out of range. Only float limits on integers apply unpacked."""
         attributes, invalid = self._array.attrs, np.zeros(stored.shape, bool)
         ends = [attributes.get("valid_min"), attributes.get("valid_max")]
         for end, is_beyond in zip(
@@ -150,19 +150,19 @@ class _Rows:
 
 
 class Hdf5File:
-    """A table's columns are named PATH:COLUMN."""
+    """An open HDF5 file. A column of a table has the name PATH:COLUMN."""
 
     def __init__(self, path: Path, file: h5py.File) -> None:
         self._path, self._file = path, file
         self._arrays: dict[str, tuple[h5py.Dataset, str]] = {}
-        file.visititems(self._note)
+        file.visititems(self._register)
 
-    def _note(self, key: str, node: Any) -> None:
+    def _register(self, key: str, node: Any) -> None:
         if isinstance(node, h5py.Dataset) and not {"#refs#", "_i_table"} & set(key.split("/")):
             if _text(node, "NAME").startswith(NETCDF_DIMENSION):
                 return
             fields: tuple[str, ...] = ()
-            with suppress(TypeError, ValueError):  # reading it says why
+            with suppress(TypeError, ValueError):  # reading the array will report the cause
                 fields = node.dtype.names or ()
             self._arrays |= {f"{key}:{name}": (node, name) for name in fields} or {key: (node, "")}
 
@@ -170,17 +170,17 @@ class Hdf5File:
         return list(self._arrays)
 
     def has(self, key: str) -> bool:
-        """Also by a link, though `names` has each array only once."""
+        """Also find an array through a link, although `names` lists each array only once."""
         for path in () if key in self._arrays else filter(None, [key, key.rpartition(":")[0]]):
             with _parsing(f"{self._path}[{path}]", "is a link that leads nowhere"):
                 if self._file.get(path, getlink=True):
-                    self._note(path, self._file[path])
+                    self._register(path, self._file[path])
         return key in self._arrays
 
-    def stream(self, key: str, transpose: bool, account: Account | None = None) -> ArrayStream:
+    def stream(self, key: str, transpose: bool, report: ImportReport | None = None) -> ArrayStream:
         name, (array, field) = f"{self._path}[{key}]", self._arrays[key]
         with _parsing(name, "is damaged"):
-            rows = _Rows(name, array, field, transpose, account or Account())
+            rows = _Rows(name, array, field, transpose, report or ImportReport())
             unit = _text(array, "units") or _text(array, "unit")
             return replace(ArrayStream.from_array(name, rows), unit=storable(unit.strip()))
 
@@ -193,7 +193,7 @@ def _text(array: h5py.Dataset, attribute: str) -> str:
 
 @contextmanager
 def _parsing(name: object, fault: str) -> Iterator[None]:
-    """h5py reads each part of a file when it is asked for, and fails in any of these ways."""
+    """Explain h5py's errors, which come in many types and only when a part is first read."""
     try:
         yield
     except (OSError, RuntimeError, KeyError, TypeError, ValueError) as error:
@@ -210,7 +210,7 @@ def open_hdf5(path: Path) -> Iterator[Hdf5File]:
         file = h5py.File(path, "r", locking=False)
     except OSError as error:
         known = (what for magic, what in OTHER_FORMATS.items() if start.startswith(magic))
-        raise UserError(f"{path} is {next(known, f'not a whole HDF5 file ({error})')}.") from error
+        raise UserError(f"{path} is {next(known, f'not a valid HDF5 file ({error})')}.") from error
     with file:
         with _parsing(path, "is damaged"):
             arrays = Hdf5File(path, file)

@@ -1,4 +1,4 @@
-"""MNIST's IDX format, plain or gzipped."""
+"""Imports MNIST's IDX format, plain or gzipped."""
 
 import gzip
 import math
@@ -12,6 +12,8 @@ from typing import IO, cast
 
 import numpy as np
 
+from hpcdl.data import HostArray
+from hpcdl.data.importers.arrays import Arrays
 from hpcdl.data.importers.common import Watcher
 from hpcdl.data.importers.streams import DEFLATE_RATIO, ArrayStream
 from hpcdl.data.labels import guess_task
@@ -19,7 +21,6 @@ from hpcdl.data.manifest import TaskName
 from hpcdl.data.writer import ShardWriter
 from hpcdl.errors import UserError
 from hpcdl.files import explained
-from hpcdl.native.backends.base import HostArray
 
 TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 
@@ -31,6 +32,18 @@ def import_idx(
     task: TaskName | None = None,
     watcher: Watcher = Watcher(),
 ) -> None:
+    """Import a pair of IDX files.
+
+    Args:
+        images: The file of inputs.
+        labels: The file of labels.
+        out: The new dataset's folder.
+        task: The task. By default it is guessed from the labels.
+        watcher: Receives the progress.
+
+    Raises:
+        UserError: If a file is damaged, or the two do not match.
+    """
     if task is None:
         with _opened(labels) as y:
             task = "classify" if y.dtype.itemsize == 1 else guess_task(y.pieces())
@@ -39,12 +52,9 @@ def import_idx(
             raise UserError(f"{images} holds labels and {labels} images. Give the images first.")
         x.check_paired(y)
         with ShardWriter(out, task=task) as writer:
-            done = 0
-            writer.account.count("samples", x.shape[0])
-            for piece in x.pieces(y):
-                writer.append(piece, y.take(len(piece)), source=str(images))
-                done += len(piece)
-                watcher.progress(done / x.shape[0])
+            writer.import_report.count("samples", x.shape[0])
+            for inputs, targets, _ in Arrays(x, y).pieces(watcher.progress):
+                writer.append(inputs, targets, source=str(images))
 
 
 @contextmanager
@@ -53,7 +63,9 @@ def _explained(path: Path) -> Iterator[None]:
         try:
             yield
         except (EOFError, zlib.error, gzip.BadGzipFile, struct.error) as error:
-            raise UserError(f"{path} is cut short or damaged ({error}). Fetch it again.") from error
+            raise UserError(
+                f"{path} is truncated or damaged ({error}). Download it again."
+            ) from error
 
 
 @contextmanager

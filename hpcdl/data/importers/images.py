@@ -1,4 +1,4 @@
-"""Images: one folder per class, or beside their masks, or CIFAR-10's binary files."""
+"""Imports images from one folder per class, from a folder with masks, or from CIFAR-10's files."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from hpcdl.data.account import Account
+from hpcdl.data import HostArray
+from hpcdl.data.import_report import ImportReport
 from hpcdl.data.importers.common import Watcher, import_each
 from hpcdl.data.importers.masks import FOLDERS, MaskFolder, read_mask
 from hpcdl.data.importers.pixels import pixels, read_image
@@ -16,7 +17,6 @@ from hpcdl.data.preprocessing import ImageSettings
 from hpcdl.data.writer import ShardWriter
 from hpcdl.errors import UserError, import_extra
 from hpcdl.files import explained
-from hpcdl.native.backends.base import HostArray
 from hpcdl.text import tidy
 
 CLUTTER = {"thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "icon\r", "@eadir"}
@@ -46,24 +46,37 @@ def import_images(
     masks: Path | None = None,
     ignore: str | None = None,
 ) -> None:
-    """`size` is height and width. Without it, all images must have the size of the first.
+    """Import images as samples.
 
-    `ignore` is the class in `masks` that is not to be scored.
+    Args:
+        paths: Folders with a subfolder for each class, or CIFAR-10's binary files. Without labels,
+            any images or folders of images.
+        out: The new dataset's folder.
+        size: The height and width to scale and crop to. Without it, all sizes must be equal.
+        grey: Whether to store one channel instead of red, green and blue.
+        labelled: Whether the images have labels.
+        watcher: Receives the progress, and decides whether bad files are skipped.
+        deep: Whether to keep all the levels of 16-bit grey images, as float32.
+        masks: A folder with a segmentation mask for each image, matched by name.
+        ignore: The class in the masks that is not to be scored.
+
+    Raises:
+        UserError: If an image is unreadable, differs in size, or has no matching mask.
     """
     import_extra("PIL", "images")
-    account = Account()
+    report = ImportReport()
     if labelled and not masks and (both := _images_and_masks(paths)):
         paths, masks = both[:1], both[1]
     if (masks and (paths[1:] or not labelled)) or (ignore and not masks):
         raise UserError("--masks needs one folder of images, and --ignore needs masks.")
-    files = [each for path in paths for each in _listing(path, labelled and not masks, account)]
+    files = [each for path in paths for each in _listing(path, labelled and not masks, report)]
     folder = None
     if masks:
-        folder = MaskFolder(masks, [path for path, _ in _listing(masks, False, account)], account)
+        folder = MaskFolder(masks, [path for path, _ in _listing(masks, False, report)], report)
         files = [each for each in files if not each[0].resolve().is_relative_to(masks.resolve())]
     task: TaskName = "segment" if masks else "classify"
     with ShardWriter(out, task=task, allow_missing=bool(ignore)) as writer:
-        writer.account = account
+        writer.import_report = report
 
         def add(item: tuple[Path, str]) -> None:
             path, label = item
@@ -71,11 +84,11 @@ def import_images(
             if path.suffix.lower() == ".bin":
                 images, labels = _read_cifar(path)
             else:
-                images, labels = [read_image(path, deep, account)], [label]
+                images, labels = [read_image(path, deep, report)], [label]
             if folder:
-                mask = read_mask(folder.of(path, paths[0]), images[0].size, size, account)[None]
+                mask = read_mask(folder.of(path, paths[0]), images[0].size, size, report)[None]
                 labels = np.ma.masked_where(_is_class(mask, ignore), mask) if ignore else mask
-            x = np.stack([pixels(image, size, grey, path, account) for image in images])
+            x = np.stack([pixels(image, size, grey, path, report) for image in images])
             x = x.astype(np.float32) if deep else x
             settings = ImageSettings(x.shape[1], x.shape[2], grey, deep)
             if isinstance(first := writer.preprocessing, ImageSettings) and first != settings:
@@ -88,15 +101,15 @@ def import_images(
 
         import_each(writer, files, add, watcher)
         if folder:
-            folder.note_unused()
+            folder.report_unused()
 
 
 def _images_and_masks(paths: Sequence[Path]) -> list[Path]:
-    """Those two subfolders, if there are no others. Nobody means them as classes."""
+    """Return the subfolders "images" and "masks" if they are the only two, or else []."""
     if paths[1:] or not paths[0].is_dir():
         return []
     with explained("read", paths[0]):
-        found = {e.name.lower(): e for e in _visible(paths[0], Account()) if e.is_dir()}
+        found = {e.name.lower(): e for e in _visible(paths[0], ImportReport()) if e.is_dir()}
     return [found[name] for name in sorted(found)] if found.keys() == FOLDERS else []
 
 
@@ -104,8 +117,8 @@ def _is_class(mask: HostArray, name: str) -> HostArray:
     return np.isin(mask, [each for each in np.unique(mask) if label_name(each) == name.lower()])
 
 
-def _listing(path: Path, labelled: bool, account: Account) -> list[tuple[Path, str]]:
-    """Each file with its class."""
+def _listing(path: Path, labelled: bool, report: ImportReport) -> list[tuple[Path, str]]:
+    """Return each file below `path` with its class, which is "" if there are no labels."""
     with explained("read", path):
         if not path.is_dir() and (path.suffix.lower() == ".bin" or not labelled):
             return [(path, "")]
@@ -115,36 +128,37 @@ def _listing(path: Path, labelled: bool, account: Account) -> list[tuple[Path, s
                 f"{path}/test_batch.bin."
             )
         if labelled:
-            files = list(_by_class(path, account))
+            files = list(_by_class(path, report))
         else:
-            files = [(file, "") for file in _files_below(path, account)]
+            files = [(file, "") for file in _files_below(path, report)]
     if not files:
-        raise UserError(f"{path} has no images{' in subfolders, one per class' * labelled}.")
+        where = " in subfolders, one per class" if labelled else ""
+        raise UserError(f"{path} has no images{where}.")
     return files
 
 
-def _by_class(folder: Path, account: Account) -> Iterator[tuple[Path, str]]:
-    for each in _visible(folder, account):
+def _by_class(folder: Path, report: ImportReport) -> Iterator[tuple[Path, str]]:
+    for each in _visible(folder, report):
         if not each.is_dir():
-            account.left_out("files that are in no class's folder", each)
-        elif not (files := _files_below(each, account)):
-            account.left_out("folders with no files", each)
+            report.left_out("files that are in no class's folder", each)
+        elif not (files := _files_below(each, report)):
+            report.left_out("folders with no files", each)
         else:
             if (name := tidy(each.name)) != each.name:
-                account.changed("classes respelt", f"{each.name!r} as {name!r}")
+                report.changed("classes respelt", f"{each.name!r} as {name!r}")
             yield from ((file, name) for file in files)
 
 
-def _visible(folder: Path, account: Account) -> Iterator[Path]:
+def _visible(folder: Path, report: ImportReport) -> Iterator[Path]:
     for each in sorted(folder.iterdir()):
         if each.name[0] == "." or each.name.lower() in CLUTTER:
-            account.left_out("hidden files and folders", each)
+            report.left_out("hidden files and folders", each)
         else:
             yield each
 
 
-def _files_below(folder: Path, account: Account) -> list[Path]:
-    found = (_files_below(e, account) if e.is_dir() else [e] for e in _visible(folder, account))
+def _files_below(folder: Path, report: ImportReport) -> list[Path]:
+    found = (_files_below(e, report) if e.is_dir() else [e] for e in _visible(folder, report))
     return [file for files in found for file in files]
 
 

@@ -1,4 +1,4 @@
-"""Imports new, unlabelled files the way that a model's training data was imported."""
+"""Imports new, unlabelled files in the same way as a model's training data."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,7 +20,18 @@ HDF5 = {".h5", ".hdf5", ".mat", ".nc"}
 
 
 def import_like(schema: Schema, path: Path, out: Path, channels: Sequence[str] = ()) -> None:
-    """`channels` replaces an EDF model's own, and is needed by one that was trained on arrays."""
+    """Import a file without labels, so that a model can predict on it.
+
+    Args:
+        schema: The schema of the model's training data.
+        path: The file, or a folder of images.
+        out: The new dataset's folder.
+        channels: The EDF channels to read instead of the model's own. A model that was trained on
+            arrays needs them.
+
+    Raises:
+        UserError: If the file is unreadable, or the model's inputs cannot be made from it.
+    """
     suffix, settings, shape = path.suffix.lower(), schema.preprocessing, schema.shape
     if isinstance(settings, AudioSettings):
         utterances = read_manifest(path, labelled=False) if suffix in TABLES else [Utterance(path)]
@@ -32,23 +43,9 @@ def import_like(schema: Schema, path: Path, out: Path, channels: Sequence[str] =
         )
         import_arrays([path], out, open_npz if suffix == ".npz" else open_hdf5, options)
     elif suffix == ".edf" and isinstance(settings, EdfSettings | ArraySettings) and settings.rate:
-        if isinstance(settings, EdfSettings):
-            channels = channels or settings.wanted or settings.channels
-        if not channels:
-            raise UserError(
-                f"the model does not know which channel of {path} to use. Give --channel."
-            )
-        own = input_names(schema)
-        names = {channel_key(each.rpartition("=")[2].partition("|")[0]) for each in channels}
-        if len(own) == len(channels) and {*map(channel_key, own)} != names:
-            channels = [
-                c if "=" in c else f"{c}={name}" for c, name in zip(channels, own, strict=True)
-            ]
-        import_edf(
-            [path],
-            out,
-            EdfOptions(channels, settings.rate, shape[0] / settings.rate, labelled=False),
-        )
+        channels = _edf_channels(schema, path, channels)
+        window_seconds = shape[0] / settings.rate
+        import_edf([path], out, EdfOptions(channels, settings.rate, window_seconds, labelled=False))
     elif suffix in TABLES and schema.kind == "samples":
         import_csv(path, out, (), features=schema.columns, categorical=[*schema.categories])
     elif schema.kind == "samples" and len(shape) > 1 and shape[2:] in ((), (3,)):
@@ -59,3 +56,17 @@ def import_like(schema: Schema, path: Path, out: Path, channels: Sequence[str] =
             f"the model takes {schema.kind} of shape {list(shape)}, and cannot make them from "
             f"{path}. Give a dataset, or a file of the kind that it was trained on."
         )
+
+
+def _edf_channels(schema: Schema, path: Path, channels: Sequence[str]) -> Sequence[str]:
+    """Return the channels to read, renamed to the model's if other ones stand in for them."""
+    if isinstance(settings := schema.preprocessing, EdfSettings):
+        channels = channels or settings.wanted or settings.channels
+    if not channels:
+        raise UserError(f"the model does not know which channel of {path} to use. Give --channel.")
+    trained = input_names(schema)
+    given = {channel_key(each.rpartition("=")[2].partition("|")[0]) for each in channels}
+    if len(trained) != len(channels) or set(map(channel_key, trained)) == given:
+        return channels
+    pairs = zip(channels, trained, strict=True)
+    return [channel if "=" in channel else f"{channel}={name}" for channel, name in pairs]

@@ -1,4 +1,4 @@
-"""A mask for each image: found by its name, and read as the classes that its file holds."""
+"""Finds each image's segmentation mask by its name, and reads the classes in it."""
 
 import re
 from collections import defaultdict
@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from hpcdl.data.account import Account
+from hpcdl.data import HostArray
+from hpcdl.data.import_report import ImportReport
 from hpcdl.data.importers.pixels import opened_image
 from hpcdl.errors import UserError, some
-from hpcdl.native.backends.base import HostArray
 from hpcdl.text import tidy
 
 FOLDERS = {"images", "masks"}
@@ -19,8 +19,8 @@ _ENDING = re.compile(r"[-_. ](masks?|seg|segmentation|labels?|gt)$")
 
 
 class MaskFolder:
-    def __init__(self, folder: Path, files: Sequence[Path], account: Account) -> None:
-        self._folder, self._files, self._account = folder, files, account
+    def __init__(self, folder: Path, files: Sequence[Path], report: ImportReport) -> None:
+        self._folder, self._files, self._report = folder, files, report
         self._by_name: dict[str, list[Path]] = defaultdict(list)
         self._owners: dict[Path, Path] = {}
         for path in files:
@@ -29,7 +29,7 @@ class MaskFolder:
                 self._by_name[short].append(path)
 
     def of(self, image: Path, root: Path) -> Path:
-        """Of several with its name, the one in the same subfolder."""
+        """Return an image's mask, preferring the one in the same subfolder if several match."""
         found, within = self._by_name[_key(image)], image.parent.relative_to(root)
         found = [each for each in found if each.parent == self._folder / within] or found
         if len(found) != 1:
@@ -39,9 +39,9 @@ class MaskFolder:
             raise UserError(f"{found[0]} matches both {owner} and {image}. Rename one.")
         return found[0]
 
-    def note_unused(self) -> None:
+    def report_unused(self) -> None:
         unused = (each for each in self._files if each not in self._owners)
-        self._account.left_out("masks that fit no image", *unused)
+        self._report.left_out("masks that fit no image", *unused)
 
 
 def _key(path: Path) -> str:
@@ -49,11 +49,11 @@ def _key(path: Path) -> str:
 
 
 def read_mask(
-    path: Path, own_size: tuple[int, int], size: tuple[int, int] | None, account: Account
+    path: Path, own_size: tuple[int, int], size: tuple[int, int] | None, report: ImportReport
 ) -> HostArray:
-    """Grey levels or a palette's numbers, or else colours such as "#ff0000".
+    """Return a mask as grey levels or palette indices, or else as colours such as "#ff0000".
 
-    `own_size` is its image's width and height, and `size` the height and width to scale it to.
+    `own_size` is its image's width and height, and `size` is the height and width to scale it to.
     """
     from PIL import Image, ImageOps
 
@@ -68,11 +68,11 @@ def read_mask(
         mask = ImageOps.fit(mask, size[::-1], Image.Resampling.NEAREST)
     if len(mask.getbands()) == 1:
         values = np.asarray(mask.convert("L") if mask.mode == "1" else mask)
-    else:  # what is transparent is background
+    else:  # transparent pixels are background
         values = _colours(np.asarray(mask.convert("RGBA")))
     if len(np.unique(values)) > MANY_LEVELS:
         cure = "Were their edges smoothed? Each level is a class."
-        account.warn(f"masks with over {MANY_LEVELS} levels", path, cure=cure)
+        report.warn(f"masks with over {MANY_LEVELS} levels", path, cure=cure)
     return values
 
 

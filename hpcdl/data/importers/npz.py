@@ -1,4 +1,4 @@
-"""NumPy's npz files. Arrays are streamed from the archive, and nothing is unpickled."""
+"""Reads NumPy's npz files by streaming each array from the archive. Nothing is unpickled."""
 
 import math
 import shutil
@@ -14,12 +14,12 @@ from pathlib import Path
 import numpy as np
 from numpy.lib import format as npy
 
-from hpcdl.data.account import Account
+from hpcdl.data.import_report import ImportReport
 from hpcdl.data.importers.streams import DEFLATE_RATIO, ArrayStream
 from hpcdl.errors import UserError
 from hpcdl.files import explained
 
-SHRINKAGE = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: DEFLATE_RATIO}  # at most
+COMPRESSION = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: DEFLATE_RATIO}  # the largest ratios
 
 
 class NpzFile:
@@ -33,27 +33,25 @@ class NpzFile:
     def has(self, key: str) -> bool:
         return key in self.names()
 
-    def stream(self, key: str, transpose: bool, account: Account | None = None) -> ArrayStream:
+    def stream(self, key: str, transpose: bool, report: ImportReport | None = None) -> ArrayStream:
         name, member = f"{self._archive.filename}[{key}]", self._archive.getinfo(f"{key}.npy")
         stream = self._held.enter_context(self._archive.open(member))
         try:
             is_first = npy.read_magic(stream) == (1, 0)
             read_header = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
-            with warnings.catch_warnings(action="ignore"):  # that Python 2 wrote it
+            with warnings.catch_warnings(action="ignore"):  # NumPy warns of headers from Python 2
                 shape, fortran_order, dtype = read_header(stream)
         except (ValueError, TypeError, IndexError, SyntaxError, tokenize.TokenError) as error:
             raise UserError(f"{name} has a damaged header ({error}).") from error
         if dtype.kind not in "biufSU":
-            why = (
-                " Python objects would have to be unpickled, which can run code." * dtype.hasobject
-            )
-            raise UserError(
-                f"{name} has the type {dtype}. Save a plain array of real numbers or text.{why}"
-            )
+            message = f"{name} has the type {dtype}. Save a plain array of real numbers or text."
+            if dtype.hasobject:
+                message += " Python objects would have to be unpickled, which can run code."
+            raise UserError(message)
         if math.prod(shape) * dtype.itemsize != member.file_size - stream.tell():
             raise UserError(f"{name} does not have the size that its header gives. Is it damaged?")
         shape = tuple(map(int, shape[::-1] if transpose else shape)) or (1,)
-        room = self._size * SHRINKAGE.get(member.compress_type, math.inf)
+        room = self._size * COMPRESSION.get(member.compress_type, math.inf)
         array = ArrayStream.from_bytes(name, shape, dtype, stream, room)
         if fortran_order == transpose:
             return array
@@ -71,5 +69,5 @@ def open_npz(path: Path) -> Iterator[NpzFile]:
             yield NpzFile(archive, path.stat().st_size, held)
     except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, UnicodeError) as error:
         raise UserError(
-            f"{path} is not a whole npz file ({error}). Save it with numpy.savez."
+            f"{path} is not a valid npz file ({error}). Save it with numpy.savez."
         ) from error

@@ -1,4 +1,4 @@
-"""Numbers in a table's cells, with a decimal point or a decimal comma."""
+"""Parses the numbers in a table's cells, with a decimal point or a decimal comma."""
 
 import math
 import re
@@ -16,7 +16,7 @@ FLOAT32_MAX = 3.4028234e38
 
 
 def decimal_mark(cells: Iterable[str]) -> str | None:
-    """The mark that these cells show to be in use, or None if they do not tell."""
+    """Return the decimal mark that these cells use, or None if they are ambiguous."""
     for cell in cells:
         cell = cell.strip().translate(_PLAIN_SIGNS)
         if _COMMA.fullmatch(cell) and not _EITHER_WAY.fullmatch(cell):
@@ -27,12 +27,12 @@ def decimal_mark(cells: Iterable[str]) -> str | None:
 
 
 def has_thousands_points(cell: str) -> bool:
-    """Whether the cell, like 1.234, would be a number in a file with decimal commas too."""
+    """Return whether the cell, like 1.234, is also valid in a file with decimal commas."""
     return "." in cell and bool(_GROUPED[","].fullmatch(cell.strip().translate(_PLAIN_SIGNS)))
 
 
 def parse_number(cell: str, mark: str | None) -> float | None:
-    """None unless the cell is a finite float32. With no known `mark`, commas are refused."""
+    """Return the cell's value if it is a finite float32. Without a `mark`, commas are invalid."""
     cell = cell.strip().translate(_PLAIN_SIGNS)
     if mark and _GROUPED[mark].fullmatch(cell):
         cell = re.sub(rf"[^\d+\-{mark}]", "", cell)
@@ -46,5 +46,5 @@ def parse_number(cell: str, mark: str | None) -> float | None:
 
 
 def is_number(cell: str) -> bool:
-    """Whether the cell is a number under either decimal mark."""
+    """Return whether the cell is a number under either decimal mark."""
     return any(parse_number(cell, mark) is not None for mark in ".,")

@@ -1,4 +1,4 @@
-"""One image's pixels, from 0 for black to 255 for white, as its file means them."""
+"""Decodes an image into pixels from 0 for black to 255 for white."""
 
 import warnings
 from collections.abc import Iterator
@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from hpcdl.data.account import Account
+from hpcdl.data import HostArray
+from hpcdl.data.import_report import ImportReport
 from hpcdl.errors import UserError
 from hpcdl.files import explained
-from hpcdl.native.backends.base import HostArray
 
 FORMATS = ("PNG", "JPEG", "BMP", "TIFF", "WEBP", "GIF")
 MOST_PIXELS = 1 << 27
@@ -19,30 +19,29 @@ FEW_LEVELS = 64
 BITS_PER_SAMPLE, PHOTOMETRIC, WHITE_IS_ZERO = 258, 262, 0  # in TIFF
 
 
-def read_image(path: Path, deep: bool, account: Account) -> Any:
-    """In 8 bits. If `deep`, greys that have more are floats."""
+def read_image(path: Path, deep: bool, report: ImportReport) -> Any:
+    """Return an upright 8-bit image. With `deep`, grey images with more bits become floats."""
     from PIL import ExifTags, ImageOps
 
     with opened_image(path) as image:
-        _count_pages(path, image, account)
+        _report_pages(path, image, report)
         tags, bits = getattr(image, "tag_v2", {}), _bits(image)
         if image.getexif().get(ExifTags.Base.Orientation, 1) in range(2, 9):
-            account.changed("images turned as their EXIF data says", path)
+            report.changed("images turned as their EXIF data says", path)
         upright = ImageOps.exif_transpose(image)  # also decodes it
         if upright.mode[0] in "IF":
             is_inverted = tags.get(PHOTOMETRIC) == WHITE_IS_ZERO
-            return _from_deep_grey(path, np.asarray(upright), bits, is_inverted, deep, account)
+            return _from_deep_grey(path, np.asarray(upright), bits, is_inverted, deep, report)
         if bits > 8:
+            has_few_levels = 0 < np.ptp(np.asarray(upright.convert("RGB"))) < FEW_LEVELS
             cure = "Stretch them to the whole range, or import them as npz."
-            _count_cut(
-                path, 0 < np.ptp(np.asarray(upright.convert("RGB"))) < FEW_LEVELS, cure, account
-            )
+            _report_8_bits(path, has_few_levels, cure, report)
         return upright.convert("RGB") if upright.mode == "LAB" else upright
 
 
 @contextmanager
 def opened_image(path: Path) -> Iterator[Any]:
-    """Pillow decodes it only when it is used, and fails in many ways."""
+    """Open an image, and explain Pillow's many errors, which come only once it is decoded."""
     from PIL import Image, UnidentifiedImageError
 
     with explained("read", path):
@@ -67,23 +66,24 @@ def opened_image(path: Path) -> Iterator[Any]:
         raise UserError(f"{path} cannot be decoded: {error}.") from error
 
 
-def _count_pages(path: Path, image: Any, account: Account) -> None:
+def _report_pages(path: Path, image: Any, report: ImportReport) -> None:
     if image.format != "MPO" and (more := getattr(image, "n_frames", 1) - 1):  # MPO has previews
         what, cure = "pages or frames that are left out", "Save each as a file, or all as npz."
-        account.warn(f"{what}, as only an image's first is read", path, count=more, cure=cure)
+        report.warn(f"{what}, as only an image's first is read", path, count=more, cure=cure)
 
 
 def _bits(image: Any) -> int:
-    """Before it is decoded, as Pillow cuts colours to 8 without a word."""
+    """Return the bits per channel. Call it before decoding, which cuts colours to 8 bits."""
     if image.format == "TIFF":
         return int(np.max(image.tag_v2.get(BITS_PER_SAMPLE, 1)))
-    return 16 if image.format == "PNG" and ";16" in str(image.tile) else 8
+    is_deep_png = image.format == "PNG" and any(";16" in raw_mode for *_, raw_mode in image.tile)
+    return 16 if is_deep_png else 8
 
 
 def _from_deep_grey(
-    path: Path, values: HostArray, bits: int, is_inverted: bool, deep: bool, account: Account
+    path: Path, values: HostArray, bits: int, is_inverted: bool, deep: bool, report: ImportReport
 ) -> Any:
-    """Pillow would clip them instead of scaling them."""
+    """Scale grey values of more than 8 bits, which Pillow would clip instead."""
     from PIL import Image
 
     if values.dtype.str[1:] == "u2":
@@ -92,10 +92,9 @@ def _from_deep_grey(
         if deep:
             return Image.fromarray((levels * (255 / white)).astype(np.float32))
         values = levels * 255 // white
-        is_spoilt = np.ptp(values) < FEW_LEVELS and len(np.unique(levels)) > 2 * len(
-            np.unique(values)
-        )
-        _count_cut(path, is_spoilt, "Give --deep to keep all their levels.", account)
+        loses_half = len(np.unique(levels)) > 2 * len(np.unique(values))
+        has_few_levels = np.ptp(values) < FEW_LEVELS and loses_half
+        _report_8_bits(path, has_few_levels, "Give --deep to keep all their levels.", report)
     elif not (fits := np.isin(values, range(256))).all():
         row, column = np.argwhere(~fits)[0]
         raise UserError(
@@ -105,29 +104,30 @@ def _from_deep_grey(
     return Image.fromarray(values.astype(np.uint8))
 
 
-def _count_cut(path: Path, is_spoilt: object, cure: str, account: Account) -> None:
-    if is_spoilt:
-        account.warn(f"images left with under {FEW_LEVELS} levels in 8 bits", path, cure=cure)
+def _report_8_bits(path: Path, has_few_levels: object, cure: str, report: ImportReport) -> None:
+    if has_few_levels:
+        report.warn(f"images left with under {FEW_LEVELS} levels in 8 bits", path, cure=cure)
     else:
-        account.changed("images cut to 8 bits", path)
+        report.changed("images cut to 8 bits", path)
 
 
 def pixels(
-    image: Any, size: tuple[int, int] | None, grey: bool, path: Path, account: Account
+    image: Any, size: tuple[int, int] | None, grey: bool, path: Path, report: ImportReport
 ) -> HostArray:
-    """Transparency is laid over white. Resizing keeps the proportions, and crops the centre."""
+    """Return the pixels over a white background, scaled and centre-cropped to `size` if given."""
     from PIL import Image, ImageOps
 
     if image.has_transparency_data:
         image = image.convert("RGBA")
         if image.getextrema()[3][0] < 255:
-            account.changed("transparent images, laid over white", path)
+            report.changed("transparent images, laid over white", path)
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
     if image.mode != "F":
         image = image.convert("L" if grey else "RGB")
     if size and image.size != size[::-1]:
         is_cropped = image.width * size[0] != image.height * size[1]
-        account.changed("images scaled" + ", and cropped to their centre" * is_cropped, path)
+        what = "images scaled, and cropped to their centre" if is_cropped else "images scaled"
+        report.changed(what, path)
         image = ImageOps.fit(image, size[::-1], Image.Resampling.BICUBIC)
     values = np.asarray(image)
     return values if grey or values.ndim == 3 else values[..., None].repeat(3, axis=2)

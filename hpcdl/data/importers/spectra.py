@@ -1,20 +1,20 @@
-"""Log-mel and MFCC features."""
+"""Computes log-mel and MFCC features."""
 
 from functools import cache
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from hpcdl.data import HostArray
 from hpcdl.data.preprocessing import AudioSettings
 from hpcdl.errors import UserError
-from hpcdl.native.backends.base import HostArray
 
 POWER_FLOOR = 1e-6  # keeps digital silence from dwarfing everything else
 QUIETEST = 2e-5  # the deviation of a signal whose power is still near that floor
 
 
 def _sizes(settings: AudioSettings) -> tuple[int, int, int]:
-    """In samples: a frame, a hop and the transform."""
+    """Return the lengths of a frame, a hop and the Fourier transform, in samples."""
     frame, hop = (round(ms * settings.rate / 1000) for ms in (settings.frame_ms, settings.hop_ms))
     return frame, hop, 1 << (frame - 1).bit_length()
 
@@ -32,7 +32,7 @@ def check_settings(settings: AudioSettings) -> None:
 
 @cache
 def mel_filters(settings: AudioSettings) -> HostArray:
-    """[frequency][band]: triangles of height 1, evenly spaced on HTK's mel scale."""
+    """Return [frequency][band] triangles of height 1, evenly spaced on HTK's mel scale."""
     top = 2595 * np.log10(1 + settings.rate / 2 / 700)
     edges = 700 * (10 ** (np.linspace(0, top, settings.bands + 2) / 2595) - 1)
     frequencies = np.fft.rfftfreq(_sizes(settings)[2], 1 / settings.rate)
@@ -41,7 +41,7 @@ def mel_filters(settings: AudioSettings) -> HostArray:
 
 
 def features(signal: HostArray, settings: AudioSettings) -> HostArray:
-    """[frame][feature], with Hann frames centred on each hop from the first sample on."""
+    """Return [frame][feature], from Hann windows centred on every hop from the first sample."""
     frame, hop, size = _sizes(settings)
     padded = np.pad(signal, (frame // 2, frame - frame // 2))
     frames = sliding_window_view(padded, frame)[::hop] * np.hanning(frame + 1)[:-1]

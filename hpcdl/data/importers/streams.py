@@ -1,4 +1,4 @@
-"""An array that is read from a file in pieces."""
+"""Arrays that are read from a file in pieces, so that the file may be larger than memory."""
 
 import math
 import sys
@@ -8,9 +8,9 @@ from typing import IO, Any
 
 import numpy as np
 
+from hpcdl.data import HostArray, Shape
 from hpcdl.data.manifest import MOST_AXES
 from hpcdl.errors import UserError
-from hpcdl.native.backends.base import HostArray, Shape
 
 PIECE_BYTES = 8 << 20
 MOST_SAMPLE_BYTES = 1 << 30
@@ -24,25 +24,25 @@ class ArrayStream:
     name: str
     shape: Shape
     dtype: np.dtype[np.generic]
-    take: Callable[[int], HostArray]  # the next so many rows
+    take: Callable[[int], HostArray]  # reads the given number of rows
     unit: str = ""
 
     @classmethod
     def from_bytes(
         cls, name: str, shape: Shape, dtype: np.dtype[np.generic], stream: IO[bytes], room: float
     ) -> "ArrayStream":
-        """`room` is the most bytes that a file of its size could hold."""
+        """Stream raw bytes. `room` is the most bytes that a file of this size could expand to."""
 
-        def cut_short() -> UserError:
+        def truncated() -> UserError:
             return UserError(
-                f"{name} is cut short: its header promises {shape[0]:,} samples. "
+                f"{name} is truncated: its header promises {shape[0]:,} samples. "
                 "Copy or download it again."
             )
 
         def take(rows: int) -> HostArray:
             data = stream.read(rows * array.row_bytes)
             if len(data) < rows * array.row_bytes:
-                raise cut_short()
+                raise truncated()
             if (
                 dtype.kind == "U"
                 and np.frombuffer(data, f"{dtype.str[0]}u4").max() > sys.maxunicode
@@ -52,12 +52,12 @@ class ArrayStream:
 
         array = cls(name, shape, dtype, take)
         if shape[0] * array.row_bytes > room:
-            raise cut_short()
+            raise truncated()
         return array
 
     @classmethod
     def from_array(cls, name: str, array: Any) -> "ArrayStream":
-        """For anything that is read as it is sliced, such as a memory map."""
+        """Stream anything that is read when it is sliced, such as a memory map."""
         done = 0
 
         def take(rows: int) -> HostArray:
@@ -69,7 +69,7 @@ class ArrayStream:
 
     @classmethod
     def side_by_side(cls, parts: Sequence["ArrayStream"]) -> "ArrayStream":
-        """Arrays with as many rows each, as the columns of one."""
+        """Join arrays that have the same number of rows, as the columns of one array."""
 
         def take(rows: int) -> HostArray:
             return np.hstack([each.take(rows).reshape(rows, -1) for each in parts], dtype=float)
@@ -83,7 +83,7 @@ class ArrayStream:
 
     @classmethod
     def as_channels(cls, parts: Sequence["ArrayStream"]) -> "ArrayStream":
-        """Fields of one shape, as the channels of one."""
+        """Join fields that have the same shape, as the channels of one field."""
         joined, shape = cls.side_by_side(parts), parts[0].shape[1:]
 
         def take(rows: int) -> HostArray:
@@ -121,7 +121,7 @@ class ArrayStream:
         return self.take(self.shape[0])
 
     def pieces(self, labels: "ArrayStream | None" = None) -> Iterator[HostArray]:
-        """Small enough that as many rows of `labels` make a small piece too."""
+        """Yield pieces that are small, even together with as many rows of `labels`."""
         step = max(1, PIECE_BYTES // max(self.row_bytes, labels.row_bytes if labels else 0))
         for start in range(0, self.shape[0], step):
             yield self.take(min(step, self.shape[0] - start))

@@ -1,4 +1,4 @@
-"""Reads delimited text as people and spreadsheets save it."""
+"""Reads delimited text in the forms in which people and spreadsheets save it."""
 
 import csv
 import re
@@ -10,7 +10,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO
 
-from hpcdl.data.account import Account
+from hpcdl.data.import_report import ImportReport
 from hpcdl.errors import UserError, suggest
 from hpcdl.files import NOT_TEXT, first_line_with, open_text, text_encoding
 from hpcdl.text import column_key, tidy
@@ -25,7 +25,7 @@ _SURELY_UTF_8 = re.compile("[\xa0-\xff\u2010-\u203a\ufeff]")
 
 
 class Table:
-    """A file's header and rows. The header is the first wide row that has the `required` names."""
+    """A file's header and rows. The header is the first wide row with the `required` names."""
 
     def __init__(self, path: Path, required: Sequence[str]) -> None:
         self.path, self.names, self._has_quoting = path, list[str](), True
@@ -35,7 +35,7 @@ class Table:
             starts = {each: self._start(file, each) for each in DELIMITERS}
         if not any(starts.values()):
             self.delimiter = DELIMITERS[0]
-            next(self._records(Account()), None)  # says why, if there is a row that cannot be read
+            next(self._records(ImportReport()), None)  # raises if a row cannot be read
             raise UserError(f"{path} is empty.")
         headers = {each: _header(rows, required) for each, rows in starts.items()}
         self.delimiter = max(DELIMITERS, key=lambda each: headers[each][0])
@@ -49,7 +49,7 @@ class Table:
             self.column(name)
 
     def column(self, name: str) -> int:
-        """A column's place, whatever its letter case and spacing."""
+        """Return a column's index, ignoring the letter case and spacing of its name."""
         near = self._places.get(column_key(name), [])
         found = [index for index in near if self.names[index] == name] or near
         if not found:
@@ -60,40 +60,40 @@ class Table:
         if len(found) > 1:
             raise UserError(
                 f"{self.path}, line {self.header_line}: the header has {len(found)} columns "
-                f"named {name!r}. Rename some."
+                f"named {name!r}. Rename all but one."
             )
         return found[0]
 
     def has(self, name: str) -> bool:
         return column_key(name) in self._places
 
-    def leave_out_all_but(self, used: Container[int | None], account: Account) -> None:
+    def report_unused_columns(self, used: Container[int | None], report: ImportReport) -> None:
         unused = [index for index in range(len(self.names)) if index not in used]
-        account.left_out("columns", *filter(None, (self.names[index] for index in unused)))
+        report.left_out("columns", *filter(None, (self.names[index] for index in unused)))
         if 0 in unused and not self.names[0]:
-            account.left_out("unnamed first columns, taken for a row index", self.path)
+            report.left_out("unnamed first columns, taken for a row index", self.path)
 
-    def rows(self, account: Account | None = None) -> Iterator[tuple[int, list[str]]]:
-        """Each row below the header that is not empty, with its line number."""
+    def rows(self, report: ImportReport | None = None) -> Iterator[tuple[int, list[str]]]:
+        """Yield the line number and the cells of each non-empty row below the header."""
         width, header = len(self.names), list(map(column_key, self.names))
-        account, above = account or Account(), None
-        for line, cells in self._records(account):
+        report, above = report or ImportReport(), None
+        for line, cells in self._records(report):
             if line <= self.header_line:
-                account.left_out("rows above the header", *filter(None, [above]))
+                report.left_out("rows above the header", *filter(None, [above]))
                 above = self._at(line)
                 continue
             if any(map(tidy, cells[width:])) or any(self.names[len(cells) :]):
                 raise UserError(
                     f"{self.path}, line {line}: the row has {len(cells)} cells, but the header "
-                    f"has {width}. Mend or remove the row."
+                    f"has {width}. Correct or remove the row."
                 )
             if column_key(cells[0]) == header[0] and list(map(column_key, cells)) == header:
-                account.left_out("rows that repeat the header", self._at(line))  # as if joined
+                report.left_out("rows that repeat the header", self._at(line))  # joined files
                 continue
             yield line, cells[:width] + [""] * (width - len(cells))
 
     def _start(self, file: TextIO, delimiter: str) -> list[tuple[int, list[str]]]:
-        """The first rows, for as long as they can be read with this delimiter."""
+        """Return the first rows, as far as they can be read with this delimiter."""
         file.seek(0)
         reader = csv.reader(self._lines(file, []), delimiter=delimiter, skipinitialspace=True)
         rows: list[tuple[int, list[str]]] = []
@@ -106,7 +106,7 @@ class Table:
         return f"{self.path}:{line}"
 
     def _has_quotes_as_text(self) -> bool:
-        """Corpora of speech join their cells with tabs, and leave quotations as they are."""
+        """Detect tab-separated files, common for speech, in which quotes are ordinary text."""
         found = False
         with open_text(self.path) as file:
             lines = islice(self._lines(file, deque(maxlen=0)), self.header_line - 1, None)
@@ -132,28 +132,28 @@ class Table:
             lines, delimiter=self.delimiter, skipinitialspace=True, quoting=quoting, strict=strict
         )
 
-    def _check_quotes(self, line: int, taken: list[str], account: Account) -> None:
-        """A stray quote would swallow the rows below it."""
+    def _check_quotes(self, line: int, taken: list[str], report: ImportReport) -> None:
+        """Refuse a stray quote, which would swallow the rows below it."""
         if len(taken) > 1:
             next(self._reader(taken, strict=True))
             if all(each.count(self.delimiter) >= len(self.names) - 1 > 0 for each in taken):
                 raise csv.Error(f"a cell runs on over {len(taken)} lines that each look like a row")
         elif not self._is_well_quoted(taken):
-            account.changed("rows that lose quotes which enclose no whole cell", self._at(line))
+            report.changed("rows that lose quotes which enclose no whole cell", self._at(line))
 
-    def _records(self, account: Account) -> Iterator[tuple[int, list[str]]]:
+    def _records(self, report: ImportReport) -> Iterator[tuple[int, list[str]]]:
         line = 1
         taken: list[str] = []
         with open_text(self.path) as file:
             if not file.encoding.startswith("utf-8"):
-                account.changed(f"files decoded as {file.encoding}", self.path)
+                report.changed(f"files decoded as {file.encoding}", self.path)
             try:
                 for cells in self._reader(self._lines(file, taken)):
-                    self._check_quotes(line, taken, account)
+                    self._check_quotes(line, taken, report)
                     if _is_filled(cells):
                         yield line, cells
                     else:
-                        account.left_out("empty rows", self._at(line))
+                        report.left_out("empty rows", self._at(line))
                     line += len(taken)
                     taken.clear()
             except csv.Error as error:
@@ -162,17 +162,18 @@ class Table:
                 ) from error
 
     def _lines(self, file: TextIO, taken: MutableSequence[str]) -> Iterator[str]:
-        """Each line is also added to `taken`."""
+        """Yield the file's lines, checking their size, and append each one to `taken`."""
         for number, text in enumerate(iter(partial(file.readline, LONGEST_LINE + 1), ""), 1):
-            if len(text) > LONGEST_LINE:
-                raise UserError(
-                    f"{self.path}, line {number} is over the limit of {LONGEST_LINE:,} characters. "
-                    "Save so wide a table as npz."
+            is_too_long = len(text) > LONGEST_LINE
+            if is_too_long or (
+                len(text) > MOST_COLUMNS and max(map(text.count, DELIMITERS)) >= MOST_COLUMNS
+            ):
+                limit = (
+                    f"{LONGEST_LINE:,} characters" if is_too_long else f"{MOST_COLUMNS:,} columns"
                 )
-            if len(text) > MOST_COLUMNS and max(map(text.count, DELIMITERS)) >= MOST_COLUMNS:
                 raise UserError(
-                    f"{self.path}, line {number} is over the limit of {MOST_COLUMNS:,} columns. "
-                    "Save so wide a table as npz."
+                    f"{self.path}, line {number} is over the limit of {limit}. "
+                    "Save such a wide table as npz."
                 )
             taken.append(text)
             yield text
@@ -195,20 +196,20 @@ def _is_filled(cells: list[str]) -> bool:
 def _header(
     rows: list[tuple[int, list[str]]], required: Sequence[str]
 ) -> tuple[tuple[int, ...], int, list[str]]:
-    """How good the likeliest header is, its line and its cells."""
+    """Return the score, the line number and the cells of the row most likely to be the header."""
     if not rows:
         return (), 0, []
     filled = [sum(map(bool, map(tidy, cells))) for _, cells in rows]
     usual = max(Counter(filled).items(), key=lambda item: (item[1], item[0]))[0]
     wanted = set(map(column_key, required))
 
-    def merit(index: int) -> tuple[int, int]:
+    def score(index: int) -> tuple[int, int]:
         # pandas writes an index column with no name.
         has_index = filled[index] > 1 and not tidy(rows[index][1][0])
         is_wide = filled[index] + has_index >= usual
         return len(wanted & set(map(column_key, rows[index][1]))), is_wide
 
-    best = max(range(len(rows)), key=merit)
+    best = max(range(len(rows)), key=score)
     # Decimal commas split the rows too, but not the header.
     alike = sum(len(cells) == len(rows[best][1]) > 1 for _, cells in rows[best:])
-    return (merit(best)[0], alike, filled[best]), *rows[best]
+    return (score(best)[0], alike, filled[best]), *rows[best]

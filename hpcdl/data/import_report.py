@@ -1,4 +1,4 @@
-"""What an import read, and what it left out or changed. A dataset's manifest keeps it."""
+"""The report of what an import read, left out or changed. It is stored in the manifest."""
 
 from collections.abc import Callable
 from typing import Literal
@@ -13,21 +13,28 @@ Outcome = Literal["left out", "changed", "warning"]
 
 
 class Entry(Struct, omit_defaults=True):
+    """One line of the report."""
+
     outcome: Outcome
-    what: str  # a plural, with the reason
+    what: str  # a plural noun with the reason, such as "files mixed to mono"
     count: int
     places: list[str]  # such as files, lines or columns
     cure: str = ""
 
     def __str__(self) -> str:
-        distinct = [*dict.fromkeys(self.places)]
-        places = ", ".join(distinct[:PLACES_SHOWN] + ["..."] * (len(distinct) > PLACES_SHOWN))
-        text = f"{self.what}: {self.count:,}" + f" ({places})" * bool(places)
+        text = f"{self.what}: {self.count:,}"
+        if places := list(dict.fromkeys(self.places)):
+            more = ", ..." if len(places) > PLACES_SHOWN else ""
+            text += f" ({', '.join(places[:PLACES_SHOWN])}{more})"
         return f"{text}. {self.cure}" if self.cure else text
 
 
-class Account(Struct):
-    """A warning is for what may spoil a score. The rest is what was asked for, or harmless."""
+class ImportReport(Struct):
+    """Counts of what an import read, and entries for whatever it did not store unchanged.
+
+    A warning marks something that may distort a score. The other entries are harmless or were
+    requested. An entry's count defaults to the number of its places, and a count of 0 adds nothing.
+    """
 
     read: dict[str, int] = {}  # such as {"rows": 150}
     entries: list[Entry] = []
@@ -36,7 +43,6 @@ class Account(Struct):
         self.read[what] = self.read.get(what, 0) + count
 
     def left_out(self, what: str, *places: object, count: int | None = None) -> None:
-        """Without a `count`, there is one at each place."""
         self._add("left out", what, places, count)
 
     def changed(self, what: str, *places: object, count: int | None = None) -> None:
@@ -51,21 +57,24 @@ class Account(Struct):
     def lines(self) -> list[str]:
         titles = {"left out": "left out", "changed": "changed", "warning": "Warning"}
         return [
-            f"{v}: {each}" for k, v in titles.items() for each in self.entries if each.outcome == k
+            f"{title}: {entry}"
+            for outcome, title in titles.items()
+            for entry in self.entries
+            if entry.outcome == outcome
         ]
 
-    def mark(self) -> Callable[[], None]:
-        """Gives a function that takes back all that is added from now on."""
+    def savepoint(self) -> Callable[[], None]:
+        """Return a function that removes everything added to the report after this call."""
         read, sizes = dict(self.read), [(each.count, len(each.places)) for each in self.entries]
 
-        def take_back() -> None:
+        def roll_back() -> None:
             self.read = read
             del self.entries[len(sizes) :]
             for entry, (count, places) in zip(self.entries, sizes, strict=True):
                 entry.count = count
                 del entry.places[places:]
 
-        return take_back
+        return roll_back
 
     def _add(
         self,
