@@ -66,9 +66,9 @@ def test_bad_samples_are_named_and_leave_nothing(tmp_path, x, y, words):
 
 def test_a_full_disk_leaves_no_half_written_dataset(tmp_path):
     np.savez(tmp_path / "a.npz", x=np.ones((9000, 9)), y=np.arange(9000) % 2)
-    result = hpcdl(
-        "import", "npz", "a.npz", "--skip-bad", "-o", "set", cwd=tmp_path, before=FULL_DISK
-    )
+    env = {"PYTHONDONTWRITEBYTECODE": "1"}  # the full disk would truncate cached bytecode too
+    arguments = "import", "npz", "a.npz", "--skip-bad", "-o", "set"
+    result = hpcdl(*arguments, cwd=tmp_path, before=FULL_DISK, env=env)
     assert "File too large" in refusal(result)
     assert [path.name for path in tmp_path.iterdir()] == ["a.npz"]
 
