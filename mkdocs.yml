@@ -11,28 +11,26 @@ nav:
   - index.md
   - tutorial.md
   - Guides:
+      - pytorch.md
+      - pytorch-models.md
       - data.md
       - targets.md
       - recipes.md
       - models.md
-      - pytorch.md
-      - pytorch-models.md
       - training.md
-      - checks.md
-      - gpus.md
       - cluster.md
       - exchanges.md
       - studies.md
-      - sweeps.md
       - export.md
-      - python.md
+      - troubleshooting.md
   - Reference:
       - commands.md
       - config.md
+      - python.md
+      - environment.md
       - formats.md
       - glossary.md
   - Background:
       - architecture.md
       - benchmarks.md
-      - scaling.md
       - development.md

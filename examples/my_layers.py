@@ -32,7 +32,7 @@ class Sine(hpcdl.Layer):
 
 @hpcdl.register_layer("residual")
 class Residual(hpcdl.Chain):
-    """y = x + f(x). It uses only the back end's ops, so it also runs on a GPU."""
+    """y = x + f(x). It uses only the backend's ops, so it also runs on a GPU."""
 
     def __init__(self, options, slot):
         linear = {"type": "connected", "size": slot.input_shape[-1], "batchnorm": True}

@@ -1,4 +1,4 @@
-"""Sleep, speech and images from raw files to predictions, under a real mpiexec."""
+"""Sleep, speech and images from raw files to predictions. They train under a real mpiexec."""
 
 import csv
 import json
@@ -9,9 +9,11 @@ import numpy as np
 import pytest
 import soundfile
 import torch
+from click.testing import CliRunner
 from PIL import Image
 
 import hpcdl as api
+from hpcdl import cli
 from hpcdl.data.batchers import Batch
 from hpcdl.native.stored import architecture_of, load_model
 from tests.data.test_media import stages, tone
@@ -24,6 +26,19 @@ PITCH = {"a": 400, "b": 1100, "c": 2500, " ": 0}
 @pytest.fixture
 def command(tmp_path):
     return lambda *arguments, **options: succeeded(hpcdl(*arguments, cwd=tmp_path, **options))
+
+
+@pytest.fixture
+def in_process(tmp_path, monkeypatch):
+    """Runs a command that needs no ranks, without the cost of starting Python."""
+    monkeypatch.chdir(tmp_path)
+
+    def invoke(*arguments):
+        result = CliRunner().invoke(cli.hpcdl, list(map(str, arguments)), catch_exceptions=False)
+        assert result.exit_code == 0, result.output
+        return result.stdout
+
+    return invoke
 
 
 def training(recipe, *settings, test="test"):
@@ -44,11 +59,11 @@ def write_speech(folder, name, texts, rate=8000):
     (folder / f"{name}.csv").write_text(f"path,text\n{rows}")
 
 
-def test_speech_is_learnt_from_wav_files(tmp_path, command, random):
+def test_speech_is_learnt_from_wav_files(tmp_path, command, in_process, random):
     texts = ["".join(random.choice(list("abc"), random.integers(2, 6))) for _ in range(230)]
     for split, part in ("train", texts[:160]), ("test", texts[160:]):
         write_speech(tmp_path, split, part)
-        command("import", "audio", f"{split}.csv", "-o", split)
+        in_process("import", "audio", f"{split}.csv", "-o", split)
     settings = (
         "train.epochs=12",
         "train.threads=1",
@@ -67,11 +82,12 @@ def test_speech_is_learnt_from_wav_files(tmp_path, command, random):
     assert json.loads(scored) == result["test"]
 
     write_speech(tmp_path, "new", ["cab", "bbaca"], rate=22_050)
-    command("predict", "run", "new1.wav", "new.csv", "--beam=8", "-o", "out.csv")
+    in_process("predict", "run", "new1.wav", "new.csv", "--beam=8", "-o", "out.csv")
     rows = [(row["source"], row["prediction"]) for row in predicted(tmp_path)]
     assert rows == [("new1.wav", "bbaca"), ("new0.wav", "cab"), ("new1.wav", "bbaca")]
-    command("import", "audio", "new.csv", "-o", "new")
-    assert "--rate 8000" in refusal(hpcdl("evaluate", "run", "new", cwd=tmp_path))
+    in_process("import", "audio", "new.csv", "-o", "new")
+    with pytest.raises(api.UserError, match="--rate 8000"):
+        in_process("evaluate", "run", "new")
 
 
 def test_a_transcript_too_long_for_its_audio_is_named(tmp_path, command, random):
@@ -89,7 +105,7 @@ def test_a_transcript_too_long_for_its_audio_is_named(tmp_path, command, random)
     assert 0 < result["test"]["loss"] < 100
 
 
-def test_sleep_stages_are_learnt_from_edf_files(tmp_path, command, random):
+def test_sleep_stages_are_learnt_from_edf_files(tmp_path, command, in_process, random):
     nights = {
         name: random.choice(list("W2R"), length)
         for name, length in (("a", 61), ("b", 38), ("c", 25))
@@ -98,12 +114,12 @@ def test_sleep_stages_are_learnt_from_edf_files(tmp_path, command, random):
         eeg = np.concatenate([tone({"W": 9, "2": 1, "R": 4}[stage], 20, 30) for stage in night])
         edfio.Edf([edfio.EdfSignal(eeg, 20, label="EEG")]).write(tmp_path / f"{name}-PSG.edf")
         edfio.Edf([], annotations=stages(*night)).write(tmp_path / f"{name}-Hypnogram.edf")
-    command("import", "edf", "a-PSG.edf", "b-PSG.edf", "--rate=20", "-o", "train")
-    command("import", "edf", "c-PSG.edf", "--rate=20", "-o", "test")
+    in_process("import", "edf", "a-PSG.edf", "b-PSG.edf", "--rate=20", "-o", "train")
+    in_process("import", "edf", "c-PSG.edf", "--rate=20", "-o", "test")
     settings = "train.epochs=12", "batch.size=3", "batch.length=6", "optimizer.lr=1e-3"
     command(*training("sleep", *settings), ranks=3)
     accuracy = summary(tmp_path / "run")["test"]["accuracy"]
-    command("predict", "run", "c-PSG.edf", "-o", "out.csv")
+    in_process("predict", "run", "c-PSG.edf", "-o", "out.csv")
     rows, names = predicted(tmp_path), {"W": "W", "2": "N2", "R": "REM"}
     assert [int(row["position"]) for row in rows] == list(range(25))
     hits = [row["prediction"] == names[stage] for row, stage in zip(rows, nights["c"], strict=True)]
@@ -111,14 +127,14 @@ def test_sleep_stages_are_learnt_from_edf_files(tmp_path, command, random):
 
 
 @pytest.mark.parametrize("batcher", ["recordings", "stream"])
-def test_state_is_carried_across_windows(tmp_path, command, random, batcher):
+def test_state_is_carried_across_windows(tmp_path, command, in_process, random, batcher):
     """Each step's class is the sign of the step before, so each window's first needs the state."""
     lengths = {"train": [900, 431, 1, 1200], "test": [90, 3, 250, 41, 77]}
     for split, each in lengths.items():
         for index, length in enumerate(each):
             x = random.choice([-1.0, 1.0], (length, 1)) * 10 + 100 * index
             np.savez(tmp_path / f"{split}{index}", x=x, y=[-1, *(x[:-1, 0] > 100 * index)])
-        command("import", "npz", *sorted(tmp_path.glob(f"{split}*.npz")), "--sequence", "-o", split)
+        in_process("import", "npz", *sorted(tmp_path.glob(f"{split}*.npz")), "--sequence", "-o", split)
     settings = "batch.length=2", "train.epochs=4", "optimizer.lr=0.01", f"batch.batcher={batcher}"
     command(*training("sleep-features", *settings), ranks=3)
     result = summary(tmp_path / "run")
@@ -126,7 +142,7 @@ def test_state_is_carried_across_windows(tmp_path, command, random, batcher):
     assert result["test"]["accuracy"] > 0.98
 
     # Walking a recording in windows beside others gives what one unbroken pass over it does.
-    command("predict", "run", "test", "test2.npz", "-o", "out.csv")
+    in_process("predict", "run", "test", "test2.npz", "-o", "out.csv")
     rows = [row["prediction"] for row in predicted(tmp_path)]
     assert rows[93:343] == rows[461:]
     model, x = load_model(tmp_path / "run/best.h5"), np.load(tmp_path / "test2.npz")["x"]
@@ -135,7 +151,7 @@ def test_state_is_carried_across_windows(tmp_path, command, random, batcher):
     assert_close(api.load(tmp_path / "run").outputs(x), expected, 1e-4)
 
 
-def test_images_are_learnt_from_folders(tmp_path, command, random):
+def test_images_are_learnt_from_folders(tmp_path, command, in_process, random):
     for index in range(260):
         pixels, name = (
             random.integers(120, size=(20, 20, 3), dtype=np.uint8),
@@ -146,14 +162,13 @@ def test_images_are_learnt_from_folders(tmp_path, command, random):
         folder.mkdir(parents=True, exist_ok=True)
         Image.fromarray(pixels).save(folder / f"{index}.png")
     for split in "train", "test":
-        command("import", "images", f"{split}-files", "--size=16", "-o", split)
+        in_process("import", "images", f"{split}-files", "--size=16", "-o", split)
     command(*training("cnn", "batch.size=16"), ranks=3)
     assert summary(tmp_path / "run")["test"]["accuracy"] > 0.95
-    command("predict", "run", "test-files/rows/200.png", "test-files/columns", "-o", "out.csv")
+    in_process("predict", "run", "test-files/rows/200.png", "test-files/columns", "-o", "out.csv")
     assert [row["prediction"] for row in predicted(tmp_path)] == ["rows"] + ["columns"] * 30
-    assert "not an image" in refusal(
-        hpcdl("predict", "run", "run/train.log", "-o", "x", cwd=tmp_path)
-    )
+    with pytest.raises(api.UserError, match="not an image"):
+        in_process("predict", "run", "run/train.log", "-o", "x")
 
 
 def test_the_layers_in_the_manual_plug_in(tmp_path, command, data):
