@@ -44,6 +44,7 @@ from tests.support import ROOT, blobs, run, succeeded, user_environment, write_d
 GENERATED = "commands.md", "config.md"
 PAGES = {path.name: path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
 WRITTEN = {name: text for name, text in sorted(PAGES.items()) if name not in GENERATED}
+EXAMPLES = {path.read_text(): f"examples/{path.name}" for path in ROOT.glob("examples/*.py")}
 # A fenced block with its language, or an indented line that starts hpcdl or one of the examples.
 STEP = re.compile(
     r"^```(\w+)\n((?s:.*?))^```|^    (?:(?:mpirun|srun) .*? )?((?:hpcdl|python examples/).*)", re.M
@@ -124,7 +125,7 @@ def prepare_pytorch():
         "import torch\n"
         "def Net(): return torch.nn.Linear(2, 2)\n"
         "def schedule(progress): return 0.1 * (1 - progress)\n"
-        "criterion, dataset = torch.nn.MSELoss(), list(torch.ones(40, 2, 2))\n"
+        "criterion, dataset = torch.nn.MSELoss(), [(torch.ones(2), torch.ones(2))] * 40\n"
     )
     (diff,) = blocks("pytorch.md", "diff")
     Path("train.py").write_text(given + "".join(re.findall(r"^[+ ](.*\n)", diff, re.M)))
@@ -153,7 +154,16 @@ def prepare_recipes():
         np.c_[np.uint8([0, 1]), pixels(2, 3072)].tofile(f"cifar-10-batches-bin/{name}.bin")
     Path("sleep-cassette").mkdir()
     for subject in "00", "01", "70":
-        night = edfio.Edf([edfio.EdfSignal(tone(1 + int(subject), 100, 90), 100, label="EEG Fpz-Cz")])
+        night = edfio.Edf(
+            [
+                edfio.EdfSignal(
+                    tone(1 + int(subject), 100, 90),
+                    100,
+                    label="EEG Fpz-Cz",
+                    physical_dimension="uV",
+                )
+            ]
+        )
         night.write(f"sleep-cassette/SC4{subject}1E0-PSG.edf")
         hypnogram = edfio.Edf([], annotations=stages(*"W2R"))
         hypnogram.write(f"sleep-cassette/SC4{subject}1EC-Hypnogram.edf")
@@ -271,6 +281,7 @@ def run_command(line):
         Path(redirection).write_text(result.stdout)
 
 
+@pytest.mark.filterwarnings("ignore:This DataLoader will create")
 @pytest.mark.parametrize("page", WALKTHROUGHS)
 def test_a_pages_commands_and_programs_run_in_order(page, shell):
     prepare, results = WALKTHROUGHS[page]
@@ -278,6 +289,8 @@ def test_a_pages_commands_and_programs_run_in_order(page, shell):
     for language, text in steps(page):
         if language == "shell":
             run_command(text)
+        elif text in EXAMPLES:
+            names |= runpy.run_path(EXAMPLES[text])
         elif language == "python":
             exec(compile(text, page, "exec"), names)
         elif language == "toml":
@@ -315,6 +328,11 @@ def test_the_python_examples_learn(shell, capsys):
     lines = capsys.readouterr().out.splitlines()
     assert re.match(r"\| study +\| +2,400 \|", lines[2])
     assert float(lines[-1]) > 0.8
+
+
+@pytest.mark.slow
+def test_the_mpi_example_learns_on_three_ranks(shell):
+    write_dataset("train", *blobs(2000))
     words = example("train_with_mpi.py", "train", "big", ranks=3).splitlines()[-1]
     assert words.startswith("2 workers") and float(words.split()[-1]) > 0.9
 

@@ -59,6 +59,7 @@ def write_speech(folder, name, texts, rate=8000):
     (folder / f"{name}.csv").write_text(f"path,text\n{rows}")
 
 
+@pytest.mark.slow
 def test_speech_is_learnt_from_wav_files(tmp_path, command, in_process, random):
     texts = ["".join(random.choice(list("abc"), random.integers(2, 6))) for _ in range(230)]
     for split, part in ("train", texts[:160]), ("test", texts[160:]):
@@ -134,7 +135,9 @@ def test_state_is_carried_across_windows(tmp_path, command, in_process, random, 
         for index, length in enumerate(each):
             x = random.choice([-1.0, 1.0], (length, 1)) * 10 + 100 * index
             np.savez(tmp_path / f"{split}{index}", x=x, y=[-1, *(x[:-1, 0] > 100 * index)])
-        in_process("import", "npz", *sorted(tmp_path.glob(f"{split}*.npz")), "--sequence", "-o", split)
+        in_process(
+            "import", "npz", *sorted(tmp_path.glob(f"{split}*.npz")), "--sequence", "-o", split
+        )
     settings = "batch.length=2", "train.epochs=4", "optimizer.lr=0.01", f"batch.batcher={batcher}"
     command(*training("sleep-features", *settings), ranks=3)
     result = summary(tmp_path / "run")
