@@ -379,7 +379,7 @@ def test_every_key_layer_and_recipe_is_in_the_manual():
 
 def user_code():
     """Returns the inline code of the pages for users."""
-    others = "architecture.md", "benchmarks.md", "development.md", "troubleshooting.md"
+    others = "architecture.md", "benchmarks.md", "development.md"
     return inline_code("".join(text for name, text in WRITTEN.items() if name not in others))
 
 
@@ -452,11 +452,13 @@ def test_the_files_that_the_manual_points_to_exist():
 
 @cache
 def source_strings():
-    """Returns every string in the package, with "…" in place of an f-string's fields."""
+    """Returns the package's strings except docstrings, with "…" for an f-string's fields."""
     strings = []
     for path in ROOT.glob("hpcdl/**/*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.JoinedStr):
+            if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
+                node.value.value = None
+            elif isinstance(node, ast.JoinedStr):
                 parts = (p.value if isinstance(p, ast.Constant) else "…" for p in node.values)
                 strings.append("".join(parts))
             elif isinstance(node, ast.Constant) and isinstance(node.value, str):
@@ -475,3 +477,10 @@ def test_the_table_of_environment_variables_matches_the_source():
     used |= {"TMPDIR", "HPCDL_SRUN_MPI"}  # which tempfile and jobs/*.sbatch read
     rows = re.findall(r"^\|(.*?)\|", PAGES["environment.md"], re.M)
     assert set(inline_code(" ".join(rows))) == used
+
+
+def test_every_message_in_troubleshooting_is_in_the_source():
+    phrases = re.findall(r"^\| `(.*?)` \|", PAGES["troubleshooting.md"], re.M)
+    source = "\n".join(source_strings())
+    assert len(phrases) > 20
+    assert [phrase for phrase in phrases if phrase not in source] == []
