@@ -290,7 +290,7 @@ def test_a_pages_commands_and_programs_run_in_order(page, shell):
         if language == "shell":
             run_command(text)
         elif text in EXAMPLES:
-            names |= runpy.run_path(EXAMPLES[text])
+            names |= runpy.run_path(EXAMPLES[text], run_name="__main__")
         elif language == "python":
             exec(compile(text, page, "exec"), names)
         elif language == "toml":
