@@ -319,6 +319,7 @@ def example(name, *arguments, ranks=None, **options):
     return succeeded(run([*(mpiexec_command(ranks) if ranks else []), *command], **options))
 
 
+@pytest.mark.slow
 def test_the_python_examples_learn(shell, capsys):
     runpy.run_path("examples/train_on_arrays.py")
     accuracy, predictions = capsys.readouterr().out.splitlines()[-2:]
@@ -328,11 +329,6 @@ def test_the_python_examples_learn(shell, capsys):
     lines = capsys.readouterr().out.splitlines()
     assert re.match(r"\| study +\| +2,400 \|", lines[2])
     assert float(lines[-1]) > 0.8
-
-
-@pytest.mark.slow
-def test_the_mpi_example_learns_on_three_ranks(shell):
-    write_dataset("train", *blobs(2000))
     words = example("train_with_mpi.py", "train", "big", ranks=3).splitlines()[-1]
     assert words.startswith("2 workers") and float(words.split()[-1]) > 0.9
 

@@ -113,7 +113,8 @@ def test_sleep_stages_are_learnt_from_edf_files(tmp_path, command, in_process, r
     }
     for name, night in nights.items():
         eeg = np.concatenate([tone({"W": 9, "2": 1, "R": 4}[stage], 20, 30) for stage in night])
-        edfio.Edf([edfio.EdfSignal(eeg, 20, label="EEG")]).write(tmp_path / f"{name}-PSG.edf")
+        signal = edfio.EdfSignal(eeg, 20, label="EEG", physical_dimension="uV")
+        edfio.Edf([signal]).write(tmp_path / f"{name}-PSG.edf")
         edfio.Edf([], annotations=stages(*night)).write(tmp_path / f"{name}-Hypnogram.edf")
     in_process("import", "edf", "a-PSG.edf", "b-PSG.edf", "--rate=20", "-o", "train")
     in_process("import", "edf", "c-PSG.edf", "--rate=20", "-o", "test")
