@@ -121,7 +121,7 @@ def _encoding(path: Path, version: object) -> str:
     if line := first_line_with(NOT_TEXT, path, encoding):
         raise UserError(
             f"{path} is not a text file: line {line} is not UTF-8, Windows-1252, or UTF-16 with a "
-            "byte-order mark. Save it as UTF-8 text, or give its --encoding."
+            "byte-order mark, or it has a NUL byte. Save it as UTF-8, or give its --encoding."
         )
     codec = codecs.lookup(encoding).name
     if not codec.startswith("utf-8"):

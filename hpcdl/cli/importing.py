@@ -202,7 +202,10 @@ def _size(context: object, option: object, text: str | None) -> tuple[int, int] 
 def images(
     paths: tuple[Path, ...], out: Path, no_labels: bool, skip_bad: bool, **options: Any
 ) -> None:
-    """Import images from one subfolder per class, with masks, or from CIFAR-10's files."""
+    """Import images with their classes or masks.
+
+    Give a folder with one subfolder per class, a folder with --masks, or CIFAR-10's binary files.
+    """
     from hpcdl.data.importers.images import import_images
 
     with _importing(out, skip_bad) as watcher:
@@ -243,7 +246,10 @@ def images(
 def audio(
     manifest: Path, out: Path, rate: int | None, no_labels: bool, skip_bad: bool, **settings: Any
 ) -> None:
-    """Import WAV or FLAC files from a table with the columns path, text and optionally speaker."""
+    """Import WAV or FLAC files that a table lists.
+
+    The table has the columns path, text and optionally speaker.
+    """
     from hpcdl.data.import_report import ImportReport
     from hpcdl.data.importers.audio import import_audio, read_manifest
     from hpcdl.data.preprocessing import AudioSettings
@@ -311,7 +317,7 @@ def _label_changes(context: object, option: object, pairs: tuple[str, ...]) -> d
 def edf(
     files: tuple[Path, ...], out: Path, no_labels: bool, skip_bad: bool, **options: Any
 ) -> None:
-    """Import EDF or EDF+ signals with their hypnograms, as one recording each."""
+    """Import EDF or EDF+ recordings with their hypnograms."""
     from hpcdl.data.importers.edf import EdfOptions, import_edf
 
     with _importing(out, skip_bad) as watcher:

@@ -184,7 +184,7 @@ class WindowPlan:
         return Windows(*(part[batches] for part in self._layout(epoch)[0]))
 
     def rows(self, epoch: int, index: int) -> HostArray:
-        """Include one more step on each side of a window, which a time shift may need."""
+        """Return a pool's rows, with one more on each side of a window for a time shift."""
         item, start, length, _ = self.windows(epoch, slice(*self._layout(epoch)[1][index:][:2]))
         item, start, length = (part[length > 0] for part in (item, start, length))
         first, stop = np.maximum(start - 1, 0), np.minimum(start + length + 1, self._lengths[item])

@@ -170,7 +170,7 @@ class Hdf5File:
         return list(self._arrays)
 
     def has(self, key: str) -> bool:
-        """Also find an array through a link, although `names` lists each array only once."""
+        """Return whether an array exists, even under a link that `names` does not list."""
         for path in () if key in self._arrays else filter(None, [key, key.rpartition(":")[0]]):
             with _parsing(f"{self._path}[{path}]", "is a link that leads nowhere"):
                 if self._file.get(path, getlink=True):
