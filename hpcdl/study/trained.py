@@ -45,7 +45,6 @@ class TrainedModel:
     def __init__(self, model: Model, device: Device = "cpu") -> None:
         self._evaluators = definition_of(model.spec).evaluators(model, device)
         self.schema, self.spec, self.task = model.spec.schema, model.spec, model.spec.task()
-        self.design = self.spec  # its released name
         self._evaluator: Evaluator | None = None
         self._longest = 0
 

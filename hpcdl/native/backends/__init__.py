@@ -10,7 +10,7 @@ from hpcdl.native.backends.reference import ReferenceBackend
 
 
 def host_backend() -> ReferenceBackend:
-    """The fastest back end on this processor."""
+    """Returns the fastest back end for this processor."""
     if usable := instruction_sets():
         return CpuBackend(usable[-1], bfloat16_build())
     backend = ReferenceBackend()
@@ -22,7 +22,7 @@ def host_backend() -> ReferenceBackend:
 
 
 def open_backend(device: Device, index_on_node: int = 0) -> Backend:
-    """The back end for `device`. Only "auto" may fall back to the CPU, and it then says why."""
+    """Opens the back end for `device`. Only "auto" may fall back to the CPU, with a notice."""
     if device == "cpu" or (device == "auto" and not importlib.util.find_spec("pycuda")):
         return host_backend()
     from hpcdl.native.backends.cuda import open_cuda

@@ -1,11 +1,12 @@
-"""The contract that every back end meets.
+"""The interface of a back end: its memory and its ops.
 
-Ops are layer-sized and write into arrays that were allocated once. Matrices are row-major and
-contiguous, with one row per sample. Arithmetic follows PyTorch's. A back end may queue ops and
-run them later, in order, so the host sees results only through a `Mirror`.
+An op does about one layer's work, and writes into arrays that were allocated beforehand. Matrices
+are row-major and contiguous, with one row per sample. The arithmetic is PyTorch's. A back end may
+queue ops and run them later, in order, so the host sees results only through a `Mirror`.
 
-Activations, their gradients and the weights of a product may be bfloat16, all of an op's or none.
-The op then computes in float32, and rounds what it stores. All other arrays are float32.
+Activations, their gradients and the weights of a product may be bfloat16, as long as all of them in
+one call are. The op then computes in float32 and rounds what it stores. All other arrays are
+float32.
 """
 
 import math
@@ -27,7 +28,7 @@ Activation = Literal["linear", "relu", "leaky", "tanh", "logistic"]
 ACTIVATIONS: tuple[Activation, ...] = get_args(Activation)
 POINTWISE_LOSSES = "mse", "mae", "huber", "binary"
 
-# The upper half of a float32. NumPy can only move it about: `Backend.copy` converts it.
+# The upper half of a float32. NumPy cannot compute with it, so convert it with `Backend.copy`.
 BFLOAT16 = np.dtype([("bfloat16", np.uint16)])
 
 NORM_MOMENTUM = 0.1
@@ -36,22 +37,23 @@ LEAST_MUON_NORM = 1e-7
 
 
 class NormArrays(NamedTuple):
-    """What a batchnorm keeps: one value per column in each."""
+    """The arrays of a batchnorm. Each has one value per column."""
 
     scale: Array
     shift: Array
     running_mean: Array
     running_variance: Array
-    mean: Array  # as the last forward pass used it
+    mean: Array  # the one that the last forward pass used
     inverse_deviation: Array
     scale_gradient: Array
     shift_gradient: Array
 
 
 class Padding(NamedTuple):
-    """Sequences lie side by side in lanes, step-major: row `step * lanes + lane`.
+    """The lengths of a batch of sequences, each of which occupies one lane.
 
-    Steps past a lane's length are padding. A matrix may have several rows for each of these.
+    Rows are time-major: a step of a lane is row `step * lanes + lane`. Steps beyond a lane's length
+    are padding. A matrix may have several rows for each step.
     """
 
     lengths: Array  # int32, one per lane
@@ -84,29 +86,47 @@ class Window(NamedTuple):
 
 
 class Pooling(NamedTuple):
-    """Max pooling whose windows abut."""
+    """Max pooling whose stride equals its kernel size."""
 
     window: Window
     choices: Array  # int32, one for each output
 
 
+class NormCall(NamedTuple):
+    """The arguments of a batchnorm, with or without pooling."""
+
+    x: Array
+    y: Array
+    norm: NormArrays
+    activation: Activation
+    padding: Padding | None
+    window: Window
+    choices: Array | None  # None if there is no pooling
+
+
+def _single_rows(x: Array) -> Window:
+    """Returns a window that pools nothing: each row of the matrix is an image of one pixel."""
+    return Window(len(x), 1, 1, x.shape[1], 1, 1, 1, 1, 0, 0, 1, 1)
+
+
 class Pick(IntEnum):
-    """The columns of the int32 table from which `gather` makes a batch, a row for a row."""
+    """The columns of the int32 table that tells `gather` how to make each row of a batch."""
 
     SOURCE = 0  # a row of the pool; -1 gives zeros
     SCALING = 1  # a row of the mean and the deviation
-    NEIGHBOUR = 2  # the pool's row that a delay shifts in: the one before, or after if negative
-    DELAY = 3  # of a signal, in numbers
+    # the pool's row that a delay shifts in: the previous one, or the next if it is negative
+    NEIGHBOUR = 2
+    DELAY = 3  # how many numbers a signal is delayed by
     DOWN = 4  # an image's shift, in pixels, after any flip; zeros come in
     RIGHT = 5
     FLIP = 6
-    CUT_TOP = 7  # of a square of zeros in the moved image, which may reach over its edges
+    CUT_TOP = 7  # a square of the moved image is set to zero; it may overlap the edges
     CUT_LEFT = 8
     CUT_SIDE = 9
 
 
 class LstmArrays(NamedTuple):
-    """What one direction of an LSTM of `size` units keeps.
+    """The arrays of one direction of an LSTM with `size` units.
 
     Only `weight`, `gates`, `old_hidden` and `transposed` may be bfloat16.
     """
@@ -117,16 +137,16 @@ class LstmArrays(NamedTuple):
     gates: Array  # [rows][4 size]
     old_hidden: Array  # [rows][size]: the state that each step started from
     old_cell: Array
-    hidden: Array  # [lanes][size]: the state now, which outlives the call
+    hidden: Array  # [lanes][size]: the current state, which is kept between calls
     cell: Array
     hidden_delta: Array  # [lanes][size]
     cell_delta: Array
     recurrent: Array  # [lanes][4 size]
-    transposed: Array  # [size][4 size]: room for the weight the other way round
+    transposed: Array  # [size][4 size]: space for the transposed weight
 
 
 class Transcripts(NamedTuple):
-    labels: Array  # int32 [lanes][most labels]; 0 is CTC's blank, and so no label
+    labels: Array  # int32 [lanes][most labels]; 0 is CTC's blank, so labels start at 1
     counts: Array
 
 
@@ -163,13 +183,13 @@ class Mirror:
         return True
 
     def read(self) -> HostArray:
-        """The array's values after all queued ops. Valid until the next op."""
+        """Returns the array's values after all queued ops. They are valid until the next op."""
         self.download()
         self.wait()
         return self.host
 
     def write(self, values: HostArray) -> None:
-        """Replaces the array's values, and waits until that is done."""
+        """Replaces the array's values, and waits until the copy is done."""
         self.wait()
         self.host[...] = values
         self.upload()
@@ -186,64 +206,68 @@ class Backend(ABC):
     has_bfloat16 = False  # in hardware
     emulates_bfloat16 = False
     allows_tf32 = False  # whether float32 products may round their inputs to 10 bits
-    steps_per_replay = 1  # that are worth putting into one `replayable`
+    steps_per_replay = 1  # how many training steps to put into one `replayable`
 
     def __init__(self) -> None:
-        self.notices: list[str] = []  # what the user should hear about this choice of back end
+        self.notices: list[str] = []  # messages for the user, such as the reason for a fallback
         self._temporaries: dict[str, Array] = {}
 
     def close(self) -> None:  # noqa: B027
-        """Lets go of the device."""
+        """Releases the device."""
 
     def replayable(self, ops: Callable[[], None]) -> Callable[[], None]:
-        """A faster way to call `ops`, which must queue the very same ops at every call."""
+        """Returns a faster way to call `ops`, which must queue the same ops at every call."""
         return ops
 
     def padded_steps(self, steps: int) -> int:
-        """How far to pad sequences of `steps`, so that `replayable` meets only a few shapes."""
+        """Returns the length to pad `steps` to, so that `replayable` sees only a few shapes."""
         return steps
 
     def transfer(self, array: Array) -> Mirror:
-        """A mirror whose copies do not hold up the ops that are queued after them."""
+        """Returns a mirror whose copies do not delay the ops that are queued after them."""
         return self.mirror(array)
 
     def replay_seconds(self) -> Callable[[], float]:
-        """The function waits for the replays since the last call, and gives a GPU's time."""
+        """Returns a function that waits for the replays so far, and gives their time on a GPU.
+
+        Each replay is counted once.
+        """
         return lambda: 0.0
 
     def load_pool(self, rows: HostArray) -> Array:
-        """The uint8 or float32 `rows` on the device, for `gather`. Valid until the next call."""
+        """Puts uint8 or float32 `rows` on the device for `gather`, until the next call."""
         return rows
 
     @abstractmethod
     def zeros(self, shape: Shape, dtype: DTypeLike | None = None) -> Array:
-        """A new array, of the back end's floating type unless told otherwise."""
+        """Returns a new array of zeros, by default of the back end's floating-point type."""
 
     def temporary(self, name: str, shape: Shape, dtype: DTypeLike = np.float32) -> Array:
-        """Working memory for one op, which the next use of its `name` overwrites."""
+        """Returns working memory for one op. The next use of `name` overwrites it."""
         size, held = math.prod(shape) * np.dtype(dtype).itemsize, self._temporaries.get(name)
         if held is None or len(held) < size:
-            # A replay keeps the smaller one, so they at least double, to bound the waste.
+            # A replay still uses the old buffer. Doubling the size limits the memory wasted.
             room = size if held is None else max(size, 2 * len(held))
             held = self._temporaries[name] = self.zeros((room,), np.uint8)
         return held[:size].view(dtype).reshape(*shape)
 
     @abstractmethod
     def mirror(self, array: Array) -> Mirror:
-        """A new way for the host to read and write `array`."""
+        """Returns a mirror, through which the host reads and writes `array`."""
 
     @abstractmethod
     def copy(self, target: Array, source: Array) -> None:
-        """target = source, of which one may be bfloat16 and the other float32."""
+        """target = source. One of them may be bfloat16 and the other float32."""
 
+    @abstractmethod
     def gather(
         self, pool: Array, picks: Array, mean: Array, deviation: Array, clip: float, x: Array
     ) -> None:
-        """x = (the pool's rows - mean) / deviation, within any `clip`, and moved as `Pick` says.
+        """x = (the pool's rows - mean) / deviation, clipped to `clip` and augmented by `picks`.
 
-        A row of `mean` or `deviation` repeats along a row of the pool.
+        A `clip` of 0 means no clipping. A row of `mean` or `deviation` is repeated along a row of
+        the pool. `Pick` describes the columns of `picks`.
         """
-        raise NotImplementedError
 
     @abstractmethod
     def matmul(
@@ -254,7 +278,7 @@ class Backend(ABC):
     def batched_matmul(
         self, a: Array, b: Array, out: Array, transpose_a: bool = False, transpose_b: bool = False
     ) -> None:
-        """`matmul` for each place on the first of three axes."""
+        """Does a `matmul` for each index on the first of three axes."""
         for left, right, product in zip(*map(matrices_of, (a, b, out)), strict=True):
             self.matmul(left, right, product, transpose_a, transpose_b)
 
@@ -262,9 +286,9 @@ class Backend(ABC):
         """out = x @ x^T, or x^T @ x, for each of a batch of matrices."""
         self.batched_matmul(x, x, out, of_columns, not of_columns)
 
+    @abstractmethod
     def matrix_quadratic(self, x: Array, squares: Array, a: float, b: float, c: float) -> None:
         """squares = a I + b x + c squares, for each of a batch of square matrices."""
-        raise NotImplementedError
 
     @abstractmethod
     def bias_forward(self, y: Array, bias: Array, activation: Activation) -> None:
@@ -276,7 +300,6 @@ class Backend(ABC):
     ) -> None:
         """Turns `delta` from the gradient at `bias_forward`'s output into that at its input."""
 
-    @abstractmethod
     def batchnorm_forward(
         self,
         x: Array,
@@ -292,8 +315,10 @@ class Backend(ABC):
         single row, which has no variance. Otherwise the running statistics are used. Padding is
         not read, and comes out as 0.
         """
+        self._norm_forward(
+            NormCall(x, y, norm, activation, padding, _single_rows(x), None), training
+        )
 
-    @abstractmethod
     def batchnorm_backward(
         self,
         delta: Array,
@@ -304,6 +329,7 @@ class Backend(ABC):
         padding: Padding | None = None,
     ) -> None:
         """Turns `delta` from the gradient at `y` into that at `x`, after a training pass."""
+        self._norm_backward(NormCall(x, y, norm, activation, padding, _single_rows(x), None), delta)
 
     def batchnorm_pool_forward(
         self,
@@ -315,10 +341,8 @@ class Backend(ABC):
         padding: Padding | None,
         pooling: Pooling,
     ) -> None:
-        """`batchnorm_forward`, then `pool_forward`, which kernels do with no array between."""
-        activated = self.temporary("activated", x.shape, x.dtype)
-        self.batchnorm_forward(x, activated, norm, activation, training, padding)
-        self.pool_forward(activated, y, pooling.choices, pooling.window)
+        """Does `batchnorm_forward` and `pool_forward` as one op, which saves an array."""
+        self._norm_forward(NormCall(x, y, norm, activation, padding, *pooling), training)
 
     def batchnorm_pool_backward(
         self,
@@ -330,24 +354,44 @@ class Backend(ABC):
         padding: Padding | None,
         pooling: Pooling,
     ) -> None:
-        """Replaces `x` by the gradient at it, after a training pass. May overwrite `dy`."""
+        """Replaces `x` with its gradient, after a training pass. It may overwrite `dy`."""
+        self._norm_backward(NormCall(x, y, norm, activation, padding, *pooling), dy)
+
+    def _norm_forward(self, call: NormCall, training: bool) -> None:
+        """Normalises and then pools. A back end with a fused kernel overrides this."""
+        if call.choices is None:
+            return self._unpooled_norm_forward(call, training)
+        activated = self.temporary("activated", call.x.shape, call.x.dtype)
+        self._unpooled_norm_forward(call._replace(y=activated), training)
+        self.pool_forward(activated, call.y, call.choices, call.window)
+
+    def _norm_backward(self, call: NormCall, dy: Array) -> None:
+        if call.choices is None:
+            return self._unpooled_norm_backward(call, dy)
+        x = call.x
         delta, activated = (self.temporary(n, x.shape, x.dtype) for n in ("delta", "activated"))
-        self.pool_backward(dy, delta, pooling.choices, pooling.window)
-        self.pool_backward(y, activated, pooling.choices, pooling.window)  # the rest get no delta
-        self.batchnorm_backward(delta, x, activated, norm, activation, padding)
+        self.pool_backward(dy, delta, call.choices, call.window)
+        # Only the maxima get a gradient, so the other activations need not be restored.
+        self.pool_backward(call.y, activated, call.choices, call.window)
+        self._unpooled_norm_backward(call._replace(y=activated), delta)
         self.copy(x, delta)
 
     @abstractmethod
-    def conv_workspace(self, window: Window) -> Array:
-        """For the two convolution ops of one layer, on this window or on one with fewer rows."""
+    def _unpooled_norm_forward(self, call: NormCall, training: bool) -> None: ...
 
     @abstractmethod
+    def _unpooled_norm_backward(self, call: NormCall, delta: Array) -> None: ...
+
+    def conv_workspace(self, window: Window) -> Array:
+        """Returns the `workspace` of a convolution. It is None: each back end uses `temporary`."""
+        return None
+
     def conv_forward(
-        self, x: Array, weight: Array, y: Array, window: Window, workspace: Array
+        self, x: Array, weight: Array, y: Array, window: Window, workspace: Array = None
     ) -> None:
         """y[window][filter] = the window's patch times weight[filter][patch]"""
+        self._conv_forward(x, weight, y, window)
 
-    @abstractmethod
     def conv_backward(
         self,
         x: Array,
@@ -356,33 +400,48 @@ class Backend(ABC):
         weight_gradient: Array,
         dx: Array | None,
         window: Window,
-        workspace: Array,
+        workspace: Array = None,
     ) -> None:
-        """Fills `weight_gradient`, and `dx` unless it is None. It follows the forward pass."""
+        """Fills `weight_gradient`, and `dx` unless it is None. Call it after the forward pass."""
+        self._conv_backward(x, weight, dy, weight_gradient, dx, window)
+
+    @abstractmethod
+    def _conv_forward(self, x: Array, weight: Array, y: Array, window: Window) -> None: ...
+
+    @abstractmethod
+    def _conv_backward(
+        self, x: Array, weight: Array, dy: Array, dw: Array, dx: Array | None, window: Window
+    ) -> None: ...
 
     @abstractmethod
     def pool_forward(self, x: Array, y: Array, choices: Array | None, window: Window) -> None:
-        """Each window's first maximum, noting its place in int32 `choices`; or else its mean."""
+        """y = each window's maximum, or its mean if `choices` is None.
+
+        The int32 `choices` receives the position of the first maximum in each window.
+        """
 
     @abstractmethod
     def pool_backward(self, dy: Array, dx: Array, choices: Array | None, window: Window) -> None:
-        """Fills `dx`."""
+        """Fills `dx` with the gradient at the input of `pool_forward`."""
 
     @abstractmethod
     def dropout(self, x: Array, y: Array, key: Array, salt: int, rate: float) -> None:
-        """Zeroes a `rate` of the elements and scales up the rest. It is its own backward pass.
+        """Zeroes a share `rate` of the elements and scales up the rest.
 
-        Which ones follows from the one int32 in `key`, and `salt`, alike on every back end.
+        This is also its backward pass.
+
+        The mask depends only on the one int32 in `key` and on `salt`, and is the same on every back
+        end.
         """
 
     @abstractmethod
     def lstm_forward(
         self, lstm: LstmArrays, y: Array, padding: Padding, reset: Array | None, reverse: bool
     ) -> None:
-        """From the input products in `lstm.gates` to the hidden states in `y`.
+        """Computes the hidden states in `y` from the input products in `lstm.gates`.
 
-        They fill the first `size` columns, or the next if `reverse`. A lane's state starts at 0 if
-        its int32 `reset` is set or there is none, and otherwise where the last call left it.
+        They fill the first `size` columns, or the next `size` if `reverse`. A lane's state starts
+        at 0 if `reset` is None or its int32 is set. Otherwise it continues from the last call.
         """
 
     @abstractmethod
@@ -407,12 +466,13 @@ class Backend(ABC):
         delta: Array,
         smoothing: float = 0.0,
     ) -> None:
-        """Each row's softmax loss for int32 `labels`, times its weight, and their sum's gradient.
+        """Computes each row's weighted softmax loss for int32 `labels`, and the sum's gradient.
 
         The share `smoothing` of each label is spread over all classes. A row of weight 0 is not
         read, here or in `pointwise_loss`.
         """
 
+    @abstractmethod
     def pointwise_loss(
         self,
         outputs: Array,
@@ -423,18 +483,11 @@ class Backend(ABC):
         kind: str = "mse",
         width: float = 1.0,
     ) -> None:
-        """Each row's mean of one of `POINTWISE_LOSSES`, times its weight, and their sum's gradient.
+        """Computes each row's weighted mean loss, and the gradient of their sum.
 
-        A target of NaN adds nothing. `width` is where "huber" turns linear. A "binary" target is 0,
-        or else the weight of that positive.
+        `kind` is one of `POINTWISE_LOSSES`. A target of NaN is skipped. `width` is where "huber"
+        becomes linear. A "binary" target is 0 for a negative, and its weight for a positive.
         """
-        raise NotImplementedError
-
-    def squared_error(
-        self, outputs: Array, targets: Array, weights: Array, losses: Array, delta: Array
-    ) -> None:
-        """Each row's mean squared error, times its weight, and their sum's gradient."""
-        self.pointwise_loss(outputs, targets, weights, losses, delta)
 
     @abstractmethod
     def ctc_loss(
@@ -447,7 +500,7 @@ class Backend(ABC):
         delta: Array,
         workspace: Array,
     ) -> None:
-        """Each lane's CTC loss, times its weight, and their sum's gradient.
+        """Computes each lane's weighted CTC loss, and the gradient of their sum.
 
         A lane too short for its labels gets 0. `workspace` has 2 * rows * (2 * most labels + 1)
         floats.
@@ -473,7 +526,7 @@ class Backend(ABC):
         decay: float,
         rounded: Array | None = None,
     ) -> None:
-        """One step of SGD. It also writes the new parameters to the bfloat16 `rounded`."""
+        """Takes an SGD step, and also writes the new parameters to the bfloat16 `rounded`."""
 
     @abstractmethod
     def adam_step(
@@ -488,8 +541,9 @@ class Backend(ABC):
         decoupled: bool,
         rounded: Array | None = None,
     ) -> None:
-        """One step of Adam, or of AdamW if the decay is `decoupled`."""
+        """Takes an Adam step, or an AdamW step if the decay is `decoupled`."""
 
+    @abstractmethod
     def muon_direction(
         self,
         gradients: Array,
@@ -501,10 +555,11 @@ class Backend(ABC):
     ) -> None:
         """Fills a batch of matrices with Nesterov's directions, each scaled to a norm of 1.
 
-        They begin at the int64 `starts` of the flat `gradients` and `velocity`, which it updates.
+        The matrices begin at the int64 `starts` of the flat `gradients` and `velocity`. It also
+        updates `velocity`.
         """
-        raise NotImplementedError
 
+    @abstractmethod
     def muon_update(
         self,
         parameters: Array,
@@ -515,14 +570,13 @@ class Backend(ABC):
         decay: float,
         rounded: Array | None = None,
     ) -> None:
-        """Takes rate * (gain * directions + decay * parameters) from the parameters at `starts`."""
-        raise NotImplementedError
+        """parameters -= rate * (gain * directions + decay * parameters), at each of `starts`."""
 
     @abstractmethod
     def elastic_move(self, moved: Array, other: Array, alpha: float) -> None:
         """Moves `moved` by d = alpha * (other - moved), and leaves d in `other`.
 
-        Whoever owns the other end of the elastic subtracts d.
+        The owner of the other copy of the weights must then subtract d from it.
         """
 
     @abstractmethod

@@ -1,4 +1,4 @@
-"""What the C and CUDA back ends share: mostly kernels of the same name and parameters in both."""
+"""The ops whose C and CUDA kernels have the same name and parameters."""
 
 from abc import abstractmethod
 
@@ -12,7 +12,6 @@ from hpcdl.native.backends.base import (
     Array,
     Backend,
     Padding,
-    Pooling,
     Window,
 )
 
@@ -20,15 +19,11 @@ WARP = 32
 
 
 def padding_arguments(rows: int, padding: Padding | None) -> tuple[Array | None, int, int]:
-    """A kernel's `lengths`, `lanes` and `repeat` (see kernels/shared.h)."""
+    """Returns a kernel's `lengths`, `lanes` and `repeat` (see kernels/shared.h)."""
     if padding is None:
         return None, 0, 0
     lanes = len(padding.lengths)
     return padding.lengths, lanes, rows // (padding.steps * lanes)
-
-
-def unpooled(x: Array) -> Pooling:
-    return Pooling(Window(len(x), 1, 1, x.shape[1], 1, 1, 1, 1, 0, 0, 1, 1), None)
 
 
 class CompiledBackend(Backend):

@@ -15,13 +15,12 @@ from hpcdl.native.backends.base import (
     Activation,
     Array,
     LstmArrays,
-    NormArrays,
+    NormCall,
     Padding,
-    Pooling,
     Transcripts,
     Window,
 )
-from hpcdl.native.backends.compiled import CompiledBackend, padding_arguments, unpooled
+from hpcdl.native.backends.compiled import CompiledBackend, padding_arguments
 from hpcdl.native.backends.libraries import library
 from hpcdl.native.backends.reference import ReferenceBackend
 from hpcdl.native.backends.reference.exchanges import Codes, OuterStep
@@ -31,18 +30,18 @@ INSTRUCTION_SETS = ("generic", "avx2", "avx512")
 BFLOAT16_BUILDS = ("bfloat16_widened", "bfloat16_paired")
 MOST_SLICES = 32  # as in columns.h
 GRADIENT_SLICES, SMALL_WEIGHT = 16, 1 << 14  # as in conv.c
-LEAST_WINOGRAD_SPEEDUP = 1.2  # since it is only an estimate
+LEAST_WINOGRAD_SPEEDUP = 1.2  # above 1, since the speedup is only an estimate
 
 
 def instruction_sets() -> list[str]:
-    """The builds that are installed and that this processor can run, the fastest last."""
+    """Returns the installed builds that this processor can run, with the fastest last."""
     generic = library("generic")
     level = generic.vector_level() if generic else -1
     return [name for name in INSTRUCTION_SETS[: level + 1] if library(name)]
 
 
 def bfloat16_build() -> str | None:
-    """The faster one, if this processor has bfloat16."""
+    """Returns the fastest bfloat16 build that this processor can run, if there is one."""
     level = library("generic").bfloat16_level()
     return next((name for name in reversed(BFLOAT16_BUILDS[:level]) if library(name)), None)
 
@@ -55,7 +54,7 @@ def _is_dense(array: Array) -> bool:
     return bool(array.flags.c_contiguous and array.flags.writeable and array.size)
 
 
-def _suits_kernel(a: Array, b: Array, out: Array) -> bool:
+def _fits_matmul_kernel(a: Array, b: Array, out: Array) -> bool:
     return (
         a.dtype == b.dtype in (np.float32, BFLOAT16)
         and out.dtype in (np.float32, a.dtype)
@@ -84,11 +83,11 @@ class CpuBackend(CompiledBackend, ReferenceBackend):
         build = self._builds[needs_bfloat16(self._signatures[kernel], arguments)]
         if self._tape is None:
             getattr(build, kernel)(*arguments)
-        else:  # converted now, and so not at each replay
+        else:  # converting the arguments now saves doing so at each replay
             pairs = zip(getattr(build, kernel).argtypes, arguments, strict=True)
-            self._numpy(build[kernel], *(kind.from_param(each) for kind, each in pairs))
+            self._run_or_record(build[kernel], *(kind.from_param(each) for kind, each in pairs))
 
-    def _numpy(self, function: Callable[..., object], *arguments: Array) -> None:
+    def _run_or_record(self, function: Callable[..., object], *arguments: Array) -> None:
         if self._tape is None:
             function(*arguments)
         else:
@@ -99,7 +98,7 @@ class CpuBackend(CompiledBackend, ReferenceBackend):
         return self.temporary("sums", (slices, 2, _rounded_up(columns, 16)), np.float64)
 
     def replayable(self, ops: Callable[[], None]) -> Callable[[], None]:
-        """Walking the layers in Python would take a third of a small network's step."""
+        """Records the calls. Walking the layers in Python takes a third of a small model's step."""
         calls = self._tape = []
         try:
             ops()
@@ -113,14 +112,16 @@ class CpuBackend(CompiledBackend, ReferenceBackend):
         return replay
 
     def _copy_bytes(self, target: Array, source: Array) -> None:
-        self._numpy(np.copyto, target, source)
+        self._run_or_record(np.copyto, target, source)
 
     def matmul(
         self, a: Array, b: Array, out: Array, transpose_a: bool = False, transpose_b: bool = False
     ) -> None:
         left, right = a.T if transpose_a else a, b.T if transpose_b else b
-        if not _suits_kernel(left, right, out) or not all(map(_is_dense, (a, b, out))):
-            self._numpy(super().matmul, left, right, out)  # a user's layer may pass any arrays
+        if not _fits_matmul_kernel(left, right, out) or not all(map(_is_dense, (a, b, out))):
+            self._run_or_record(
+                super().matmul, left, right, out
+            )  # a user's layer may pass any arrays
             return
         results = (out, None) if out.dtype == a.dtype else (None, out)
         self._call("matmul", a, b, *results, *out.shape, len(right), transpose_a, transpose_b)
@@ -136,51 +137,8 @@ class CpuBackend(CompiledBackend, ReferenceBackend):
         arrays = delta, y, bias_gradient, self._column_sums(*y.shape)
         self._call("bias_backward", *arrays, *y.shape, ACTIVATIONS.index(activation))
 
-    def batchnorm_forward(
-        self,
-        x: Array,
-        y: Array,
-        norm: NormArrays,
-        activation: Activation,
-        training: bool,
-        padding: Padding | None = None,
-    ) -> None:
-        self.batchnorm_pool_forward(x, y, norm, activation, training, padding, unpooled(x))
-
-    def batchnorm_backward(
-        self,
-        delta: Array,
-        x: Array,
-        y: Array,
-        norm: NormArrays,
-        activation: Activation,
-        padding: Padding | None = None,
-    ) -> None:
-        self._norm_backward(delta, delta, x, y, norm, activation, padding, unpooled(x))
-
-    def batchnorm_pool_backward(
-        self,
-        dy: Array,
-        x: Array,
-        y: Array,
-        norm: NormArrays,
-        activation: Activation,
-        padding: Padding | None,
-        pooling: Pooling,
-    ) -> None:
-        self._norm_backward(x, dy, x, y, norm, activation, padding, pooling)
-
-    def batchnorm_pool_forward(
-        self,
-        x: Array,
-        y: Array,
-        norm: NormArrays,
-        activation: Activation,
-        training: bool,
-        padding: Padding | None,
-        pooling: Pooling,
-    ) -> None:
-        window, choices = pooling
+    def _norm_forward(self, call: NormCall, training: bool) -> None:
+        x, y, norm, activation, padding, window, choices = call
         self._call(
             "batchnorm_forward",
             *(x, y, choices, norm.scale, norm.shift, norm.running_mean, norm.running_variance),
@@ -189,18 +147,9 @@ class CpuBackend(CompiledBackend, ReferenceBackend):
             *(ACTIVATIONS.index(activation), training, NORM_MOMENTUM, NORM_EPSILON),
         )
 
-    def _norm_backward(
-        self,
-        dx: Array,
-        dy: Array,
-        x: Array,
-        y: Array,
-        norm: NormArrays,
-        activation: Activation,
-        padding: Padding | None,
-        pooling: Pooling,
-    ) -> None:
-        window, choices = pooling
+    def _norm_backward(self, call: NormCall, dy: Array) -> None:
+        x, y, norm, activation, padding, window, choices = call
+        dx = dy if choices is None else x
         self._call(
             "batchnorm_backward",
             *(dx, dy, x, y, choices, norm.scale, norm.mean, norm.inverse_deviation),
@@ -208,38 +157,29 @@ class CpuBackend(CompiledBackend, ReferenceBackend):
             *(*padding_arguments(window.images, padding), window, ACTIVATIONS.index(activation)),
         )
 
-    def conv_forward(
-        self, x: Array, weight: Array, y: Array, window: Window, workspace: Array
-    ) -> None:
-        if self._takes_winograd(window, weight):
+    def _conv_forward(self, x: Array, weight: Array, y: Array, window: Window) -> None:
+        if self._uses_winograd(window, weight):
             self._winograd("winograd_convolve", x, weight, y, window, len(weight), False)
         else:
             self._call("conv_forward", x, weight, y, window, len(weight))
 
-    def conv_backward(
-        self,
-        x: Array,
-        weight: Array,
-        dy: Array,
-        weight_gradient: Array,
-        dx: Array | None,
-        window: Window,
-        workspace: Array,
+    def _conv_backward(
+        self, x: Array, weight: Array, dy: Array, dw: Array, dx: Array | None, window: Window
     ) -> None:
         filters = len(weight)
-        if self._takes_winograd(window, weight):
-            self._winograd("winograd_weight_gradient", x, dy, weight_gradient, window, filters)
+        if self._uses_winograd(window, weight):
+            self._winograd("winograd_weight_gradient", x, dy, dw, window, filters)
             if dx is not None:
                 backward = winograd.backward_window(window, filters)
                 self._winograd("winograd_convolve", dy, weight, dx, backward, window.channels, True)
             return
         slices = self.temporary("slices", (GRADIENT_SLICES, min(weight.size, SMALL_WEIGHT)))
-        self._call("conv_weight_gradient", x, dy, weight_gradient, slices, window, filters)
+        self._call("conv_weight_gradient", x, dy, dw, slices, window, filters)
         if dx is not None:
             self._call("conv_input_gradient", dy, weight, dx, window, filters)
 
-    def _takes_winograd(self, window: Window, weight: Array) -> bool:
-        """It computes in float32, so it has more to make up for where bfloat16 is twice as fast."""
+    def _uses_winograd(self, window: Window, weight: Array) -> bool:
+        """Winograd computes in float32, so it must gain more where bfloat16 is twice as fast."""
         handicap = 2 if self._multiplies_pairs and weight.dtype == BFLOAT16 else 1
         return winograd.speedup(window, len(weight)) >= handicap * LEAST_WINOGRAD_SPEEDUP
 

@@ -29,7 +29,7 @@ def load(path: str, is_bfloat16: bool) -> Any:
     finally:
         del os.environ["OMP_PROC_BIND"]
         os.environ.update({} if given is None else {"OMP_PROC_BIND": given})
-    # A forked child would wait for ever for its parent's threads.
+    # A forked child would wait forever for its parent's threads.
     os.register_at_fork(after_in_child=lambda: kernels.omp_set_num_threads(1))
     for name, parameters in signatures("cpu").items():
         if not is_bfloat16 or any(each.is_real for each in parameters):
@@ -49,7 +49,7 @@ class _ArrayArgument:
             return None
         if array.dtype != self._dtype:
             raise TypeError(f"expected an array of {self._dtype}, not of {array.dtype}")
-        return ctypes.byref(ctypes.c_char.from_buffer(array))  # refuses one that is not contiguous
+        return ctypes.byref(ctypes.c_char.from_buffer(array))  # raises unless it is contiguous
 
 
 class _WindowArgument(ctypes.Structure):

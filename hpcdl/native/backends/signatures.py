@@ -1,4 +1,4 @@
-"""Kernels' parameter types, read from their source so that no launch can disagree with them."""
+"""The kernels' parameter types, read from their source so that every launch matches them."""
 
 import re
 import struct
@@ -31,14 +31,14 @@ _TYPES: dict[str, Any] = {
 class Parameter(NamedTuple):
     dtype: np.dtype[Any]
     is_array: bool
-    is_real: bool = False  # of `dtype` in one build of the kernels, and bfloat16 in the other
+    is_real: bool = False  # `dtype` in the float32 build, and bfloat16 in the other
 
     def dtype_in(self, is_bfloat16: bool) -> np.dtype[Any]:
         return BFLOAT16 if self.is_real and is_bfloat16 else self.dtype
 
 
 def needs_bfloat16(parameters: Sequence[Parameter], arguments: Sequence[Array]) -> bool:
-    """Which build of a kernel takes these arguments."""
+    """Returns whether these arguments need the bfloat16 build of a kernel."""
     for parameter, argument in zip(parameters, arguments, strict=True):
         if parameter.is_real:
             return bool(argument.dtype == BFLOAT16)
@@ -50,7 +50,7 @@ def source_folder(side: Literal["cpu", "cuda"]) -> Path:
 
 
 def sources(side: Literal["cpu", "cuda"]) -> list[Path]:
-    """Every file that the side's kernels are built from."""
+    """Returns every file that the side's kernels are built from."""
     folder = source_folder(side)
     return [folder.parent / "shared.h", *sorted(folder.glob("*.[ch]*"))]
 

@@ -1,17 +1,17 @@
-"""Decides when a CPU's convolution goes by kernels/cpu/winograd.c, and in which pieces."""
+"""Decides when a convolution on the CPU uses kernels/cpu/winograd.c, and how to split it."""
 
 import math
 from typing import NamedTuple
 
 from hpcdl.native.backends.base import Window
 
-SIDE = 4  # of a tile of outputs, as in winograd.h
-MULTIPLE = 16  # of channels and filters
-# What it costs to transform one number, in multiplications. Weights come from further away.
+SIDE = 4  # the side of a tile of outputs, as in winograd.h
+MULTIPLE = 16  # channels and filters must be multiples of this
+# The cost of transforming one number, in multiplications. Weights are less often in the cache.
 IMAGE_COST, WEIGHT_COST = 14, 28
-TILES = 36  # at a time, unless all of them are no more than twice that
-# The transformed weights' room. It is larger where the tiles take turns, as they are then
-# transformed again for each piece of the weights.
+TILES = 36  # tiles per piece; up to twice as many are done in one piece
+# The space for the transformed weights. It is larger when the tiles are split, since the tiles are
+# then transformed again for each piece of the weights.
 WEIGHT_FLOATS, SHARED_WEIGHT_FLOATS = 1 << 19, 9 << 18
 
 
@@ -22,7 +22,7 @@ class Pieces(NamedTuple):
 
 
 def speedup(w: Window, filters: int) -> float:
-    """An estimate, against the direct convolution in float32. It is 0 where it does not apply."""
+    """Estimates the speedup over a direct float32 convolution. It is 0 if Winograd cannot run."""
     kernel = w.kernel_height
     is_plain = kernel == w.kernel_width and kernel in (3, 5) and w.stride_y == w.stride_x == 1
     if not is_plain or w.channels % MULTIPLE or filters % MULTIPLE:
@@ -35,7 +35,7 @@ def speedup(w: Window, filters: int) -> float:
 
 
 def backward_window(w: Window, filters: int) -> Window:
-    """The input's gradient is a convolution of the output's, with the kernel turned round."""
+    """The input's gradient is a convolution of the output's gradient with the flipped kernel."""
     return w._replace(
         height=w.out_height,
         width=w.out_width,
@@ -53,7 +53,7 @@ def pieces(w: Window, filters: int) -> Pieces:
         tiles, room = TILES, SHARED_WEIGHT_FLOATS
     columns = min(filters, max(room // (_points(w) * w.channels * 64), 1) * 64)
 
-    def size(rows: int, columns: int) -> int:  # as `point_step` has it
+    def size(rows: int, columns: int) -> int:  # matches `point_step` in the kernel
         return _points(w) * (rows * math.ceil(columns / 64) * 64 + 16)
 
     sizes = size(tiles, w.channels), size(w.channels, columns), size(tiles, columns)
@@ -69,5 +69,5 @@ def _tiles(w: Window) -> int:
 
 
 def _taps_inside(side: int, kernel: int, front: int, outputs: int) -> int:
-    """Along one axis. The direct convolution skips the others, which meet only zeros."""
+    """Counts the taps on one axis that meet the input. The direct convolution skips the rest."""
     return sum(max(min(outputs, side + front - k) - max(front - k, 0), 0) for k in range(kernel))

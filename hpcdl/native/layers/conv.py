@@ -40,7 +40,6 @@ class Conv2d(Sliding):
     def allocate(self, capacity: Capacity) -> None:
         super().allocate(capacity)
         self.epilogue.allocate(self.largest_window.windows)
-        self._workspace = self.ops.conv_workspace(self.largest_window)
 
     def forward(self, x: Array, y: Array, batch: Pass) -> None:
         self.shorten_lanes(batch)
@@ -55,12 +54,12 @@ class Conv2d(Sliding):
 
     def convolve(self, x: Array, product: Array, batch: Pass) -> None:
         weight = self.operand(self.weight).reshape(self._filters, -1)
-        self.ops.conv_forward(x, weight, product, self.window(batch), self._workspace)
+        self.ops.conv_forward(x, weight, product, self.window(batch))
 
     def convolve_backward(self, x: Array, delta: Array, dx: Array | None, batch: Pass) -> None:
         weight = self.operand(self.weight).reshape(self._filters, -1)
         gradient = self.weight.gradient.reshape(self._filters, -1)
-        self.ops.conv_backward(x, weight, delta, gradient, dx, self.window(batch), self._workspace)
+        self.ops.conv_backward(x, weight, delta, gradient, dx, self.window(batch))
 
 
 class Conv1d(Conv2d):

@@ -19,7 +19,7 @@ from hpcdl.data.scaling import Scaling
 from hpcdl.native.backends import host_backend
 from hpcdl.native.backends.base import Backend
 from hpcdl.native.backends.cuda.compiler import cubin
-from hpcdl.native.backends.cuda.libraries import Refusal
+from hpcdl.native.backends.cuda.libraries import LibraryError
 from hpcdl.native.backends.mig import mig_instance, take_mig_instance
 from hpcdl.native.backends.signatures import signatures, source_folder
 from hpcdl.native.layers.base import Capacity
@@ -193,7 +193,7 @@ def test_an_lstm_pass_takes_as_many_launches_for_any_number_of_steps(standin, cu
 @pytest.fixture
 def small_samples(monkeypatch):
     for name, limit in {"MOST_VALUES": 400, "MOST_SIDE": 8, "MOST_LANES": 2}.items():
-        monkeypatch.setattr(f"hpcdl.native.backends.cuda.samples.{name}", limit)
+        monkeypatch.setattr(f"hpcdl.native.backends.cuda.comparison.{name}", limit)
 
 
 @each_model
@@ -231,10 +231,10 @@ def test_the_plain_convolution_unfolds_a_few_images_at_a_time(cuda, random, monk
 def test_a_library_may_refuse_a_batch_whose_sample_it_took(cuda, random, monkeypatch):
     def convolve(direction, arrays, window, tf32, plain=cuda._cudnn.convolve):
         if window.images > 2:
-            raise Refusal("too large")
+            raise LibraryError("too large")
         plain(direction, arrays, window, tf32)
 
-    monkeypatch.setattr("hpcdl.native.backends.cuda.samples.MOST_VALUES", 4000)
+    monkeypatch.setattr("hpcdl.native.backends.cuda.comparison.MOST_VALUES", 4000)
     monkeypatch.setattr(cuda._cudnn, "convolve", convolve)
     check_convolution(cuda, random, (5, 7, 9, 3), 5, (3, 3), (1, 1), (1, 1))
     assert ["was refused (too large)" in cuda.notices.pop() for _ in range(2)] == [True, True]
@@ -395,7 +395,7 @@ def images(tmp_path_factory):
     ],
 )
 def test_a_library_that_fails_is_named_and_replaced(standin, images, tmp_path, fault, notice):
-    before = "from hpcdl.native.backends.cuda import samples; samples.MOST_VALUES = 200"
+    before = "from hpcdl.native.backends.cuda import comparison; comparison.MOST_VALUES = 200"
     result = train(images, tmp_path, "train.device=cuda", env=standin | fault, before=before)
     printed = succeeded(result)
     assert printed.count("slower plain") == bool(notice) and notice in printed
@@ -471,8 +471,9 @@ def test_the_doctor_checks_every_op_in_both_precisions(cuda_environment):
     findings = json.loads(succeeded(result))
     assert {each["verdict"] for each in findings} == {"ok"}
     assert [each["topic"] for each in findings[2:]] == [*OPS, *OPS]
-    not_ops = {"zeros", "mirror", "conv_workspace"}
-    assert set(OPS) >= Backend.__abstractmethods__ - not_ops
+    public = {name for name in vars(Backend) if name.endswith(("_forward", "_backward"))}
+    ops = {name for name in public | Backend.__abstractmethods__ if not name.startswith("_")}
+    assert set(OPS) >= ops - {"zeros", "mirror"}
 
 
 def test_the_doctor_finds_a_wrong_op_and_a_fallback(standin):

@@ -178,7 +178,7 @@ def test_cross_entropy_shows_a_bad_score_in_any_column(ops, bad):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-def test_squared_error_matches_pytorch(ops, random, shape):
+def test_the_default_pointwise_loss_is_pytorchs_squared_error(ops, random, shape):
     outputs, targets = normal(random, 2, *shape)
     x = leaf(outputs)
     expected = functional.mse_loss(x, torch.tensor(targets), reduction="none").mean(1)
@@ -189,7 +189,7 @@ def test_squared_error_matches_pytorch(ops, random, shape):
     )
     expected.sum().backward()
     losses, delta = unset(ops, shape[0]), unset(ops, *shape)
-    ops.squared_error(put(ops, outputs), put(ops, targets), put(ops, weights), losses, delta)
+    ops.pointwise_loss(put(ops, outputs), put(ops, targets), put(ops, weights), losses, delta)
     assert_close(get(ops, losses), expected)
     assert_close(get(ops, delta), x.grad)
 

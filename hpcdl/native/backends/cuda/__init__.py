@@ -6,7 +6,7 @@ from hpcdl.native.backends.mig import take_mig_instance
 
 
 def open_cuda(index_on_node: int) -> Backend:
-    """Opens a GPU. The ranks of a node take its visible GPUs in turn."""
+    """Opens a GPU. The ranks of a node are assigned its visible GPUs in round-robin order."""
     take_mig_instance(index_on_node)
     try:
         from pycuda import driver

@@ -1,17 +1,30 @@
-"""Compares a tuned op with its plain form on a sample, the first time that it meets a shape."""
+"""Checks a tuned op against its plain form, the first time that the op meets a shape.
 
+The check runs on a sample, so that a large batch costs no more than a small one. A sample reads the
+first numbers of each array under a smaller shape. They need not be whole images or lanes of the
+batch, since both forms of the op see the same numbers.
+"""
+
+import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from hpcdl.native.backends.base import Array, Backend, HostArray
-from hpcdl.native.backends.cuda.libraries import Refusal
+from hpcdl.native.backends.base import Array, Backend, HostArray, NormCall, Padding, Shape, Window
+from hpcdl.native.backends.cuda.libraries import LibraryError
 from hpcdl.native.backends.reference.functions import wide
+
+MOST_VALUES = 1 << 20  # in a sample's largest array; for a convolution, the im2col matrix
+MOST_SIDE = 512  # of a matrix in a product
+MOST_LANES = 4
 
 
 def difference(ours: Sequence[HostArray], true: Sequence[HostArray]) -> float:
-    """The largest, as a share of the largest true value. Of integers, the share that differ."""
+    """Returns the largest difference, relative to the largest true value.
+
+    For integers, it returns the share that differ.
+    """
     first, second = (np.concatenate([wide(each).ravel() for each in side]) for side in (ours, true))
     if first.dtype.kind == "i":
         return float((first != second).mean())
@@ -26,7 +39,7 @@ class Forms(NamedTuple):
 
     tuned: Callable[[], None]
     plain: Callable[[], None]
-    # All that either form changes and other ops read, in groups of one magnitude.
+    # The arrays that the op changes and other ops read. Those in a group have a similar magnitude.
     outputs: Sequence[Sequence[Array | None]]
 
 
@@ -51,9 +64,9 @@ class FirstUse:
             worst = self._compare(sample())
             problem = f"differs from the plain one by {worst:.1e}" if worst > tolerance else ""
             if not problem:
-                whole.tuned()  # a library may accept the sample and still refuse this
-        except Refusal as refusal:
-            problem = f"was refused ({refusal})"
+                whole.tuned()  # a library may accept the sample and reject the full size
+        except LibraryError as error:
+            problem = f"was refused ({error})"
         self._is_trusted[name, shape] = not problem
         if problem:
             whole.plain()
@@ -65,7 +78,7 @@ class FirstUse:
             )
 
     def _compare(self, forms: Forms) -> float:
-        """The largest difference between the forms. It leaves the outputs as they were."""
+        """Returns the largest difference between the forms, and leaves the outputs unchanged."""
         groups = [[self._ops.mirror(a) for a in group if a is not None] for group in forms.outputs]
         groups = list(filter(None, groups))
         before = [(mirror, mirror.read().copy()) for group in groups for mirror in group]
@@ -79,3 +92,48 @@ class FirstUse:
                     mirror.write(values)
 
         return max(map(difference, results(forms.tuned), results(forms.plain)))
+
+
+def leading(array: Array, *shape: int) -> Array:
+    """Returns the first numbers of `array` in that shape, or None if `array` is None."""
+    return None if array is None else array.reshape(-1)[: math.prod(shape)].reshape(*shape)
+
+
+def sample_shapes(shapes: list[Shape]) -> list[Shape]:
+    """Shrinks the factors and the result of a matrix product."""
+    return [tuple(min(side, MOST_SIDE) for side in shape) for shape in shapes]
+
+
+def sample_window(w: Window, filters: int = 0) -> Window:
+    """Shrinks the number of images, and then their size. Kernel, stride and padding stay."""
+    while max(math.prod(w[:4]), w.windows * max(w.patch_size, filters)) > MOST_VALUES:
+        if w.images > 2:
+            w = w._replace(images=(w.images + 1) // 2)
+            continue
+        # How many windows can be dropped while the image is still as large as the kernel.
+        down = min(w.out_height // 2, (w.height - w.kernel_height) // w.stride_y)
+        across = min(w.out_width // 2, (w.width - w.kernel_width) // w.stride_x)
+        if max(down, across) < 1:
+            break
+        if down >= across:
+            w = w._replace(height=w.height - down * w.stride_y, out_height=w.out_height - down)
+        else:
+            w = w._replace(width=w.width - across * w.stride_x, out_width=w.out_width - across)
+    return w
+
+
+def sample_lanes(padding: Padding) -> Padding:
+    return padding._replace(lengths=padding.lengths[:MOST_LANES])
+
+
+def sample_norm(call: NormCall) -> NormCall:
+    """Shrinks a batchnorm. Sequences keep all their steps, as their lengths are on the device."""
+    if call.padding is None:
+        w, padding = sample_window(call.window), None
+    else:
+        padding = sample_lanes(call.padding)
+        images_per_lane = call.window.images // len(call.padding.lengths)
+        w = call.window._replace(images=images_per_lane * len(padding.lengths))
+    x = leading(call.x, w.images * w.height * w.width, w.channels)
+    y, choices = (leading(each, w.windows, w.channels) for each in (call.y, call.choices))
+    return call._replace(x=x, y=y, padding=padding, window=w, choices=choices)

@@ -13,21 +13,21 @@ from pathlib import Path
 
 from hpcdl.errors import UserError
 from hpcdl.files import cache_folder, explained, written_whole
-from hpcdl.native.backends.cuda.libraries import Refusal, load, require_match
+from hpcdl.native.backends.cuda.libraries import LibraryError, load, require_match
 from hpcdl.native.backends.signatures import source_folder, sources
 
 FLAGS = ("--std=c++17", "--generate-line-info", "--device-as-default-execution-space")
 
 
 def whole_source() -> str:
-    """One translation unit with every kernel."""
+    """Returns one translation unit with every kernel."""
     return "".join(
         f'#include "{path.name}"\n' for path in sorted(source_folder("cuda").glob("*.cu"))
     )
 
 
 def flags(is_bfloat16: bool) -> list[str]:
-    return [*FLAGS, *["-DBFLOAT16"] * is_bfloat16]
+    return [*FLAGS, "-DBFLOAT16"] if is_bfloat16 else [*FLAGS]
 
 
 class Nvrtc:
@@ -39,7 +39,7 @@ class Nvrtc:
         self.version = f"{major.value}.{minor.value}"
 
     def compile(self, architecture: str, is_bfloat16: bool, product: str = "CUBIN") -> bytes:
-        """`product` may also be "PTX"."""
+        """Compiles every kernel. `product` is "CUBIN" or "PTX"."""
         nvrtc, program = self._library, c_void_p()
         words = *flags(is_bfloat16), f"-arch={architecture}", f"-I{source_folder('cuda')}"
         options = (c_char_p * len(words))(*map(os.fsencode, words))
@@ -47,7 +47,7 @@ class Nvrtc:
         try:
             nvrtc.nvrtcCompileProgram(program, len(options), options)
             return self._output(program, product)
-        except Refusal as error:
+        except LibraryError as error:
             log = self._output(program, "ProgramLog").decode(errors="replace").strip("\0\n")
             raise UserError(
                 f"NVRTC {self.version} could not compile the kernels for {architecture}. Use a "
@@ -65,12 +65,15 @@ class Nvrtc:
 
 
 def cubin(architecture: str, is_bfloat16: bool = False, driver: int | None = None) -> bytes:
-    """The kernels for an architecture such as "sm_90"."""
+    """Returns the compiled kernels for an architecture such as "sm_90"."""
     return cubin_path(architecture, is_bfloat16, driver).read_bytes()
 
 
 def cubin_path(architecture: str, is_bfloat16: bool = False, driver: int | None = None) -> Path:
-    """Without NVRTC, one serves that was built elsewhere for a CUDA that the driver runs."""
+    """Returns the cached cubin, and compiles it if it is missing.
+
+    Without NVRTC, it uses one that was compiled elsewhere for a CUDA that the driver can run.
+    """
     key = hashlib.sha256(" ".join(flags(is_bfloat16)).encode())
     for source in sources("cuda"):
         key.update(source.read_bytes())
@@ -88,7 +91,7 @@ def cubin_path(architecture: str, is_bfloat16: bool = False, driver: int | None 
             folder.mkdir(parents=True, exist_ok=True)
             lock = path.with_suffix(".lock").open("a")
         with lock:
-            # The lock only saves ranks from all compiling at once; the rename keeps the file whole.
+            # The lock only avoids duplicate work. The atomic rename is what keeps the file intact.
             with suppress(OSError):
                 fcntl.flock(lock, fcntl.LOCK_EX)
             if not path.exists():

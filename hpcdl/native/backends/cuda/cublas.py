@@ -4,7 +4,7 @@ from ctypes import byref, c_float, c_int, c_longlong, c_size_t, c_void_p
 
 from hpcdl.errors import UserError
 from hpcdl.native.backends.base import BFLOAT16
-from hpcdl.native.backends.cuda.libraries import Refusal, load, require_match
+from hpcdl.native.backends.cuda.libraries import LibraryError, load, require_match
 from hpcdl.native.backends.cuda.memory import DeviceArray
 
 CUDA_R_32F, CUDA_R_16BF = 0, 14
@@ -24,7 +24,7 @@ class Cublas:
         require_match("cuBLAS", major.value, driver)
         try:
             cublas.cublasCreate_v2(byref(self._handle))
-        except Refusal as error:
+        except LibraryError as error:
             raise UserError(f"cuBLAS did not start ({error}). Is the GPU's memory full?") from error
         cublas.cublasSetStream_v2(self._handle, c_void_p(stream))
         cublas.cublasSetMathMode(self._handle, DISALLOW_REDUCED_PRECISION_REDUCTION)
@@ -43,7 +43,7 @@ class Cublas:
         transpose_b: bool,
         tf32: bool,
     ) -> None:
-        """Of matrices, or of batches of them."""
+        """Multiplies two matrices, or two batches of matrices."""
         # cuBLAS is column-major and so sees each matrix transposed: out^T = b^T a^T.
         *batch, rows, columns = out.shape
         inner = a.shape[-2 if transpose_a else -1]
@@ -58,7 +58,7 @@ class Cublas:
 
 
 def _matrix(array: DeviceArray) -> list[object]:
-    """With the stride from one matrix to the next, if it is a batch."""
+    """Returns cuBLAS's arguments for a matrix. A batch also has the stride between matrices."""
     *batch, rows, columns = array.shape
     kind = CUDA_R_16BF if array.dtype == BFLOAT16 else CUDA_R_32F
     return [array.pointer, kind, columns, *(c_longlong(rows * columns) for _ in batch)]

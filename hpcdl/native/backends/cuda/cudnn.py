@@ -8,7 +8,7 @@ from typing import Literal
 
 from hpcdl.errors import UserError
 from hpcdl.native.backends.base import BFLOAT16, Shape, Window
-from hpcdl.native.backends.cuda.libraries import Refusal, load, require_match
+from hpcdl.native.backends.cuda.libraries import LibraryError, load, require_match
 from hpcdl.native.backends.cuda.memory import DeviceArray
 
 DATA_FLOAT, DATA_BFLOAT16 = 0, 9
@@ -41,7 +41,7 @@ class Cudnn:
         self._workspace, self._held = workspace, ExitStack()
         try:
             self._handle = self._create("")
-        except Refusal as error:
+        except LibraryError as error:
             raise UserError(f"cuDNN did not start ({error}).") from error
         cudnn.cudnnSetStream(self._handle, c_void_p(stream))
         self._plan = cache(self._make_plan)
@@ -52,7 +52,7 @@ class Cudnn:
     def convolve(
         self, direction: Direction, arrays: dict[str, DeviceArray], window: Window, tf32: bool
     ) -> None:
-        """`arrays` has x, w and y, or their gradients. The window's zeros are symmetric."""
+        """`arrays` has x, w and y, or their gradients. The window's padding must be symmetric."""
         filters, is_bfloat16 = len(arrays["w"]), arrays["w"].dtype == BFLOAT16
         described, algorithm, size = self._plan(direction, window, filters, is_bfloat16, tf32)
         first, second, result = ((described[r], arrays[r].pointer) for r in ROLES[direction])
@@ -64,9 +64,9 @@ class Cudnn:
     def _make_plan(
         self, direction: Direction, window: Window, filters: int, is_bfloat16: bool, tf32: bool
     ) -> tuple[dict[str, c_void_p], int, int]:
-        """The descriptors, cuDNN's best guess among repeatable algorithms, and its workspace.
+        """Returns the descriptors, cuDNN's preferred deterministic algorithm, and its workspace.
 
-        Timing the algorithms could choose another in each run, and so give other bits.
+        Benchmarking the algorithms could pick a different one in each run, and change the results.
         """
         described = self._describe(window, filters, is_bfloat16, tf32)
         first, second, result = (described[role] for role in ROLES[direction])
@@ -77,11 +77,11 @@ class Cudnn:
         get_guesses(*problem, len(guesses), byref(count), guesses)
         for guess in guesses[: count.value]:
             if guess.status == 0 and guess.determinism == DETERMINISTIC:
-                with suppress(Refusal):
+                with suppress(LibraryError):
                     get_size(*problem, guess.algorithm, byref(size))
                     if size.value <= MOST_WORKSPACE_BYTES:
                         return described, guess.algorithm, size.value
-        raise Refusal("cuDNN has no repeatable algorithm")
+        raise LibraryError("cuDNN has no repeatable algorithm")
 
     def _describe(
         self, w: Window, filters: int, is_bfloat16: bool, tf32: bool
@@ -93,10 +93,8 @@ class Cudnn:
             cudnn.cudnnSetTensor4dDescriptor(descriptor, TENSOR_NHWC, kind, w.images, *shape)
             return descriptor
 
-        weight, convolution = (
-            self._create("FilterDescriptor"),
-            self._create("ConvolutionDescriptor"),
-        )
+        weight = self._create("FilterDescriptor")
+        convolution = self._create("ConvolutionDescriptor")
         sides = filters, w.channels, w.kernel_height, w.kernel_width
         cudnn.cudnnSetFilter4dDescriptor(weight, kind, TENSOR_NHWC, *sides)
         moves = w.top, w.left, w.stride_y, w.stride_x, 1, 1

@@ -17,7 +17,7 @@ from hpcdl.errors import UserError
 from hpcdl.native.backends.base import Array, HostArray, Mirror, Shape, Window
 from hpcdl.native.backends.compiled import CompiledBackend
 from hpcdl.native.backends.cuda.compiler import cubin
-from hpcdl.native.backends.cuda.libraries import Library, Refusal
+from hpcdl.native.backends.cuda.libraries import Library, LibraryError
 from hpcdl.native.backends.cuda.memory import (
     STREAM_NON_BLOCKING,
     DeviceArray,
@@ -28,7 +28,7 @@ from hpcdl.native.backends.mig import mig_instance
 from hpcdl.native.backends.signatures import WINDOW_LAYOUT, Parameter, needs_bfloat16, signatures
 
 BLOCK = 256  # as in kernels/cuda/common.cuh
-MOST_TIMED_LAUNCHES = 1 << 16  # in case nobody asks for their times
+MOST_TIMED_LAUNCHES = 1 << 16  # a limit, in case the times are never read
 # Lets Python's collector free unrelated CUDA objects while a capture is open.
 CAPTURE_MODE_RELAXED = 2
 
@@ -45,7 +45,7 @@ class CudaDevice(CompiledBackend):
         self.driver_version: int = driver.get_driver_version()
         self.architecture = "sm_{}{}".format(*gpu.compute_capability())
         self.has_bfloat16 = gpu.compute_capability() >= (8, 0)
-        builds = [False, True][: 1 + self.has_bfloat16]
+        builds = [False, True] if self.has_bfloat16 else [False]
         images = [cubin(self.architecture, each, self.driver_version) for each in builds]
         self._signatures = signatures("cuda")
         self._kernels: dict[tuple[str, bool], Any] = {}
@@ -71,7 +71,7 @@ class CudaDevice(CompiledBackend):
 
     def close(self) -> None:
         atexit.unregister(self.close)
-        with suppress(driver.Error, AttributeError):  # the stream may be faulty, or not yet made
+        with suppress(driver.Error, AttributeError):  # the stream may have failed, or not exist yet
             self._stream.synchronize()
         self._held.close()
 
@@ -100,7 +100,7 @@ class CudaDevice(CompiledBackend):
         return lambda: sum(end.synchronize().time_since(start) for start, end in launches) / 1000
 
     def padded_steps(self, steps: int) -> int:
-        # Eight sizes for each doubling: at most an eighth is wasted, and a few dozen graphs serve.
+        # Eight sizes per doubling waste at most an eighth, and need only a few dozen graphs.
         unit = max(8, 1 << max(steps.bit_length() - 4, 0))
         return math.ceil(steps / unit) * unit
 
@@ -163,9 +163,10 @@ def _packed(parameter: Parameter, argument: Array, is_bfloat16: bool) -> object:
 
 
 class Graph:
-    """Runs `ops` as they are at the first call, in which they load, allocate and are checked.
+    """A CUDA graph of `ops`.
 
-    The second call captures them, and from then on each call is one launch, inside `timed`.
+    The first call runs them directly, so that they can load, allocate and be checked. The second
+    call captures them. From then on, each call is one launch, inside `timed`.
     """
 
     def __init__(
@@ -199,7 +200,7 @@ class Graph:
         try:
             self._ops()
         except BaseException:
-            with suppress(Refusal):  # the first error is the one to show
+            with suppress(LibraryError):  # the first error is the one to show
                 driver.cuStreamEndCapture(self._stream, byref(graph))
             raise
         driver.cuStreamEndCapture(self._stream, byref(graph))

@@ -1,7 +1,7 @@
 """Finds NVIDIA's libraries, in its wheels or the site's toolkit, in a version the driver can run.
 
-They are called through ctypes. NVIDIA's bindings each serve one major version of CUDA, and which
-one is needed is known only on the node.
+They are called through ctypes, since each of NVIDIA's bindings supports one major version of CUDA,
+and the version is known only on the node.
 """
 
 import ctypes
@@ -13,8 +13,8 @@ from pathlib import Path
 from hpcdl.errors import UserError
 
 
-class Refusal(RuntimeError):
-    """A library call gave a status other than success."""
+class LibraryError(RuntimeError):
+    """A call to one of NVIDIA's libraries returned an error status."""
 
 
 class Library:
@@ -26,7 +26,7 @@ class Library:
     def __getattr__(self, function: str) -> Callable[..., None]:
         def call(*arguments: object) -> None:
             if status := getattr(self.unchecked, function)(*arguments):
-                raise Refusal(f"{function} failed with status {status}")
+                raise LibraryError(f"{function} failed with status {status}")
 
         return call
 
@@ -37,7 +37,7 @@ def install_advice(driver: int | None) -> str:
 
 
 def load(name: str, driver: int | None) -> Library:
-    """`driver` is the newest CUDA that it runs, such as 12040 for 12.4, if there is a driver."""
+    """Loads a library. `driver` is the newest CUDA that the driver runs: 12040 means 12.4."""
     # NVIDIA's pathfinder knows more places, but takes the newest version, whatever the driver.
     if driver:
         file = f"lib{name}.so.{9 if name == 'cudnn' else driver // 1000}"

@@ -37,7 +37,7 @@ class DeviceArray:
         return c_void_p(self.address)
 
     def view(self, dtype: DTypeLike) -> "DeviceArray":
-        """Its bytes, as a vector of another type."""
+        """Returns the same bytes as a vector of another type."""
         return DeviceArray(
             self.address, (self.nbytes // np.dtype(dtype).itemsize,), np.dtype(dtype)
         )
@@ -96,7 +96,7 @@ class Transfer(PinnedMirror):
     def __init__(self, array: DeviceArray, snapshot: DeviceArray, ops: driver.Stream) -> None:
         super().__init__(snapshot, driver.Stream(STREAM_NON_BLOCKING))
         self._live, self._ops, self._snapshot_free = array, ops, _new_event()
-        self._snapshot_free.record(ops)  # which has yet to clear it
+        self._snapshot_free.record(ops)  # the op that zeroes the snapshot is still queued
 
     def upload(self, rows: int | None = None) -> None:
         self._stream.wait_for_event(self._snapshot_free)

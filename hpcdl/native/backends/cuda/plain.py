@@ -10,7 +10,7 @@ from hpcdl.native.backends.base import (
     Activation,
     Array,
     LstmArrays,
-    NormArrays,
+    NormCall,
     Padding,
     Transcripts,
     Window,
@@ -21,12 +21,12 @@ from hpcdl.native.backends.cuda.device import BLOCK, CudaDevice
 # Enough blocks to fill a large GPU, few enough that one thread adds up their sums quickly.
 MOST_SLICES = 256
 ROWS_PER_SLICE = 64
-ONE_SLICE = 256  # rows, up to which a second launch costs more than it saves
+ONE_SLICE = 256  # up to this many rows, a second launch costs more than it saves
 MOST_UNFOLDED = 1 << 26  # numbers in an im2col matrix, unless one image has more
 
 
-def _few_images_at_a_time(window: Window, *arrays: Array) -> Iterator[tuple[Window, list[Array]]]:
-    """Parts of a convolution's batch, each with its rows of the `arrays` that are not None."""
+def _batch_parts(window: Window, *arrays: Array) -> Iterator[tuple[Window, list[Array]]]:
+    """Splits a convolution's batch. Yields each window, with its rows of the given `arrays`."""
     count = max(MOST_UNFOLDED // (window.windows // window.images * window.patch_size), 1)
     by_image = [each.reshape(window.images, -1) for each in arrays if each is not None]
     for first in range(0, window.images, count):
@@ -36,7 +36,7 @@ def _few_images_at_a_time(window: Window, *arrays: Array) -> Iterator[tuple[Wind
 
 class PlainOps(CudaDevice):
     def _column_walk(self, rows: int, columns: int) -> tuple[int, int, tuple[Array, Array]]:
-        """Threads, slices and two arrays of partial sums for a ColumnWalk (see common.cuh)."""
+        """Returns the threads, slices and two partial sums of a ColumnWalk (see common.cuh)."""
         slices = 1 if rows <= ONE_SLICE else min(math.ceil(rows / ROWS_PER_SLICE), MOST_SLICES)
         sums = self.temporary("sums", (2, slices * columns))
         return BLOCK * slices * math.ceil(columns / WARP), slices, (sums[:1], sums[1:])
@@ -58,20 +58,11 @@ class PlainOps(CudaDevice):
         if slices > 1:
             self._launch("bias_gradients", columns, sums, bias_gradient, columns, slices)
 
-    def batchnorm_forward(
-        self,
-        x: Array,
-        y: Array,
-        norm: NormArrays,
-        activation: Activation,
-        training: bool,
-        padding: Padding | None = None,
-    ) -> None:
+    def _unpooled_norm_forward(self, call: NormCall, training: bool) -> None:
+        x, y, norm, activation, padding, *_ = call
         threads, slices, sums = self._column_walk(*x.shape)
-        rows, used = (
-            (*padding_arguments(len(x), padding), *x.shape),
-            (norm.mean, norm.inverse_deviation),
-        )
+        rows = *padding_arguments(len(x), padding), *x.shape
+        used = norm.mean, norm.inverse_deviation
         if training:
             self._launch("batchnorm_moment_sums", threads, x, *sums, *rows, slices)
         self._launch(
@@ -83,15 +74,8 @@ class PlainOps(CudaDevice):
         arrays = x, y, norm.scale, norm.shift, *used
         self._launch("batchnorm_normalise", x.size, *arrays, *rows, ACTIVATIONS.index(activation))
 
-    def batchnorm_backward(
-        self,
-        delta: Array,
-        x: Array,
-        y: Array,
-        norm: NormArrays,
-        activation: Activation,
-        padding: Padding | None = None,
-    ) -> None:
+    def _unpooled_norm_backward(self, call: NormCall, delta: Array) -> None:
+        x, y, norm, activation, padding, *_ = call
         threads, slices, sums = self._column_walk(*x.shape)
         rows, kind = (*padding_arguments(len(x), padding), *x.shape), ACTIVATIONS.index(activation)
         arrays: tuple[Array, ...] = delta, x, y, norm.mean, *sums
@@ -101,38 +85,26 @@ class PlainOps(CudaDevice):
         arrays = delta, x, norm.scale, norm.mean, norm.inverse_deviation, *sums
         self._launch("batchnorm_input_delta", x.size, *arrays, *rows)
 
-    def conv_workspace(self, window: Window) -> Array:
-        return None
-
     def _unfolded(self, x: Array, window: Window) -> Array:
         patches = self.temporary("patches", (window.windows, window.patch_size), x.dtype)
         self._launch("unfold", patches.size, x, patches, window)
         return patches
 
-    def conv_forward(
-        self, x: Array, weight: Array, y: Array, window: Window, workspace: Array
-    ) -> None:
-        for part, (inputs, outputs) in _few_images_at_a_time(window, x, y):
+    def _conv_forward(self, x: Array, weight: Array, y: Array, window: Window) -> None:
+        for part, (inputs, outputs) in _batch_parts(window, x, y):
             rows = outputs.reshape(part.windows, -1)
             self.matmul(self._unfolded(inputs, part), weight, rows, transpose_b=True)
 
-    def conv_backward(
-        self,
-        x: Array,
-        weight: Array,
-        dy: Array,
-        weight_gradient: Array,
-        dx: Array | None,
-        window: Window,
-        workspace: Array,
+    def _conv_backward(
+        self, x: Array, weight: Array, dy: Array, dw: Array, dx: Array | None, window: Window
     ) -> None:
-        parts = _few_images_at_a_time(window, x, dy, dx)
+        parts = _batch_parts(window, x, dy, dx)
         for number, (part, (inputs, deltas, *input_deltas)) in enumerate(parts):
             patches, deltas = self._unfolded(inputs, part), deltas.reshape(part.windows, -1)
-            share = self.temporary("share", weight_gradient.shape) if number else weight_gradient
+            share = self.temporary("share", dw.shape) if number else dw
             self.matmul(deltas, patches, share, transpose_a=True)
             if number:
-                self.add(weight_gradient, share)
+                self.add(dw, share)
             for out in input_deltas:
                 self.matmul(deltas, weight, patches)
                 self._launch("fold", out.size, patches, out, part)

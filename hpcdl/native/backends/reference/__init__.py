@@ -1,4 +1,4 @@
-"""Every op in plain NumPy: the statement of what the kernels compute, and their fallback."""
+"""Every op in plain NumPy. It defines what the kernels compute, and is their fallback."""
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -12,11 +12,10 @@ from hpcdl.native.backends.base import (
     Array,
     Backend,
     Mirror,
-    NormArrays,
+    NormCall,
     Padding,
     Shape,
     StepScalars,
-    Window,
 )
 from hpcdl.native.backends.reference import batches, exchanges, sequences, windows
 from hpcdl.native.backends.reference.functions import (
@@ -35,7 +34,7 @@ CACHE_LINE = 64
 
 
 def _real_rows(rows: int, padding: Padding | None) -> Array:
-    """An index of the rows that are not padding."""
+    """Returns an index of the rows that are not padding."""
     if padding is None:
         return slice(None)
     real = (np.arange(padding.steps)[:, None] < padding.lengths).ravel()
@@ -43,7 +42,7 @@ def _real_rows(rows: int, padding: Padding | None) -> Array:
 
 
 class ReferenceBackend(Backend):
-    """Also runs in float64, for gradient checks."""
+    """The NumPy back end. It can also run in float64, for gradient checks."""
 
     device = "cpu"
     description = "NumPy"
@@ -54,8 +53,8 @@ class ReferenceBackend(Backend):
         self._dtype = dtype
 
     gather = staticmethod(batches.gather)
-    conv_forward = staticmethod(windows.conv_forward)
-    conv_backward = staticmethod(windows.conv_backward)
+    _conv_forward = staticmethod(windows.conv_forward)
+    _conv_backward = staticmethod(windows.conv_backward)
     pool_forward = staticmethod(windows.pool_forward)
     pool_backward = staticmethod(windows.pool_backward)
     lstm_forward = staticmethod(sequences.lstm_forward)
@@ -88,15 +87,8 @@ class ReferenceBackend(Backend):
         store(delta, wide(delta) * SLOPE[activation](wide(y)))
         bias_gradient[...] = wide(delta).sum(axis=0)
 
-    def batchnorm_forward(
-        self,
-        x: Array,
-        y: Array,
-        norm: NormArrays,
-        activation: Activation,
-        training: bool,
-        padding: Padding | None = None,
-    ) -> None:
+    def _unpooled_norm_forward(self, call: NormCall, training: bool) -> None:
+        x, y, norm, activation, padding, *_ = call
         real = _real_rows(len(x), padding)
         x, mean, variance = wide(x[real]), norm.running_mean, norm.running_variance
         if training:
@@ -111,15 +103,8 @@ class ReferenceBackend(Backend):
         y[...] = 0
         y[real] = narrowed(ACTIVATE[activation]((x - norm.mean) * gain + norm.shift), y)
 
-    def batchnorm_backward(
-        self,
-        delta: Array,
-        x: Array,
-        y: Array,
-        norm: NormArrays,
-        activation: Activation,
-        padding: Padding | None = None,
-    ) -> None:
+    def _unpooled_norm_backward(self, call: NormCall, delta: Array) -> None:
+        x, y, norm, activation, padding, *_ = call
         real = _real_rows(len(x), padding)
         through = wide(narrowed(wide(delta[real]) * SLOPE[activation](wide(y[real])), delta))
         normalised = (wide(x[real]) - norm.mean) * norm.inverse_deviation
@@ -128,9 +113,6 @@ class ReferenceBackend(Backend):
         through -= (norm.shift_gradient + normalised * norm.scale_gradient) / len(through)
         delta[...] = 0
         delta[real] = narrowed(through * norm.scale * norm.inverse_deviation, delta)
-
-    def conv_workspace(self, window: Window) -> Array:
-        return None
 
     def dropout(self, x: Array, y: Array, key: Array, salt: int, rate: float) -> None:
         salted = scrambled(key.astype(np.uint32) ^ scrambled(np.array([salt], np.uint32)))
@@ -270,7 +252,7 @@ class ReferenceBackend(Backend):
     def add(self, x: Array, amount: Array, factor: float = 1.0) -> None:
         store(x, wide(x) + factor * wide(amount))
 
-    # Only back ends on the host have the ops below, which work on pushes.
+    # The ops below work on exchanged weights, so only the CPU's back ends have them.
 
     quantize = staticmethod(exchanges.quantize)
     dequantize = staticmethod(exchanges.dequantize)

@@ -1,4 +1,4 @@
-"""What the host does with pushes, in NumPy: 8-bit and 4-bit codes, and the centre's own step."""
+"""The arithmetic of an exchange, in NumPy: 8-bit and 4-bit codes, and the centre's step."""
 
 from typing import NamedTuple
 
@@ -10,10 +10,10 @@ CODED_BLOCK = 256  # numbers that share a scale
 
 
 class Codes(NamedTuple):
-    """An even count of numbers, each a signed integer of `bits` times the scale of its block.
+    """Quantised numbers, each a signed integer of `bits` times the scale of its block.
 
-    In 4 bits, a byte holds a number of each half of its block: 16 first + second + 8. A block
-    that is not finite has a scale that is not.
+    Their count is even. With 4 bits, a byte holds one number from each half of its block, as 16 *
+    first + second + 8. A block with a NaN or an infinity has a scale that is not finite.
     """
 
     scales: HostArray
@@ -21,7 +21,7 @@ class Codes(NamedTuple):
     bits: int
 
     def part(self, numbers: slice) -> "Codes":
-        """It must begin where a block does."""
+        """Returns the codes of a slice, which must start at the start of a block."""
         start, stop, bits = numbers.start, numbers.stop, self.bits
         scales = self.scales[start // CODED_BLOCK : -(-stop // CODED_BLOCK)]
         return Codes(scales, self.bytes[start * bits // 8 : stop * bits // 8], bits)
@@ -36,7 +36,7 @@ class OuterStep(NamedTuple):
 
 
 def _blocks(x: HostArray, size: int = CODED_BLOCK) -> list[HostArray]:
-    """Views with a row for each block: of the whole ones, and of a shorter last one."""
+    """Returns views with a row per block: one of the full blocks, and one of a shorter last one."""
     whole = len(x) - len(x) % size
     return [each for each in (x[:whole].reshape(-1, size), x[None, whole:]) if each.size]
 
@@ -44,7 +44,7 @@ def _blocks(x: HostArray, size: int = CODED_BLOCK) -> list[HostArray]:
 def quantize(
     x: HostArray, reference: HostArray | None, codes: Codes, alpha: float = 1.0, both: bool = False
 ) -> None:
-    """Codes d, the nearest to alpha (x - reference). Then reference += d, and if `both` x -= d."""
+    """Quantises alpha * (x - reference) to d. Then reference += d, and if `both`, x -= d."""
     scales, coded = [], []
     for rows in _blocks(alpha * (x if reference is None else x - reference)):
         units = np.abs(rows).max(axis=1, keepdims=True) / (2 ** (codes.bits - 1) - 1)
@@ -77,9 +77,9 @@ def outer_step(
     pushed: HostArray,
     how: OuterStep,
 ) -> None:
-    """Steps the centre for a member that trained from `base` to `pushed`.
+    """Updates the centre for a worker that trained from `base` to `pushed`.
 
-    `base` becomes where the member restarts, and `pushed` what it must subtract to get there.
+    `base` becomes the worker's new weights, and `pushed` what it must subtract to reach them.
     """
     change = pushed - base
     step = change - how.stale * (centre - base)
@@ -92,7 +92,10 @@ def outer_step(
 
 
 def coded_elastic_move(centre: HostArray, base: HostArray, codes: Codes, alpha: float) -> None:
-    """`codes` come as a member's change from `base`, and leave as its pull, which `base` makes."""
+    """Does `elastic_move` on codes, which hold a worker's change from `base`.
+
+    They are overwritten with the worker's pull towards the centre, which is also applied to `base`.
+    """
     dequantize(codes, base, base)
     quantize(base, centre, codes, alpha, both=True)
 
@@ -100,8 +103,8 @@ def coded_elastic_move(centre: HostArray, base: HostArray, codes: Codes, alpha: 
 def coded_outer_step(
     centre: HostArray, velocity: HostArray | None, base: HostArray, codes: Codes, how: OuterStep
 ) -> None:
-    """The same for `outer_step`."""
+    """Does `outer_step` on codes, in the same way as `coded_elastic_move`."""
     dequantize(codes, base, move := np.empty_like(base))
     outer_step(centre, velocity, base, move, how)
     quantize(move, None, codes, both=True)
-    base += move  # what rounding left of the move, which the member will not make
+    base += move  # the part of the move lost in rounding, which the worker will not make

@@ -25,14 +25,14 @@ SLOPE: dict[Activation, Callable[[Array], Array]] = {
 
 
 def wide(x: Array) -> Array:
-    """`x` in a type to compute in."""
+    """Returns `x` in a type that NumPy can compute with: bfloat16 becomes float32."""
     if x.dtype != BFLOAT16:
         return x
     return (x["bfloat16"].astype(np.uint32) << 16).view(np.float32)
 
 
 def narrowed(x: Array, like: Array) -> Array:
-    """`x`, ready to be written to `like`. It is rounded to the nearest, and ties to even."""
+    """Returns `x`, rounded to the nearest bfloat16 (ties to even) if `like` has that type."""
     if like.dtype != BFLOAT16:
         return x
     bits = np.asarray(x, np.float32).view(np.uint32)
@@ -61,7 +61,7 @@ def shortened_lengths(lengths: Array, added: int, stride: int) -> Array:
 
 
 def pointwise(kind: str, outputs: Array, targets: Array, width: float) -> tuple[Array, Array]:
-    """Each output's loss, and its slope."""
+    """Returns each output's loss, and its derivative."""
     error = outputs - targets
     if kind == "binary":
         sign, weight = np.where(targets > 0, -1, 1), np.where(targets > 0, targets, 1)

@@ -75,7 +75,7 @@ def ctc_loss(
 
 
 def _paths(emitted: Array, states: Array) -> Array:
-    """The log probability of all paths up to each step and state."""
+    """Returns the log probability of all paths up to each step and state."""
     skip_cost = np.where(states[2:] != states[:-2], 0, -np.inf)
     paths = np.full(emitted.shape, -np.inf)
     paths[0, :2] = emitted[0, :2]

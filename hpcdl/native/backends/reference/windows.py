@@ -9,7 +9,7 @@ from hpcdl.native.backends.reference.functions import store, wide
 
 
 def _canvas(w: Window, dtype: np.dtype[np.generic]) -> tuple[Array, Array]:
-    """Zeros that every window fits in, and the part of them where the input lies."""
+    """Returns a zero-padded array that every window fits in, and a view of the input's part."""
     height = max(w.top + w.height, (w.out_height - 1) * w.stride_y + w.kernel_height)
     width = max(w.left + w.width, (w.out_width - 1) * w.stride_x + w.kernel_width)
     canvas = np.zeros((w.images, height, width, w.channels), dtype)
@@ -17,13 +17,13 @@ def _canvas(w: Window, dtype: np.dtype[np.generic]) -> tuple[Array, Array]:
 
 
 def _places(canvas: Array, w: Window) -> Iterator[Array]:
-    """For each place in the window, a view of what all windows see there."""
+    """Yields a view of all windows' values, for each position in the window."""
     for y, x in np.ndindex(w.kernel_height, w.kernel_width):
         yield canvas[:, y :: w.stride_y, x :: w.stride_x][:, : w.out_height, : w.out_width]
 
 
 def _unfold(x: Array, w: Window) -> Array:
-    """[window][place][channel]"""
+    """Returns the im2col array, as [window][position][channel]."""
     x = wide(x)
     canvas, inside = _canvas(w, x.dtype)
     inside[...] = x.reshape(inside.shape)
@@ -38,20 +38,14 @@ def _fold(patches: Array, dx: Array, w: Window) -> None:
     store(dx, inside.reshape(dx.shape))
 
 
-def conv_forward(x: Array, weight: Array, y: Array, window: Window, workspace: Array) -> None:
+def conv_forward(x: Array, weight: Array, y: Array, window: Window) -> None:
     store(y, _unfold(x, window).reshape(len(y), -1) @ wide(weight).T)
 
 
 def conv_backward(
-    x: Array,
-    weight: Array,
-    dy: Array,
-    weight_gradient: Array,
-    dx: Array | None,
-    window: Window,
-    workspace: Array,
+    x: Array, weight: Array, dy: Array, dw: Array, dx: Array | None, window: Window
 ) -> None:
-    np.matmul(wide(dy).T, _unfold(x, window).reshape(len(dy), -1), out=weight_gradient)
+    np.matmul(wide(dy).T, _unfold(x, window).reshape(len(dy), -1), out=dw)
     if dx is not None:
         _fold(wide(dy) @ wide(weight), dx, window)
 
