@@ -11,7 +11,7 @@ from hpcdl.config import SettingError
 from hpcdl.errors import UserError
 from hpcdl.native.backends.base import HostArray, Shape
 from hpcdl.native.layers.base import Layer, Slot, is_built_in
-from hpcdl.native.layers.chain import BareChain, Chain, filled_tables
+from hpcdl.native.layers.chain import Sequential, filled_tables
 from hpcdl.native.layers.residual import Residual
 from hpcdl.native.muon import hidden_matrices
 from hpcdl.state import StateLayout, host_memory
@@ -20,9 +20,9 @@ from hpcdl.text import aligned
 MOST_STATE = 1 << 32  # floats
 MOST_OUTPUTS = 1 << 28  # floats from one layer, for one sample or step
 MOST_LAYERS, MOST_NESTING = 1000, 16
-MOST_STEPS = 1 << 20  # that strides and windows along time may need for one output
-SERVER_COPIES = 3  # of the state: the first one, the centre, and a worker's push
-_UNREMARKABLE = [("activation", "linear"), ("padding", "same"), ("stride", 1), ("levels", 1)]
+MOST_STEPS = 1 << 20  # the longest input that the layers may need to give one output
+SERVER_COPIES = 3  # of the state: the initial one, the centre, and a worker's push
+_HIDDEN_DEFAULTS = [("activation", "linear"), ("padding", "same"), ("stride", 1), ("levels", 1)]
 
 
 class Architecture:
@@ -30,7 +30,10 @@ class Architecture:
         self, tables: Sequence[Mapping[str, Any]], shape: Shape, outputs: int, kind: str = "samples"
     ) -> None:
         self._tables, self.input_shape, self.outputs, self.kind = tables, shape, outputs, kind
-        _check_depth(tables)
+        if _count(tables) > MOST_LAYERS:  # first, since building too many could exhaust the memory
+            raise SettingError(
+                "layers", f"are over the limit of {MOST_LAYERS:,}, counting each level of an LSTM."
+            )
         self.chain = self.new_chain()
         self.layers, self.tensors = self.chain.layers, self.chain.tensors
         self._check_sizes()
@@ -78,13 +81,13 @@ class Architecture:
                 "layers", "change the number of steps, but a recording needs an output for each."
             )
 
-    def new_chain(self) -> Chain:
-        return BareChain(
+    def new_chain(self) -> Sequential:
+        return Sequential(
             None, Slot("layers", self.input_shape, self.outputs, self.kind), self._tables
         )
 
     def least_steps(self) -> int:
-        """The shortest input that gives any output."""
+        """Returns the length of the shortest input that gives any output."""
         return bisect_left(range(MOST_STEPS), 1, key=self.chain.output_steps)
 
     @property
@@ -96,38 +99,39 @@ class Architecture:
         return any(layer.needs_numpy for layer in self.chain.walk())
 
     def tables(self) -> tuple[dict[str, Any], ...]:
-        """The layers' config, with every default filled in."""
+        """Returns the layers' config, with every default filled in."""
         return tuple(filled_tables(self.chain, self._tables))
 
     def hidden_matrices(self) -> list[tuple[int, Shape]]:
-        """Where Muon's tensors start in the state, and their shapes."""
+        """Returns the offset in the state, and the shape, of each tensor that Muon trains."""
         shapes = {name: each.shape for name, each in self.tensors.items() if each.trainable}
         return [self.layout.tensors[name] for name in hidden_matrices(shapes)]
 
     def frozen_layers(self, freeze: Sequence[int | str]) -> frozenset[int]:
         """Resolves the key train.freeze."""
         places = {str(index): index for index in range(len(self.layers))}
-        for each in (each for each in freeze if str(each) not in places):
+        if unknown := [each for each in freeze if str(each) not in places]:
             raise SettingError(
-                "train.freeze", f"has {each!r}, but the layers are 0 to {len(self.layers) - 1}."
+                "train.freeze",
+                f"has {unknown[0]!r}, but the layers are 0 to {len(self.layers) - 1}.",
             )
         frozen = frozenset(places[str(each)] for each in freeze)
-        learning = [
+        trainable = [
             i for i, each in enumerate(self.layers) if i not in frozen and _parameters(each)
         ]
-        if frozen and not learning:
+        if frozen and not trainable:
             raise SettingError("train.freeze", "leaves nothing to train.")
-        for index in sorted(index for index in frozen if index > learning[0]):
+        for index in sorted(index for index in frozen if index > trainable[0]):
             if not all(each.trainable for each in self.layers[index].tensors.values()):
                 raise SettingError(
                     "train.freeze",
                     f"has layer {index}, whose batchnorm can be frozen only if all layers before "
-                    f"it are. Add layer {learning[0]}, or leave it out.",
+                    f"it are. Freeze layer {trainable[0]} too, or do not freeze layer {index}.",
                 )
         return frozen
 
     def parameters_of(self, layers: Collection[int]) -> list[tuple[int, Shape]]:
-        """Where they start in the state, and their shapes."""
+        """Returns the offset in the state, and the shape, of each parameter of these layers."""
         names = (name for name in self.layout.parameters if int(name.partition(".")[0]) in layers)
         return [self.layout.tensors[name] for name in names]
 
@@ -144,7 +148,7 @@ class Architecture:
         return state
 
     def describe(self) -> list[str]:
-        """The layer table, as lines of text."""
+        """Returns the table of layers, as lines of text."""
         rows = [("layer", "output", "parameters"), ("input", _sides(self.input_shape), "")]
         rows += _rows(self.tables(), self.chain)
         rows.append(("total", "", f"{_parameters(self.chain):,}"))
@@ -152,15 +156,16 @@ class Architecture:
 
 
 def _rows(
-    tables: Sequence[dict[str, Any]], chain: Chain, indent: str = ""
+    tables: Sequence[dict[str, Any]], chain: Sequential, indent: str = ""
 ) -> Iterator[tuple[str, str, str]]:
     for index, (table, layer) in enumerate(zip(tables, chain.layers, strict=True)):
-        summary, sizes = _summary(table), (_sides(layer.output_shape), f"{_parameters(layer):,}")
+        sizes = _sides(layer.output_shape), f"{_parameters(layer):,}"
         if isinstance(layer, Residual):
             summary = _summary(table | {"body": None, "projected": bool(layer.projection)})
-        yield f"{indent}{index} {summary}", *sizes
-        if isinstance(layer, Residual):
+            yield f"{indent}{index} {summary}", *sizes
             yield from _rows(table["body"], layer.body, indent + "  ")
+        else:
+            yield f"{indent}{index} {_summary(table)}", *sizes
 
 
 def _parameters(layer: Layer) -> int:
@@ -168,7 +173,7 @@ def _parameters(layer: Layer) -> int:
 
 
 def _count(tables: object, depth: int = 0) -> int:
-    """Of the layers in what may be a list of tables. Each level of an LSTM is one."""
+    """Counts the layers in `tables`, which is not yet validated. Each LSTM level counts as one."""
     if depth > MOST_NESTING:
         raise SettingError("layers", f"are nested over the limit of {MOST_NESTING} deep.")
     count = 0
@@ -176,14 +181,6 @@ def _count(tables: object, depth: int = 0) -> int:
         levels, body = map(table.get, ("levels", "body")) if isinstance(table, Mapping) else (1, ())
         count += (max(levels, 1) if isinstance(levels, int) else 1) + _count(body, depth + 1)
     return count
-
-
-def _check_depth(tables: Sequence[Mapping[str, Any]]) -> None:
-    """Before the layers are made, since an LSTM makes each of its levels."""
-    if _count(tables) > MOST_LAYERS:
-        raise SettingError(
-            "layers", f"are over the limit of {MOST_LAYERS:,}, counting each level of an LSTM."
-        )
 
 
 def _sides(shape: Shape) -> str:
@@ -195,6 +192,6 @@ def _summary(table: dict[str, Any]) -> str:
     for key, value in table.items():
         if value is True:
             words.append(key)
-        elif value and (key, value) not in _UNREMARKABLE:
+        elif value and (key, value) not in _HIDDEN_DEFAULTS:
             words.append(value if isinstance(value, str) else f"{key} {value}")
     return ", ".join(words)

@@ -14,16 +14,16 @@ from numpy.typing import DTypeLike
 from hpcdl.native.backends.base import Array, Backend, Shape
 
 NEWTON_SCHULZ_STEPS = 5
-NEWTON_SCHULZ = 3.4445, -4.775, 2.0315  # they take singular values to between about 0.7 and 1.2
+NEWTON_SCHULZ = 3.4445, -4.775, 2.0315  # moves singular values to about 0.7 to 1.2
 
 
 def muon_gain(rows: int, columns: int) -> float:
-    """Gives an orthogonal matrix the size of a usual AdamW step."""
+    """Returns the factor that scales an orthogonal matrix to the size of a typical AdamW step."""
     return 0.2 * math.sqrt(max(rows, columns))
 
 
 def hidden_matrices(parameters: Mapping[str, Shape]) -> list[str]:
-    """The weights that Muon takes: matrices and filters, but for the last, the output's."""
+    """Returns the names of Muon's weights: all matrices and filters except the output layer's."""
     weights = {k: v for k, v in parameters.items() if "weight" in k.split(".")[-1] and v[1:]}
     return [k for k, v in list(weights.items())[:-1] if 1 < v[0] < math.prod(v)]
 
@@ -39,7 +39,7 @@ class _Batch(NamedTuple):
 
 
 class Muon:
-    """For the `matrices` in a flat buffer, given by start and shape. A filter is a row."""
+    """Trains `matrices` in a flat buffer, each given by its offset and shape. A filter is a row."""
 
     def __init__(
         self, ops: Backend, matrices: Iterable[tuple[int, Shape]], dtype: DTypeLike | None
@@ -49,7 +49,7 @@ class Muon:
             by_shape[shape[0], math.prod(shape[1:])].append(start)
         shapes = [(len(starts), *shape) for shape, starts in by_shape.items()]
         squares = [(count, min(sides), min(sides)) for count, *sides in shapes]
-        # The batches are taken in turn, and so can share their working memory.
+        # The batches run one after another, so they share their working memory.
         views = []
         for kind in shapes, shapes, squares, squares:
             memory = ops.zeros((max(map(math.prod, kind), default=0),), dtype)

@@ -7,10 +7,10 @@ from hpcdl.native.layers.base import Capacity, Pass
 
 
 class Network:
-    """All its memory is allocated here. Fill `inputs` and `control`, then call `forward`.
+    """Allocates all its memory up front. Fill `inputs` and `control`, then call `forward`.
 
-    `inputs` has room for several `batches` of equal size, end to end. In bfloat16 the layers read
-    a copy of the parameters, so call `round_parameters` after writing to `state`.
+    `inputs` has room for several `batches` of equal size, end to end. In bfloat16 the layers read a
+    copy of the parameters, so call `round_parameters` after writing to `state`.
     """
 
     def __init__(
@@ -34,7 +34,7 @@ class Network:
             tensor.value = architecture.layout.view(self.state, name)
             if capacity.trainable and tensor.trainable:
                 tensor.gradient = architecture.layout.view(self.gradients, name)
-                if int(name.partition(".")[0]) in frozen:  # or it would count in their norm
+                if int(name.partition(".")[0]) in frozen:  # keeps it out of the gradients' norm
                     tensor.gradient = ops.zeros(tensor.shape)
             if dtype is not None and tensor.trainable:
                 tensor.rounded = architecture.layout.view(self.rounded, name)
@@ -53,14 +53,14 @@ class Network:
             self._y, self._dy = ops.zeros(shape, dtype), ops.zeros(shape, dtype)
         # The dropout key, then each lane's length, then each lane's reset flag: one upload.
         self.is_sequences = architecture.kind != "samples"
-        self.control = ops.zeros((1 + 2 * capacity.lanes * self.is_sequences,), "int32")
+        self.control = ops.zeros((1 + 2 * capacity.lanes if self.is_sequences else 1,), "int32")
 
     def round_parameters(self) -> None:
         if self.rounded is not None:
             self.ops.copy(self.rounded, self.parameters)
 
     def padded_rows(self, rows: int) -> int:
-        """How many rows it takes for a batch of `rows`. The others are padding."""
+        """Returns the number of rows that a batch of `rows` takes, including its padding."""
         if not self.is_sequences:
             return rows
         lanes, most_steps, _ = self.capacity
@@ -69,7 +69,7 @@ class Network:
     def input_pass(
         self, rows: int, training: bool, delta_limit: float = 0.0, control: Array | None = None
     ) -> Pass:
-        """For a batch of `rows`. A `delta_limit` clamps the deltas on the way back."""
+        """Describes a batch of `rows`. A `delta_limit` clamps the gradients between layers."""
         control, lanes = self.control if control is None else control, self.capacity.lanes
         batch = Pass(training, rows, control[:1], delta_limit=delta_limit)
         if not self.is_sequences:
@@ -78,7 +78,7 @@ class Network:
         return batch._replace(padding=padding, reset=control[1 + lanes :])
 
     def forward(self, batch: Pass, index: int = 0) -> Pass:
-        """On one of the batches in `inputs`. Returns the pass at `outputs`."""
+        """Runs one of the batches in `inputs`, and returns the pass at `outputs`."""
         result, x = self._chain.output_pass(batch), self._batch_of_inputs(batch, index)
         if batch.padding:
             self.ops.clear_padding(x, batch.padding)
@@ -88,7 +88,7 @@ class Network:
         return result
 
     def backward(self, batch: Pass, index: int = 0) -> None:
-        """From `output_delta` to `gradients`."""
+        """Computes `gradients` from `output_delta`."""
         rows, x = self._chain.output_pass(batch).rows, self._batch_of_inputs(batch, index)
         if self._dy is not self.output_delta:
             self.ops.copy(self._dy[:rows], self.output_delta[:rows])

@@ -25,10 +25,12 @@ class Optimizer:
         matrices: Sequence[tuple[int, Shape]] = (),
         frozen: Sequence[tuple[int, Shape]] = (),
     ) -> None:
-        """Muon takes the `matrices`, each a start and a shape, and leaves the rest to AdamW."""
+        """Muon trains the `matrices`, each an offset and a shape, and AdamW trains the rest."""
         self._settings, self._ops, self._rounded = settings, ops, rounded
         self._parameters, self._gradients = parameters, gradients
-        self.moments = [ops.zeros(parameters.shape) for _ in range(1 + (settings.name != "sgd"))]
+        self.moments = [
+            ops.zeros(parameters.shape) for _ in range(1 if settings.name == "sgd" else 2)
+        ]
         self.steps = 0
         self.scalars = ops.zeros((len(StepScalars._fields),))
         matrices = sorted({*matrices} - {*frozen}) if settings.name == "muon" else []
@@ -56,10 +58,8 @@ class Optimizer:
             self._muon.step(*arrays, self.moments[0], scalars, *rates, self._rounded)
         for part in self._parts:
             values, gradients, *moments = (each[part] for each in (*arrays, *self.moments))
-            decay, rounded = (
-                settings.weight_decay,
-                None if self._rounded is None else self._rounded[part],
-            )
+            decay = settings.weight_decay
+            rounded = None if self._rounded is None else self._rounded[part]
             if settings.name == "sgd":
                 rule = settings.momentum, settings.nesterov, decay
                 self._ops.sgd_step(values, gradients, moments[0], scalars, *rule, rounded)
@@ -71,7 +71,7 @@ class Optimizer:
 
 
 def rate_factor(settings: ScheduleSettings, progress: float) -> float:
-    """The share of the peak rate at `progress`, which runs from 0 to 1."""
+    """Returns the fraction of the peak learning rate at `progress`, which runs from 0 to 1."""
     factor = min(1.0, progress / settings.warmup) if settings.warmup else 1.0
     if settings.kind == "step":
         factor *= settings.factor ** sum(progress >= step for step in settings.steps)

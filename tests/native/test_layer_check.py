@@ -9,6 +9,7 @@ import hpcdl
 from hpcdl.native.layers.registry import LAYERS
 from tests.support import ROOT
 
+EXAMPLES = str(ROOT / "examples/my_layers.py")
 NORMED = {"type": "connected", "size": 5, "batchnorm": True}
 
 
@@ -22,9 +23,8 @@ def own_registry():
 
 @pytest.mark.parametrize("kind", ["samples", "recordings", "utterances"])
 @pytest.mark.parametrize("name", ["sine", "residual"])
-@pytest.mark.parametrize("path", ["examples/my_layers.py", "tests/released/layers.py"])
-def test_the_manuals_layers_pass(path, name, kind):
-    runpy.run_path(str(ROOT / path))
+def test_the_manuals_layers_pass(name, kind):
+    runpy.run_path(EXAMPLES)
     errors = hpcdl.check_layer(name, kind=kind)
     assert len(errors) > 1 and max(errors.values()) < 1e-4
 
@@ -45,11 +45,14 @@ def test_built_in_layers_pass(table, shape, kind):
     assert max(hpcdl.check_layer(table, shape, kind).values()) < 1e-4
 
 
+@pytest.mark.parametrize("batchnorm", [False, True])
 @pytest.mark.parametrize("activation", ["linear", "relu", "tanh"])
-def test_the_released_residual_is_right_with_any_body(activation):
-    class Block(runpy.run_path(str(ROOT / "tests/released/layers.py"))["Residual"]):
+def test_the_manuals_residual_is_right_with_any_body(activation, batchnorm):
+    last = NORMED | {"activation": activation, "batchnorm": batchnorm}
+
+    class Block(runpy.run_path(EXAMPLES)["Residual"]):
         def __init__(self, options, slot):
-            hpcdl.Chain.__init__(self, options, slot, [NORMED, NORMED | {"activation": activation}])
+            hpcdl.Chain.__init__(self, options, slot, [NORMED, last])
 
     assert max(hpcdl.check_layer(Block).values()) < 1e-4
 

@@ -1,4 +1,4 @@
-"""What a layer is."""
+"""The base class of layers, and what a network passes to them."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -20,13 +20,13 @@ def constant(value: float) -> Initialiser:
 
 
 def uniform(fan_in: int) -> Initialiser:
-    """PyTorch's default for weights and biases."""
+    """Returns PyTorch's default initialiser for weights and biases."""
     return lambda random, shape: random.uniform(-1, 1, shape) / np.sqrt(fan_in)
 
 
 @dataclass
 class Tensor:
-    """A parameter or running statistic. The network points it into its flat buffers."""
+    """A parameter or running statistic. Its arrays are views of the network's flat buffers."""
 
     shape: Shape
     initialise: Initialiser
@@ -37,11 +37,11 @@ class Tensor:
 
 
 class Slot(NamedTuple):
-    """Where in a network a layer goes."""
+    """A layer's place in a network."""
 
     key: str  # such as "layers.2", for messages
     input_shape: Shape  # of one row
-    outputs: int  # the width that the dataset asks of the last layer
+    outputs: int  # the number of outputs that the dataset needs from the last layer
     kind: str = "samples"  # or "recordings" or "utterances"
 
     def refusal(self, problem: str) -> SettingError:
@@ -49,7 +49,7 @@ class Slot(NamedTuple):
 
 
 class Capacity(NamedTuple):
-    """The largest batch. Separate samples are lanes of one step."""
+    """The size of the largest batch. Separate samples count as lanes with one step each."""
 
     lanes: int
     steps: int = 1
@@ -61,39 +61,66 @@ class Capacity(NamedTuple):
 
 
 class Pass(NamedTuple):
-    """What a layer knows of the batch at its input."""
+    """Describes the batch at a layer's input."""
 
     training: bool
     rows: int
-    key: Array  # for dropout
+    key: Array  # the seed of this batch's dropout masks
     padding: Padding | None = None  # for sequences
     reset: Array | None = None
     delta_limit: float = 0.0
 
 
 class Layer(ABC):
-    """Made from its options and its slot, before any memory exists.
+    """The base class of all layers. A subclass implements `forward` and `backward`.
 
-    Arrays have one row per sample or step, followed by the input or output shape. Rows that are
-    padding come in as 0, in `x` and in `dy`, and whatever a layer writes there is cleared.
+    The constructor runs before any memory exists. It declares parameters with `add`, and sets
+    `output_shape` if that differs from the input's. Working memory is taken in `allocate`.
 
-    A layer of your own sees only float32, in any precision, unless it sets `takes_bfloat16`.
+    Arrays have one row per sample or step, and each row has the input or output shape. Padding
+    rows are 0 in `x` and in `dy`, and whatever a layer writes to them is cleared.
+
+    Args:
+        options: An instance of `Options`, parsed from the layer's table in the config.
+        slot: The layer's place in the network, with its input shape.
+
+    Attributes:
+        Options: A `Settings` class that declares the keys of the layer's table.
+        needs_numpy: Set it if the layer computes with NumPy, and so cannot run on a GPU.
+        takes_bfloat16: Set it to receive arrays of `activation_dtype`. Otherwise a layer of your
+            own sees only float32, in any training precision.
+        exact_gradients: Clear it if the gradient is inexact on purpose, as in gradient reversal.
+            A run then skips its check of the layer.
+        ops: The back end, which is set before `allocate`.
+        activation_dtype: The type of `x` and `y`, or None for the back end's default.
     """
 
     Options: ClassVar[type[Settings]] = Settings
-    needs_numpy: ClassVar[bool] = False  # it computes on the arrays itself, and so not on a GPU
-    takes_bfloat16: ClassVar[bool] = False  # its arrays may then be of `activation_dtype`
-    exact_gradients: ClassVar[bool] = True  # or else, as in a gradient reversal, none is checked
+    needs_numpy: ClassVar[bool] = False
+    takes_bfloat16: ClassVar[bool] = False
+    exact_gradients: ClassVar[bool] = True
     ops: Backend
-    activation_dtype: DTypeLike | None = None  # or else the back end's floating type
+    activation_dtype: DTypeLike | None = None
 
     def __init__(self, options: Any, slot: Slot) -> None:
         self.options, self.slot = options, slot
         self.input_shape = self.output_shape = slot.input_shape
         self.tensors: dict[str, Tensor] = {}
-        self.carried: list[Array] = []  # what outlives a batch, such as recurrent state
+        # arrays that are kept between batches, such as recurrent state
+        self.carried: list[Array] = []
 
     def add(self, name: str, shape: Shape, start: Initialiser, trainable: bool = True) -> Tensor:
+        """Declares a parameter. Call it in the constructor.
+
+        Args:
+            name: The tensor's name in checkpoints and exports.
+            shape: The tensor's shape.
+            start: A function of a NumPy generator and the shape that gives the initial values.
+            trainable: False for a statistic that the layer updates itself.
+
+        Returns:
+            The tensor. Its `value` and `gradient` are set before `allocate`.
+        """
         self.tensors[name] = Tensor(shape, start, trainable)
         return self.tensors[name]
 
@@ -101,18 +128,18 @@ class Layer(ABC):
         return {name: tensor.value for name, tensor in self.tensors.items()}
 
     def operand(self, weight: Tensor) -> Array:
-        """A weight as the products take it: in the precision of the activations."""
+        """Returns a weight in the precision of the activations, as the ops need it."""
         return weight.value if self.activation_dtype is None else weight.rounded
 
     def training_flops(self, steps: int, with_dx: bool) -> int:
-        """Of its products, forward and backward, for one sample or one lane of `steps`."""
+        """Counts the FLOPs of its matrix products, both ways, for one sample or lane of `steps`."""
         return 0
 
     def allocate(self, capacity: Capacity) -> None:  # noqa: B027
-        """Takes from `self.ops` any working memory that it needs."""
+        """Allocates the layer's working memory from `self.ops`, for the largest batch."""
 
     def output_steps(self, steps: Steps) -> Steps:
-        """How many steps come out. Only layers that stride along time change this and the next."""
+        """Returns the output's length. A layer that changes it also overrides `output_pass`."""
         return steps
 
     def output_pass(self, batch: Pass) -> Pass:
@@ -120,14 +147,14 @@ class Layer(ABC):
 
     @abstractmethod
     def forward(self, x: Array, y: Array, batch: Pass) -> None:
-        """Fills `y`."""
+        """Fills `y`, and leaves `x` unchanged."""
 
     @abstractmethod
     def backward(self, x: Array, y: Array, dy: Array, dx: Array | None, batch: Pass) -> None:
-        """Fills the tensors' gradients, and `dx` unless it is None. May overwrite `dy`."""
+        """Fills the parameters' gradients, and `dx` unless it is None. It may overwrite `dy`."""
 
     def to_onnx(self, graph: Any, x: str) -> str:
-        """For a layer of your own: adds its forward pass to a graph, as docs/export.md shows."""
+        """Adds the forward pass to an ONNX graph, and returns its output. See docs/export.md."""
         raise SettingError(
             self.slot.key,
             f"is a {type(self).__name__}, which has no to_onnx method. Give it one, as "

@@ -1,4 +1,4 @@
-"""Layers one after another, which are a layer themselves."""
+"""Layers that hold other layers, and run them in order."""
 
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -14,19 +14,19 @@ from hpcdl.native.layers.registry import build_layer
 from hpcdl.native.layers.simple import Dropout
 
 
-class Chain(Layer):
-    """A block of your own, with its layers as config tables.
+class Sequential(Layer):
+    """Runs layers in order: a whole network, or a branch of a built-in block.
 
-    It works on copies of `y` and `dy`, so its caller may change the one and go on using the other.
+    Like any layer, it reads `y` again in the backward pass, and overwrites `dy`.
     """
 
-    copies: ClassVar[bool] = True
-    _frozen_stages = 0  # the leading ones, which no gradient need reach
+    _fuses_layers: ClassVar[bool] = True
+    _frozen_stages = 0  # how many of the first stages are frozen, and so need no gradient
 
     def __init__(self, options: Any, slot: Slot, tables: Sequence[Mapping[str, Any]]) -> None:
         super().__init__(options, slot)
         self.layers: list[Layer] = []
-        self._stages, self._has_output = self.layers, False
+        self._stages = self.layers
         for index, table in enumerate(tables):
             place = slot._replace(key=f"{slot.key}.{index}", input_shape=self.output_shape)
             self.layers.append(layer := build_layer(table, place))
@@ -34,10 +34,10 @@ class Chain(Layer):
             self.output_shape = layer.output_shape
 
     def walk(self) -> Iterator[Layer]:
-        """Every layer in it, at any depth."""
+        """Yields every layer inside it, at any depth."""
         for layer in self.layers:
             yield layer
-            if isinstance(layer, Chain):
+            if isinstance(layer, Sequential):
                 yield from layer.walk()
             elif isinstance(layer, Block):
                 yield from (inner for branch in layer.branches.values() for inner in branch.walk())
@@ -59,19 +59,18 @@ class Chain(Layer):
             shapes.append((capacity.rows, *stage.output_shape))
         self._values = [self.ops.zeros(shape, self.activation_dtype) for shape in shapes[:-1]]
         self._deltas = self._new_deltas(shapes[:-1]) if capacity.trainable else []
-        self._ends = [
-            self.ops.zeros(shape, self.activation_dtype)
-            for shape in shapes[-1:] * 2 * (self.copies and capacity.trainable)
-        ]
 
     def freeze(self, layers: Collection[int]) -> None:
-        """After `allocate`. Those that lead the chain run as when scoring, but for dropout."""
-        learning = (e for i, e in enumerate(self.layers) if e.tensors and i not in layers)
+        """Runs the frozen layers at the start in eval mode, except dropout.
+
+        Call it after `allocate`.
+        """
+        learning = (each for i, each in enumerate(self.layers) if each.tensors and i not in layers)
         if layers and (first := next(learning, None)):
             self._frozen_stages = [each.slot for each in self._stages].index(first.slot)
 
     def _plan_stages(self) -> list[Layer]:
-        """The layers as they are run. A subclass may call them itself, so its own stay apart."""
+        """Returns the layers to run, fused or wrapped for float32 where that applies."""
         stages: list[Layer] = []
         for layer in self.layers:
             layer.ops = self.ops
@@ -79,16 +78,16 @@ class Chain(Layer):
                 layer.activation_dtype = self.activation_dtype
             elif self.activation_dtype is not None:
                 layer = InFloat32(layer)
-            if stages and is_built_in(self) and (fused := ConvPool.of(stages[-1], layer)):
+            if stages and self._fuses_layers and (fused := ConvPool.of(stages[-1], layer)):
                 stages[-1] = fused
             else:
                 stages.append(layer)
         return stages
 
     def _new_deltas(self, shapes: list[Shape]) -> list[Array]:
-        if not all(map(is_built_in, [self, *self.layers])):
+        if not all(map(is_built_in, self.layers)):
             return [self.ops.zeros(shape, self.activation_dtype) for shape in shapes]
-        # A delta is dead once the next has been computed from it, so two buffers take turns.
+        # A gradient is not needed once the next is computed from it, so two buffers alternate.
         sizes = list(map(math.prod, shapes))
         buffers = [
             self.ops.zeros((max(sizes[turn::2], default=0),), self.activation_dtype)
@@ -106,29 +105,23 @@ class Chain(Layer):
 
     def forward(self, x: Array, y: Array, batch: Pass) -> None:
         passes = self._passes(batch)
-        own_y = self._ends[0][: passes[-1].rows] if self._ends else y
-        values, self._has_output = _in_use(x, self._values, own_y, passes), bool(self._ends)
+        values = _cut_to_batch(x, self._values, y, passes)
         for index, layer in enumerate(self._stages):
-            is_fixed = index < self._frozen_stages and not isinstance(layer, Dropout)
-            own = passes[index]._replace(training=False) if is_fixed else passes[index]
+            is_frozen = index < self._frozen_stages and not isinstance(layer, Dropout)
+            own = passes[index]._replace(training=False) if is_frozen else passes[index]
             layer.forward(values[index], values[index + 1], own)
             if padding := passes[index + 1].padding:
                 self.ops.clear_padding(values[index + 1], padding)
-        if self._ends:
-            self.ops.copy(y, own_y.reshape(*y.shape))
 
     def backward(self, x: Array, y: Array, dy: Array, dx: Array | None, batch: Pass) -> None:
         passes = self._passes(batch)
-        if self._ends:
-            own_y, own_dy = (each[: passes[-1].rows] for each in self._ends)
-            self.ops.copy(own_dy, dy.reshape(*own_dy.shape))
-            y, dy = (
-                own_y if self._has_output else y,
-                own_dy,
-            )  # a subclass may call its layers itself
-        values, deltas = _in_use(x, self._values, y, passes), _in_use(dx, self._deltas, dy, passes)
+        values, deltas = (
+            _cut_to_batch(x, self._values, y, passes),
+            _cut_to_batch(dx, self._deltas, dy, passes),
+        )
         for index, layer in reversed(list(enumerate(self._stages))[self._frozen_stages :]):
-            dx, dy = None if 0 < index == self._frozen_stages else deltas[index], deltas[index + 1]
+            follows_frozen = 0 < index == self._frozen_stages
+            dx, dy = None if follows_frozen else deltas[index], deltas[index + 1]
             if padding := passes[index + 1].padding:
                 self.ops.clear_padding(dy, padding)
             if batch.delta_limit:
@@ -136,34 +129,69 @@ class Chain(Layer):
             layer.backward(values[index], values[index + 1], dy, dx, passes[index])
 
     def _passes(self, batch: Pass) -> list[Pass]:
-        """At each layer's input, and at the last one's output."""
+        """Returns the pass at each layer's input, and then the one at the last layer's output."""
         passes = [batch]
         for layer in self._stages:
             passes.append(layer.output_pass(passes[-1]))
         return passes
 
 
-class BareChain(Chain):
-    """A whole network, or a built-in block's branch. Its caller keeps `y`, and gives up `dy`."""
+class Chain(Sequential):
+    """The base class for a block of your own that is made of other layers.
 
-    copies = False
+    It works on copies of `y` and `dy`. A subclass may therefore change `y` after
+    `super().forward`, and still use `dy` after `super().backward`.
+
+    Args:
+        options: The block's options, as its constructor received them.
+        slot: The block's place in the network, as its constructor received it.
+        tables: The inner layers, each written like a [[layers]] table of a config.
+
+    Raises:
+        UserError: If a table is not a valid layer, or does not fit its input.
+    """
+
+    _fuses_layers = False  # a subclass may call its layers itself
+
+    def allocate(self, capacity: Capacity) -> None:
+        super().allocate(capacity)
+        # A subclass may override the block's own shape and steps.
+        row_shape = self.layers[-1].output_shape if self.layers else self.input_shape
+        shape = capacity.lanes * super().output_steps(capacity.steps), *row_shape
+        self._own_y = self.ops.zeros(shape, self.activation_dtype)
+        self._own_dy: Array = (
+            self.ops.zeros(shape, self.activation_dtype) if capacity.trainable else None
+        )
+
+    def forward(self, x: Array, y: Array, batch: Pass) -> None:
+        own_y = self._own_y[: self._passes(batch)[-1].rows]
+        super().forward(x, own_y, batch)
+        self.ops.copy(y, own_y.reshape(*y.shape))
+
+    def backward(self, x: Array, y: Array, dy: Array, dx: Array | None, batch: Pass) -> None:
+        rows = self._passes(batch)[-1].rows
+        own_y, own_dy = self._own_y[:rows], self._own_dy[:rows]
+        self.ops.copy(own_dy, dy.reshape(*own_dy.shape))
+        super().backward(x, own_y, own_dy, dx, batch)
 
 
 class Block(Layer):
-    """A layer with chains inside it, side by side."""
+    """A layer with parallel branches."""
 
-    branches: dict[str, Chain]  # by the prefix of their tensors' names
+    branches: dict[str, Sequential]  # by the prefix of their tensors' names
 
 
-def filled_tables(chain: Chain, tables: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
-    """The tables that the chain was made from, with every default filled in."""
+def filled_tables(chain: Sequential, tables: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """Returns the tables that the chain was made from, with every default filled in."""
     return [
         {"type": table["type"], **msgspec.to_builtins(layer.options)}
         for table, layer in zip(tables, chain.layers, strict=True)
     ]
 
 
-def _in_use(first: Array, between: list[Array], last: Array, passes: list[Pass]) -> list[Array]:
+def _cut_to_batch(
+    first: Array, between: list[Array], last: Array, passes: list[Pass]
+) -> list[Array]:
     inner = zip(between, passes[1:-1], strict=True)
     return [first, *(array[: batch.rows] for array, batch in inner), last]
 
@@ -182,8 +210,8 @@ class ConvPool(Layer):
     def of(cls, conv: Layer, pool: Layer) -> "ConvPool | None":
         if (type(conv) is not Conv2d and type(conv) is not Conv1d) or type(pool) is not MaxPool:
             return None
-        abuts = set(pool.kernel) == {pool.stride} and not (conv.along_time or pool.along_time)
-        return cls(conv, pool) if conv.options.batchnorm and abuts else None
+        is_tiled = set(pool.kernel) == {pool.stride} and not (conv.along_time or pool.along_time)
+        return cls(conv, pool) if conv.options.batchnorm and is_tiled else None
 
     def allocate(self, capacity: Capacity) -> None:
         self._conv.allocate(capacity)
@@ -209,7 +237,7 @@ class ConvPool(Layer):
 
 
 class InFloat32(Layer):
-    """Converts what goes into a layer from bfloat16, and what comes out of it back."""
+    """Runs a float32 layer in a bfloat16 network, by converting its inputs and outputs."""
 
     def __init__(self, layer: Layer) -> None:
         super().__init__(layer.options, layer.slot)

@@ -11,7 +11,7 @@ from hpcdl.native.layers.sliding import Along, Sliding
 
 
 class Conv2d(Sliding):
-    """Its weight is [filter][kernel rows][kernel columns][channel]."""
+    """A convolution, whose weight is [filter][kernel rows][kernel columns][channel]."""
 
     dimensions: ClassVar = 2
 

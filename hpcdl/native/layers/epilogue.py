@@ -39,14 +39,14 @@ class Normaliser:
 
 
 class Epilogue:
-    """All arrays here are matrices of `width` columns."""
+    """Finishes a layer's product. All its arrays are matrices of `width` columns."""
 
     def __init__(
         self, layer: Layer, width: int, fan_in: int, batchnorm: bool, activation: Activation
     ) -> None:
         self._layer, self._width, self._activation = layer, width, activation
         self.norm = Normaliser(layer, width, activation) if batchnorm else None
-        if not batchnorm:  # a batchnorm would subtract a bias again
+        if not batchnorm:  # a batchnorm would cancel the bias
             self._bias = layer.add("bias", (width,), uniform(fan_in))
 
     def allocate(self, rows: int) -> None:
@@ -55,7 +55,7 @@ class Epilogue:
             self.products = self._layer.ops.zeros((rows, self._width), self._layer.activation_dtype)
 
     def product(self, y: Array) -> Array:
-        """Where the layer should write its product."""
+        """Returns the array to which the layer should write its product."""
         return self.products[: len(y)] if self.norm else y
 
     def forward(self, y: Array, batch: Pass) -> None:

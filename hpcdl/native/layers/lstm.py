@@ -8,13 +8,14 @@ from hpcdl.native.layers.base import Capacity, Layer, Pass, Slot, uniform
 
 
 class _Direction:
-    """One direction of one level. Only the recurrent product is left to the loop over time."""
+    """One direction of one level. Only the recurrent product runs inside the loop over time."""
 
     def __init__(self, layer: Layer, inputs: int, size: int, level: int, reverse: bool) -> None:
         self._layer, self._size, self._reverse = layer, size, reverse
+        suffix = "_reverse" if reverse else ""
         shapes = {"weight_ih": (inputs,), "weight_hh": (size,), "bias_ih": (), "bias_hh": ()}
         self._input_weight, self._hidden_weight, self._input_bias, self._hidden_bias = (
-            layer.add(f"{name}_l{level}{'_reverse' * reverse}", (4 * size, *shape), uniform(size))
+            layer.add(f"{name}_l{level}{suffix}", (4 * size, *shape), uniform(size))
             for name, shape in shapes.items()
         )
 
@@ -40,7 +41,7 @@ class _Direction:
         assert batch.padding
         ops, weight = self._layer.ops, self._layer.operand(self._input_weight)
         ops.matmul(x, weight, self._arrays.gates[: len(x)], transpose_b=True)
-        reset = None if self._reverse else batch.reset  # only the past can be carried over
+        reset = None if self._reverse else batch.reset  # only the forward state carries over
         ops.lstm_forward(self._arrays, y, batch.padding, reset, self._reverse)
 
     def backward(self, x: Array, dy: Array, dx: Array | None, batch: Pass) -> None:
@@ -57,7 +58,7 @@ class _Direction:
 
 
 class Lstm(Layer):
-    """It flattens each step's input. The forward direction's state carries across windows."""
+    """An LSTM over flattened steps. The forward direction's state carries across windows."""
 
     class Options(Settings, frozen=True):
         size: Count
@@ -80,7 +81,9 @@ class Lstm(Layer):
 
     def training_flops(self, steps: int, with_dx: bool) -> int:
         size = self.options.size
-        inputs = 3 * sum(width + size for width in self._widths) - (not with_dx) * self._widths[0]
+        inputs = 3 * sum(width + size for width in self._widths)
+        if not with_dx:
+            inputs -= self._widths[0]
         return int(2 * steps * inputs * 4 * self.output_shape[0])
 
     def allocate(self, capacity: Capacity) -> None:
@@ -112,7 +115,7 @@ class Lstm(Layer):
                     self.ops.add(dx, more)
 
     def _stack(self, bottom: Array | None, between: list[Array], top: Array) -> list[Array]:
-        """The matrices below, between and above the levels."""
+        """Returns the input of each level as a matrix, and then the last level's output."""
         rows = len(top)
         flat = None if bottom is None else bottom.reshape(rows, -1)
         return [flat, *(each[:rows] for each in between), top]

@@ -26,12 +26,23 @@ LAYERS: dict[str, type[Layer]] = {
     "flatten": Flatten,
     "lstm": Lstm,
 }
-_BUILT_IN = frozenset(LAYERS)  # never add to these: a user's layer wins over any newer name
+# Do not reserve the names of newer layers, such as "residual": users may already have them.
+_RESERVED = frozenset(LAYERS)
 
 
 def register_layer(name: str) -> Callable[[L], L]:
-    """A class decorator that lets configs use a layer of your own as `type = name`."""
-    if name in _BUILT_IN:
+    """Lets configs use a layer of your own as `type = name`.
+
+    Args:
+        name: The layer's type in a config. It may be "residual", to replace the built-in block.
+
+    Returns:
+        A decorator for a subclass of `Layer`, which returns the class unchanged.
+
+    Raises:
+        ValueError: If `name` belongs to any other built-in layer.
+    """
+    if name in _RESERVED:
         raise ValueError(f"{name!r} is a built-in layer")
 
     def register(kind: L) -> L:
@@ -49,7 +60,7 @@ def build_layer(table: Mapping[str, Any], slot: Slot) -> Layer:
     if str(name) not in LAYERS:
         raise SettingError(
             f"{slot.key}.type",
-            f"is {name!r}, which is no layer. {suggest(str(name), LAYERS)} "
+            f"is {name!r}, which is not a layer. {suggest(str(name), LAYERS)} "
             "A layer of your own needs --plugin.",
         )
     kind = LAYERS[name]

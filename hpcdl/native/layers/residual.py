@@ -10,7 +10,7 @@ import numpy as np
 from hpcdl.config import SettingError, Settings
 from hpcdl.native.backends.base import Activation, Array
 from hpcdl.native.layers.base import Capacity, Pass, Slot, Steps
-from hpcdl.native.layers.chain import BareChain, Block, Chain, filled_tables
+from hpcdl.native.layers.chain import Block, Sequential, filled_tables
 from hpcdl.native.layers.registry import LAYERS
 from hpcdl.native.layers.sliding import Sliding
 
@@ -31,42 +31,42 @@ class Residual(Block):
                 f"{slot.key}.body",
                 "is missing. `hpcdl init resnet` shows one. A layer of your own needs --plugin.",
             )
-        self.body = BareChain(None, slot._replace(key=f"{slot.key}.body"), options.body)
+        self.body = Sequential(None, slot._replace(key=f"{slot.key}.body"), options.body)
         self.options = msgspec.structs.replace(options, body=filled_tables(self.body, options.body))
         self.output_shape = self.body.output_shape
         sliding = (each for each in self.body.layers if isinstance(each, Sliding | Residual))
         self.stride: int = math.prod(each.stride for each in sliding)
-        self.projection = None if self._gives_output(None) else self._new_projection()
+        self.projection = None if self._matches_body(None) else self._new_projection()
         self.branches = {"body": self.body}
         if self.projection:
             self.branches["projection"] = self.projection
         for prefix, branch in self.branches.items():
             self.tensors |= {f"{prefix}.{name}": each for name, each in branch.tensors.items()}
 
-    def _gives_output(self, chain: Chain | None) -> bool:
-        """Whether it, or else the input itself, has the body's shape and number of steps."""
+    def _matches_body(self, chain: Sequential | None) -> bool:
+        """Returns whether `chain`, or the input if it is None, has the body's shape and length."""
         lengths = np.arange(4 * LONGEST_TIME_WINDOW)
         shape = chain.output_shape if chain else self.input_shape
         steps = chain.output_steps(lengths) if chain else lengths
         return shape == self.output_shape and bool((steps == self.output_steps(lengths)).all())
 
-    def _new_projection(self) -> Chain:
+    def _new_projection(self) -> Sequential:
         has_norm = any(name.endswith("norm.weight") for name in self.body.tensors)
         slot = self.slot._replace(key=f"{self.slot.key}.projection")
         for table in self._projections():
             try:
-                chain = BareChain(None, slot, [table | {"batchnorm": has_norm}])
+                chain = Sequential(None, slot, [table | {"batchnorm": has_norm}])
             except SettingError:
                 break
-            if self._gives_output(chain):
+            if self._matches_body(chain):
                 return chain
         raise self.slot.refusal(
-            f"has a body that gives {list(self.output_shape)}, which no one convolution of its "
-            'input does. Give the body\'s convolutions the padding "same".'
+            f"has a body that gives {list(self.output_shape)}, which no single convolution of its "
+            'input can match. Give the body\'s convolutions the padding "same".'
         )
 
     def _projections(self) -> Iterator[dict[str, Any]]:
-        """The smallest first. One wider than 1 stands for a body that drops the edges."""
+        """Yields candidates, smallest first. A wider kernel matches a body that crops the edges."""
         *sides, width = self.output_shape
         if not sides:
             yield {"type": "connected", "size": width}
@@ -91,7 +91,7 @@ class Residual(Block):
             branch.ops, branch.activation_dtype = self.ops, self.activation_dtype
             branch.allocate(capacity)
         shape = capacity.lanes * self.output_steps(capacity.steps), *self.output_shape
-        # A chain reads its output again on the way back, and overwrites the gradient at it.
+        # The body reads its output again in the backward pass, and overwrites its gradient.
         self._body_y, self._body_dy = zeros(shape), zeros(shape, capacity.trainable)
         self._projected = zeros(shape, self.projection)
         self._projection_dx = zeros(
@@ -124,5 +124,5 @@ class Residual(Block):
         return array.reshape(-1, self.output_shape[-1])
 
 
-# Here, since it is made of chains, which use the registry. A user's layer of this name stays.
+# The registry cannot import this file, which needs the registry. A user's "residual" wins.
 LAYERS.setdefault("residual", Residual)

@@ -1,4 +1,4 @@
-"""Layers with nothing to learn."""
+"""Layers without parameters."""
 
 import math
 import zlib
@@ -27,7 +27,7 @@ class Dropout(Layer):
 
     def __init__(self, options: Options, slot: Slot) -> None:
         super().__init__(options, slot)
-        self.salt = zlib.crc32(slot.key.encode()) >> 1  # so that no two layers drop alike
+        self.salt = zlib.crc32(slot.key.encode()) >> 1  # gives each layer its own mask
 
     def forward(self, x: Array, y: Array, batch: Pass) -> None:
         if batch.training:

@@ -26,14 +26,14 @@ class Sliding(Layer):
         stride: int | None,
         padding: int | Literal["same"] = 0,
     ) -> None:
-        """With no `kernel` it covers the whole input. With no `stride`, windows abut."""
+        """`kernel` defaults to the whole input, and `stride` to the kernel's size."""
         super().__init__(options, slot)
         by_default = "time" if slot.kind == "utterances" and dimensions == 1 else "input"
         self.along_time = (along or by_default) == "time"
         self.sides, self.channels = self._sides_and_channels(dimensions, kernel)
         self.kernel = (kernel,) * dimensions if kernel else self.sides
         self.stride = stride or kernel or 1
-        # "same" puts the same zeros in front whatever the length, so a batch's padding has no say.
+        # "same" pads the front equally at any length, so a batch's padding changes no result.
         self.front = (self.kernel[0] - 1) // 2 if padding == "same" else padding
         self.back = self.kernel[0] // 2 if padding == "same" else padding
         # An output's side is (the input's + added) // stride.
@@ -42,13 +42,17 @@ class Sliding(Layer):
         sides = zip(self.sides, self.added, strict=False)
         self.output_sides = tuple((side + added) // self.stride for side, added in sides)
         if any(side < 1 for side in self.output_sides):
-            raise slot.refusal("has a window larger than its input. Remove it, or use larger ones.")
+            raise slot.refusal(
+                "has a window larger than its input. Remove it, or use larger inputs."
+            )
 
     def _sides_and_channels(self, dimensions: int, kernel: int | None) -> tuple[Shape, int]:
         slot, shape = self.slot, self.input_shape
         if not self.along_time:
             if len(shape) not in (dimensions, dimensions + 1):
-                raise slot.refusal(f"needs an input of {dimensions} axes, and perhaps channels.")
+                raise slot.refusal(
+                    f"needs an input of {dimensions} axes, or one more for channels."
+                )
             return shape[:dimensions], (*shape, 1)[dimensions]
         if slot.kind == "samples" or len(shape) != 1 or dimensions != 1 or not kernel:
             raise slot.refusal("slides along time, so it needs a size and sequences of vectors.")
@@ -75,7 +79,7 @@ class Sliding(Layer):
         )
 
     def shorten_lanes(self, batch: Pass) -> None:
-        """Each forward pass must call this, for `output_pass` to hold."""
+        """Computes the output's lengths. Each forward pass must call it for `output_pass`."""
         if self.along_time and batch.padding:
             self.ops.shorten(batch.padding.lengths, self._lengths, self.added[0], self.stride)
 

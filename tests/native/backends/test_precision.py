@@ -156,7 +156,7 @@ def test_the_optimiser_keeps_the_rounded_weights_up_to_date(ops16, name):
 
 def test_layers_written_for_float32_keep_working(ops16, monkeypatch):
     monkeypatch.setattr(registry, "LAYERS", dict(registry.LAYERS))
-    runpy.run_path(str(ROOT / "tests/released/layers.py"))
+    runpy.run_path(str(ROOT / "examples/my_layers.py"))
     own = ["residual", *["sine"] * (ops16.device == "cpu")]
     layers = [layer("connected", size=8), *map(layer, own), layer("connected")]
     model = model_spec(layers, (5,), kind="recordings")
@@ -231,7 +231,7 @@ def test_one_process_resumes_bit_for_bit(avx512, data, tmp_path):
     )
 
 
-def test_a_released_run_resumes_in_bfloat16(avx512, tmp_path):
+def test_a_stored_run_resumes_in_bfloat16(avx512, tmp_path):
     stored = ROOT / "tests/fixtures/v1"
     run, images = shutil.copytree(stored / "stopped-run", tmp_path / "run"), stored / "images"
     arguments = shutil.copy(run / "config.toml", tmp_path), "--data", images, "--valid", images
