@@ -27,7 +27,7 @@ divisor = click.option(
     "--divisor",
     type=float,
     callback=_finite,
-    help="Darknet takes the imported inputs divided by this: by default 255 for images, else 1.",
+    help="What Darknet's inputs are divided by. The default is 255 for images, and otherwise 1.",
 )
 
 
@@ -36,12 +36,14 @@ divisor = click.option(
 @click.option(
     "--format", type=click.Choice(["onnx", "darknet", "npz", "safetensors"]), required=True
 )
-@click.option("-o", "--out", type=PATH, required=True, help="The file; for Darknet, their stem.")
+@click.option(
+    "-o", "--out", type=PATH, required=True, help="The file to write. For Darknet, omit the suffix."
+)
 @which
-@click.option("--force", is_flag=True, help="Replace files that exist.")
-@click.option("--padded", is_flag=True, help="ONNX: sequences of unequal lengths share a batch.")
-@click.option("--keep-batchnorm", is_flag=True, help="npz: do not fold, so as to train on.")
-@click.option("--old-header", is_flag=True, help="Darknet: version 0.1, with a 32-bit count.")
+@click.option("--force", is_flag=True, help="Overwrite existing files.")
+@click.option("--padded", is_flag=True, help="For ONNX: let a batch mix sequence lengths.")
+@click.option("--keep-batchnorm", is_flag=True, help="For npz: keep batchnorms, to train further.")
+@click.option("--old-header", is_flag=True, help="For Darknet: write the header of version 0.1.")
 @divisor
 @plugin
 def export(**options: Any) -> None:
@@ -57,16 +59,22 @@ def export(**options: Any) -> None:
 @import_group.command()
 @click.argument("cfg", type=PATH)
 @click.argument("weights", type=PATH, required=False)
-@click.option("-o", "--out", type=PATH, required=True, help="A new folder.")
-@click.option("--names", type=PATH, help="A class on each line. By default, the cfg's .names file.")
-@click.option("--like", type=PATH, metavar="DATASET", help="Take its shape, classes and columns.")
-@click.option("--partial", is_flag=True, help="The weights hold only the first layers.")
+@click.option("-o", "--out", type=PATH, required=True, help="The folder to create.")
+@click.option(
+    "--names",
+    type=PATH,
+    help="A file with one class per line. The default is the cfg's .names file.",
+)
+@click.option(
+    "--like", type=PATH, metavar="DATASET", help="Use this dataset's shape, classes and columns."
+)
+@click.option("--partial", is_flag=True, help="Allow weights for only the first layers.")
 @divisor
 @encoding
 def darknet(out: Path, weights: Path | None, **options: Any) -> None:
-    """A Darknet network, as a config and a model.
+    """Convert a Darknet network to a config and a model.
 
-    The folder serves as RUN for evaluate, predict, inspect, export and --init-from.
+    Give the new folder as RUN to evaluate, predict, inspect, export and --init-from.
     """
     from hpcdl.export.darknet.reading import import_darknet
 

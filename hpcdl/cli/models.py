@@ -10,7 +10,9 @@ from hpcdl.cli.options import PATH, as_json, echo_json, encoding, plugin
 which = click.option(
     "--model", "which", type=click.Choice(["best", "final"]), default="best", show_default=True
 )
-beam = click.option("--beam", type=click.IntRange(1, 1024), help="For speech: 1 is greedy.")
+beam = click.option(
+    "--beam", type=click.IntRange(1, 1024), help="The beam width for speech. 1 decodes greedily."
+)
 device = click.option(
     "--device", type=click.Choice(["auto", "cpu", "cuda"]), default="cpu", show_default=True
 )
@@ -42,11 +44,9 @@ def evaluate(
 @click.argument("run", type=PATH)
 @click.argument("inputs", type=PATH, nargs=-1, required=True, metavar="DATASET|FILE...")
 @click.option(
-    "--channel", "channels", multiple=True, help="For EDF files, in place of the model's."
+    "--channel", "channels", multiple=True, help="An EDF channel to use instead of the model's."
 )
-@click.option(
-    "-o", "--out", type=PATH, required=True, help="A CSV file to write, or for arrays FILE.npz."
-)
+@click.option("-o", "--out", type=PATH, required=True, help="The CSV or .npz file to write.")
 @which
 @device
 @beam
@@ -63,7 +63,7 @@ def predict(
 ) -> None:
     """Write a run's prediction for each sample of a dataset, or of raw files.
 
-    Each row has the sample's source, group, position and truth, where known, and probabilities.
+    Each row has the sample's source, group, position, true label (if known) and probabilities.
     WAV, FLAC, image, EDF, npz, HDF5 and CSV files are prepared as the training data was.
     """
     from hpcdl.study.predictions import write_predictions

@@ -14,25 +14,25 @@ PRODUCTS = ("connected", "conv1d", "conv2d")
 
 
 def gain_and_offset(norm: Tensors) -> tuple[HostArray, HostArray]:
-    """A trained batchnorm is gain * x + offset."""
+    """Returns a trained batchnorm as gain * x + offset."""
     deviation = np.sqrt(norm["norm.running_var"].astype(np.float64) + NORM_EPSILON)
     gain = norm["norm.weight"] / deviation
     return gain, norm["norm.bias"] - gain * norm["norm.running_mean"]
 
 
 def scaled(product: Tensors, gain: HostArray, offset: HostArray) -> Tensors:
-    """The weight and bias that give gain * (x W^T + b) + offset."""
+    """Returns the weight and bias that give gain * (x W^T + b) + offset."""
     bias = product.get("bias", 0) * gain + offset
     return {"weight": (product["weight"].T * gain).T, "bias": bias}
 
 
 def fused(product: Tensors) -> Tensors:
-    """A layer's weight and bias, with its own batchnorm in them."""
+    """Returns a layer's weight and bias, with its own batchnorm folded in."""
     return product if "bias" in product else scaled(product, *gain_and_offset(product))
 
 
 def folded(model: Model) -> Model:
-    """The same function. A batchnorm stays only where no linear product comes before it."""
+    """Returns an equivalent model, with each batchnorm folded into a linear layer before it."""
     kept: list[tuple[dict[str, Any], Tensors]] = []
     for table, layer in zip(architecture_of(model.spec).tables(), layers_of(model), strict=True):
         if table["type"] in PRODUCTS:
@@ -54,7 +54,7 @@ def folded(model: Model) -> Model:
 def _linear_product(
     layers: list[tuple[dict[str, Any], Tensors]],
 ) -> tuple[dict[str, Any], Tensors] | None:
-    """The last layer, dropout aside, if it is a product with no activation."""
+    """Returns the last layer other than dropout, if it is a product with no activation."""
     for table, tensors in reversed(layers):
         if table["type"] != "dropout":
             is_linear = table["type"] in PRODUCTS and table["activation"] == "linear"

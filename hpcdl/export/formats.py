@@ -26,7 +26,26 @@ def export(
     divisor: float | None = None,
     old_header: bool = False,
 ) -> list[Path]:
-    """Returns the files that it wrote. docs/export.md describes them, and the options."""
+    """Writes a run's model in a format that other tools read. docs/export.md has the details.
+
+    Args:
+        run: A run's folder, or a model's file.
+        format: The format to write.
+        out: The file to write. For Darknet, it is the name of the files without their suffixes.
+        which: The run's "best" or "final" model.
+        force: Whether to overwrite existing files.
+        padded: For ONNX, adds an input of lengths, so that a batch may mix sequence lengths.
+        keep_batchnorm: For npz, keeps batchnorms unfolded, so that training can continue.
+        divisor: For Darknet, what its inputs are divided by. The default is 255 for images, else 1.
+        old_header: For Darknet, writes the header of version 0.1, with a 32-bit sample count.
+
+    Returns:
+        The files that were written.
+
+    Raises:
+        UserError: If the model cannot be read, the format cannot express it, or a file exists
+            and `force` is not set. No file is written in that case.
+    """
     out = Path(out)
     if out.name in ("", ".."):
         raise UserError(f"{out} is a folder. Give a file's name, as in {out / 'model'}.")
@@ -37,8 +56,8 @@ def export(
             f"{source} is a PyTorch model, and {'--padded' if padded else format} is for hpcdl's "
             "own layers. Use --format safetensors, or plain onnx."
         )
-    is_kept = keep_batchnorm or model.spec.module or format == "safetensors"
-    model = model if is_kept else folded(model)
+    skips_folding = keep_batchnorm or model.spec.module or format == "safetensors"
+    model = model if skips_folding else folded(model)
     if padded and model.spec.schema.kind == "samples":
         raise UserError(f"--padded is for sequences, but {source} takes separate samples.")
     try:
@@ -53,7 +72,9 @@ def export(
             parts = darknet_files(model, divisor, old_header).items()
             files = {_sibling(out, suffix, (".cfg", ".weights")): data for suffix, data in parts}
         else:
-            raise UserError(f"{format!r} is no format. Choose onnx, safetensors, darknet or npz.")
+            raise UserError(
+                f"{format!r} is not a format. Choose onnx, safetensors, darknet or npz."
+            )
     except SettingError as error:
         raise error.located(source, {}) from error
     _write(files, force)
@@ -61,7 +82,7 @@ def export(
 
 
 def _sibling(path: Path, suffix: str, instead_of: tuple[str, ...]) -> Path:
-    """Other endings are part of the name, as in model-1.5."""
+    """Replaces a suffix in `instead_of`. Any other is part of the name, as in model-1.5."""
     return path.with_name((path.stem if path.suffix.lower() in instead_of else path.name) + suffix)
 
 

@@ -6,7 +6,7 @@ from hpcdl.native.backends.base import HostArray, Shape
 
 
 def channels_first(array: HostArray, shape: Shape) -> HostArray:
-    """Reorders an array that holds one or more rows of `shape`, flat or not. Its shape stays."""
+    """Moves the channels first in each row of `shape`. The array keeps its own shape."""
     return np.moveaxis(array.reshape(-1, *shape), -1, 1).reshape(array.shape)
 
 

@@ -38,14 +38,15 @@ def safetensors_file(model: Model) -> bytes:
 
 
 def _spec_json(model: Model) -> bytes:
-    facts = {name: value for name, value in vars(model.spec).items() if value is not None}
-    return msgspec.json.encode(facts, enc_hook=np.ndarray.tolist)
+    fields = {name: value for name, value in vars(model.spec).items() if value is not None}
+    return msgspec.json.encode(fields, enc_hook=np.ndarray.tolist)
 
 
 def _state_dict(layers: list[Layer], image: Shape = ()) -> tuple[Tensors, Shape]:
-    """`image` is the shape of data that PyTorch has channels first, though it be flattened since.
+    """Converts the layers' tensors to PyTorch's layout.
 
-    Returns that of the last layer's output too.
+    `image` is the input's shape before any flattening, since PyTorch flattens with the channels
+    first. The same is returned for the last layer's output.
     """
     state: Tensors = {}
     for index, layer in enumerate(layers):
@@ -63,7 +64,9 @@ def _state_dict(layers: list[Layer], image: Shape = ()) -> tuple[Tensors, Shape]
                 raise layer.slot.refusal("adds flattened channels, which PyTorch would reorder.")
         else:
             if image:
-                tensors |= {name: channels_first(tensors[name], image) for name in _readers(layer)}
+                tensors |= {
+                    name: channels_first(tensors[name], image) for name in _input_tensors(layer)
+                }
             if isinstance(layer, Conv2d):
                 tensors["weight"] = np.moveaxis(tensors["weight"], -1, 1)
             if "norm.weight" in tensors:
@@ -73,8 +76,8 @@ def _state_dict(layers: list[Layer], image: Shape = ()) -> tuple[Tensors, Shape]
     return state, image
 
 
-def _readers(layer: Layer) -> list[str]:
-    """The tensors whose last axis is the layer's flattened input."""
+def _input_tensors(layer: Layer) -> list[str]:
+    """Returns the names of the tensors whose last axis is the layer's flattened input."""
     if isinstance(layer, Connected | Lstm):
         return list({"weight", "weight_ih_l0", "weight_ih_l0_reverse"} & set(layer.tensors))
     return list(layer.tensors) if isinstance(layer, BatchNorm) and not layer.input_shape[1:] else []

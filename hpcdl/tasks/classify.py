@@ -1,4 +1,4 @@
-"""One class per sample or step. The class -1 counts in neither loss nor metrics."""
+"""One class per sample or step. The class -1 is ignored by the loss and the metrics."""
 
 from collections.abc import Sequence
 from typing import ClassVar
@@ -9,14 +9,14 @@ from hpcdl.data.batchers import Batch
 from hpcdl.native.backends.base import Array, Backend, HostArray
 from hpcdl.native.backends.reference.functions import log_softmax
 from hpcdl.native.layers.base import Capacity, Pass
-from hpcdl.tasks.base import MOST_RANKED_COLUMNS, Metrics, Task, row_weights
+from hpcdl.tasks.base import MOST_RANKED_COLUMNS, Metrics, Targets, Task, row_weights
 from hpcdl.tasks.ranking import RANKED, areas, ranking
 
-MOST_CONFUSION_CLASSES = 1000  # beyond this the matrix would outweigh the model
+MOST_CONFUSION_CLASSES = 1000  # above this, the matrix would be larger than the model
 
 
 class Classify(Task):
-    """Of two classes the second is the positive one, and their cross-entropy is the binary one."""
+    """With two classes, the second is the positive one and the loss is binary cross-entropy."""
 
     criteria: ClassVar[tuple[str, ...]] = "accuracy", "macro_f1", "kappa", *RANKED, "loss"
     detailed: ClassVar[tuple[str, ...]] = "f1", *RANKED
@@ -25,10 +25,11 @@ class Classify(Task):
         self.names = self.classes = classes
         self.outputs, self._positive = len(classes), 1 if len(classes) == 2 else None
         self.losses = ("cross_entropy", "binary") if self._positive else ("cross_entropy",)
-        self.ranked_columns = len(classes) * (len(classes) <= MOST_RANKED_COLUMNS)
-        self._weights = np.append(class_weights or np.ones(len(classes)), 0)  # -1 weighs nothing
+        self.ranked_columns = len(classes) if len(classes) <= MOST_RANKED_COLUMNS else 0
+        # class -1 has weight 0
+        self._weights = np.append(class_weights or np.ones(len(classes)), 0)
 
-    def new_targets(self, ops: Backend, capacity: Capacity) -> tuple[Array, ...]:
+    def new_targets(self, ops: Backend, capacity: Capacity) -> Targets:
         return ops.zeros((capacity.rows,), np.int32), ops.zeros((capacity.rows,))
 
     def encode(self, batch: Batch, targets: Sequence[HostArray]) -> None:
@@ -39,36 +40,34 @@ class Classify(Task):
         weights /= weights.sum() or 1
 
     def loss(
-        self,
-        ops: Backend,
-        outputs: Array,
-        at: Pass,
-        targets: Sequence[Array],
-        losses: Array,
-        delta: Array,
+        self, ops: Backend, outputs: Array, at: Pass, targets: Targets, losses: Array, delta: Array
     ) -> None:
         labels, weights, losses = (each[: at.rows] for each in (*targets, losses))
         ops.cross_entropy(outputs, labels, weights, losses, delta, self.label_smoothing)
 
     def tally(self, outputs: HostArray, labels: HostArray) -> HostArray:
-        """The summed loss; each class's right, true and predicted counts; the confusion matrix."""
+        """Returns the loss, each class's correct, true and predicted counts, and confusions."""
         outputs, labels = outputs[labels >= 0], labels[labels >= 0]
         loss = -log_softmax(outputs.astype(np.float64))[np.arange(len(labels)), labels].sum()
-        width, guesses = len(self.classes), outputs.argmax(axis=1)
-        counted = labels[labels == guesses], labels, guesses
+        width, predictions = len(self.classes), outputs.argmax(axis=1)
+        counted = labels[labels == predictions], labels, predictions
         counts = [np.bincount(each, minlength=width) for each in counted]
         if width <= MOST_CONFUSION_CLASSES:
-            counts.append(np.bincount(labels * width + guesses, minlength=width**2))
+            counts.append(np.bincount(labels * width + predictions, minlength=width**2))
         return np.concatenate(([loss], *counts))
 
     def ranking(self, outputs: HostArray, labels: HostArray) -> HostArray:
-        """Each class against the rest."""
-        chances = log_softmax(outputs[labels >= 0].astype(np.float64))
-        top = chances.argmax(axis=1)[:, None] == np.arange(self.outputs)
-        # The likeliest class's rest is summed, as 1 minus its probability may round to 0.
-        others = np.logaddexp.reduce(np.where(top, -np.inf, chances), axis=1, keepdims=True)
-        rest = np.where(top, others, np.log1p(-np.exp(np.where(top, -1, chances))))
-        return ranking(chances - rest, labels[labels >= 0, None] == np.arange(self.outputs))
+        """Ranks each class against the rest."""
+        log_probabilities = log_softmax(outputs[labels >= 0].astype(np.float64))
+        top = log_probabilities.argmax(axis=1)[:, None] == np.arange(self.outputs)
+        # For the top class, sum the other classes, since 1 minus its probability may round to 0.
+        others = np.logaddexp.reduce(
+            np.where(top, -np.inf, log_probabilities), axis=1, keepdims=True
+        )
+        rest = np.where(top, others, np.log1p(-np.exp(np.where(top, -1, log_probabilities))))
+        return ranking(
+            log_probabilities - rest, labels[labels >= 0, None] == np.arange(self.outputs)
+        )
 
     def metrics(self, tally: HostArray, ranked: HostArray | None = None) -> Metrics:
         counts = tally[1:].reshape(-1, len(self.classes))

@@ -22,7 +22,7 @@ class Multilabel(Pointwise):
         self, names: Sequence[str], outputs: int, positive_weights: Sequence[float] = ()
     ) -> None:
         self.names, self.outputs = names, outputs
-        self.ranked_columns = outputs * (len(names) == outputs <= MOST_RANKED_COLUMNS)
+        self.ranked_columns = outputs if len(names) == outputs <= MOST_RANKED_COLUMNS else 0
         weights = np.resize(positive_weights or [1.0], outputs)
         self._positives = np.where(weights > 0, weights, np.nan)  # 0 would make it a negative
 
@@ -30,11 +30,14 @@ class Multilabel(Pointwise):
         out[...] = np.where(y > 0, self._positives, y)
 
     def tally(self, outputs: HostArray, labels: HostArray) -> HostArray:
-        """The samples; the summed loss; each label's hits, true, predicted and known counts."""
+        """Returns the samples, the loss, and four counts for each label.
+
+        They are the true positives, and the true, predicted and known labels.
+        """
         known, truth = ~np.isnan(labels), labels == 1
-        guesses = (outputs > 0) & known
+        predictions = (outputs > 0) & known
         loss = np.logaddexp(0, np.where(truth, -outputs, outputs)[known], dtype=np.float64).sum()
-        counts = map(self._by_name, (truth & guesses, truth, guesses, known))
+        counts = map(self._by_name, (truth & predictions, truth, predictions, known))
         return np.concatenate(([known.any(axis=1).sum(), loss], *counts))
 
     def ranking(self, outputs: HostArray, labels: HostArray) -> HostArray:

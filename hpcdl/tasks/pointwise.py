@@ -1,4 +1,4 @@
-"""What tasks share that have a target for each output. One that is NaN counts in nothing."""
+"""The base of tasks with a target for each output. A target of NaN is ignored."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -8,17 +8,17 @@ import numpy as np
 from hpcdl.data.batchers import Batch
 from hpcdl.native.backends.base import Array, Backend, HostArray
 from hpcdl.native.layers.base import Capacity, Pass
-from hpcdl.tasks.base import Task, row_weights
+from hpcdl.tasks.base import Targets, Task, row_weights
 
 
 class Pointwise(Task):
-    """`names` are of the targets or, if they are fewer, of a field's channels."""
+    """`names` has one name per target, or one per channel if the targets are a field."""
 
     @abstractmethod
     def write_targets(self, y: HostArray, out: HostArray) -> None:
-        """As the loss takes them."""
+        """Converts labels to the form that the loss needs."""
 
-    def new_targets(self, ops: Backend, capacity: Capacity) -> tuple[Array, ...]:
+    def new_targets(self, ops: Backend, capacity: Capacity) -> Targets:
         return ops.zeros((capacity.rows, self.outputs)), ops.zeros((capacity.rows,))
 
     def encode(self, batch: Batch, targets: Sequence[HostArray]) -> None:
@@ -30,18 +30,12 @@ class Pointwise(Task):
         weights[...] = own / (total or 1)
 
     def loss(
-        self,
-        ops: Backend,
-        outputs: Array,
-        at: Pass,
-        targets: Sequence[Array],
-        losses: Array,
-        delta: Array,
+        self, ops: Backend, outputs: Array, at: Pass, targets: Targets, losses: Array, delta: Array
     ) -> None:
         values, weights, losses = (each[: at.rows] for each in (*targets, losses))
         kind = self.loss_name or self.losses[0]
         ops.pointwise_loss(outputs, values, weights, losses, delta, kind, self.huber_width)
 
     def _by_name(self, values: HostArray) -> HostArray:
-        """Their sums over all samples or pixels."""
+        """Sums the values of each name over all samples or pixels."""
         return np.asarray(values.reshape(-1, len(self.names)).sum(axis=0, dtype=np.float64))

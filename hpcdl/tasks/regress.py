@@ -14,7 +14,7 @@ SUMS = 5  # for each output, in a tally
 
 
 class Regress(Pointwise):
-    """The network learns standardised targets, so one rate suits any units.
+    """The network learns standardised targets, so the learning rate does not depend on units.
 
     `loss` is the mean squared error of those, and `mse` that in the user's units.
     """
@@ -31,7 +31,10 @@ class Regress(Pointwise):
         self._scaling.apply(y, out)
 
     def tally(self, outputs: HostArray, labels: HostArray) -> HostArray:
-        """The samples, and each output's sums of error², target, target², |error| and count."""
+        """Returns the number of samples, and five sums for each output.
+
+        They are of the squared error, the target, its square, the absolute error, and the count.
+        """
         known = ~np.isnan(labels)
         targets = np.where(known, self._scaling.apply(labels, np.empty(labels.shape)), 0)
         errors = np.where(known, outputs - targets, 0)
@@ -53,7 +56,7 @@ class Regress(Pointwise):
         return {"samples": int(tally[0])} | means | self._details(by_target)
 
     def brief(self, tally: HostArray) -> HostArray:
-        """A field's is summed over its pixels, which must share one scale. It gives no R2."""
+        """Sums a field's tally over its pixels, which must share one scale. R2 is then lost."""
         if len(self.names) == self.outputs:
             return tally
         return np.append(tally[0], tally[1:].reshape(SUMS, -1, len(self.names)).sum(axis=1))
@@ -64,7 +67,7 @@ class Regress(Pointwise):
 
 
 def _r2(error: HostArray, mean: HostArray, square: HostArray) -> HostArray:
-    """As in scikit-learn, a constant target gets 1 if it is met exactly, and otherwise 0."""
+    """As in scikit-learn, a constant target scores 1 if predicted exactly, and otherwise 0."""
     variance = square - mean**2
     varies = variance > 1e-12 * square
     return np.where(varies, 1 - error / np.where(varies, variance, 1), error == 0)

@@ -8,12 +8,12 @@ import numpy as np
 
 from hpcdl.native.backends.base import Array, Backend, HostArray, Shape
 from hpcdl.native.layers.base import Capacity, Pass
-from hpcdl.tasks.base import Metrics, ratio
+from hpcdl.tasks.base import Metrics, Targets, ratio
 from hpcdl.tasks.classify import Classify
 
 
 class Segment(Classify):
-    """Metrics are of all pixels together."""
+    """Its metrics are computed over all pixels together."""
 
     criteria: ClassVar = "dice", "iou", "accuracy", "loss"
     detailed: ClassVar = "dice", "iou"
@@ -25,20 +25,14 @@ class Segment(Classify):
         self._shape, self._pixels = shape, math.prod(shape)
         self.outputs, self.ranked_columns = self._pixels * len(classes), 0
 
-    def new_targets(self, ops: Backend, capacity: Capacity) -> tuple[Array, ...]:
+    def new_targets(self, ops: Backend, capacity: Capacity) -> Targets:
         shape = capacity.rows, self._pixels
         self._losses, self._ones = ops.zeros(shape), ops.zeros((self._pixels, 1))
         ops.mirror(self._ones).write(np.ones(1))
         return ops.zeros(shape, np.int32), ops.zeros(shape)
 
     def loss(
-        self,
-        ops: Backend,
-        outputs: Array,
-        at: Pass,
-        targets: Sequence[Array],
-        losses: Array,
-        delta: Array,
+        self, ops: Backend, outputs: Array, at: Pass, targets: Targets, losses: Array, delta: Array
     ) -> None:
         scores, delta = (each.reshape(-1, len(self.classes)) for each in (outputs, delta))
         labels, weights, own = (each[: at.rows].reshape(-1) for each in (*targets, self._losses))
@@ -46,7 +40,7 @@ class Segment(Classify):
         ops.matmul(self._losses[: at.rows], self._ones, losses[: at.rows].reshape(-1, 1))
 
     def tally(self, outputs: HostArray, labels: HostArray) -> HostArray:
-        """The samples, and then a classifier's tally of the pixels."""
+        """Returns the number of samples, followed by a classifier's tally of the pixels."""
         scores = outputs.reshape(-1, len(self.classes))
         return np.append(len(labels), super().tally(scores, labels.ravel()))
 
@@ -69,5 +63,5 @@ class Segment(Classify):
         return np.asarray(outputs.reshape(len(outputs), *self._shape, -1).argmax(axis=-1))
 
     def probabilities(self, outputs: HostArray) -> HostArray:
-        chances = super().probabilities(outputs.reshape(-1, len(self.classes)))
-        return chances.reshape(len(outputs), *self._shape, -1)
+        probabilities = super().probabilities(outputs.reshape(-1, len(self.classes)))
+        return probabilities.reshape(len(outputs), *self._shape, -1)

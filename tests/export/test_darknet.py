@@ -136,13 +136,13 @@ def test_opencv_and_our_reader_agree_with_what_was_exported(name, tmp_path):
         ([layer("maxpool"), layer("connected")], (4, 6, 3), {}, "not square"),
     ],
 )
-def test_what_darknet_cannot_say_is_refused(layers, shape, options, cause, tmp_path):
+def test_what_darknet_cannot_express_is_refused(layers, shape, options, cause, tmp_path):
     with pytest.raises(UserError, match=f"{cause}.*--format onnx"):
         export(saved(made_up(layers, shape, **options), tmp_path), "darknet", tmp_path / "m")
 
 
 @pytest.mark.parametrize("header", HEADERS.values(), ids=HEADERS)
-def test_a_strangers_network_is_read_as_opencv_reads_it_and_exported_again(header, tmp_path):
+def test_a_foreign_network_is_read_as_opencv_reads_it_and_exported_again(header, tmp_path):
     run, x = imported(tmp_path, header=header), pictures(4)
     truth = opencv(tmp_path / "net", x / 255)
     assert_agree(answers(load(run), x), truth)
@@ -198,7 +198,11 @@ def test_the_first_layers_alone_are_read_when_asked(tmp_path):
 @pytest.mark.parametrize(
     ("floats", "header", "cause"),
     [
-        (np.ones(FLOATS - 1), HEADERS["0.2"], "1,492 bytes, but the cfg needs 1,496. It is cut"),
+        (
+            np.ones(FLOATS - 1),
+            HEADERS["0.2"],
+            "1,492 bytes, but the cfg needs 1,496. It is truncated",
+        ),
         (np.ones(FLOATS + 1), HEADERS["0.1"], "belongs to another cfg"),
         ([], HEADERS["0.2"][:14], "too short"),
         (np.full(FLOATS, np.nan), HEADERS["0.2"], "NaN, in layers.0.norm.bias"),
@@ -214,13 +218,13 @@ def test_bad_weights_are_refused_and_leave_nothing(floats, header, cause, tmp_pa
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ("[dropout]", "[gru]", r"line 17: \[gru\] is a section that hpcdl lacks"),
-        ("leaky", "mish", r"line 11: activation=mish in \[convolutional\] is one that"),
+        ("[dropout]", "[gru]", r"line 17: \[gru\] is a section that hpcdl does not support"),
+        ("leaky", "mish", r"line 11: activation=mish in \[convolutional\] is not supported"),
         ("pad=1", "groups=2", "line 10: groups=2 .* hpcdl has only groups=1"),
         ("filters", "filter", "line 8: filter=4 .* Did you mean 'filters'"),
         ("pad=1", "size=5", "line 9: size=3 .* another value on line 10"),
         ("height=6", "height=7", r"line 13: \[maxpool\] has windows that reach past the edge"),
-        ("size=2", "size=3", "line 13: .* lacks padded pooling"),
+        ("size=2", "size=3", "line 13: .* has no padded pooling"),
         ("size=3\npad=1", "size=9", r"line 6: \[convolutional\] .* window larger than its input"),
         ("stride=2", "stride=0", "line 15: stride=0 .* a whole number from 1"),
         (".25", "0,25", "line 18: .* with a decimal point"),

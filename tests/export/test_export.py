@@ -1,4 +1,4 @@
-"""ONNX against ONNX Runtime, npz against PyTorch, and the commands round them."""
+"""ONNX against ONNX Runtime, npz against PyTorch, and the commands that write them."""
 
 import json
 import re
@@ -121,7 +121,7 @@ def test_onnx_runtime_agrees_at_any_batch_size_and_length(name, tmp_path, capfd)
 
 
 @pytest.mark.parametrize("name", ["sleep-features", "speech", "windows", "pooled time"])
-def test_what_pads_a_batch_has_no_say(name, tmp_path):
+def test_padding_does_not_affect_the_outputs(name, tmp_path):
     model, lengths = case(name), np.array([7, 18, 1, 10])
     x = inputs_for(model, 4, 21)
     x[np.arange(21) >= lengths[:, None]] = np.nan
@@ -211,7 +211,7 @@ def test_a_layer_of_ones_own_exports_through_its_hook(own_layers, tmp_path):
     assert {"0.gain", "1.0.norm.num_batches_tracked"} < set(np.load(tmp_path / "model.npz"))
 
 
-def test_nothing_is_replaced_unasked(tmp_path):
+def test_nothing_is_overwritten_without_force(tmp_path):
     source = saved(case("mlp"), tmp_path)
     (tmp_path / "v1.5.names").write_text("mine")
     with pytest.raises(UserError, match=r"v1\.5\.names already exists.*--force"):

@@ -21,7 +21,7 @@ ALIASES = {
     "local_avg": "local_avgpool",
     "soft": "softmax",
 }
-DIVISOR = "input_divisor"  # our own key in [net]; other readers pass over it
+DIVISOR = "input_divisor"  # our own key in [net], which other readers ignore
 
 Number = TypeVar("Number", int, float)
 
@@ -60,11 +60,11 @@ class Section:
         raise self.refusal(f"must be {kind} from {least} to {LARGEST_NUMBER:,}.", key)
 
     def refuse_others(self, neutral: Mapping[str, float | None]) -> None:
-        """Keys that nobody asked for must have their `neutral` value. With None, any will do."""
+        """Rejects each unread key, unless it has its `neutral` value. None allows any value."""
         for key in [key for key in self.entries if key not in self._asked]:
             if key not in neutral:
                 known = suggest(key, [*self._asked, *neutral])
-                raise self.refusal(f"is an option that hpcdl lacks. {known}", key)
+                raise self.refusal(f"is not an option that hpcdl knows. {known}", key)
             if neutral[key] is not None and self.number(key, 0.0, least=0) != neutral[key]:
                 raise self.refusal(f"is not supported: hpcdl has only {key}={neutral[key]}.", key)
 
@@ -78,7 +78,7 @@ def read_lines(path: Path) -> list[str]:
 
 
 def read_sections(path: Path) -> list[Section]:
-    """As in Darknet, spaces count nowhere, and # and ; start comments. The first is [net]."""
+    """Parses a cfg, which starts with [net]. Spaces are ignored, and # and ; start comments."""
     sections: list[Section] = []
     for number, line in enumerate(read_lines(path), 1):
         text = re.sub(r"[#;].*|\s", "", line).lower()

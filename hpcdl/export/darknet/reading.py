@@ -1,4 +1,4 @@
-"""`hpcdl import darknet`: a folder with a config to train, and a model that commands can take."""
+"""`hpcdl import darknet`: converts a Darknet network to a config and a model file."""
 
 from collections import Counter
 from pathlib import Path
@@ -33,7 +33,7 @@ def import_darknet(
     divisor: float | None = None,
     partial: bool = False,
 ) -> list[str]:
-    """Returns lines that say what it read, and what it assumed."""
+    """Writes the folder `out`. Returns lines that say what was read and what was assumed."""
     refuse_occupied(out)
     if not names and cfg.name and (beside := cfg.with_suffix(".names")).is_file():
         names = beside
@@ -45,7 +45,7 @@ def import_darknet(
         if spec.schema.task == "classify":
             lines.append(f"Classes are {f'from {names or like}' if names or like else 'numbers'}.")
         if held < len(spec.layers):
-            lines.append(f"The layers after {held - 1} start afresh.")
+            lines.append(f"The layers after {held - 1} start from random weights.")
     with written_whole(out) as draft:
         draft.mkdir()
         (draft / CONFIG).write_text(to_toml(_config(spec)), encoding="utf-8")
@@ -61,10 +61,10 @@ def read_model_spec(
     if all(section.name in ("softmax", "cost") for section in sections):
         raise net.refusal("has no layers after it.")
     shape = input_shape(net)
-    is_picture = len(shape) == 2 or shape[2:] == (3,)
-    divisor = divisor or net.number(DIVISOR, 255.0 if is_picture else 1.0)
-    pictures = ImageSettings(shape[0], shape[1], len(shape) == 2) if is_picture else None
-    schema = Schema(shape, None, preprocessing=pictures if divisor == 255 else None)
+    is_image = len(shape) == 2 or shape[2:] == (3,)
+    divisor = divisor or net.number(DIVISOR, 255.0 if is_image else 1.0)
+    image_settings = ImageSettings(shape[0], shape[1], len(shape) == 2) if is_image else None
+    schema = Schema(shape, None, preprocessing=image_settings if divisor == 255 else None)
     if like:
         schema = _schema_of(like, net, schema)
     tables, outputs = layer_tables(sections, schema.shape)
@@ -74,7 +74,7 @@ def read_model_spec(
     data, schema = schema, _labelled(schema, outputs, names, has_softmax)
     if like and names and data.task == "classify":
         with Dataset(like) as dataset:
-            dataset.conformed(schema)  # refuses its classes, if the names lack some
+            dataset.conformed(schema)  # raises if the names miss one of its classes
     if (count := len(schema.classes or schema.targets)) != outputs:
         raise UserError(f"{names or like} names {count:,} outputs, but {cfg} has {outputs:,}.")
     spec = ModelSpec(
@@ -126,7 +126,7 @@ def _labelled(schema: Schema, outputs: int, names: Path | None, has_softmax: boo
 
 
 def _class_names(path: Path) -> tuple[str, ...]:
-    """A name that comes again, as ImageNet's "crane" does, gets a number."""
+    """Reads a .names file. A repeated name, such as ImageNet's "crane", gets a number."""
     counts: Counter[str] = Counter()
     names = []
     for name in filter(None, map(str.strip, read_lines(path))):
@@ -136,6 +136,6 @@ def _class_names(path: Path) -> tuple[str, ...]:
 
 
 def _config(spec: ModelSpec) -> Config:
-    """A last connected layer loses its size, so that the config fits data with other classes."""
+    """Leaves out the last connected layer's size, so that the config fits other classes too."""
     *body, last = spec.layers
     return Config(layers=(*body, last | {"size": None} if last["type"] == "connected" else last))

@@ -1,4 +1,4 @@
-"""A cfg's sections as layers. No array is made here, so limits hold before any allocation."""
+"""Converts a cfg's sections to layers. Sizes are checked before any array is allocated."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -13,7 +13,8 @@ from hpcdl.native.layers.registry import build_layer
 
 MOST_VALUES = 1 << 28  # in one sample, at the input and after any layer
 
-# Options that we lack, with the value at which they change nothing. None: only training cares.
+# Unsupported options, with the value at which they have no effect. None marks an option that
+# affects only training, so any value is allowed.
 NEUTRAL: dict[str, float | None] = {
     **dict.fromkeys(["groups", "dilation", "temperature"], 1),
     **dict.fromkeys(["binary", "xnor", "flipped", "antialiasing", "maxpool_depth", "spatial"], 0),
@@ -23,12 +24,12 @@ NEUTRAL: dict[str, float | None] = {
 
 
 def image_of(shape: Shape) -> Shape:
-    """Darknet's height, width and channels for rows of `shape`."""
+    """Returns Darknet's height, width and channels for rows of `shape`."""
     return (*shape, 1) if len(shape) == 2 else (1, 1, *shape)[-3:]
 
 
 def input_shape(net: Section) -> Shape:
-    """A vector, a grey image or an image with channels, as hpcdl's importers shape them."""
+    """Returns the shape that hpcdl's importers give a vector, a grey image or a colour image."""
     height, width, channels = (net.number(key, 0) for key in ("height", "width", "channels"))
     shape: Shape = (height, width) if channels == 1 else (height, width, channels)
     if not height * width * channels:
@@ -42,13 +43,13 @@ def input_shape(net: Section) -> Shape:
 
 
 def layer_tables(sections: Sequence[Section], shape: Shape) -> tuple[list[dict[str, Any]], int]:
-    """For the sections after [net], with the number of outputs."""
+    """Converts the sections after [net]. Returns their tables, and the number of outputs."""
     tables: list[dict[str, Any]] = []
     softmax = None
     for section in (each for each in sections if each.name != "cost"):
         if section.name not in (*LAYERS, "softmax"):
             known = some(f"[{name}]" for name in (*LAYERS, "softmax", "cost"))
-            raise section.refusal(f"is a section that hpcdl lacks. It reads {known}.")
+            raise section.refusal(f"is a section that hpcdl does not support. It reads {known}.")
         if softmax:
             raise softmax.refusal("is not the last layer, and hpcdl has a softmax only there.")
         if section.name == "softmax":
@@ -62,7 +63,9 @@ def layer_tables(sections: Sequence[Section], shape: Shape) -> tuple[list[dict[s
             f"ends the network with an image of {list(shape)}, but hpcdl needs a vector. "
             "End with [avgpool] or [connected]."
         )
-    return tables + [{"type": "flatten"}] * (len(shape) > 1), shape[-1]
+    if len(shape) > 1:
+        tables.append({"type": "flatten"})
+    return tables, shape[-1]
 
 
 def _output_shape(section: Section, table: dict[str, Any], shape: Shape) -> Shape:
@@ -79,22 +82,22 @@ def _check_size(section: Section, shape: Shape) -> None:
         raise section.refusal(f"gives {list(shape)} values, over the limit of {MOST_VALUES:,}.")
 
 
-def _finish(section: Section) -> dict[str, Any]:
+def _epilogue(section: Section) -> dict[str, Any]:
     activation, ours = section.text("activation", "logistic"), get_args(Activation)
     if activation not in ours:
-        raise section.refusal(f"is one that hpcdl lacks. It has {some(ours)}.", "activation")
+        raise section.refusal(f"is not supported. hpcdl has {some(ours)}.", "activation")
     return {"batchnorm": section.number("batch_normalize", 0, 0) > 0, "activation": activation}
 
 
 def _connected(section: Section, shape: Shape) -> dict[str, Any]:
-    return {"type": "connected", "size": section.number("output", 1), **_finish(section)}
+    return {"type": "connected", "size": section.number("output", 1), **_epilogue(section)}
 
 
 def _convolutional(section: Section, shape: Shape) -> dict[str, Any]:
     table = {key: section.number(key, 1) for key in ("filters", "size", "stride")}
     padding = section.number("padding", 0, least=0)
     table["padding"] = table["size"] // 2 if section.number("pad", 0, least=0) else padding
-    return {"type": "conv2d", **table, **_finish(section)}
+    return {"type": "conv2d", **table, **_epilogue(section)}
 
 
 def _pool(section: Section, shape: Shape) -> dict[str, Any]:
@@ -109,7 +112,7 @@ def _pool(section: Section, shape: Shape) -> dict[str, Any]:
     if padding > 1 or any((side - size) % stride + padding >= stride for side in shape[:2]):
         raise section.refusal(
             f"has windows that reach past the edge of its {shape[0]} x {shape[1]} input, and "
-            "hpcdl lacks padded pooling. For a network that you train afresh, set padding=0."
+            "hpcdl has no padded pooling. To train the network from scratch, set padding=0."
         )
     return {"type": section.name.removeprefix("local_"), "size": size, "stride": stride}
 

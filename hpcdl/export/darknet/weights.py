@@ -32,7 +32,7 @@ def weights_file(arrays: Iterable[HostArray], seen: int, old_header: bool) -> by
 
 
 def read_weights(path: Path, spec: ModelSpec, partial: bool) -> tuple[Model, int]:
-    """With `partial`, the file may end after any layer. Also returns how many layers it holds."""
+    """Returns the model, and how many layers the file holds. With `partial`, it may hold fewer."""
     architecture = architecture_of(spec)
     with explained("read", path):
         if path.exists() and not path.is_file():
@@ -53,7 +53,7 @@ def read_weights(path: Path, spec: ModelSpec, partial: bool) -> tuple[Model, int
 
 
 def _read_header(path: Path, file: BinaryIO) -> tuple[int, bool]:
-    """The count of images seen, and whether connected weights are [in][out]."""
+    """Returns the number of images seen, and whether connected weights are [in][out]."""
     try:
         major, minor, _ = struct.unpack("<3i", file.read(12))
         transposed = max(major, minor) > 1000
@@ -69,14 +69,14 @@ def _stored_names(layer: Layer, with_shift: bool) -> list[str]:
     elif isinstance(layer, Conv2d):
         names = ["bias", "norm.bias", *STATISTICS, "weight"]
     else:
-        names = ["norm.bias"] * with_shift + STATISTICS
+        names = ["norm.bias", *STATISTICS] if with_shift else STATISTICS
     return [name for name in names if name in layer.tensors]
 
 
 def _contents(
     path: Path, layers: list[Layer], starts: list[int], partial: bool
 ) -> tuple[int, list[list[str]]]:
-    """Where the tensors start, and those of each layer that is there, judged by the file's size."""
+    """Infers from the file's size where the tensors start, and which ones each layer stores."""
     size, held = path.stat().st_size, None
     for start, with_shift in product(starts, (True, False)):  # forks differ on a [batchnorm]'s bias
         names = [_stored_names(layer, with_shift) for layer in layers]
@@ -91,12 +91,14 @@ def _contents(
             held = start, names[: ends.index(size) + 1]
     if held and partial:
         return held
-    cure = "It is cut short, or belongs to another cfg."
+    advice = "It is truncated, or belongs to another cfg."
     if held:
-        cure = f"It ends after layer {len(held[1]) - 1}: with --partial, the others start afresh."
+        advice = (
+            f"It ends after layer {len(held[1]) - 1}: with --partial, the others start at random."
+        )
     elif size > ends[-1]:
-        cure = "It belongs to another cfg."
-    raise UserError(f"{path} has {size:,} bytes, but the cfg needs {ends[-1]:,}. {cure}")
+        advice = "It belongs to another cfg."
+    raise UserError(f"{path} has {size:,} bytes, but the cfg needs {ends[-1]:,}. {advice}")
 
 
 def _read_tensor(path: Path, file: BinaryIO, layer: Layer, name: str, transposed: bool) -> None:

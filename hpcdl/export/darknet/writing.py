@@ -22,20 +22,20 @@ from hpcdl.native.layers.pool import AveragePool, MaxPool
 from hpcdl.native.layers.simple import Dropout, Flatten
 from hpcdl.native.stored import layers_of
 
-CURE = "Use --format onnx."
+ADVICE = "Use --format onnx."
 WIDEST_DIAGONAL = 8192
 
 
 def darknet_files(
     model: Model, divisor: float | None = None, old_header: bool = False
 ) -> dict[str, bytes]:
-    """By suffix. The network takes the imported inputs divided by `divisor`."""
+    """Returns the files by suffix. The network takes the imported inputs divided by `divisor`."""
     schema, scaling = model.spec.schema, model.spec.input_scaling
     if schema.kind != "samples" or schema.shape[3:]:
         rows = f"{schema.kind} of shape {list(schema.shape)}"
-        raise SettingError("the model", f"takes {rows}, not vectors or images. {CURE}")
+        raise SettingError("the model", f"takes {rows}, not vectors or images. {ADVICE}")
     if scaling.clip:
-        raise SettingError("data.clip", f"is set, and Darknet cannot clip inputs. {CURE}")
+        raise SettingError("data.clip", f"is set, and Darknet cannot clip inputs. {ADVICE}")
     # Darknet loads pictures as 0 to 1.
     divisor = divisor or (255 if isinstance(schema.preprocessing, ImageSettings) else 1)
     height, width, channels = image_of(schema.shape)
@@ -68,9 +68,11 @@ class _Section(NamedTuple):
 
 
 class _Writer:
-    """Darknet has no layer for gain * x + offset, which normalisation and a lone batchnorm are.
+    """Builds the sections of a Darknet network.
 
-    So that waits for a connected layer to take it in, or else becomes a diagonal layer.
+    Darknet has no layer for gain * x + offset, which is what input normalisation and a separate
+    batchnorm compute. That scaling stays pending until a connected layer can absorb it. If none
+    does, it becomes a layer with a diagonal weight.
     """
 
     _gain: HostArray
@@ -91,26 +93,27 @@ class _Writer:
         elif kind is BatchNorm:
             self.rescale(slot.input_shape, *gain_and_offset(layer.values()))
             if options.activation != "linear":
-                self._settle(slot, options.activation)
+                self._flush(slot, options.activation)
         elif kind is Dropout:
-            if self.sections[1:]:  # both readers look for a layer before it
+            if self.sections[1:]:  # Darknet and OpenCV both need a layer before it
                 self.sections.append(_Section("dropout", {"probability": options.rate}, {}))
         elif kind is Conv2d or (kind in (MaxPool, AveragePool) and slot.input_shape[2:]):
-            self._settle(slot)
+            self._flush(slot)
             (self._conv if kind is Conv2d else self._pool)(layer)
             self._start(layer.output_shape)
         elif kind is not Flatten:
             name = "pooling along one axis" if isinstance(layer, MaxPool) else kind.__name__
-            raise SettingError(slot.key, f"is a {name}, which Darknet lacks. {CURE}")
+            raise SettingError(slot.key, f"is a {name}, which Darknet does not support. {ADVICE}")
 
     def finish(self, model: Model) -> None:
         schema, targets = model.spec.schema, model.spec.target_scaling
         if schema.task in ("multilabel", "segment"):
             raise SettingError(
-                "layers", f"are for the task {schema.task}, which Darknet lacks. {CURE}"
+                "layers",
+                f"are for the task {schema.task}, which Darknet does not support. {ADVICE}",
             )
         slot = Slot("the last layer", (model.spec.task().outputs,), outputs=0)
-        self._settle(slot)
+        self._flush(slot)
         last = self.sections[-1]
         if schema.task == "classify":
             self.sections.append(_Section("softmax", {"groups": 1}, {}))
@@ -118,15 +121,15 @@ class _Writer:
             last.tensors.update(scaled(last.tensors, targets.deviation, targets.mean))
         else:
             self.rescale(slot.input_shape, targets.deviation, targets.mean)
-            self._settle(slot)
+            self._flush(slot)
 
     def _start(self, image: Shape) -> None:
-        """A section has given an output of this shape, and nothing waits to be applied to it."""
+        """Notes the shape of a new section's output, which has no scaling pending."""
         self._image = image
         self._gain, self._offset = np.ones(math.prod(image)), np.zeros(math.prod(image))
 
-    def _settle(self, slot: Slot, activation: str = "linear") -> None:
-        """Writes what waits as a section of its own."""
+    def _flush(self, slot: Slot, activation: str = "linear") -> None:
+        """Writes the pending scaling as a section of its own."""
         if activation == "linear" and (self._gain == 1).all() and not self._offset.any():
             return
         gain, offset = (each.reshape(-1, self._image[2]) for each in (self._gain, self._offset))
@@ -136,7 +139,9 @@ class _Writer:
         elif not slot.input_shape[1:] and gain.size <= WIDEST_DIAGONAL:
             self._connected({"weight": np.eye(gain.size), "bias": np.zeros(gain.size)}, activation)
         else:
-            raise slot.refusal(f"needs each pixel scaled apart, which Darknet cannot do. {CURE}")
+            raise slot.refusal(
+                f"needs each pixel scaled separately, which Darknet cannot do. {ADVICE}"
+            )
 
     def _connected(self, tensors: Tensors, activation: str) -> None:
         weight = channels_first(tensors["weight"] * self._gain, self._image)
@@ -163,7 +168,7 @@ class _Writer:
             options = {"size": size, "stride": layer.stride, "padding": 0}
             self.sections.append(_Section("maxpool", options, {}))
         else:
-            raise layer.slot.refusal(f"has a window that is not square, unlike Darknet's. {CURE}")
+            raise layer.slot.refusal(f"has a window that is not square, unlike Darknet's. {ADVICE}")
 
     def _convolutional(
         self, weight: HostArray, bias: HostArray, stride: int, padding: int, activation: str

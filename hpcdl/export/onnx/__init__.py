@@ -16,7 +16,7 @@ MOST_BYTES = 2_000_000_000  # a protobuf message holds 2 GiB
 
 
 def onnx_file(model: Model, padded: bool = False) -> bytes:
-    """With `padded`, sequences come with their lengths, and may differ in them."""
+    """Returns the file. With `padded`, sequences may differ in length, given as a second input."""
     if model.state.nbytes > MOST_BYTES:
         raise SettingError("layers", "hold over 2 GB, the limit of ONNX. Use --format npz.")
     if model.spec.module:
@@ -55,15 +55,15 @@ def _of_layers(model: Model, padded: bool) -> Any:
         y = graph.op("Reshape", y, [-1, *schema.target_shape, len(schema.classes)])
     outputs = {"targets": Port(y, shape)}
     if schema.task != "regress":
-        chances = graph.op("Sigmoid" if schema.task == "multilabel" else "Softmax", y)
-        outputs = {"scores": Port(y, shape), "probabilities": Port(chances, shape)}
+        probabilities = graph.op("Sigmoid" if schema.task == "multilabel" else "Softmax", y)
+        outputs = {"scores": Port(y, shape), "probabilities": Port(probabilities, shape)}
     if padded:
         outputs["output_lengths"] = Port(graph.lanes.lengths, ["batch"], np.int64)
     return graph.model(inputs, outputs)
 
 
 def _normalised(graph: LayerGraph, spec: ModelSpec, x: str) -> str:
-    """A row for each sample or step. The operations are those of `Scaling`, to round alike."""
+    """Normalises the input into one row per sample or step, rounding just as `Scaling` does."""
     scaling, shape = spec.input_scaling, spec.schema.shape
     if scaling.per_sequence:
         mean, deviation = graph.lanes.moments(x, shape[-1])
@@ -76,12 +76,12 @@ def _normalised(graph: LayerGraph, spec: ModelSpec, x: str) -> str:
 
 
 def _metadata(spec: ModelSpec) -> dict[str, str]:
-    """The schema, as words or JSON."""
-    facts = msgspec.structs.asdict(spec.schema)
+    """Returns the schema's fields, as plain strings or JSON."""
+    fields = msgspec.structs.asdict(spec.schema)
     if spec.schema.task == "transcribe":
-        facts["alphabet"], facts["classes"] = "".join(facts["classes"]), ["", *facts["classes"]]
+        fields["alphabet"], fields["classes"] = "".join(fields["classes"]), ["", *fields["classes"]]
     return {
         key: value if isinstance(value, str) else msgspec.json.encode(value).decode()
-        for key, value in facts.items()
+        for key, value in fields.items()
         if value
     }

@@ -26,7 +26,10 @@ class Graph:
         self._constants: dict[str, Any] = {}
 
     def op(self, kind: str, *inputs: Any, **attributes: Any) -> str:
-        """An input is a value's name, or numbers, which become float32 or int64 constants."""
+        """Adds an operator.
+
+        Each input is a value's name, or numbers for a float32 or int64 constant.
+        """
         names = [each if isinstance(each, str) else self._constant(each) for each in inputs]
         output = f"{self.scope}/{kind}_{len(self._nodes)}"
         self._nodes[output] = self._onnx.helper.make_node(
@@ -38,14 +41,17 @@ class Graph:
         return self.op("Cast", x, to=self._element_type(dtype))
 
     def transpose(self, x: str, *order: int) -> str:
-        """One that undoes the last is left out, so channels stay first between convolutions."""
+        """Adds a transpose, or cancels the previous one.
+
+        Channels stay first between convolutions.
+        """
         node = self._nodes.get(x)
         if node and node.op_type == "Transpose" and node.attribute[0].ints == [*np.argsort(order)]:
             return str(node.input[0])
         return self.op("Transpose", x, perm=order)
 
     def model(self, inputs: Sequence[Port], outputs: Mapping[str, Port]) -> Any:
-        """The ModelProto, with only what the outputs need."""
+        """Returns the ModelProto, without the nodes that no output needs."""
         helper, needed, nodes = self._onnx.helper, set(outputs), []
         named = [helper.make_node("Identity", [port.value], [n]) for n, port in outputs.items()]
         for node in reversed([*self._nodes.values(), *named]):
@@ -85,11 +91,11 @@ class Lanes:
         self.lengths = lengths or graph.op("Expand", self._steps(x), self._count)
 
     def split(self, rows: str, width: int) -> str:
-        """From a row for each step, as layers take them."""
+        """Reshapes one row per step, as layers take them, to [lane][step][feature]."""
         return self._op("Reshape", rows, self._op("Concat", self._count, [-1, width], axis=0))
 
     def masked(self, x: str) -> str:
-        """With 0 for padding."""
+        """Sets the padding to 0."""
         return self._op("Where", self._is_real(x), x, 0.0) if self.padded else x
 
     def shorten(self, added: int, stride: int) -> None:
@@ -97,9 +103,9 @@ class Lanes:
         self.lengths = self._op("Div", longer, stride)
 
     def by_window(self, x: str, width: int, function: Callable[[str, str], str]) -> str:
-        """Applies function(x, lengths), which gives `width` features, as far as hpcdl sees.
+        """Applies function(x, lengths), which gives `width` features, to the spans that hpcdl uses.
 
-        That is all of an utterance, but a recording's windows one by one.
+        A span is a whole utterance, or one window of a recording.
         """
         if not self._window:
             return function(x, self.lengths)
@@ -112,7 +118,7 @@ class Lanes:
         return op("Slice", self.split(y, width), [0], steps, [1])
 
     def moments(self, x: str, width: int) -> tuple[str, str]:
-        """Each lane's mean and deviation along the last axis, in float64 as `Moments` has them."""
+        """Returns each lane's mean and deviation per feature, in float64 like `Moments`."""
         graph, op = self._graph, self._op
         x = op("Reshape", x, [0, 0, -1])
         ones = self.masked(op("Expand", 1.0, op("Shape", x)))

@@ -31,7 +31,7 @@ class LayerGraph(Graph):
     lanes: Lanes  # for sequences
 
     def chain(self, layers: Sequence[Layer], x: str) -> str:
-        # By the forward pass, since a subclass that has its own computes something else.
+        # Keyed by the forward method, since a subclass that overrides it computes something else.
         known: dict[Any, Callable[[Any, str], str]] = {
             Connected.forward: self._connected,
             Conv2d.forward: self._sliding,
