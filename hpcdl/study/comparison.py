@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from importlib import import_module
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ LEVEL = 0.05
 
 
 class Paired(NamedTuple):
-    """Of one metric: the result's, less the first one's."""
+    """A paired t-test of one metric: a result's score minus the first result's."""
 
     by: str
     pairs: int
@@ -25,7 +26,10 @@ class Paired(NamedTuple):
 
 
 def differing_settings(results: Sequence[Result]) -> dict[str, list[Any]]:
-    """Each result's value, by key. A layer whose type differs is given by that alone."""
+    """Returns each result's value for each key that differs.
+
+    If a layer's type differs, its other keys are left out.
+    """
     tables = [*map(_settings, results)]
     values = {key: [each.get(key) for each in tables] for table in tables for key in table}
     differing = {key: own for key, own in values.items() if own[1:] != own[:-1]}
@@ -45,11 +49,11 @@ def _settings(result: Result) -> dict[str, Any]:
 
 
 def paired_tests(first: Result, other: Result) -> dict[str, Paired]:
-    """By metric. It is empty unless both were tested on the same groups, folds or samples."""
+    """Returns a test for each metric, or none unless both results have the same test data."""
     ours, theirs, tests = other.parts, first.parts, {}
-    if not (
-        ours and theirs and ours[:2] == theirs[:2] and ours.metrics.keys() == theirs.metrics.keys()
-    ):
+    if not ours or not theirs or (ours.unit, ours.key) != (theirs.unit, theirs.key):
+        return {}
+    if ours.metrics.keys() != theirs.metrics.keys():
         return {}
     pairs = [(own, theirs.metrics[name]) for name, own in ours.metrics.items()]
     if any(a["samples"] != b["samples"] for a, b in pairs):
@@ -62,13 +66,17 @@ def paired_tests(first: Result, other: Result) -> dict[str, Paired]:
 
 
 def t_test(differences: HostArray, by: str) -> Paired:
-    """Folds share most of their training data, so their variance gets Nadeau and Bengio's term."""
+    """Tests whether the mean difference is 0.
+
+    Folds share most of their training data, so their variance gets Nadeau and Bengio's correction.
+    """
+    special = import_module("scipy.special")  # slow to import, and only comparisons need it
+
     count, mean = len(differences), float(differences.mean())
-    error = math.sqrt(differences.var(ddof=1) * (1 / count + (by == "folds") / (count - 1)))
-    # With t = sqrt(freedom) tan(angle), the angle's density is a power of its cosine.
-    freedom, edges = count - 1, np.linspace(0, math.pi / 2, 100_001)
-    density = np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1)
-    tail = np.append(density[::-1].cumsum()[::-1], 0) / density.sum()
-    p = np.interp(math.atan2(abs(mean), error * math.sqrt(freedom)), edges, tail)
-    reach = error * math.sqrt(freedom) * math.tan(np.interp(-LEVEL, -tail, edges))
-    return Paired(by, count, mean, [mean - reach, mean + reach], float(p))
+    overlap = 1 / (count - 1) if by == "folds" else 0
+    error = math.sqrt(differences.var(ddof=1) * (1 / count + overlap))
+    if not error:  # every pair differs by the same amount
+        return Paired(by, count, mean, [mean, mean], 0.0 if mean else 1.0)
+    p = 2 * float(special.stdtr(count - 1, -abs(mean) / error))
+    margin = error * float(special.stdtrit(count - 1, 1 - LEVEL / 2))
+    return Paired(by, count, mean, [mean - margin, mean + margin], p)

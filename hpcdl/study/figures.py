@@ -33,7 +33,7 @@ STYLE: dict[Any, Any] = {
     "lines.linewidth": 1.3,
     "svg.fonttype": "none",  # the browser has glyphs for any script
     "svg.hashsalt": "hpcdl",  # the same runs give the same page
-    "text.parse_math": False,  # a $ in a user's name stays one
+    "text.parse_math": False,  # a $ in a user's name is not mathematics
 }
 MOST_BARS = 32
 ACTIVITIES = {"compute": "computing", "data": "waiting for data", "score": "scoring"}
@@ -49,7 +49,7 @@ def svg(draw: Callable[[Axes], None], width: float, height: float) -> bytes:
 
 
 def curve(history: History, metric: str | None) -> list[tuple[float, float]]:
-    """Of a validation metric, or else of the training loss."""
+    """Returns the points of a validation metric, or of the training loss if `metric` is None."""
     if metric is None:
         return [(e["epochs"], e["loss"]) for e in history.course("progress", "epochs")]
     events = history.course("evaluation", "epochs", split="valid")
@@ -58,17 +58,16 @@ def curve(history: History, metric: str | None) -> list[tuple[float, float]]:
 
 def by_fold(histories: Sequence[History], folds: int, metric: str | None, axes: Axes) -> None:
     for index, history in enumerate(histories):
-        _line(
-            axes, curve(history, metric), index % folds, f"fold {index}" if index < folds else None
-        )
+        label = f"fold {index}" if index < folds else None
+        _line(axes, curve(history, metric), index % folds, label)
     if 1 < folds <= len(PALETTE):
         _legend(axes)
 
 
-def together(
+def by_result(
     results: Sequence[tuple[str, Sequence[History]]], metric: str | None, axes: Axes
 ) -> None:
-    """A colour for each result, and a line for each of its runs."""
+    """Draws a line for each run, in a colour for each result."""
     handles = []
     for index, (_, histories) in enumerate(results):
         alpha = 1 if len(histories) == 1 else 0.6
@@ -77,8 +76,8 @@ def together(
     axes.figure.legend(handles, names, loc="outside upper right", ncols=3, handlelength=1.2)
 
 
-def against(sweep: Sweep, trials: Sequence[Trial], key: str, axes: Axes) -> None:
-    """`trials` have the best first. Those with no score lie along the worse edge."""
+def by_setting(sweep: Sweep, trials: Sequence[Trial], key: str, axes: Axes) -> None:
+    """Draws the scores of `trials`, sorted best first. Failed ones lie along the worse edge."""
     values = sweep.space[key]
 
     def places(chosen: Sequence[Trial]) -> list[float]:
@@ -93,15 +92,13 @@ def against(sweep: Sweep, trials: Sequence[Trial], key: str, axes: Axes) -> None
     best = [each.value or 0.0 for each in trials[:1]]
     axes.plot(places(trials[:1]), best, "o", ms=10, mfc="none", c=GREEN, label="winner")
     if failed := [each for each in trials if each.error]:
-        edge, transform = (
-            [0.02 if sweep.mode == "max" else 0.98] * len(failed),
-            axes.get_xaxis_transform(),
-        )
+        edge = [0.02 if sweep.mode == "max" else 0.98] * len(failed)
+        transform = axes.get_xaxis_transform()
         axes.plot(places(failed), edge, "x", c=ORANGE, transform=transform, label="no score")
     if isinstance(values, list):
         axes.set_xticks(range(len(values)), [printable(shown(each))[:20] for each in values])
         axes.set_xlim(-0.5, len(values) - 0.5)
-    elif values.log:  # the usual labels of a logarithmic axis are mathematics, which is off
+    elif values.log:  # the default labels of a log axis need mathtext, which is off
         axes.set_xscale("log")
         few = values.high / values.low < 300
         axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if few else (1,)))
@@ -112,27 +109,27 @@ def against(sweep: Sweep, trials: Sequence[Trial], key: str, axes: Axes) -> None
 
 
 def picture(examples: Examples, axes: Axes) -> None:
-    """The truth beside the prediction, on one scale."""
-    truth, guess = (np.array(each, float) for each in (examples.truths, examples.predictions))
+    """Draws the true image beside the predicted one, on one colour scale."""
+    truth, predicted = (np.array(each, float) for each in (examples.truths, examples.predictions))
     gap = np.full((len(truth), max(truth.shape[1] // 16, 1)), np.nan)
-    image = axes.imshow(np.hstack([truth, gap, guess]), interpolation="nearest")
+    image = axes.imshow(np.hstack([truth, gap, predicted]), interpolation="nearest")
     middles = [(truth.shape[1] - 1) / 2 + each for each in (0, truth.shape[1] + gap.shape[1])]
     axes.set(xticks=middles, xticklabels=["true", "predicted"], yticks=[], frame_on=False)
     axes.grid(False)
     axes.figure.colorbar(image, shrink=0.8)
 
 
-def night(examples: Examples, classes: Sequence[str], axes: Axes) -> None:
-    """Two hypnograms, one over the other, with the mistakes marked on the predicted one."""
-    truths, guesses = np.array(examples.truths), np.array(examples.predictions)
-    seen = np.union1d(truths[truths >= 0], guesses)
-    true, guessed = (np.searchsorted(seen, each).astype(float) for each in (truths, guesses))
+def hypnograms(examples: Examples, classes: Sequence[str], axes: Axes) -> None:
+    """Draws the true classes above the predicted ones, and marks the mistakes."""
+    truths, predictions = np.array(examples.truths), np.array(examples.predictions)
+    seen = np.union1d(truths[truths >= 0], predictions)
+    true, predicted = (np.searchsorted(seen, each).astype(float) for each in (truths, predictions))
     true[truths < 0] = np.nan
-    guessed += len(seen) + 1
-    wrong = np.flatnonzero((truths != guesses) & (truths >= 0))
+    predicted += len(seen) + 1
+    wrong = np.flatnonzero((truths != predictions) & (truths >= 0))
     axes.stairs(true, baseline=None, color="#333333", linewidth=1, label="true")
-    axes.stairs(guessed, baseline=None, color=BLUE, linewidth=1, label="predicted")
-    axes.plot(wrong + 0.5, guessed[wrong], ".", color=ORANGE, markersize=3.5, label="wrong")
+    axes.stairs(predicted, baseline=None, color=BLUE, linewidth=1, label="predicted")
+    axes.plot(wrong + 0.5, predicted[wrong], ".", color=ORANGE, markersize=3.5, label="wrong")
     names = [printable(classes[each])[:20] for each in seen]
     axes.set_yticks([*range(len(seen)), *range(len(seen) + 1, 2 * len(seen) + 1)], names * 2)
     axes.set(xlabel="step", xlim=(0, len(truths)), ylim=(2 * len(seen) + 0.5, -0.5))
@@ -140,7 +137,7 @@ def night(examples: Examples, classes: Sequence[str], axes: Axes) -> None:
 
 
 def targets(examples: Examples, axes: Axes) -> None:
-    truths = np.array(examples.truths, float)  # one that is missing is None
+    truths = np.array(examples.truths, float)  # a missing target is None
     axes.plot(truths, examples.predictions, ".", color=BLUE, alpha=0.5, markersize=4)
     axes.axline((examples.predictions[0],) * 2, slope=1, color="#8a919c", linewidth=0.8)
     axes.set(xlabel="true", ylabel="predicted")
@@ -158,7 +155,7 @@ def worker_distances(histories: Sequence[History], axes: Axes) -> None:
 
 
 def time_shares(histories: Sequence[History], axes: Axes) -> None:
-    """Work that was lost and done again took time too, so every event counts."""
+    """Draws how each worker spent its time, including work that was lost and repeated."""
     seconds: dict[int, Any] = defaultdict(int)
     for load in (event for each in histories for event in each.events("load")):
         for worker in load["workers"]:
@@ -190,7 +187,7 @@ def _line(
 def _by_worker(
     axes: Axes, histories: Sequence[History], value: Callable[[Any, Any], float | None]
 ) -> None:
-    """A study's runs lie end to end. Each value is level over the interval that it covers."""
+    """Draws a study's runs one after another. Each value is constant over its interval."""
     points: dict[int, list[tuple[float, float | None]]] = defaultdict(list)
     start = 0.0
     for loads in filter(None, (each.course("load", "seconds") for each in histories)):
@@ -206,7 +203,10 @@ def _by_worker(
     for index, rank in enumerate(sorted(points)):
         colour = PALETTE[index % len(PALETTE)]
         axes.plot(*np.array(points[rank], float).T, color=colour, label=f"rank {rank}")
-    axes.set(xlabel="seconds of training" + ", run after run" * (len(histories) > 1), xlim=0)
+    axes.set(
+        xlabel="seconds of training, run after run" if histories[1:] else "seconds of training",
+        xlim=0,
+    )
     axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
     if len(points) <= len(PALETTE):
         _legend(axes)

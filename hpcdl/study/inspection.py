@@ -1,4 +1,4 @@
-"""What `hpcdl inspect` tells about a dataset or a run: facts for JSON, and lines for people."""
+"""What `hpcdl inspect` shows about a dataset, a run or a model, as JSON and as text."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -16,6 +16,7 @@ from hpcdl.data.manifest import target_names
 from hpcdl.errors import some
 from hpcdl.monitor.console import metrics_line
 from hpcdl.monitor.records import is_run, read_summary
+from hpcdl.native.backends.base import HostArray
 from hpcdl.native.stored import architecture_of, layers_of, load_model
 from hpcdl.text import aligned, printable
 
@@ -46,8 +47,9 @@ def inspect_dataset(path: Path, checksums: bool = False) -> tuple[dict[str, Any]
     size = sum(shard.bytes for shard in manifest.shards)
     facts = msgspec.to_builtins(manifest) | {"shards": len(manifest.shards), "bytes": size}
     facts |= facts.pop("schema") | {"samples": dataset.samples, "sources": len(manifest.sources)}
-    rows = {"samples": "", "recordings": "steps", "utterances": "frames"}[schema.kind]
-    contents = f"{len(dataset):,} {schema.kind}" + f", {dataset.rows:,} {rows}" * bool(rows)
+    contents = f"{len(dataset):,} {schema.kind}"
+    if schema.kind != "samples":
+        contents += f", {dataset.rows:,} {'steps' if schema.kind == 'recordings' else 'frames'}"
 
     lines = [
         f"{path}: {contents} of shape {list(schema.shape)} ({manifest.dtype}), "
@@ -61,15 +63,14 @@ def inspect_dataset(path: Path, checksums: bool = False) -> tuple[dict[str, Any]
     elif schema.task == "transcribe":
         lines.append(f"task: transcribe, with the alphabet {''.join(schema.classes)!r}")
     else:
-        field = f", in a field of shape {list(schema.target_shape)}" * bool(schema.target_shape)
+        field = f", in a field of shape {list(schema.target_shape)}" if schema.target_shape else ""
         task = f"task: {schema.task} {some(target_names(schema))}{field}"
         lines.append(task if schema.task else "no labels")
-    lines += ["each has a weight, for the training loss"] * manifest.weighted
+    if manifest.weighted:
+        lines.append("each has a weight in the training loss")
     if schema.preprocessing:
-        lines.append(
-            "imported with: "
-            + ", ".join(f"{k} {v}" for k, v in facts["preprocessing"].items() if v)
-        )
+        settings = (f"{key} {value}" for key, value in facts["preprocessing"].items() if value)
+        lines.append(f"imported with: {', '.join(settings)}")
     for title, names in (("features", schema.features), ("groups", manifest.groups)):
         lines += [f"{len(names)} {title}: {some(names)}"] if names else []
     lines += spelt_alike("groups", manifest.groups)
@@ -78,11 +79,9 @@ def inspect_dataset(path: Path, checksums: bool = False) -> tuple[dict[str, Any]
     for title, units in ("inputs", schema.units), ("targets", schema.target_units):
         lines += [f"{title} in: {some(unit or '?' for unit in units)}"] if units else []
     if read := ", ".join(f"{what} {count:,}" for what, count in manifest.account.read.items()):
-        unscored = (schema.task == "classify") * (manifest.rows - sum(manifest.class_counts))
-        lines.append(f"read: {read}")
-        lines.append(
-            f"kept: {contents}" + f", of which {unscored:,} are not scored" * bool(unscored)
-        )
+        lines += [f"read: {read}", f"kept: {contents}"]
+        if schema.task == "classify" and (unscored := manifest.rows - sum(manifest.class_counts)):
+            lines[-1] += f", of which {unscored:,} are not scored"
     lines += manifest.account.lines()
     lines += ["every checksum matches"] if checksums else []
     return facts, list(map(printable, lines))
@@ -117,17 +116,18 @@ def _inspect_run(path: Path) -> tuple[dict[str, Any], list[str]]:
     return facts, lines
 
 
+def _statistics(values: HostArray) -> dict[str, float]:
+    with np.errstate(invalid="ignore"):  # a mask may hold infinities
+        mean, variance = values.mean(dtype=np.float64), values.var(dtype=np.float64)
+    return {"mean": float(mean), "variance": float(variance)}
+
+
 def _inspect_model(path: Path) -> tuple[dict[str, Any], list[str]]:
     model = load_model(path)
     if model.spec.module:
         return _inspect_module(model, path)
     tensors: list[dict[str, Any]] = [
-        {
-            "layer": index,
-            "name": name,
-            "mean": float(values.mean(dtype=np.float64)),
-            "variance": float(values.var(dtype=np.float64)),
-        }
+        {"layer": index, "name": name, **_statistics(values)}
         for index, layer in enumerate(layers_of(model))
         for name, values in layer.values().items()
     ]
@@ -140,16 +140,16 @@ def _inspect_model(path: Path) -> tuple[dict[str, Any], list[str]]:
 
 
 def _inspect_module(model: Model, path: Path) -> tuple[dict[str, Any], list[str]]:
-    """From the file alone, so it needs no plugin."""
+    """Describes a PyTorch model from its file alone, so that it needs no plugin."""
     assert model.spec.module
     tensors: list[dict[str, Any]] = []
-    rows = [(f"tensor in {path.name}", "shape", "mean", "variance")]
+    rows: list[Sequence[str]] = [(f"tensor in {path.name}", "shape", "mean", "variance")]
     for name, values in (each for each in model.tensors() if each[1].size):
-        with np.errstate(invalid="ignore"):  # a mask may hold infinities
-            mean, variance = (float(f(values, dtype=np.float64)) for f in (np.mean, np.var))
-        tensors.append({"name": name, "shape": values.shape, "mean": mean, "variance": variance})
-        title = printable(name) + " (frozen)" * (name not in model.layout.tensors)
-        rows.append((title, " x ".join(map(str, values.shape)), f"{mean:.4g}", f"{variance:.4g}"))
+        statistics = _statistics(values)
+        tensors.append({"name": name, "shape": values.shape, **statistics})
+        title = printable(name if name in model.layout.tensors else f"{name} (frozen)")
+        shape = " x ".join(map(str, values.shape))
+        rows.append((title, shape, *(f"{each:.4g}" for each in statistics.values())))
     module = model.spec.module
     origin = f"registered as {module.name!r}" if module.name else "from a script's own loop"
     facts = {"model": path.name, "name": module.name, "options": module.options, "tensors": tensors}

@@ -39,27 +39,27 @@ def page(results: Sequence[Result]) -> str:
         keep_trailing_newline=True,
     )
     table: dict[str, Any] = {"grid": grid(results, "±"), "legend": legend(results, "±")}
-    table |= {"comparisons": comparisons(results), "curves": [*_together(results)]}
+    table |= {"comparisons": comparisons(results), "curves": [*_shared_curves(results)]}
     return templates.get_template("report.html").render(
         table, results=results, version=version("hpcdl"), panels_of=_Panels, svg=_svg
     )
 
 
-def _together(results: Sequence[Result]) -> Iterator[Chart]:
-    """Their learning curves on one plot."""
+def _shared_curves(results: Sequence[Result]) -> Iterator[Chart]:
+    """Yields charts with the learning curves of all results."""
     trained = [each for each in results if each.runs]
     if len(trained) < 2:
         return
-    courses = [(each.name, [*map(History, each.runs)]) for each in trained]
+    histories = [(each.name, [*map(History, each.runs)]) for each in trained]
     metric = next((each.criterion for each in results if each.criterion), None)
     validated = [
         each
-        for each in courses
+        for each in histories
         if metric and any(y is not None for _, y in figures.curve(each[1][0], metric))
     ]
-    yield Chart("Training loss", partial(figures.together, courses, None), not validated)
+    yield Chart("Training loss", partial(figures.by_result, histories, None), not validated)
     if metric and validated:
-        yield Chart(f"Validation {title(metric)}", partial(figures.together, courses, metric))
+        yield Chart(f"Validation {title(metric)}", partial(figures.by_result, histories, metric))
 
 
 def _svg(draw: Callable[[Any], None], wide: bool, height: float) -> str:
@@ -72,9 +72,9 @@ class _Panels:
 
     def facts(self) -> str:
         summaries = [*filter(None, map(read_summary, self._result.runs))]
-        teams = sorted({f"{each['workers']} worker(s), {each['device']}" for each in summaries})
+        setups = sorted({f"{each['workers']} worker(s), {each['device']}" for each in summaries})
         samples, seconds = (sum(s[k] for s in summaries) for k in ("samples", "train_seconds"))
-        return f"{samples:,} samples trained in {duration(seconds)}, on {' or '.join(teams)}."
+        return f"{samples:,} samples trained in {duration(seconds)}, on {' or '.join(setups)}."
 
     def curves(self) -> Iterator[Chart]:
         histories, folds = self._histories, self._result.folds
@@ -89,12 +89,12 @@ class _Panels:
         return trial_table(self._result)
 
     def settings(self) -> Iterator[Chart]:
-        """A sweep's score against each."""
+        """Yields a chart of a sweep's score against each setting."""
         sweep, trials = self._result.sweep, self._result.trials
         for key in sweep.space if sweep and self._result.runs else ():
             assert sweep
             caption = f"Validation {title(sweep.metric)} against {key}"
-            yield Chart(caption, partial(figures.against, sweep, trials, key))
+            yield Chart(caption, partial(figures.by_setting, sweep, trials, key))
 
     def details(self) -> list[list[str]]:
         header, *rows = detail_rows(self._result.metrics)
@@ -114,14 +114,14 @@ class _Panels:
         ]
 
     def transcripts(self) -> Iterator[list[list[tuple[str, bool]]]]:
-        """Each true and decoded text in parts, with whether each part differs."""
+        """Yields each true and decoded text, split into parts that are marked if they differ."""
         examples = self._result.examples
         assert examples
-        for truth, guess in zip(examples.truths, examples.predictions, strict=True):
-            edits = Levenshtein.opcodes(truth, guess)
+        for truth, decoded in zip(examples.truths, examples.predictions, strict=True):
+            edits = Levenshtein.opcodes(truth, decoded)
             yield [
                 [(truth[each.src_start : each.src_end], each.tag != "equal") for each in edits],
-                [(guess[each.dest_start : each.dest_end], each.tag != "equal") for each in edits],
+                [(decoded[each.dest_start : each.dest_end], each.tag != "equal") for each in edits],
             ]
 
     def examples(self) -> Chart:
@@ -132,7 +132,7 @@ class _Panels:
         if "mse" in metrics:
             caption = f"True and predicted target of {len(examples.truths)} test samples"
             return Chart(caption, partial(figures.targets, examples))
-        draw = partial(figures.night, examples, metrics["classes"])
+        draw = partial(figures.hypnograms, examples, metrics["classes"])
         return Chart(f"A test recording: {PurePath(examples.source).name}", draw, True, 3)
 
     def load(self) -> Iterator[Chart]:
@@ -142,7 +142,7 @@ class _Panels:
             return
         has_distances = any(worker["distance"] is not None for worker in workers)
         rates = partial(figures.worker_rates, histories)
-        yield Chart("Each worker's samples a second", rates, not has_distances)
+        yield Chart("Each worker's samples per second", rates, not has_distances)
         if has_distances:
             distances = partial(figures.worker_distances, histories)
             yield Chart("Each worker's distance from the centre", distances)

@@ -1,4 +1,4 @@
-"""Several runs' tallies together: the metrics of any part of the test data, and their intervals."""
+"""Pools several runs' tallies, for the metrics of any part of the test data and their intervals."""
 
 import math
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ PERCENTILES = 2.5, 97.5
 
 
 class Pooled:
-    """`scores` go through the folds first, and then through the seeds."""
+    """`scores` has all folds of the first seed, then all folds of the next, and so on."""
 
     def __init__(self, scores: Sequence[Scores], folds: int) -> None:
         self._scores, self._folds, self._task = scores, folds, scores[0].task()
@@ -36,7 +36,7 @@ class Pooled:
         return [mean_of([self._whole([run]) for run in runs]) for runs in folds]
 
     def of(self, weights: HostArray) -> list[Metrics]:
-        """For each seed, with each group or bundle counted so many times."""
+        """Returns each seed's metrics, counting each group or bundle `weights` times."""
         ranked: list[HostArray | None] = [
             np.column_stack(
                 [keys, np.bincount(places, counts * weights[owners], len(keys)).astype(int)]
@@ -47,7 +47,7 @@ class Pooled:
         return [*map(self._task.metrics, tallies, ranked or [None] * len(tallies))]
 
     def intervals(self, rates: Sequence[str]) -> dict[str, list[float]]:
-        """The percentile bootstrap of the mean over seeds."""
+        """Returns percentile bootstrap intervals for the mean over seeds."""
         count, random = len(self.names), np.random.default_rng(0)
         measured = self.of(np.ones(count, int))[0]
         rates = [rate for rate in rates if rate in measured]
@@ -65,7 +65,7 @@ class Pooled:
         return self._task.total_metrics(np.sum([each.total for each in runs], axis=0), rankings)
 
     def _ranking(self, runs: Sequence[Scores]) -> tuple[HostArray, ...]:
-        """The distinct keys, and for each row its place among those, its count and its owner."""
+        """Returns the distinct keys, and each row's index among them, its count and its unit."""
         parts = [(self._places[key], each.ranking(key)) for each in runs for key in each.rankings]
         keys, counts = np.concatenate([rows for _, rows in parts]).T
         owners = np.repeat([place for place, _ in parts], [len(rows) for _, rows in parts])

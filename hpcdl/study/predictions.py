@@ -23,9 +23,8 @@ def write_predictions(
 ) -> int:
     """Writes one row per sample, in the inputs' order, and returns how many."""
     count = 0
-    with (_arrays_file if path.suffix.lower() == ".npz" else predictions_file)(
-        model, path
-    ) as write:
+    open_file = _arrays_file if path.suffix.lower() == ".npz" else predictions_file
+    with open_file(model, path) as write:
         for each in inputs:
             with model.opened(each, channels) as dataset:
                 for piece, outputs in model.pieces(dataset):
@@ -38,11 +37,11 @@ def write_predictions(
 def predictions_file(
     model: TrainedModel, path: Path, **constants: int
 ) -> Iterator[Callable[[Dataset, Any], None]]:
-    """Yields a function that adds a piece's rows. Each of `constants` is a further column."""
+    """Yields a function that writes a piece's rows. Each of `constants` adds a column."""
 
     def write(piece: Dataset, outputs: Any) -> None:
-        labels, chances = _cells(model, piece, outputs)
-        rows = zip(piece.origins(), _groups(piece), labels, chances, strict=True)
+        labels, probabilities = _cells(model, piece, outputs)
+        rows = zip(piece.origins(), _groups(piece), labels, probabilities, strict=True)
         for (source, position), group, texts, numbers in rows:
             cells = *map(as_text, texts), *(f"{each:.6g}" for each in numbers)
             writer.writerow([as_text(source), as_text(group), position, *cells, *tail])
@@ -59,16 +58,16 @@ def predictions_file(
 
 @contextmanager
 def _arrays_file(model: TrainedModel, path: Path) -> Iterator[Callable[[Dataset, Any], None]]:
-    """Masks and fields keep their shape. It holds all predictions in memory."""
+    """Writes an npz file, in which masks and fields keep their shape. It holds all in memory."""
     parts: dict[str, list[Any]] = defaultdict(list)
 
     def write(piece: Dataset, outputs: Any) -> None:
         sources, positions = zip(*piece.origins(), strict=True)
-        guesses, shape = model.decoded(outputs), model.schema.target_shape
-        guesses = guesses.astype(str) if guesses.dtype == object else guesses
-        own: dict[str, Any] = {"source": sources, "position": positions, "prediction": guesses}
+        predicted, shape = model.decoded(outputs), model.schema.target_shape
+        predicted = predicted.astype(str) if predicted.dtype == object else predicted
+        own: dict[str, Any] = {"source": sources, "position": positions, "prediction": predicted}
         if shape:
-            own["prediction"] = guesses.reshape(-1, *shape)
+            own["prediction"] = predicted.reshape(-1, *shape)
         elif model.schema.task != "regress":
             own["probabilities"] = model.task.probabilities(outputs)
         for name, values in own.items():
@@ -80,23 +79,25 @@ def _arrays_file(model: TrainedModel, path: Path) -> Iterator[Callable[[Dataset,
 
 
 def _cells(model: TrainedModel, piece: Dataset, outputs: Any) -> tuple[Any, Any]:
-    """Each row's truths and predictions as text, and its probabilities."""
-    guesses, truths = model.task.decode(outputs), piece.truths()
+    """Returns each row's true and predicted values as text, and its probabilities."""
+    predicted, truths = model.task.decode(outputs), piece.truths()
     if model.schema.task == "segment":
-        guesses, truths = (_pixels(each, model.classes) for each in (guesses, truths))
-        chances = np.empty((len(outputs), 0))
+        predicted, truths = (_pixels(each, model.classes) for each in (predicted, truths))
+        probabilities = np.empty((len(outputs), 0))
     else:
-        chances = model.task.probabilities(outputs)
+        probabilities = model.task.probabilities(outputs)
     if truths is None:
-        truths = np.full(guesses.shape, "")
+        truths = np.full(predicted.shape, "")
     elif truths.dtype.kind == "f":
-        given = np.nan_to_num(truths).astype(np.result_type(guesses))
+        given = np.nan_to_num(truths).astype(np.result_type(predicted))
         truths = np.where(np.isnan(truths), "", given.astype(str))
-    return np.column_stack([truths, guesses.astype(str)]).astype(str).tolist(), chances.tolist()
+    return np.column_stack([truths, predicted.astype(str)]).astype(
+        str
+    ).tolist(), probabilities.tolist()
 
 
 def _pixels(masks: HostArray | None, classes: Sequence[str]) -> Any:
-    """How many each mask has of each class."""
+    """Counts each mask's pixels of each class."""
     if masks is None:
         return None
     return np.column_stack([(masks == each).reshape(len(masks), -1).sum(1) for each in classes])
@@ -111,7 +112,7 @@ def _header(schema: Schema) -> list[str]:
     header += [name + end for name in ("truth", "prediction") for end in ("", *further)]
     if schema.task in ("classify", "multilabel"):
         return header + [as_text(f"probability_{e}") for e in schema.classes or schema.targets]
-    return header + ["probability"] * (schema.task == "transcribe")
+    return [*header, "probability"] if schema.task == "transcribe" else header
 
 
 def _groups(piece: Dataset) -> list[str]:
@@ -123,13 +124,15 @@ def _groups(piece: Dataset) -> list[str]:
 def as_text(cell: str) -> str:
     """Keeps a spreadsheet from running a label as a formula, or from ending the row inside it.
 
-    One that expects semicolons or tabs cuts a cell at those, whatever its quotes.
+    A spreadsheet that expects semicolons or tabs splits a cell at them, even inside quotes.
     """
 
-    def guarded(part: re.Match[str]) -> str:
+    def escaped(part: re.Match[str]) -> str:
         start = part[0].lstrip().lstrip('"').lstrip()
         is_formula = len(start) > 1 and start[0] in "=+-@" and not is_number(start)
-        return "'" * is_formula + part[0]
+        return f"'{part[0]}" if is_formula else part[0]
 
-    text = re.sub(r"[^;\t\r\n]+", guarded, cell)
-    return ("'" * (len(cell) > 1 and cell[0] in "\t\r") + text).replace("\r", "\n")
+    text = re.sub(r"[^;\t\r\n]+", escaped, cell)
+    if len(cell) > 1 and cell[0] in "\t\r":
+        text = f"'{text}"
+    return text.replace("\r", "\n")

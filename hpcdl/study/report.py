@@ -29,12 +29,22 @@ FORMATS: dict[str, Callable[[Sequence[Result]], str]] = {
 
 
 def report(*folders: PathLike, format: str = "table", names: Sequence[str] = ()) -> str:
-    """Runs, studies and sweeps together, as "table", "json", "csv", "markdown", "latex" or "html".
+    """Reports the scores of runs, cross-validation studies and sweeps, side by side.
 
-    `names` stand in for the folders' paths. A study with an unfinished run raises `UserError`.
+    Args:
+        *folders: The output folders to report on. Each later one is compared with the first.
+        format: "table", "json", "csv", "markdown", "latex" or "html".
+        names: A name to show for each folder, instead of its path.
+
+    Returns:
+        The text of the report.
+
+    Raises:
+        UserError: If the format is unknown, the number of names is wrong, or a folder is not a
+            finished run, a finished study or a sweep.
     """
     if format not in FORMATS:
         raise UserError(f"there is no format {format!r}. {suggest(format, FORMATS)}")
     if not folders or len(names) not in (0, len(folders)):
-        raise UserError("give one study or run or more, and a name for each of them or for none.")
+        raise UserError("give at least one run or study, and a name for each of them or for none.")
     return FORMATS[format]([result_of(Path(p), n) for p, n in zip_longest(folders, names)])

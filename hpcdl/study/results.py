@@ -1,4 +1,4 @@
-"""The figures of one run, study or sweep: pooled metrics, their intervals and their spread."""
+"""The scores of one run, study or sweep: pooled metrics, their intervals and their spread."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -25,10 +25,14 @@ from hpcdl.text import storable
 
 FEW_UNITS, PARTS = 10, 10
 RATES = ("accuracy", "macro_f1", "kappa", "mse", "r2", "cer", "wer", "mae", "dice", "iou", *RANKED)
+JSON_FIELDS = (
+    *("folds", "seeds", "intervals", "resampled", "seed_deviation"),
+    *("by_seed", "by_fold", "by_group", "note", "warnings"),
+)
 
 
 def rates_of(metrics: Metrics, criterion: str | None) -> list[str]:
-    """Those that a table shows: hpcdl's own in their usual order, and then the user's."""
+    """Returns the metrics that a table shows: the built-in ones in order, and then the user's."""
     hidden = () if shows_ranking(metrics.get("classes", ()), criterion) else RANKED
     names = [
         name
@@ -42,7 +46,7 @@ def rates_of(metrics: Metrics, criterion: str | None) -> list[str]:
 
 
 class Parts(NamedTuple):
-    """The test data in parts, by which it can be paired with another's that has the same `key`."""
+    """The metrics of each part of the test data. Results with equal `key` can be paired."""
 
     unit: str  # "groups", "folds" or "tenths"
     key: object
@@ -66,7 +70,7 @@ class Result:
     note: str = ""
     warnings: list[str] = field(default_factory=list)  # of its runs
     examples: Examples | None = None
-    criterion: str | None = None  # that chose its models
+    criterion: str | None = None  # the metric that selected its models
     parts: Parts | None = None
     sweep: Sweep | None = None
     trials: list[Trial] = field(default_factory=list)  # the best first
@@ -77,20 +81,9 @@ class Result:
         return rates_of(self.metrics, self.criterion)
 
     def facts(self) -> dict[str, Any]:
-        """For JSON."""
-        hidden = (
-            "runs",
-            "metrics",
-            "split",
-            "examples",
-            "criterion",
-            "parts",
-            "sweep",
-            "trials",
-            "of_sweep",
-        )
+        """Returns the result as the JSON report has it."""
         scored = {self.split: self.metrics} if self.metrics else {}
-        shown = {key: value for key, value in vars(self).items() if key not in hidden}
+        shown = {key: getattr(self, key) for key in JSON_FIELDS}
         return {"version": VERSION, "name": self.name} | scored | shown | self.of_sweep
 
 
@@ -119,7 +112,10 @@ def _of_study(path: Path, name: str) -> Result:
 
 
 def _with_own_metrics(metrics: Metrics, runs: list[Path], registered: Sequence[str]) -> Metrics:
-    """A registered metric has no tally, so this is the runs' mean, weighted by their samples."""
+    """Adds the user's metrics.
+
+    They have no tally, so the runs are averaged, weighted by samples.
+    """
     tests = [(read_summary(run) or {}).get("test", {}) for run in runs]
     own = registered or [
         each for each in rates_of(tests[0], None) if each not in (*RATES, *metrics)
@@ -137,27 +133,27 @@ def _of_run(run: Path, name: str) -> Result:
         raise UserError(f"{run} {state}. Give the --out of `hpcdl crossval`, `sweep` or `train`.")
     summary = read_summary(run) or {}
     if summary.get("status") != "finished":
-        raise UserError(f"{run} has not finished. Wait for it, or go on with --resume.")
+        raise UserError(f"{run} has not finished. Wait for it, or resume it with --resume.")
     plain = Result(name, [run], summary.get("test", {}), criterion=_criterion(run))
     if "test" not in summary:
-        note = "These are validation scores, which chose the model. It has no test data."
-        lacking = "`validate`" if "script" in summary else "--valid or --test"
-        note = note if "valid" in summary else f"It was trained with no {lacking}."
+        note = "These are the validation scores that selected the model. It has no test data."
+        option = "`validate`" if "script" in summary else "--valid or --test"
+        note = note if "valid" in summary else f"It was trained with no {option}."
         return replace(plain, metrics=summary.get("valid", {}), split="valid", note=note)
     try:
         scores, key = (read_scores(run), run) if is_scored(run) else _scored_again(run, plain)
     except UserError as error:
         return replace(plain, note=f"It has no intervals: {error}")
-    return _tested_once(plain, scores, key)
+    return _with_intervals(plain, scores, key)
 
 
-def _tested_once(plain: Result, scores: Scores, key: object) -> Result:
+def _with_intervals(plain: Result, scores: Scores, key: object) -> Result:
     pooled = _pooled(plain.name, plain.runs, [scores], 1, key)
     return replace(pooled, metrics=plain.metrics, by_seed=[], by_fold=[])
 
 
 def _scored_again(run: Path, recorded: Result) -> tuple[Scores, str]:
-    """A lone run keeps only its totals, and intervals need them group by group."""
+    """Scores a single run again: it stored only totals, and intervals need scores by group."""
     with Dataset(History(run).events("start")[-1]["datasets"]["test"]) as dataset:
         scores = score(
             load(run), Units(dataset), np.arange(len(dataset)), criterion=recorded.criterion
@@ -170,7 +166,7 @@ def _scored_again(run: Path, recorded: Result) -> tuple[Scores, str]:
 
 
 def _of_sweep(path: Path, name: str) -> Result:
-    """An unfinished one shows its trials so far."""
+    """Reads a sweep. An unfinished one shows its trials so far."""
     sweep, winner = read_sweep(path), read_winner(path)
     trials = sweep.ranked(Trials(path).all())
     listed = {each.number: _trial_facts(path, each) for each in trials}
@@ -182,13 +178,15 @@ def _of_sweep(path: Path, name: str) -> Result:
         result = replace(result, runs=[trial_folder(path, best)], metrics=listed[best]["valid"])
     is_tested = bool(winner and winner.test and winner.number == best)
     if winner and winner.test and is_tested:
-        result = _tested_once(
+        result = _with_intervals(
             replace(result, metrics=winner.test), read_scores(path), winner.test_data
         )
         if winner.tested[1:]:
             notes.append(f"{len(winner.tested)} winners were tested, as trials were added.")
     elif best is not None:
-        notes.append("These are the validation scores that chose the winner, and so too good.")
+        notes.append(
+            "These are the validation scores that selected the winner, so they are optimistic."
+        )
     facts = None if best is None else listed[best] | ({"test": result.metrics} if is_tested else {})
     return replace(
         result,
@@ -212,7 +210,7 @@ def _trial_facts(sweep: Path, trial: Trial) -> dict[str, Any]:
 
 
 def _pooled(name: str, runs: list[Path], scores: list[Scores], folds: int, key: object) -> Result:
-    """`key` is equal for results on the same test data, split in the same way."""
+    """Pools the runs. Results on the same test data, split the same way, have the same `key`."""
     first, pooled, criterion = scores[0], Pooled(scores, folds), _criterion(runs[0])
     by_seed, names, metrics = pooled.by_seed, pooled.names, mean_of(pooled.by_seed)
     rates = [each for each in rates_of(metrics, criterion) if each not in first.own_metrics]
@@ -220,16 +218,16 @@ def _pooled(name: str, runs: list[Path], scores: list[Scores], folds: int, key: 
     def brief(part: Metrics) -> Metrics:
         return {k: v for k, v in part.items() if k in ("samples", "loss", *rates)}
 
-    def dealt(count: int) -> list[Metrics]:
+    def in_parts(count: int) -> list[Metrics]:
         places = np.arange(len(names)) % count
         return [brief(mean_of(pooled.of((places == each).astype(int)))) for each in range(count)]
 
     by_fold, by_group = [*map(brief, pooled.by_fold())], {}
     if first.unit == "groups" and not first.bundled:
-        by_group = dict(zip(names, dealt(len(names)), strict=True))
+        by_group = dict(zip(names, in_parts(len(names)), strict=True))
         parts = Parts("groups", {k: v["samples"] for k, v in by_group.items()}, by_group)
     else:
-        own = by_fold if folds > 1 else dealt(PARTS) if len(names) >= PARTS else []
+        own = by_fold if folds > 1 else in_parts(PARTS) if len(names) >= PARTS else []
         parts = Parts(
             "folds" if folds > 1 else "tenths", key, {str(k): v for k, v in enumerate(own)}
         )
@@ -256,5 +254,5 @@ def _pooled(name: str, runs: list[Path], scores: list[Scores], folds: int, key: 
 
 def _caveat(count: int, unit: str) -> str:
     if count == 1:
-        return f"It has no intervals, which need two {unit} or more."
-    return f"Intervals over only {count} {unit} tend to be too narrow." * (count < FEW_UNITS)
+        return f"It has no intervals, which need at least two {unit}."
+    return f"Intervals over only {count} {unit} tend to be too narrow." if count < FEW_UNITS else ""

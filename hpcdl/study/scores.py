@@ -1,4 +1,4 @@
-"""A run's tallies on its test side, group by group: all that a report needs of model and data."""
+"""A run's test tallies, group by group. With them, a report needs neither model nor data."""
 
 import math
 from collections import defaultdict
@@ -22,8 +22,8 @@ from hpcdl.study.trained import TrainedModel
 from hpcdl.tasks import Classify, Task, task_of
 from hpcdl.tasks.ranking import is_ranked, merged
 
-# More units than this are dealt at random into so many bundles. Sums of independent units
-# resample as the units themselves do, and the file stays small.
+# If there are more units than this, they are grouped at random into this many bundles. Sums of
+# independent units can be resampled like the units themselves, and the file stays small.
 MOST_BUNDLES = 500
 MOST_SIDE = 64  # of a mask or a field that is shown
 MOST_EXAMPLES = {"classify": 5000, "regress": 500, "transcribe": 8}
@@ -60,7 +60,7 @@ class Scores(Record, frozen=True, kw_only=True, tag="hpcdl-scores"):
 
 
 def shows_ranking(classes: Sized, criterion: str | None) -> bool:
-    """Of more than two classes, AUROC is seldom what a paper reports."""
+    """Returns whether to show AUROC, which papers rarely report for more than two classes."""
     return len(classes) <= 2 or is_ranked(criterion)
 
 
@@ -81,10 +81,10 @@ def score(
     model: TrainedModel,
     units: Units,
     items: HostArray,
-    also: Callable[[Dataset, Any], None] = lambda piece, outputs: None,
+    on_piece: Callable[[Dataset, Any], None] = lambda piece, outputs: None,
     criterion: str | None = None,
 ) -> Scores:
-    """Scores some items of the dataset behind `units`. `also` sees each piece and its outputs."""
+    """Scores some items of the dataset behind `units`, and passes each piece to `on_piece`."""
     whole, is_regression = units.dataset.conformed(model.schema), model.schema.task == "regress"
     # Each fold standardises targets its own way, but tallies add up only in common units.
     common = fit_targets(whole, by_channel=True)
@@ -100,7 +100,7 @@ def score(
     rankings: dict[int, list[HostArray]] = defaultdict(list)
     tested = whole.select(items)
     for piece, outputs in model.pieces(tested):
-        also(piece, outputs)
+        on_piece(piece, outputs)
         labels = piece.all_labels()
         if is_regression:
             outputs = common.apply(model.spec.target_scaling.undo(outputs))
@@ -138,7 +138,7 @@ def _examples(model: TrainedModel, tested: Dataset) -> Examples | None:
         return None
     if model.schema.kind == "recordings":
         items = np.array([tested.lengths.argmax()])
-    elif model.schema.task != "classify":  # from all over, as the items may be sorted
+    elif model.schema.task != "classify":  # evenly spaced, as the items may be sorted
         items = np.unique(np.linspace(0, len(tested) - 1, count).astype(int))
     else:
         return None
@@ -150,14 +150,14 @@ def _examples(model: TrainedModel, tested: Dataset) -> Examples | None:
 
 
 def _picture(model: TrainedModel, tested: Dataset) -> Examples | None:
-    """The first sample's mask, or the first channel of its field, as rows of pixels."""
+    """Returns the first sample's mask, or its field's first channel, as rows of pixels."""
     shape = model.schema.target_shape
     if len(shape) != 2 + model.schema.has_targets:
         return None
     ((piece, outputs),) = model.pieces(tested.select(np.array([0])))
     task, step = model.task, -(-max(shape[:2]) // MOST_SIDE)
-    guesses = task.class_numbers(outputs) if isinstance(task, Classify) else task.decode(outputs)
+    predicted = task.class_numbers(outputs) if isinstance(task, Classify) else task.decode(outputs)
     pair = (
-        np.reshape(e, (*shape[:2], -1))[::step, ::step, 0] for e in (piece.all_labels(), guesses)
+        np.reshape(e, (*shape[:2], -1))[::step, ::step, 0] for e in (piece.all_labels(), predicted)
     )
     return Examples(next(piece.origins())[0], *(each.tolist() for each in pair))

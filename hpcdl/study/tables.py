@@ -34,18 +34,20 @@ def title(rate: str) -> str:
 
 
 def number(rate: str, value: float) -> str:
-    """Three places, except for an error in the user's units, which may be of any size."""
+    """Formats a score to three decimals, or to four digits if it is in the user's units."""
     if rate.partition(":")[0] in {*RATES, "f1"} - {"mse", "mae"}:
         return f"{value:.3f}"
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:#.4g}"
 
 
 def grid(results: Sequence[Result], plus_or_minus: str = "+/-") -> list[list[str]]:
-    """The header and a row for each result. Names are printable, but not yet escaped."""
+    """Returns the header and a row for each result. Names are printable, but not yet escaped."""
     rates = _rates(results)
     rows = [["name", "samples", "folds", "seeds", *map(title, rates)]]
     for each in results:
-        name = printable(each.name) + " (validation)" * bool(each.split == "valid" and each.metrics)
+        name = printable(each.name)
+        if each.split == "valid" and each.metrics:
+            name += " (validation)"
         samples = each.metrics.get("samples", None if each.metrics else 0)
         sizes = "" if samples is None else f"{samples:,}", str(each.folds), str(each.seeds)
         rows.append([name, *sizes, *(_cell(each, rate, plus_or_minus) for rate in rates)])
@@ -53,7 +55,7 @@ def grid(results: Sequence[Result], plus_or_minus: str = "+/-") -> list[list[str
 
 
 def legend(results: Sequence[Result], plus_or_minus: str = "+/-") -> list[str]:
-    """The sentences that a table needs under it."""
+    """Returns the notes to print under the table."""
     lines = []
     if units := {unit: 0 for each in results if each.intervals for unit in each.resampled}:
         lines.append(f"In brackets: the 95% bootstrap interval over {' or '.join(units)}.")
@@ -65,7 +67,7 @@ def legend(results: Sequence[Result], plus_or_minus: str = "+/-") -> list[str]:
 
 
 class Extra(NamedTuple):
-    """A further table. Its cells are printable, but not yet escaped."""
+    """An additional table. Its cells are printable, but not yet escaped."""
 
     caption: str
     rows: list[list[str]]  # with a header, or else empty
@@ -73,40 +75,48 @@ class Extra(NamedTuple):
 
 
 def comparisons(results: Sequence[Result]) -> list[Extra]:
-    if not results[1:]:
+    """Returns the tables that compare the results, if there are several."""
+    if len(results) < 2:
         return []
-    names = [printable(each.name) for each in results]
-    settings = [
+    tables = _settings_table(results), _tests_table(results)
+    return [each for each in tables if each.rows or each.note]
+
+
+def _settings_table(results: Sequence[Result]) -> Extra:
+    rows = [
         [printable(key), *("" if each is None else printable(shown(each)) for each in values)]
         for key, values in differing_settings(results).items()
     ]
-    rows, unpaired, units = [], [], set()
-    for name, result in zip(names[1:], results[1:], strict=True):
-        tests = paired_tests(results[0], result)
-        unpaired += [name] * (not tests and any(each.parts for each in results))
+    if not rows:
+        return Extra("Settings that differ", [], "None.")
+    header = ["key", *(printable(each.name) for each in results)]
+    return Extra("Settings that differ", [header, *rows])
+
+
+def _tests_table(results: Sequence[Result]) -> Extra:
+    first, *others = results
+    rows, notes, unpaired, units = [], [], [], set()
+    for result in others:
+        name, tests = printable(result.name), paired_tests(first, result)
+        if not tests and any(each.parts for each in results):
+            unpaired.append(name)
         for rate, test in tests.items():
-            ends = [number(rate, each) for each in (test.difference, *test.interval)]
+            unit = "equal parts of the test set" if test.by == "tenths" else test.by
+            difference = f"{number(rate, test.difference)} {_interval(rate, test.interval)}"
             p = f"{test.p:.3f}" if test.p >= 0.001 else "<0.001"
-            rows.append(
-                [name, title(rate), f"{test.pairs} {test.by}", "{} ({}, {})".format(*ends), p]
-            )
+            rows.append([name, title(rate), f"{test.pairs} {unit}", difference, p])
             units.add(test.by)
-    notes = [
-        "The mean difference over the pairs, its 95% interval, and the p of a paired t-test, "
-        "not corrected for the number of rows."
-    ] * bool(rows)
-    notes += ["Folds overlap, so it has Nadeau and Bengio's correction."] * ("folds" in units)
-    notes += [f"Not tested on the same data: {', '.join(unpaired)}."] * bool(unpaired)
-    header = ["name", "metric", "pairs", "difference", "p"]
-    tables = [
-        Extra(
-            "Settings that differ",
-            [["key", *names], *settings] * bool(settings),
-            "None." * (not settings),
-        ),
-        Extra(f"Compared with {names[0]}", [header, *rows] * bool(rows), " ".join(notes)),
-    ]
-    return [each for each in tables if each.rows or each.note]
+    if rows:
+        rows.insert(0, ["name", "metric", "compared on", "difference", "p"])
+        notes.append(
+            "Each row has the mean difference, its 95% interval, and the p-value of a paired "
+            "t-test, which is not corrected for multiple comparisons."
+        )
+    if "folds" in units:
+        notes.append("Folds share training data, so the test uses Nadeau and Bengio's correction.")
+    if unpaired:
+        notes.append(f"Not tested on the same data: {', '.join(unpaired)}.")
+    return Extra(f"Compared with {printable(first.name)}", rows, " ".join(notes))
 
 
 def trial_table(result: Result, most: int | None = None) -> list[Extra]:
@@ -117,16 +127,12 @@ def trial_table(result: Result, most: int | None = None) -> list[Extra]:
         value = "" if each.value is None else number(sweep.metric, each.value)
         settings = (printable(shown(each.settings[key])) for key in sweep.space)
         rows.append([str(each.number), each.state, value, *settings])
-    notes = [f"{len(result.trials) - len(rows) + 1} more are left out."] * (
-        len(rows) <= len(result.trials)
-    )
+    hidden = len(result.trials) - len(result.trials[:most])
+    notes = [f"{hidden} more are left out."] if hidden else []
     for state in "diverged", "refused":
         notes += [f"Trial {e.number}: {e.error}" for e in result.trials if e.state == state][:1]
-    return [
-        Extra(
-            printable(f"Trials of {result.name}, the best first"), rows, printable(" ".join(notes))
-        )
-    ]
+    caption = printable(f"Trials of {result.name}, the best first")
+    return [Extra(caption, rows, printable(" ".join(notes)))]
 
 
 def _extras(results: Sequence[Result]) -> list[Extra]:
@@ -145,10 +151,9 @@ def markdown(results: Sequence[Result]) -> str:
         return re.sub(r"[\\`*_\[\]<>|~&$#@]", r"\\\g<0>", name)
 
     def table(cells: list[list[str]]) -> str:
-        header, *rows = (f"| {line} |" for line in aligned(cells, 1, " | "))
-        first, *widths = map(len, header[2:-2].split(" | "))
-        rule = " | ".join(["-" * first, *("-" * (each - 1) + ":" for each in widths)])
-        return "\n".join([header, f"| {rule} |", *rows])
+        header, *rows = cells
+        alignments = [":--"] + ["--:"] * (len(header) - 1)
+        return "\n".join(f"| {line} |" for line in aligned([header, alignments, *rows], 1, " | "))
 
     titles, *body = grid(results, "±")
     cells = [[*map(text, titles)], *([text(name), *rest] for name, *rest in body)]
@@ -161,7 +166,10 @@ def markdown(results: Sequence[Result]) -> str:
 
 def latex(results: Sequence[Result]) -> str:
     def text(name: str) -> str:
-        """The braces keep a leading [ or * from the line before, and -- from becoming a dash."""
+        """Escapes a name.
+
+        The braces stop a leading [ or * from joining the previous line's break.
+        """
         return "{" + re.sub("-(?=-)", "-{}", name.translate(str.maketrans(LATEX))) + "}"
 
     titles, *body = grid(results, r"$\pm$")
@@ -181,7 +189,7 @@ def latex(results: Sequence[Result]) -> str:
 
 
 def as_csv(results: Sequence[Result]) -> str:
-    """Every number in full, in a column of its own."""
+    """Writes every number at full precision, in a column of its own."""
     text, rates = io.StringIO(), [rate for rate in _rates(results) if rate != "loss"]
     writer = csv.writer(text, lineterminator="\n")
     columns = (
@@ -200,14 +208,14 @@ def as_csv(results: Sequence[Result]) -> str:
 
 def as_json(results: Sequence[Result]) -> str:
     facts = [each.facts() for each in results]
-    settings = differing_settings(results) if results[1:] else {}
-    for index, (own, result) in enumerate(zip(facts, results, strict=True) if results[1:] else ()):
-        tests = paired_tests(results[0], result) if index else {}
-        own["settings"] = {key: values[index] for key, values in settings.items()}
-        own["paired"] = {rate: test._asdict() for rate, test in tests.items()}
-    return _lines(
-        msgspec.json.format(msgspec.json.encode(facts if facts[1:] else facts[0])).decode()
-    )
+    if len(results) > 1:
+        settings = differing_settings(results)
+        for index, (own, result) in enumerate(zip(facts, results, strict=True)):
+            tests = paired_tests(results[0], result) if index else {}
+            own["settings"] = {key: values[index] for key, values in settings.items()}
+            own["paired"] = {rate: test._asdict() for rate, test in tests.items()}
+    encoded = msgspec.json.encode(facts if len(facts) > 1 else facts[0])
+    return _lines(msgspec.json.format(encoded).decode())
 
 
 def _rates(results: Sequence[Result]) -> list[str]:
@@ -222,8 +230,12 @@ def _cell(result: Result, rate: str, plus_or_minus: str) -> str:
     if rate in result.seed_deviation:
         cell += f" {plus_or_minus} {number(rate, result.seed_deviation[rate])}"
     if rate in result.intervals:
-        cell += " ({}, {})".format(*(number(rate, each) for each in result.intervals[rate]))
+        cell += f" {_interval(rate, result.intervals[rate])}"
     return cell
+
+
+def _interval(rate: str, ends: Sequence[float]) -> str:
+    return f"({number(rate, ends[0])}, {number(rate, ends[1])})"
 
 
 def _lines(*lines: str) -> str:

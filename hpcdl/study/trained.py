@@ -32,15 +32,21 @@ from hpcdl.training.evaluator import Evaluator
 from hpcdl.training.leaks import TOO_GOOD, trained_groups
 from hpcdl.training.setup import import_warnings
 
-ARRAY = "the array"
-
 
 def _warn(text: str) -> None:
     warnings.warn(printable(text), DataWarning, stacklevel=3)
 
 
 class TrainedModel:
-    """`x` is as it would be imported: a batch of samples, one recording, or one utterance."""
+    """A trained model that evaluates and predicts in one process. `hpcdl.load` returns one.
+
+    Args:
+        model: The stored weights, with their layers and preprocessing.
+        device: "cpu", "cuda" or "auto".
+
+    Raises:
+        UserError: If the device is not available, or the model needs a plugin that is not loaded.
+    """
 
     def __init__(self, model: Model, device: Device = "cpu") -> None:
         self._evaluators = definition_of(model.spec).evaluators(model, device)
@@ -50,12 +56,12 @@ class TrainedModel:
 
     @property
     def classes(self) -> tuple[str, ...]:
-        """In the order of `outputs`' columns. For speech, the alphabet after the blank."""
+        """The class names, in the order of `outputs`. For speech, the alphabet after the blank."""
         return self.schema.classes
 
     @property
     def labels(self) -> HostArray:
-        """`classes` in the type that the training data had them in, as `predict` gives them."""
+        """The classes as `predict` returns them, in the type that the training labels had."""
         return typed(self.classes, self.schema.label_type)
 
     @property
@@ -66,18 +72,52 @@ class TrainedModel:
         return cast(Any, (self._evaluator or self._evaluators(1)).inference).module
 
     def outputs(self, x: ArrayLike) -> HostArray:
-        """The last layer's outputs, one row for each sample, step or output frame."""
+        """Runs the model, without decoding its outputs.
+
+        Args:
+            x: A batch of samples, one recording or one utterance, not yet normalised.
+
+        Returns:
+            The last layer's outputs, with a row for each sample, step or output frame.
+
+        Raises:
+            UserError: If the input cannot be read, or does not fit the model.
+        """
         with self.opened(x) as dataset:
             pieces = list(self._outputs(dataset))
         return pieces[0][0] if self.schema.kind == "utterances" else np.concatenate(pieces)
 
     def predict(self, x: ArrayLike | PathLike, channels: Sequence[str] = ()) -> HostArray:
-        """Labels, targets in their own units, or texts. `x` may be a dataset or a raw file."""
+        """Predicts labels, targets or texts.
+
+        Args:
+            x: An array as for `outputs`, or the path of a dataset or a raw file.
+            channels: For an EDF file, the channels to read instead of the model's.
+
+        Returns:
+            A prediction for each sample, step or utterance, in the training data's labels or units.
+
+        Raises:
+            UserError: If the input cannot be read, or does not fit the model.
+        """
         with self.opened(x, channels) as dataset:
             return np.concatenate([*map(self.decoded, self._outputs(dataset))])
 
     def probabilities(self, x: ArrayLike | PathLike, channels: Sequence[str] = ()) -> HostArray:
-        """A row for each prediction: of each class or label, or for speech of the decoded text."""
+        """Predicts probabilities.
+
+        Args:
+            x: An array as for `outputs`, or the path of a dataset or a raw file.
+            channels: For an EDF file, the channels to read instead of the model's.
+
+        Returns:
+            A row for each prediction, with a column for each class or label. For speech, the one
+            column is the probability of the decoded text.
+
+        Raises:
+            UserError: If the input cannot be read, or does not fit the model, or if the model is
+                a regression.
+        """
         if self.schema.task == "regress":
             raise UserError("a regression has no probabilities. `predict` gives its targets.")
         with self.opened(x, channels) as dataset:
@@ -86,15 +126,38 @@ class TrainedModel:
     def predictions(
         self, path: PathLike, channels: Sequence[str] = ()
     ) -> Iterator[tuple[str, int, Any]]:
-        """Each sample's file, its position in that, and its prediction, in bounded memory."""
+        """Predicts a little at a time, for data that does not fit in memory.
+
+        Args:
+            path: A dataset or a raw file.
+            channels: For an EDF file, the channels to read instead of the model's.
+
+        Yields:
+            Each sample's source file, its position in that file, and its prediction.
+
+        Raises:
+            UserError: If the input cannot be read, or does not fit the model.
+        """
         with self.opened(path, channels) as dataset:
             for piece, outputs in self.pieces(dataset):
-                for origin, guess in zip(piece.origins(), self.decoded(outputs), strict=True):
-                    yield *origin, guess
+                for origin, prediction in zip(piece.origins(), self.decoded(outputs), strict=True):
+                    yield *origin, prediction
 
     def evaluate(self, path: PathLike) -> Metrics:
-        """In the same pieces as during training, so that the figures are the same."""
-        with self._checked(Path(path), labelled=True) as dataset:
+        """Scores the model, in the same batches as during training so that the results match.
+
+        Args:
+            path: A dataset with labels.
+
+        Returns:
+            The metrics by name, as in a run's summary.json.
+
+        Raises:
+            UserError: If the dataset cannot be read, has no labels, or does not fit the model.
+        """
+        with self._checked(Path(path), labelled=True, name=path) as dataset:
+            for each in import_warnings(dataset):
+                _warn(each)
             if shared := trained_groups(self.spec.trained_on, dataset):
                 _warn(f"the model was trained on groups of {path}, {TOO_GOOD}: {some(shared)}.")
             must_rank, total = self.task.ranked_columns <= MOST_DETAILED, Total()
@@ -104,16 +167,16 @@ class TrainedModel:
         return total.metrics(self.task.total_metrics)
 
     def own_metrics(self) -> list[str]:
-        """The names of those that are registered."""
+        """Returns the names of the user's registered metrics."""
         return [each.name for each in (self._evaluator or self._evaluators(1)).own_metrics]
 
     def pieces(self, dataset: Dataset) -> Iterator[tuple[Dataset, Any]]:
-        """A few items at a time, with their outputs. The dataset must be conformed to `schema`."""
+        """Yields a few items at a time, with their outputs. The dataset must match `schema`."""
         yield from self._evaluator_for(dataset).pieces(dataset, 0, len(dataset))
         self._warn_of_fallbacks()
 
     def decoded(self, outputs: Any) -> HostArray:
-        """As `predict` gives them."""
+        """Converts outputs to predictions, as `predict` returns them."""
         if isinstance(self.task, Classify):
             return np.asarray(self.labels[self.task.class_numbers(outputs)])
         return self.task.decode(outputs)
@@ -128,22 +191,23 @@ class TrainedModel:
     def _evaluator_for(self, dataset: Dataset) -> Evaluator:
         longest = int(dataset.lengths.max()) if self.schema.kind == "utterances" else 1
         if self._evaluator is None or longest > self._longest:
-            self._longest = max(longest, 2 * self._longest)  # so that it is seldom made again
+            self._longest = max(longest, 2 * self._longest)  # doubled, so that it is rarely rebuilt
             self._evaluator = self._evaluators(self._longest)
         return self._evaluator
 
-    def _checked(self, path: Path, labelled: bool, name: object = None) -> Dataset:
+    def _checked(self, path: Path, labelled: bool, name: PathLike) -> Dataset:
+        """Opens a dataset and conforms it to the model. Messages call it `name`."""
         dataset = Dataset(path)
         dataset.store.check()
-        dataset.path = Path(str(name or path))
-        conformed = dataset.conformed(self.schema, labelled)
-        for each in import_warnings(conformed) if name != ARRAY else ():
-            _warn(each)
-        return conformed
+        dataset.path = Path(name)
+        return dataset.conformed(self.schema, labelled)
 
     @contextmanager
     def opened(self, x: Any, channels: Sequence[str] = ()) -> Iterator[Dataset]:
-        """Arrays and raw files go through a scratch dataset, as the training data did."""
+        """Opens `x` as a dataset.
+
+        An array or raw file is first imported, like the training data.
+        """
         is_path = isinstance(x, str | Path)
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "inputs")
@@ -160,16 +224,29 @@ class TrainedModel:
                 path = Path(x)
             else:
                 import_like(self.schema, Path(x), path, channels)
-            with self._checked(path, labelled=False, name=x if is_path else ARRAY) as dataset:
+            with self._checked(path, labelled=False, name=x if is_path else "the array") as dataset:
+                for each in import_warnings(dataset) if is_path else ():
+                    _warn(each)
                 yield dataset
 
 
 def load(
     run: PathLike, which: str = "best", device: Device = "cpu", beam: int | None = None
 ) -> TrainedModel:
-    """A run's "best" or "final" model. `run` may also be a model's own file.
+    """Loads a trained model. It needs no MPI.
 
-    `beam` replaces the width that a speech model decodes with.
+    Args:
+        run: A run's folder, or a model's file.
+        which: The run's "best" or "final" model.
+        device: "cpu", "cuda" or "auto".
+        beam: For a speech model, the beam width to decode with instead of the stored one.
+
+    Returns:
+        The model, ready to evaluate and predict.
+
+    Raises:
+        UserError: If the model is missing or damaged, the device is not available, or the model
+            needs a plugin that is not loaded.
     """
     model = load_model(find_model(Path(run), which))
     spec = replace(model.spec, beam=beam or model.spec.beam)

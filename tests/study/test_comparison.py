@@ -29,16 +29,20 @@ def reported(*folders):
 def test_the_t_test_is_scipys(random, count, shift):
     differences = random.normal(shift, 1, count)
     test, expected = t_test(differences, "groups"), stats.ttest_1samp(differences, 0)
-    assert test.p == pytest.approx(expected.pvalue, abs=1e-6)
-    assert test.interval == pytest.approx([*expected.confidence_interval()], abs=1e-5)
+    assert test.p == pytest.approx(expected.pvalue, rel=1e-9)
+    assert test.interval == pytest.approx([*expected.confidence_interval()], rel=1e-9)
     corrected = expected.statistic * np.sqrt((1 / count) / (1 / count + 1 / (count - 1)))
     assert t_test(differences, "folds").p == pytest.approx(
-        2 * stats.t.sf(abs(corrected), count - 1), abs=1e-6
+        2 * stats.t.sf(abs(corrected), count - 1), rel=1e-9
     )
 
 
 def test_equal_results_do_not_differ():
     assert t_test(np.zeros(5), "groups")[2:] == (0, [0, 0], pytest.approx(1))
+
+
+def test_a_constant_difference_is_certain():
+    assert t_test(np.full(5, 0.25), "groups")[2:] == (0.25, [0.25, 0.25], 0)
 
 
 def test_studies_are_paired_by_subject_whatever_their_folds(tmp_path, random):
@@ -89,4 +93,5 @@ def test_only_the_same_test_data_is_paired(data, tmp_path):
         folders = [tmp_path / name for name in names]
         _, same, other = reported(*folders)
         assert (same["paired"]["accuracy"]["by"], other["paired"]) == (unit, {})
+    assert "10 equal parts of the test set" in hpcdl.report(*folders[:2])
     assert f"Not tested on the same data: {folders[2]}" in hpcdl.report(*folders)

@@ -97,7 +97,9 @@ def test_a_lone_run_has_intervals_while_its_test_data_is_there(tmp_path, data):
         api.report(tmp_path / "tuned")
 
 
-def test_names_stay_text_in_every_format(study):
+def test_names_stay_text_in_every_format(study, monkeypatch):
+    monkeypatch.setattr("hpcdl.study.pooling.RESAMPLES", 100)
+
     def report(form):
         return api.report(study, study / "fold-0-seed-0", format=form, names=[NASTY, "--\x1b\nx"])
 
@@ -182,7 +184,8 @@ def test_the_page_shows_the_workers_load_of_a_resumed_run(tmp_path, study):
     assert "Give --format" in refusal(hpcdl("report", run, "-o", tmp_path / "page.pdf"))
 
 
-def test_speech_pools_folds_whose_alphabets_differ(tmp_path, random):
+def test_speech_pools_folds_whose_alphabets_differ(tmp_path, random, monkeypatch):
+    monkeypatch.setattr("hpcdl.study.pooling.RESAMPLES", 100)
     texts = ["ab <b>", "ba", "a b", "abz", "b", "bb a"]
     with api.ShardWriter(tmp_path / "data") as writer:
         for index, text in enumerate(texts):
