@@ -74,7 +74,8 @@ def _build_driver(folder):
     link = [*COMPILE, f"-I{include}", "-shared"]
     parts = [path for path in HERE.glob("*.cpp") if path.stem not in LIBRARIES]
     driver = folder / "libcuda.so.1"
-    run(*link, *parts, folder / "stubs.o", "-Wl,-soname,libcuda.so.1", "-o", driver)
+    inlined = "-flto", "-fno-semantic-interposition"  # the checker runs at every load and store
+    run(*link, *inlined, *parts, folder / "stubs.o", "-Wl,-soname,libcuda.so.1", "-o", driver)
     for name, file in LIBRARIES.items():
         options = f"-I{HEADERS}", "-Werror=missing-declarations", f"-Wl,-soname,{file}"
         run(*link, *options, HERE / f"{name}.cpp", driver, "-o", folder / file)

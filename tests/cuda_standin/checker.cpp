@@ -1,5 +1,6 @@
 // Checks each load and store of a kernel. g++ -fsanitize=thread emits calls to the __tsan
 // functions, which are defined here instead of by its own run-time library.
+#include <array>
 #include <unordered_map>
 
 #include "standin.h"
@@ -22,7 +23,15 @@ struct History {
     Access write, read;
 };
 
-std::unordered_map<const void *, History> histories;
+// Histories are kept in pages, since a map with an entry for each address is several times
+// slower. A page has those of 256 addresses that are 4 bytes apart, as the floats of an array are.
+using Page = std::array<History, 256>;
+std::unordered_map<size_t, Page> pages;
+
+History &history_of(const void *address) {
+    size_t number = size_t(address);
+    return pages[number & ~size_t(255 << 2)][number >> 2 & 255];
+}
 
 // Only a barrier orders two threads, and nothing orders two blocks.
 bool is_unordered(Access earlier, bool is_shared) {
@@ -36,7 +45,7 @@ void check(const void *address, size_t bytes, bool is_write) {
     if (!is_shared && !is_device_memory(address, bytes)) fault("an access out of bounds");
     if (bytes <= 16 && size_t(address) % bytes) fault("a misaligned access");
 
-    History &history = histories[address];
+    History &history = history_of(address);
     if (is_unordered(history.write, is_shared) || (is_write && is_unordered(history.read, is_shared)))
         fault("a race");
     if (is_shared && !is_write && history.write.phase < block_began)
@@ -53,7 +62,7 @@ void check(const void *address, size_t bytes, bool is_write) {
 void begin_launch(Range shared) {
     shared_memory = shared;
     launch_began = phase + 1;
-    if (histories.size() > 1 << 20) histories.clear();
+    if (pages.size() > 1 << 13) pages.clear();
 }
 
 void begin_block() { block_began = ++phase; }

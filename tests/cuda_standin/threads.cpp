@@ -13,7 +13,7 @@ namespace standin {
 namespace {
 
 constexpr unsigned MOST_THREADS = 1024, WARP = 32;
-constexpr size_t STACK_BYTES = 32 << 10;
+constexpr size_t STACK_BYTES = (32 << 10) + 320;  // a power of 2 would thrash one cache set
 
 enum class State { runnable, at_barrier, at_shuffle, finished };
 

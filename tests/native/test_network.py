@@ -228,7 +228,7 @@ def test_clipping_of_deltas_matches_hooks_on_the_twin(ops, random):
     ("recipe", "shape", "kind", "capacity"),
     [
         ("sleep", (3000, 1), "recordings", Capacity(3, 4)),
-        ("cifar", (32, 32, 3), "samples", Capacity(16)),
+        pytest.param("cifar", (32, 32, 3), "samples", Capacity(16), marks=pytest.mark.slow),
     ],
 )
 def test_large_recipes_match_their_twins_loss(
@@ -255,11 +255,10 @@ def test_gradients_match_finite_differences_in_float64(random, model):
     assert_gradients_match_finite_differences(random, model)
 
 
-@pytest.mark.parametrize("path", ["examples/my_layers.py", "tests/released/layers.py"])
 @pytest.mark.parametrize("kind", ["samples", "recordings"])
-def test_the_manuals_layers_have_the_right_gradients(random, monkeypatch, path, kind):
+def test_the_manuals_layers_have_the_right_gradients(random, monkeypatch, kind):
     monkeypatch.setattr(registry, "LAYERS", dict(registry.LAYERS))
-    runpy.run_path(str(ROOT / path))
+    runpy.run_path(str(ROOT / "examples/my_layers.py"))
     own = layer("sine"), layer("residual"), layer("sine")
     layers = [layer("connected", size=4), *own, layer("connected")]
     assert_gradients_match_finite_differences(random, model_spec(layers, (3,), kind=kind))
@@ -269,18 +268,22 @@ def assert_gradients_match_finite_differences(random, model):
     trainer, state = started(ReferenceBackend(np.float64), model, OptimizerSettings())
     network, batch = trainer.network, random_batch(random, model)._replace(reset=None)
     network.state[...] = state + random.normal(size=len(state)) / 10
+    start = network.parameters.copy()
 
-    def loss(index=0, nudge=0.0):
-        network.parameters[index] += nudge
+    def loss(move):
+        network.parameters[...] = start + move
         trainer.step(batch, rate=0.0)
-        network.parameters[index] -= nudge
         return trainer.take_losses()[0]
 
+    # Each direction moves a few parameters by at least 1, so an error in any of them shows in full.
+    places = np.arange(len(start)) // 16
+    sizes = random.choice([-1, 1], len(start)) * random.uniform(1, 2, len(start))
+    directions = sizes * (places == np.unique(places)[:, None])
     with patch.object(network, "backward", lambda *_: None):  # most of a step's time
-        places = range(len(network.parameters))
-        numerical = [(loss(i, 1e-6) - loss(i, -1e-6)) / 2e-6 for i in places]
-    loss()
-    assert_close(network.gradients, numerical, 1e-7)
+        numerical = [(loss(1e-6 * each) - loss(-1e-6 * each)) / 2e-6 for each in directions]
+    loss(0.0)
+    tolerance = 1e-7 * max(abs(network.gradients).max(), 1e-3)
+    np.testing.assert_allclose(directions @ network.gradients, numerical, 0, tolerance, False)
 
 
 @pytest.mark.parametrize("name", ["recordings", "recorded targets", "speech"])

@@ -178,9 +178,10 @@ def test_a_wide_beam_finds_the_likeliest_labelling(random):
     greedy_misses = 0
     for _ in range(30):
         scores, totals = random.normal(size=(5, 3)), Counter()
+        probabilities = softmax(scores, axis=1)
         for path in np.ndindex(*[3] * 5):
             labelling = tuple(label for label, _ in groupby(path) if label)
-            totals[labelling] += softmax(scores, axis=1)[range(5), path].prod()
+            totals[labelling] += probabilities[range(5), path].prod()
         assert prefix_beam(scores, width=100) == max(totals, key=totals.get)
         greedy_misses += greedy(scores) != max(totals, key=totals.get)
     assert greedy_misses > 5

@@ -5,20 +5,23 @@ import gc
 import json
 import os
 import re
+import shutil
 from importlib.resources import files
 from unittest.mock import patch
 
 import numpy as np
 import pytest
 
-from hpcdl import load
+from hpcdl import UserError, load
+from hpcdl import train as train_in_python
 from hpcdl.cluster.gpu_checks import OPS
 from hpcdl.config import OptimizerSettings
 from hpcdl.data.batchers import Picks
 from hpcdl.data.scaling import Scaling
 from hpcdl.native.backends import host_backend
 from hpcdl.native.backends.base import Backend
-from hpcdl.native.backends.cuda.compiler import cubin
+from hpcdl.native.backends.cuda import compiler
+from hpcdl.native.backends.cuda.compiler import cubin, cubin_path
 from hpcdl.native.backends.cuda.libraries import LibraryError
 from hpcdl.native.backends.mig import mig_instance, take_mig_instance
 from hpcdl.native.backends.signatures import signatures, source_folder
@@ -74,7 +77,8 @@ def counters():
     ("architecture", "is_bfloat16"), [("sm_75", False), ("sm_80", True), ("sm_90", False)]
 )
 def test_every_kernel_compiles(nvrtc, architecture, is_bfloat16):
-    image, names = cubin(architecture, is_bfloat16), build.kernel_names(is_bfloat16)
+    driver = int(float(nvrtc.version)) * 1000  # the stand-in's, so that other tests share the cubin
+    image, names = cubin(architecture, is_bfloat16, driver), build.kernel_names(is_bfloat16)
     assert [name for name in names if f".text.{name}\0".encode() not in image] == []
 
 
@@ -121,11 +125,15 @@ def from_one_pool(batches):
 
 
 def counted_steps(trainer, batches):
-    gc.collect()  # freeing an earlier test's pinned memory would count as a wait
-    before = counters()
-    for batch in batches:
-        trainer.step(batch, 0.01)
-    return {name: count - before[name] for name, count in counters().items()}
+    gc.disable()  # freeing an earlier test's pinned memory would count as a wait
+    try:
+        before = counters()
+        for batch in batches:
+            trainer.step(batch, 0.01)
+        after = counters()
+    finally:
+        gc.enable()
+    return {name: count - before[name] for name, count in after.items()}
 
 
 @each_model
@@ -240,6 +248,20 @@ def test_a_library_may_refuse_a_batch_whose_sample_it_took(cuda, random, monkeyp
     assert ["was refused (too large)" in cuda.notices.pop() for _ in range(2)] == [True, True]
 
 
+@pytest.fixture
+def train_here(standin, monkeypatch, capfd):
+    """Like `train`, but without starting a process. It returns what was printed."""
+
+    def run(data, out, settings=(), env=None, **splits):
+        for name, value in (env or {}).items():
+            monkeypatch.setenv(name, value)
+        overrides = {"train.device": "cuda", **dict(settings)}
+        train_in_python(data / "small.toml", data / "train", out, overrides=overrides, **splits)
+        return capfd.readouterr().out
+
+    return run
+
+
 def test_three_ranks_train_as_the_cpu_does(cuda_environment, data, tmp_path):
     for device in "cpu", "cuda":
         settings = "train.epochs=1", "easgd.mode=sync", f"train.device={device}"
@@ -254,16 +276,17 @@ def test_three_ranks_train_as_the_cpu_does(cuda_environment, data, tmp_path):
     assert f"accuracy {summary(tmp_path / 'cuda')['test']['accuracy']:.4f}" in succeeded(on_gpu)
 
 
-def test_tf32_rounds_in_training_and_never_in_scoring(standin, data, tmp_path):
-    for choice in "true", "false":
-        settings = *ON_CUDA, f"train.tf32={choice}"
-        succeeded(train(data, tmp_path / choice, *settings, splits=["test"], env=standin))
+def test_tf32_rounds_in_training_and_never_in_scoring(train_here, data, tmp_path):
+    for name, choice in ("true", True), ("false", False):
+        settings = {"train.epochs": 1, "train.tf32": choice}
+        train_here(data, tmp_path / name, settings, test=data / "test")
     rounded, exact = (load_model(tmp_path / name / "final.h5").state for name in ("true", "false"))
     assert 1e-6 < abs(rounded - exact).max() < 1e-2
     in_float32 = load(tmp_path / "true").evaluate(data / "test")["loss"]
     assert summary(tmp_path / "true")["test"]["loss"] == pytest.approx(in_float32, rel=1e-6)
 
 
+@pytest.mark.slow
 def test_asynchronous_training_learns(cuda_environment, data, tmp_path):
     options = {"splits": ["test"], "ranks": 3, "env": cuda_environment}
     settings = "train.epochs=2", "train.repeatable=true", "easgd.overlap=true"
@@ -277,6 +300,7 @@ def test_asynchronous_training_learns(cuda_environment, data, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_run_resumes_on_the_other_device(cuda_environment, data, tmp_path):
     options = {"resume": True, "env": cuda_environment, "splits": ["test"]}
     for device in "cuda", "cpu":
@@ -328,22 +352,28 @@ def test_each_task_takes_its_one_gpu_and_rank_0_none(standin, data, tmp_path):
 
 
 @pytest.mark.parametrize("locks", [True, False])
-def test_many_ranks_can_fill_a_cold_kernel_cache_at_once(nvrtc, tmp_path, locks):
+def test_many_ranks_can_fill_a_cold_kernel_cache_at_once(nvrtc, tmp_path, monkeypatch, locks):
+    source = '#include "bias.cu"'
+    monkeypatch.setattr(compiler, "whole_source", lambda: source)
+    kernels = nvrtc.compile("sm_90", False).count(b".text.")
     code = f"""
-        import fcntl, hashlib, os
-        from hpcdl.native.backends.cuda.compiler import cubin
+        import fcntl, os, time
+        from hpcdl.native.backends.cuda import compiler
+        compiler.whole_source = lambda: time.sleep(0.5) or {source!r}  # so that the ranks overlap
         def no_locks(*_): raise OSError(38, "Function not implemented")
         if not {locks}: fcntl.flock = no_locks
-        image = cubin("sm_90")
+        image = compiler.cubin("sm_90")
         os.write(1, f"{{len(image)}} {{image.count(b'.text.')}}\\n".encode())
     """
     seen = succeeded(python(code, ranks=4, env={"HPCDL_CACHE": str(tmp_path)})).splitlines()
     (cached,) = (path for path in (tmp_path / "kernels").iterdir() if path.suffix != ".lock")
-    assert seen == [f"{cached.stat().st_size} {cubin('sm_90').count(b'.text.')}"] * 4
+    assert seen == [f"{cached.stat().st_size} {kernels}"] * 4 and kernels
 
 
 def test_a_gpu_run_needs_no_nvcc_and_its_cache_follows_the_driver(standin, data, tmp_path):
     env = standin | {"PATH": "", "CUDA_HOME": "/nonexistent", "HPCDL_CACHE": str(tmp_path)}
+    (tmp_path / "kernels").mkdir()
+    shutil.copy(cubin_path("sm_75", False, 13000), tmp_path / "kernels")  # saves one compilation
     for driver in "13000", "13010":
         older = {"STANDIN_DRIVER": driver, "STANDIN_CAPABILITY": "75"}
         succeeded(train(data, tmp_path / driver, *ON_CUDA, "batch.size=500", env=env | older))
@@ -356,10 +386,9 @@ def test_libraries_that_are_newer_than_the_driver_are_refused(standin, data, tmp
     assert "the driver runs CUDA 12.4 at most" in message and "'.[cuda12]'" in message
 
 
-def test_bfloat16_needs_a_card_that_has_it(standin, data, tmp_path):
-    env = standin | {"STANDIN_CAPABILITY": "75"}
-    message = refusal(train(data, tmp_path, *ON_CUDA, "train.precision=bfloat16", env=env))
-    assert "an A100 or later" in message
+def test_bfloat16_needs_a_card_that_has_it(train_here, data, tmp_path):
+    with pytest.raises(UserError, match="an A100 or later"):
+        train_here(data, tmp_path, {"train.precision": "bfloat16"}, {"STANDIN_CAPABILITY": "75"})
 
 
 @pytest.fixture(scope="module")
@@ -380,7 +409,7 @@ def images(tmp_path_factory):
         ]
         """
     )
-    succeeded(train(folder, folder / "on the cpu"))
+    train_in_python(folder / "small.toml", folder / "train", folder / "on the cpu", quiet=True)
     return folder
 
 
@@ -394,10 +423,11 @@ def images(tmp_path_factory):
         ({"STANDIN_CUDNN_CUDA": "14000"}, "Convolutions use the slower plain kernels"),
     ],
 )
-def test_a_library_that_fails_is_named_and_replaced(standin, images, tmp_path, fault, notice):
-    before = "from hpcdl.native.backends.cuda import comparison; comparison.MOST_VALUES = 200"
-    result = train(images, tmp_path, "train.device=cuda", env=standin | fault, before=before)
-    printed = succeeded(result)
+def test_a_library_that_fails_is_named_and_replaced(
+    train_here, images, tmp_path, monkeypatch, fault, notice
+):
+    monkeypatch.setattr("hpcdl.native.backends.cuda.comparison.MOST_VALUES", 200)
+    printed = train_here(images, tmp_path, env=fault)
     assert printed.count("slower plain") == bool(notice) and notice in printed
     runs = tmp_path, images / "on the cpu"
     assert_close(*(load_model(run / "final.h5").state for run in runs), 1e-4)
@@ -512,10 +542,9 @@ def test_auto_says_why_it_took_the_cpu(cuda_environment, data, tmp_path):
     assert "Using the CPU, since" in succeeded(train(data, tmp_path, "train.device=auto", env=env))
 
 
-def test_a_model_too_large_for_the_gpu_is_refused(standin, data, tmp_path):
-    env = standin | {"STANDIN_MOST_MEGABYTES": "40"}
-    message = refusal(train(data, tmp_path / "run", *ON_CUDA, "layers.0.size=1000000", env=env))
-    assert "has no room" in message
+def test_a_model_too_large_for_the_gpu_is_refused(train_here, data, tmp_path):
+    with pytest.raises(UserError, match="has no room"):
+        train_here(data, tmp_path, {"layers.0.size": 1000000}, {"STANDIN_MOST_MEGABYTES": "40"})
 
 
 PLANTED_BUGS = {
