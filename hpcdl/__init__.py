@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 # Loaded on first use, so that `hpcdl --help` does not wait for NumPy and HDF5.
-_HOMES = {
+_MODULES = {
     "Chain": "hpcdl.native.layers.chain",
     "DataWarning": "hpcdl.errors",
     "HpcdlError": "hpcdl.errors",
@@ -46,17 +46,18 @@ _HOMES = {
     "sweep": "hpcdl.study.sweep",
     "train": "hpcdl.training.api",
 }
-__all__ = list(_HOMES)
+__all__ = list(_MODULES)
 # Not in __all__, since `import *` must work without PyTorch.
-_HOMES |= {f"register_{kind}": "hpcdl.torch.registry" for kind in ("model", "loss", "metric")}
+_MODULES |= {f"register_{kind}": "hpcdl.torch.registry" for kind in ("model", "loss", "metric")}
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'hpcdl' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    return getattr(import_module(_MODULES[name]), name)
 
 
-# A supervised rank is watched from here on. The processes that it starts are no ranks.
+# A supervised rank sends heartbeats from here on. The variable is removed so that its child
+# processes are not mistaken for ranks.
 if _address := os.environ.pop("HPCDL_SUPERVISOR", None):
     import_module("hpcdl.mpi.heartbeat").heartbeat.connect(_address)

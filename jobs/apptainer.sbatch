@@ -24,7 +24,7 @@ export OMP_NUM_THREADS=$SLURM_CPUS_PER_TASK SLURM_EXPORT_ENV=ALL
 # Rootless Apptainer gives each rank its own user namespace, so none can read another's memory.
 export MPIR_CVAR_CH4_CMA_ENABLE=0 UCX_POSIX_USE_PROC_LINK=n
 workers=$((SLURM_JOB_NUM_NODES * SLURM_NTASKS_PER_NODE))
-unset SLURM_NTASKS_PER_NODE # the first node has one more
+unset SLURM_NTASKS_PER_NODE # the first node has one more task, for the server
 
 # srun cannot be called from inside the image, so Slurm's requeue stands in for `hpcdl supervise`.
 srun --mpi="${HPCDL_SRUN_MPI:-pmi2}" --kill-on-bad-exit --overcommit --whole --distribution=cyclic \
@@ -32,7 +32,7 @@ srun --mpi="${HPCDL_SRUN_MPI:-pmi2}" --kill-on-bad-exit --overcommit --whole --d
     hpcdl train "$@" --out "$run" --resume --set "checkpoint.deadline_seconds=$deadline"
 status=$?
 
-# 75 is a stop at a checkpoint, and over 128 a rank that was killed.
+# Status 75 means a stop at a checkpoint, and a status over 128 that a rank was killed.
 if (((status == 75 || status > 128) && ${SLURM_RESTART_COUNT:-0} < ${MOST_JOBS:-50})); then
     scontrol requeue "$SLURM_JOB_ID"
 fi

@@ -21,9 +21,9 @@ run=$1
 shift
 export OMP_NUM_THREADS=$SLURM_CPUS_PER_TASK
 workers=$((SLURM_JOB_NUM_NODES * SLURM_NTASKS_PER_NODE))
-export SLURM_EXPORT_ENV=ALL # or after --export=NONE the ranks would lack what is set up here
-unset SLURM_NTASKS_PER_NODE # the first node has one more
-unset SLURM_GPUS_PER_TASK SLURM_TRES_PER_TASK # and that one takes no GPU
+export SLURM_EXPORT_ENV=ALL # pass this environment on to the ranks, even after --export=NONE
+unset SLURM_NTASKS_PER_NODE # the first node has one more task, for the server
+unset SLURM_GPUS_PER_TASK SLURM_TRES_PER_TASK # the server takes no GPU
 
 # One task more than there are workers, for the server: it mostly sleeps, and takes no GPU.
 exec hpcdl supervise --requeue --restarts=3 "$run" \

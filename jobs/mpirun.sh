@@ -1,6 +1,6 @@
 #!/bin/bash
 # Trains on the hosts of a host file, with no scheduler. They must all see the same folders.
-# If ranks are killed it restarts from the checkpoint. Run it again to go on after a stop.
+# If ranks are killed it restarts from the checkpoint. Run it again to resume after a stop.
 #
 #   mpirun.sh HOSTFILE WORKERS RUN CONFIG --data DATASET [other options of hpcdl train]
 set -euo pipefail

@@ -1,6 +1,6 @@
-"""The `hpcdl` command. Each subcommand parses, calls one function and prints.
+"""The `hpcdl` command. Each subcommand parses its options, calls one function and prints.
 
-They import what they call only when they run, so that `--help` is quick and needs no MPI or CUDA.
+Subcommands import what they call only when they run, so `--help` is fast and needs no MPI or CUDA.
 """
 
 import io
@@ -17,7 +17,9 @@ from hpcdl.errors import DataWarning, HpcdlError, Interrupted
 from hpcdl.mpi.heartbeat import heartbeat
 from hpcdl.mpi.launcher import QUIET_RANK_SECONDS, current_launch
 
-JOINING_SECONDS = 600.0  # for the ranks of a command, which have only imports to do before
+JOINING_SECONDS = 600.0  # a command's ranks have only imports to do before they join MPI
+# Every rank of these commands meets the same error, so only rank 0 prints it.
+COLLECTIVE_COMMANDS = {"train", "crossval", "sweep", "demo", "run"}
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -42,15 +44,15 @@ def main() -> None:
     if current_launch().size != 1 and not heartbeat.address:
         heartbeat.expect_monitor(JOINING_SECONDS)
     try:
-        _main()
+        run_command()
     except SystemExit as ending:
-        heartbeat.report_exit(
-            int(ending.code if isinstance(ending.code, int) else bool(ending.code))
-        )
+        status = ending.code if isinstance(ending.code, int) else bool(ending.code)
+        heartbeat.report_exit(int(status))
         raise
 
 
-def _main() -> None:
+def run_command() -> None:
+    """Runs `sys.argv`, and turns an error that hpcdl can explain into one message and a status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # batch jobs often have an ASCII locale
     warnings.showwarning = partial(_show_warning, warnings.showwarning)
@@ -60,15 +62,15 @@ def _main() -> None:
         sys.exit("Interrupted.")
     except click.ClickException as error:
         _fail(error, error.exit_code, on_every_rank=True)
-    except Interrupted as error:  # no failure, so no rank waits and no "Error" is printed
+    except Interrupted as error:  # not a failure, so no rank waits and none prints "Error"
         if not current_launch().rank:
             click.echo(f"The run was {error}", err=True)
         sys.exit(error.exit_status)
     except MemoryError as error:
         _fail(click.ClickException(f"out of memory. {error}"), 1, on_every_rank=False)
     except HpcdlError as error:
-        together = sys.argv[1:2] in (["train"], ["crossval"], ["sweep"], ["demo"], ["run"])
-        _fail(click.ClickException(str(error)), error.exit_status, on_every_rank=together)
+        is_collective = sys.argv[1] in COLLECTIVE_COMMANDS
+        _fail(click.ClickException(str(error)), error.exit_status, on_every_rank=is_collective)
 
 
 def _show_warning(usual: Any, message: object, category: type[Warning], *place: Any) -> None:

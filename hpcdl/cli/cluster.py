@@ -17,6 +17,7 @@ from hpcdl.cli.options import (
     stacked,
     sweep_options,
 )
+from hpcdl.cli.studies import split_options
 from hpcdl.cli.training import restarts_option, run_options
 from hpcdl.errors import Interrupted, UserError
 from hpcdl.launch.preemption import listen
@@ -27,24 +28,51 @@ if TYPE_CHECKING:
 COUNT = click.IntRange(min=1)
 
 job_options = stacked(
-    click.option("--nodes", type=COUNT, default=1, help="To ask for.  [default: 1]"),
+    click.option("--nodes", type=COUNT, default=1, help="The number of nodes.  [default: 1]"),
     click.option(
-        "--workers-per-node", type=COUNT, default=1, help="One for each GPU.  [default: 1]"
+        "--workers-per-node",
+        type=COUNT,
+        default=1,
+        help="The number of workers on each node, usually one for each GPU.  [default: 1]",
     ),
-    click.option("--time", required=True, help="For each job, as 4h, 4:00:00 or in minutes."),
-    click.option("--account", help="To charge."),
-    click.option("--partition", help="To queue in."),
-    click.option("--gpus-per-node", "--gpus", metavar="[TYPE:]COUNT", help="As 4, or a100:4."),
-    click.option("--cores-per-worker", type=COUNT, help="For its threads.  [default: 1]"),
-    click.option("--setup", multiple=True, metavar="LINE", help="A shell line to run first."),
-    click.option("--sbatch", multiple=True, metavar="OPTION", help="As in --sbatch=--qos=long."),
-    click.option("--launcher", help="mpiexec, or srun's MPI plugin.  [default: the one that fits]"),
+    click.option(
+        "--time", required=True, help="The time limit of each job, as 4h, 4:00:00 or in minutes."
+    ),
+    click.option("--account", help="The Slurm account to charge."),
+    click.option("--partition", help="The Slurm partition to submit to."),
+    click.option(
+        "--gpus-per-node",
+        "--gpus",
+        metavar="[TYPE:]COUNT",
+        help="The GPUs on each node, such as 4 or a100:4.",
+    ),
+    click.option(
+        "--cores-per-worker", type=COUNT, help="The CPU cores for each worker.  [default: 1]"
+    ),
+    click.option(
+        "--setup",
+        multiple=True,
+        metavar="LINE",
+        help="A shell line to run first, such as a module load. May be repeated.",
+    ),
+    click.option(
+        "--sbatch",
+        multiple=True,
+        metavar="OPTION",
+        help="Another option for sbatch, as in --sbatch=--qos=long. May be repeated.",
+    ),
+    click.option(
+        "--launcher",
+        help="mpiexec, or an MPI plugin of srun such as pmix.  [default: what suits your MPI]",
+    ),
     restarts_option,
-    click.option("--dry-run", is_flag=True, help="Print the script, and submit nothing."),
+    click.option("--dry-run", is_flag=True, help="Print the job script without submitting it."),
 )
 
 
 class _ConfigOrScript(click.Command):
+    """With --script, `submit` takes other arguments, so it hands over to `submit_script`."""
+
     def make_context(
         self,
         info_name: str | None,
@@ -58,33 +86,39 @@ class _ConfigOrScript(click.Command):
 
 
 @click.command(cls=_ConfigOrScript)
-@click.option("--script", type=PATH, expose_value=False, help="In place of CONFIG and the data.")
+@click.option(
+    "--script", type=PATH, expose_value=False, help="A PyTorch script to run, instead of CONFIG."
+)
 @run_options
-@click.option("--plugin", "plugins", multiple=True, metavar="FILE.py|MODULE", help="As for train.")
-@click.option("--folds", type=COUNT, metavar="K", help="Cross-validate, as a job array.")
-@click.option("--seeds", type=click.IntRange(1, 1000), default=1, help="As for crossval.")
-@click.option("--splits", type=PATH, help="As for crossval.")
-@click.option("--split-seed", type=click.IntRange(min=0), default=0, help="As for crossval.")
+@click.option(
+    "--plugin",
+    "plugins",
+    multiple=True,
+    metavar="FILE.py|MODULE",
+    help="Python code to run first, which registers your own layers or PyTorch models.",
+)
+@click.option("--folds", type=COUNT, metavar="K", help="Cross-validate on K folds, as a job array.")
+@split_options
 @sweep_options
 @click.option(
     "--ranks-per-trial",
     "--ranks-per-run",
-    "ranks_each",
+    "ranks_per_run",
     type=COUNT,
     metavar="RANKS",
-    help="Of a sweep's trials, or of folds that are to train side by side in one job.",
+    help="How many ranks train each trial, or each fold if folds are to share one job.",
 )
 @job_options
 def submit(plugins: tuple[str, ...], dry_run: bool, **options: Any) -> None:
-    """Train under Slurm, requeueing until the run is finished.
+    """Submit a Slurm job that requeues itself until the run is finished.
 
-    Account, partition, GPUs, cores and set-up lines can also stand in the config's [slurm] table.
-    With --try it runs a sweep.
+    With --folds it submits a cross-validation, and with --try a sweep. The account, partition,
+    GPUs, cores and setup lines can also be set in the config's [slurm] table.
 
     `hpcdl submit --script SCRIPT.py --time 4h -- ARGUMENTS` runs a script that uses
-    hpcdl.torch.elastic. It takes --set, and the options from --nodes on.
+    hpcdl.torch.elastic. That form accepts --set, and the options from --nodes onwards.
     """
-    from hpcdl.cluster.submission import training_job
+    from hpcdl.cluster.submission import study_job, sweep_job, training_job
     from hpcdl.config import SlurmSettings
     from hpcdl.training.request import Request
 
@@ -102,22 +136,30 @@ def submit(plugins: tuple[str, ...], dry_run: bool, **options: Any) -> None:
     if not search["tries"] and (search["trials"] or search["prune"] is not None):
         raise UserError("--trials and --prune need --try.")
     asked = search["tries"], study["folds"]
-    if all(asked) or (options["ranks_each"] and not any(asked)):
+    if all(asked) or (options["ranks_per_run"] and not any(asked)):
         raise UserError("give either --try or --folds. --ranks-per-trial needs one of them.")
     flags = take(*SlurmSettings.__struct_fields__)
-    kind = search if search["tries"] else study if study["folds"] else {}
-    submission = training_job(request, kind, plugins, flags, not dry_run, **options)
+    if search["tries"]:
+        submission = sweep_job(request, plugins, flags, not dry_run, search, **options)
+    elif study["folds"]:
+        submission = study_job(request, plugins, flags, not dry_run, study, **options)
+    else:
+        submission = training_job(request, plugins, flags, not dry_run, **options)
     _queue(submission, dry_run)
 
 
 @click.command()
-@click.option("--script", type=PATH, required=True, help="One that uses hpcdl.torch.elastic.")
+@click.option("--script", type=PATH, required=True, help="A script that uses hpcdl.torch.elastic.")
 @click.argument("arguments", nargs=-1, metavar="[-- ARGUMENTS...]")
-@click.option("--out", type=PATH, help="The script's `out`, for the log and for `hpcdl status`.")
+@click.option(
+    "--out",
+    type=PATH,
+    help="The script's `out`. It names the log, and lets `hpcdl status` find the job.",
+)
 @set_option
 @job_options
 def submit_script(dry_run: bool, **options: Any) -> None:
-    """Run a script under Slurm, requeueing until it is finished. It is given the ARGUMENTS."""
+    """Submit a Slurm job that runs a script with ARGUMENTS, and requeues until it is finished."""
     from hpcdl.cluster.submission import script_job
     from hpcdl.config import SlurmSettings
 
@@ -139,15 +181,18 @@ def _queue(submission: "Submission", dry_run: bool) -> None:
 @click.command(context_settings={"allow_interspersed_args": False})
 @restarts_option
 @click.option("--requeue", is_flag=True, help="Requeue this Slurm job if the run was stopped.")
-@click.option("--until", metavar="FILE", help="The command is done only once RUN has this file.")
+@click.option(
+    "--until", metavar="FILE", help="Count the command as done only once RUN has this file."
+)
 @click.argument("run", type=PATH)
 @click.argument("command", nargs=-1, required=True)
 def supervise(
     run: Path, command: tuple[str, ...], restarts: int, requeue: bool, until: str | None
 ) -> None:
-    """Run a launcher, and restart it if ranks are killed. Job scripts use this.
+    """Run your own mpirun or srun command, and restart it if ranks are killed.
 
-    COMMAND must train into RUN, with --resume. If it runs a script that uses `elastic`, RUN is -.
+    The job scripts use this. COMMAND must train into RUN and pass --resume. If COMMAND runs a
+    script that uses hpcdl.torch.elastic, write - for RUN.
     """
     listen()
     from hpcdl.cluster import slurm
@@ -157,7 +202,7 @@ def supervise(
         raise UserError("--requeue works only inside a Slurm job.")
     supervisor = Supervisor(None if str(run) == "-" else run, restarts, until)
     try:
-        exit_status = supervisor.supervise(command)
+        exit_status = supervisor.launch(command)
     except Interrupted:
         if not requeue:
             raise
@@ -182,14 +227,16 @@ def status(run: Path, as_json: bool) -> None:
 
 
 @click.command()
-@click.option("--folder", type=PATH, default=".", help="Where runs will go.  [default: here]")
-@click.option("--gpu", is_flag=True, help="Instead, check and time every op on the first GPU.")
+@click.option(
+    "--folder", type=PATH, default=".", help="The folder that will hold your runs.  [default: .]"
+)
+@click.option("--gpu", is_flag=True, help="Only check and time every op on the first GPU.")
 @click.option("--links-only", is_flag=True, hidden=True)
 @as_json
 def doctor(folder: Path, gpu: bool, links_only: bool, as_json: bool) -> None:
     """Check MPI, the network, GPUs, the kernels and the file system.
 
-    Run it alone, then under the launcher that you will train with.
+    Run it by itself first, and then under the launcher that you will train with.
     """
     from hpcdl.cluster.doctor import describe, examine
     from hpcdl.cluster.gpu_checks import check_every_op
@@ -204,7 +251,7 @@ def doctor(folder: Path, gpu: bool, links_only: bool, as_json: bool) -> None:
 
 @click.group()
 def kernels() -> None:
-    """The CUDA kernels."""
+    """Manage the CUDA kernels."""
 
 
 @kernels.command()
@@ -214,14 +261,15 @@ def kernels() -> None:
     multiple=True,
     default=["sm_80", "sm_86", "sm_89", "sm_90"],
     show_default=True,
-    help="A100 is sm_80, and H100 sm_90.",
+    help="A GPU architecture: sm_80 for an A100, sm_90 for an H100. May be repeated.",
 )
 def build(architectures: tuple[str, ...]) -> None:
-    """Compile ahead, for compute nodes that have no NVRTC. This needs no GPU."""
+    """Compile the kernels in advance, for nodes that have no NVRTC. This needs no GPU."""
     from hpcdl.native.backends.cuda.compiler import cubin_path
 
     for name in architectures:
         if not (match := re.fullmatch(r"(?:sm_?)?(\d+)\.?(\d)", name)):
             raise UserError(f"--arch {name!r} is not an architecture such as sm_90 or 9.0.")
-        for is_bfloat16 in [False, True][: 1 + (int(match[1]) >= 8)]:
-            click.echo(cubin_path("sm_{}{}".format(*match.groups()), is_bfloat16))
+        major, minor = match.groups()
+        for is_bfloat16 in (False, True) if int(major) >= 8 else (False,):
+            click.echo(cubin_path(f"sm_{major}{minor}", is_bfloat16))

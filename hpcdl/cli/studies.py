@@ -5,12 +5,12 @@ from typing import Any
 
 import click
 
-from hpcdl.cli.options import PATH, as_json, encoding, plugin, set_option, sweep_options
-from hpcdl.cli.training import launch, restarts_option
+from hpcdl.cli.options import PATH, as_json, encoding, plugin, set_option, stacked, sweep_options
+from hpcdl.cli.training import launch_options, rerun_on_ranks
 from hpcdl.errors import UserError
 from hpcdl.files import written_whole
 from hpcdl.launch.preemption import listen
-from hpcdl.mpi.launcher import check_teams, must_launch
+from hpcdl.mpi.launcher import check_ranks_per_run, must_launch
 
 SUFFIXES = {
     ".txt": "table",
@@ -22,35 +22,59 @@ SUFFIXES = {
 }
 
 
+# A study always resumes. It accepts the flag because a stopped run's message suggests it.
+_resume_option = click.option("--resume", is_flag=True, hidden=True, expose_value=False)
+
+split_options = stacked(
+    click.option(
+        "--seeds",
+        type=click.IntRange(1, 1000),
+        default=1,
+        help="How many times to train each fold, each time with another seed.",
+    ),
+    click.option(
+        "--splits", type=PATH, help="A splits.json to follow, from another study or your own."
+    ),
+    click.option(
+        "--split-seed",
+        type=click.IntRange(min=0),
+        default=0,
+        help="The seed with which the data is divided into folds.",
+    ),
+)
+
+
 @click.command()
 @click.argument("config", type=PATH)
-@click.option("--data", type=PATH, required=True, help="The dataset to split.")
+@click.option("--data", type=PATH, required=True, help="The dataset to split into folds.")
 @click.option("--out", type=PATH, required=True, help="The study's folder, new or unfinished.")
-@click.option("--folds", type=click.IntRange(min=1), metavar="K", help="[default: 5]")
-@click.option("--seeds", type=click.IntRange(1, 1000), default=1, help="Runs of each fold.")
-@click.option("--splits", type=PATH, help="Another study's splits.json, or one of your own.")
-@click.option("--split-seed", type=click.IntRange(min=0), default=0, help="Deals other folds.")
-@click.option("--only", type=int, metavar="I", help="Just this one of the runs, counted from 0.")
+@click.option(
+    "--folds", type=click.IntRange(min=1), metavar="K", help="The number of folds.  [default: 5]"
+)
+@split_options
+@click.option("--only", type=int, metavar="I", help="Train only this run, counted from 0.")
 @set_option
-@click.option("-n", "ranks", type=click.IntRange(min=1), metavar="RANKS", help="As for train.")
+@launch_options
 @click.option(
     "--ranks-per-run",
     type=click.IntRange(min=1),
     metavar="RANKS",
-    help="Train side by side.  [default: all, in turn]",
+    help="Train runs side by side, on this many ranks each.  [default: all ranks, run by run]",
 )
-@restarts_option
-@click.option("--resume", is_flag=True, hidden=True, expose_value=False)  # it always does
+@_resume_option
 @plugin
 @encoding
 def crossval(ranks: int | None, restarts: int, **options: Any) -> None:
-    """Cross-validate: alone, with -n, or under mpirun or srun.
+    """Cross-validate in one process, on ranks that -n starts, or under mpirun or srun.
 
-    CONFIG is a TOML file, or a recipe's name. Folds are stratified, and by group where the dataset
-    has groups. The same command, run again, does only what is unfinished.
+    CONFIG is a TOML file or the name of a recipe. Folds are stratified, and keep each group of the
+    dataset together. Run the same command again to resume: it trains only the unfinished runs.
     """
     listen()  # before the slow imports, and until the process ends
-    _launch(ranks, options["ranks_per_run"], restarts, options)
+    if ranks and must_launch(ranks):
+        check_ranks_per_run(ranks, options["ranks_per_run"] or ranks)
+        rerun_on_ranks(ranks, restarts, options)
+
     from hpcdl.study.crossval import crossval
 
     crossval(**options)
@@ -59,43 +83,42 @@ def crossval(ranks: int | None, restarts: int, **options: Any) -> None:
 @click.command()
 @click.argument("config", type=PATH)
 @click.option("--data", type=PATH, required=True, help="The dataset to train on.")
-@click.option("--valid", type=PATH, help="Chooses the winner.  [default: a fifth of --data]")
-@click.option("--test", type=PATH, help="Scored once, on the winner.")
+@click.option(
+    "--valid", type=PATH, help="The dataset that chooses the winner.  [default: a fifth of --data]"
+)
+@click.option("--test", type=PATH, help="A dataset to score once, with the winner.")
 @click.option("--out", type=PATH, required=True, help="The sweep's folder, new or unfinished.")
 @sweep_options
 @set_option
-@click.option("--init-from", type=PATH, metavar="RUN|MODEL", help="As for train.")
-@click.option("-n", "ranks", type=click.IntRange(min=1), metavar="RANKS", help="Start so many.")
+@click.option(
+    "--init-from", type=PATH, metavar="RUN|MODEL", help="Start from a trained model's weights."
+)
+@launch_options
 @click.option(
     "--ranks-per-trial",
     type=click.IntRange(min=1),
     default=1,
     metavar="RANKS",
-    help="Of more than one, one is the trial's server.  [default: 1]",
+    help="How many ranks train each trial. If more than one, one is its server.  [default: 1]",
 )
-@restarts_option
-@click.option("--resume", is_flag=True, hidden=True, expose_value=False)  # it always does
+@_resume_option
 @plugin
 @encoding
 def sweep(ranks: int | None, restarts: int, **options: Any) -> None:
-    """Search for the best settings, with trials side by side: alone, with -n, or under a launcher.
+    """Search for the best settings. On several ranks, the trials train side by side.
 
-    Lists alone make a grid. Ranges, and fewer --trials than the grid has, are sampled by Optuna.
-    The same command, run again, does only what is unfinished.
+    If every --try is a list, the whole grid is trained. With a range, or with fewer --trials than
+    the grid has, Optuna chooses the settings. Run the same command again to resume: it trains only
+    the unfinished trials.
     """
     listen()
-    _launch(ranks, options["ranks_per_trial"], restarts, options)
+    if ranks and must_launch(ranks):
+        check_ranks_per_run(ranks, options["ranks_per_trial"])
+        rerun_on_ranks(ranks, restarts, options)
+
     from hpcdl.study.sweep import sweep
 
     sweep(**options)
-
-
-def _launch(
-    ranks: int | None, ranks_each: int | None, restarts: int, options: dict[str, Any]
-) -> None:
-    if ranks and must_launch(ranks):
-        check_teams(ranks, ranks_each or ranks)
-        launch(ranks, restarts, options)
 
 
 @click.command()
@@ -104,10 +127,10 @@ def _launch(
     "--format",
     "form",
     type=click.Choice(list(SUFFIXES.values())),
-    help="[default: by the suffix of -o, or table]",
+    help="The output's format.  [default: from the suffix of -o, or table]",
 )
 @click.option("-o", "--out", type=PATH, help=f"A file to write: {', '.join(SUFFIXES)}.")
-@click.option("--name", "names", multiple=True, help="For each row, in place of its folder.")
+@click.option("--name", "names", multiple=True, help="A name for each row, instead of its folder.")
 @as_json
 @plugin
 def report(
@@ -117,10 +140,10 @@ def report(
     names: tuple[str, ...],
     as_json: bool,
 ) -> None:
-    """Put the test scores of runs, studies and sweeps side by side, with intervals.
+    """Compare the test scores of runs, studies and sweeps, with confidence intervals.
 
-    A study's scores are pooled over its folds. Several are compared with the first. The HTML page
-    also has learning curves, the confusion matrix, examples, and what each worker did.
+    A study's scores are pooled over its folds. Each result is compared with the first one. The
+    HTML page also has learning curves, the confusion matrix, examples, and what each worker did.
     """
     from hpcdl.study.report import report
 

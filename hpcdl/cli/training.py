@@ -13,7 +13,13 @@ import click
 from hpcdl.cli.options import PATH, encoding, plugin, set_option, stacked
 from hpcdl.errors import UserError
 from hpcdl.launch.preemption import listen
-from hpcdl.mpi.launcher import current_launch, hpcdl_command, mpiexec_command, must_launch, relaunch
+from hpcdl.mpi.launcher import (
+    DEFAULT_RESTARTS,
+    current_launch,
+    has_mpiexec,
+    hpcdl_command,
+    must_launch,
+)
 from hpcdl.recipes import config_path, recipe_path, recipes
 
 DEMO_RANKS = 3
@@ -29,14 +35,16 @@ def init(recipe: str) -> None:
 _run_options = stacked(
     click.argument("config", type=PATH),
     click.option("--data", type=PATH, required=True, help="The dataset to train on."),
-    click.option("--valid", type=PATH, help="Scored during training, to choose the best model."),
-    click.option("--test", type=PATH, help="Scored at the end, on the best model."),
+    click.option(
+        "--valid", type=PATH, help="A dataset to score during training, to choose the best model."
+    ),
+    click.option("--test", type=PATH, help="A dataset to score at the end, with the best model."),
     click.option("--out", type=PATH, required=True, help="A new folder for the run."),
     set_option,
     encoding,
     click.option("--trace", is_flag=True, help="Write RUN/trace.json, a timeline for Perfetto."),
     click.option(
-        "--resume", is_flag=True, help="Go on from the run's checkpoint, if it has begun."
+        "--resume", is_flag=True, help="Resume from the latest checkpoint, if there is one."
     ),
     click.option(
         "--init-from", type=PATH, metavar="RUN|MODEL", help="Start from a trained model's weights."
@@ -46,13 +54,26 @@ _run_options = stacked(
 restarts_option = click.option(
     "--restarts",
     type=click.IntRange(min=0),
-    default=3,
+    default=DEFAULT_RESTARTS,
     show_default=True,
-    help="How often to restart from the checkpoint when ranks are killed.",
+    help="How many times to restart from the latest checkpoint if ranks are killed.",
+)
+
+launch_options = stacked(
+    click.option(
+        "-n",
+        "ranks",
+        type=click.IntRange(min=1),
+        metavar="RANKS",
+        help="Start this many ranks with mpiexec. A run on several ranks uses one as its server.",
+    ),
+    restarts_option,
 )
 
 
 def run_options(command: Callable[..., None]) -> Callable[..., None]:
+    """The options that describe one run. --trace reaches the command as an override."""
+
     @wraps(command)
     def with_trace_as_a_setting(trace: bool, **options: Any) -> None:
         if trace:
@@ -62,35 +83,30 @@ def run_options(command: Callable[..., None]) -> Callable[..., None]:
     return _run_options(with_trace_as_a_setting)
 
 
-def launch(ranks: int, restarts: int, options: dict[str, Any]) -> NoReturn:
-    """Runs this very command on so many ranks, and restarts it if they are killed."""
+def rerun_on_ranks(
+    ranks: int, restarts: int, options: dict[str, Any], resume_flag: str | None = None
+) -> NoReturn:
+    """Runs the current command line on `ranks` ranks, and exits with their status."""
     from hpcdl.config import load_config
-    from hpcdl.launch.supervisor import supervise_ranks
+    from hpcdl.launch.supervisor import Supervisor
 
     faults = load_config(config_path(options["config"]), options["overrides"]).faults
-    command, seconds = hpcdl_command(*sys.argv[1:]), faults.silent_seconds
-    sys.exit(supervise_ranks(ranks, command, options["out"], restarts, silent_seconds=seconds))
+    supervisor = Supervisor(options["out"], restarts, silent_seconds=faults.silent_seconds)
+    sys.exit(supervisor.launch(hpcdl_command(*sys.argv[1:]), ranks, resume_flag))
 
 
 @click.command()
 @run_options
-@click.option(
-    "-n",
-    "ranks",
-    type=click.IntRange(min=1),
-    metavar="RANKS",
-    help="Start mpiexec with this many ranks: one server, the rest workers.",
-)
-@restarts_option
+@launch_options
 @plugin
 def train(ranks: int | None, restarts: int, **options: Any) -> None:
-    """Train a model: alone, with -n, or under mpirun or srun.
+    """Train a model in one process, on ranks that -n starts, or under mpirun or srun.
 
-    CONFIG is a TOML file, or a recipe's name.
+    CONFIG is a TOML file or the name of a recipe.
     """
     listen()  # before the slow imports, and until the process ends
     if ranks and must_launch(ranks):
-        launch(ranks, restarts, options)
+        rerun_on_ranks(ranks, restarts, options, "--resume")
 
     from hpcdl.training import api
 
@@ -98,24 +114,20 @@ def train(ranks: int | None, restarts: int, **options: Any) -> None:
 
 
 @click.command("run", context_settings={"allow_interspersed_args": False})
-@click.option(
-    "-n",
-    "ranks",
-    type=click.IntRange(min=1),
-    default=1,
-    metavar="RANKS",
-    help="One server, and the rest workers.  [default: one process]",
-)
-@restarts_option
+@launch_options
 @set_option
 @click.argument("script", type=PATH)
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
 def run_script(
-    script: Path, arguments: tuple[str, ...], ranks: int, restarts: int, overrides: dict[str, Any]
+    script: Path,
+    arguments: tuple[str, ...],
+    ranks: int | None,
+    restarts: int,
+    overrides: dict[str, Any],
 ) -> None:
     """Run a Python script that uses hpcdl.torch.elastic, and restart it if ranks are killed.
 
-    All that follows SCRIPT is the script's own.
+    Without -n it runs in one process. Everything after SCRIPT is passed to the script.
     """
     listen()
     from hpcdl.launch.supervised import SETTINGS_VARIABLE, script_command, settings_text
@@ -123,11 +135,10 @@ def run_script(
 
     if current_launch().size != 1:
         raise UserError(f"`hpcdl run` starts its own ranks. Under a launcher, run: python {script}")
-    launcher = mpiexec_command(ranks, survive_deaths=True) if ranks > 1 else []
-    command = [*launcher, *script_command(script, arguments)]
+    command = script_command(script, arguments)
     os.environ[SETTINGS_VARIABLE] = settings_text(overrides)
     supervisor = Supervisor(None, restarts, silent_seconds=overrides.get("faults.silent_seconds"))
-    sys.exit(supervisor.supervise(command))
+    sys.exit(supervisor.launch(command, ranks or 1))
 
 
 @click.command()
@@ -143,19 +154,24 @@ def checkpoint(run: Path) -> None:
 @click.command()
 @click.option("--out", type=PATH, help="A new folder for the run.  [default: demo-run]")
 def demo(out: Path | None) -> None:
-    """Train on generated data: on three ranks, or in one process where there is no MPI."""
+    """Train on generated data, on three ranks or, without MPI, in one process."""
     from hpcdl.data.teacher import TeacherSettings, cached_teacher_data
-    from hpcdl.training import api
+    from hpcdl.launch.supervisor import Supervisor
 
     if out is None:
         names = (Path(f"demo-run-{number}" if number > 1 else "demo-run") for number in count(1))
         out = next(name for name in names if not name.exists())
-    data = cached_teacher_data(TeacherSettings())
+    config, folder = recipe_path("teacher"), cached_teacher_data(TeacherSettings())
+    paths: dict[str, Any] = {"data": folder / "train", "out": out}
+    paths |= {"valid": folder / "valid", "test": folder / "test"}
+
     if current_launch().size == 1:
-        try:
-            mpiexec_command(DEMO_RANKS)
-        except UserError:
-            click.echo("No MPI was found, so the demo runs in one process.")
-        else:
-            relaunch(DEMO_RANKS, ["demo", f"--out={out}"])
-    api.train(recipe_path("teacher"), data / "train", out, valid=data / "valid", test=data / "test")
+        if has_mpiexec():
+            options = (f"--{name}={path}" for name, path in paths.items())
+            command = hpcdl_command("train", str(config), *options)
+            sys.exit(Supervisor(out).launch(command, DEMO_RANKS, "--resume"))
+        click.echo("No MPI was found, so the demo runs in one process.")
+
+    from hpcdl.training import api
+
+    api.train(config, **paths)

@@ -1,1 +1,1 @@
-"""Running on a cluster: supervising, submitting, watching and diagnosing."""
+"""Submits jobs to a cluster, reports their status, and diagnoses the cluster itself."""

@@ -1,4 +1,4 @@
-"""`hpcdl doctor`: checks what a run depends on, and gives a cure for what is wrong."""
+"""`hpcdl doctor`: checks what a run depends on, and says how to fix what is wrong."""
 
 import shutil
 import subprocess
@@ -16,11 +16,11 @@ from hpcdl.errors import UserError, some
 from hpcdl.mpi.launcher import current_launch, hpcdl_command, load_mpi, mpiexec_command, srun_plugin
 from hpcdl.text import printable
 
-TRIAL_SECONDS = 60
+LAUNCH_SECONDS = 60
 
 
 def examine(folder: Path, links_only: bool = False) -> list[Finding] | None:
-    """Under a launcher, only rank 0 gets the findings."""
+    """Runs every check. Under a launcher, only rank 0 gets the findings, and the others None."""
     launch = current_launch()
     if launch.size == 1:
         return [*_check_mpi(), check_cpu(), check_gpu(0), *check_folder(folder)]
@@ -56,7 +56,7 @@ def _check_mpi() -> Iterator[Finding]:
     if (plugins := slurm.mpi_plugins()) is not None:
         flag = f"srun --mpi={srun_plugin()}"
         if srun_plugin() in plugins:
-            yield Finding("Slurm", "ok", f"{flag} fits this MPI")
+            yield Finding("Slurm", "ok", f"{flag} matches this MPI")
         else:
             cure = "Start ranks with mpiexec in job scripts, as `hpcdl submit` will."
             yield Finding("Slurm", "warning", f"there is no {flag}", cure)
@@ -64,16 +64,16 @@ def _check_mpi() -> Iterator[Finding]:
 
 def _try_two_ranks(mpiexec: list[str]) -> Iterator[Finding]:
     command = [*mpiexec, *hpcdl_command("doctor", "--json", "--links-only")]
-    said = f"no answer in {TRIAL_SECONDS} s"
+    output = f"no answer in {LAUNCH_SECONDS} s"
     try:
         trial = subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=TRIAL_SECONDS
+            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=LAUNCH_SECONDS
         )
-        said = " ".join(trial.stderr.decode(errors="replace").split())[:300]
+        output = " ".join(trial.stderr.decode(errors="replace").split())[:300]
         findings = msgspec.json.decode(trial.stdout, type=list[Finding])
     except (OSError, subprocess.TimeoutExpired, msgspec.DecodeError):
         cure = "Load the module of the MPI that mpi4py uses. A login node may also forbid this."
-        yield Finding("launcher", "failed", f"{mpiexec[0]} did not start two ranks: {said}", cure)
+        yield Finding("launcher", "failed", f"{mpiexec[0]} did not start two ranks: {output}", cure)
         return
     if all(each.topic != "launcher" for each in findings):
         yield Finding("launcher", "ok", mpiexec[0])
@@ -81,7 +81,7 @@ def _try_two_ranks(mpiexec: list[str]) -> Iterator[Finding]:
 
 
 def _merged(findings: list[Finding]) -> list[Finding]:
-    """Hosts that have the same to say share a line."""
+    """Hosts with the same finding share one line."""
     hosts: dict[Finding, dict[str, None]] = defaultdict(dict)
     for each in findings:
         hosts[replace(each, hosts=())] |= dict.fromkeys(each.hosts)

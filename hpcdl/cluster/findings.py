@@ -1,4 +1,4 @@
-"""What `hpcdl doctor` says about one thing."""
+"""The result of one of `hpcdl doctor`'s checks."""
 
 from typing import Literal
 

@@ -46,7 +46,7 @@ class _Call(NamedTuple):
 
 
 def _converted(arguments: Arguments, convert: Callable[[HostArray], Array]) -> Arguments:
-    """With each array converted, and arrays that were one still one."""
+    """Converts each array. An array that is passed twice is converted only once."""
     done: dict[int, Array] = {}
 
     def visit(value: Any) -> Any:
@@ -62,7 +62,7 @@ def _converted(arguments: Arguments, convert: Callable[[HostArray], Array]) -> A
 
 
 def _arrays(op: str, arguments: Arguments) -> Iterator[Array]:
-    """Those that back ends must agree on."""
+    """The arrays whose contents all back ends must agree on."""
     for place, value in enumerate([*arguments[0], *arguments[1].values()]):
         if isinstance(value, LstmArrays):
             yield from (value.gates, value.old_hidden, value.hidden, value.cell)
@@ -141,7 +141,7 @@ def _calls(precision: Precision) -> list[_Call]:
 
 
 def _measure(ops: Backend, call: _Call) -> tuple[float, float]:
-    """Its error, and its seconds on the card."""
+    """Returns the call's error, and the seconds that it takes on the GPU."""
 
     def uploaded(values: HostArray) -> Array:
         ops.mirror(array := ops.zeros(values.shape, values.dtype)).write(values)
@@ -158,7 +158,7 @@ def _measure(ops: Backend, call: _Call) -> tuple[float, float]:
             run()
 
     replay = ops.replayable(repeated)
-    replay()  # as it is; the next is timed
+    replay()  # a warm-up; the next replay is timed
     replay()
     return error, ops.replay_seconds()() / REPEATS
 
@@ -167,7 +167,9 @@ def check_every_op() -> list[Finding]:
     with closing(open_backend("cuda")) as ops:
         findings = [Finding("GPU", "ok", f"{ops.description}; {ops.software}")]
         findings.append(Finding("hpcdl", "ok", version("hpcdl")))
-        for precision, tolerance in list(TOLERANCES.items())[: 1 + ops.has_bfloat16]:
+        for precision, tolerance in TOLERANCES.items():
+            if precision == "bfloat16" and not ops.has_bfloat16:
+                continue
             calls = _calls(precision)
             for op in OPS:
                 errors, times = np.transpose([_measure(ops, c) for c in calls if c.op == op])

@@ -28,7 +28,7 @@ from hpcdl.native.stored import architecture_of
 from hpcdl.native.trainer import Trainer
 
 TOLERANCE = 1e-3  # of the largest gradient
-LEAST_FREE_BYTES = 1 << 30
+MIN_FREE_BYTES = 1 << 30
 PROBE_BYTES = 8 << 20
 
 _FUSED = {"batchnorm": True, "activation": "leaky"}
@@ -48,7 +48,7 @@ _LAYERS: dict[str, list[dict[str, Any]]] = {
 
 
 def _gradients(ops: Backend) -> Iterator[HostArray]:
-    """Of one training step on images and one on speech, which between them use every op family."""
+    """Takes a training step on images and one on speech, which together use every kind of op."""
     random, classes = np.random.default_rng(0), ("a", "b", "c")
     images = Batch(random.normal(size=(9, 6, 6, 3)), random.integers(3, size=9))
     speech = Batch(random.normal(size=(16 * 2, 4)), lengths=np.array([16, 16]), texts=["ab", "cc"])
@@ -85,7 +85,7 @@ def check_cpu() -> Finding:
 def check_gpu(index_on_node: int) -> Finding:
     has_gpu = any(Path("/dev").glob("nvidia[0-9]*"))
     if not has_gpu and not importlib.util.find_spec("pycuda"):
-        return Finding("GPU", "ok", "none here, so workers train on the CPU")
+        return Finding("GPU", "ok", "there is none, so workers train on the CPU")
     try:
         with closing(open_backend("cuda", index_on_node)) as ops:
             finding = check_kernels("GPU", ops)
@@ -94,7 +94,7 @@ def check_gpu(index_on_node: int) -> Finding:
             return finding
     except UserError as error:
         cause = error.__cause__ or error
-        return Finding("GPU", "failed" if has_gpu else "warning", "none can be used", str(cause))
+        return Finding("GPU", "failed" if has_gpu else "warning", "no GPU can be used", str(cause))
 
 
 def check_folder(folder: Path) -> Iterator[Finding]:
@@ -109,14 +109,14 @@ def check_folder(folder: Path) -> Iterator[Finding]:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except OSError:
                 cure = "Mount it with flock. Until then, a restart waits two minutes after a kill."
-                yield Finding("file locks", "warning", f"{folder} has none", cure)
+                yield Finding("file locks", "warning", f"{folder} does not support them", cure)
     except OSError as error:
         cure = "Keep runs in a folder that you can write to, and name it with --folder."
         yield Finding("file system", "failed", f"cannot write {folder}: {error.strerror}", cure)
         return
     free = shutil.disk_usage(folder).free
     detail = f"{folder} has {free / 2**30:,.0f} GiB free, and writes {speed / 1e6:,.0f} MB/s"
-    if free < LEAST_FREE_BYTES:
+    if free < MIN_FREE_BYTES:
         yield Finding("file system", "warning", detail, "Make room for the checkpoints.")
     else:
         yield Finding("file system", "ok", detail)

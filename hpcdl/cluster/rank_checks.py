@@ -23,13 +23,13 @@ from hpcdl.mpi.world import World
 
 PAYLOAD_FLOATS = 1 << 20
 PINGS, TRANSFERS = 50, 5
-MOST_LINKS = 16
+MAX_LINKS = 16
 SLOW_BYTES_PER_SECOND = 100e6
 SILENT_SECONDS = 300.0  # the kernels may have to be compiled
 
 
 def check_ranks(launch: Launch, folder: Path, links_only: bool) -> list[Finding] | None:
-    """Rank 0 gets the findings."""
+    """Every rank calls this. Rank 0 gets the findings, and the others None."""
     world = World(launch)
     with world.ending_on_crash():
         world.watchdog.silent_seconds = SILENT_SECONDS
@@ -66,7 +66,7 @@ def _layout(hosts: dict[int, str]) -> Finding:
 
 def _peers(hosts: dict[int, str]) -> list[int]:
     """One worker of each host."""
-    return list({host: rank for rank, host in hosts.items() if rank}.values())[:MOST_LINKS]
+    return list({host: rank for rank, host in hosts.items() if rank}.values())[:MAX_LINKS]
 
 
 def _payloads() -> list[np.ndarray | None]:
@@ -80,7 +80,7 @@ def _echo(server: Link) -> None:
 
 
 def _measure(link: Link, hosts: dict[int, str]) -> Finding:
-    """As training sees them: through the same transport, with its naps."""
+    """Measures latency and bandwidth through the transport that training uses."""
     inbox, one_way = np.empty(PAYLOAD_FLOATS, np.float32), []
     for payload in _payloads():
         began = time.perf_counter()
@@ -110,7 +110,7 @@ def _check_node(
     cores = {core for each, cores in neighbours if each for core in cores}
     if len(workers) > len(cores):
         cure = "Start fewer ranks on a host, or ask for more cores and turn off binding."
-        yield Finding("cores", "warning", f"{len(workers)} workers share {len(cores)}", cure)
+        yield Finding("cores", "warning", f"{len(workers)} workers share {len(cores)} cores", cure)
     if (folder / token).exists():
         yield from check_folder(folder)
     else:

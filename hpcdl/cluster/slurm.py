@@ -1,4 +1,4 @@
-"""Slurm's commands, and its way of writing times and options."""
+"""Calls Slurm's commands, and reads and writes its formats for times and options."""
 
 import hashlib
 import os
@@ -11,12 +11,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hpcdl.errors import HpcdlError, UserError
-from hpcdl.launch.preemption import heard, plain_environment
+from hpcdl.launch.preemption import received, slurm_environment
 from hpcdl.monitor.records import is_run, read_events
 
-TIMEOUT_SECONDS, ASKING_SECONDS = 120, 15  # the second for a job that is about to end
+TIMEOUT_SECONDS = 120
+SHORT_TIMEOUT_SECONDS = 15  # for a job that is about to end
 REQUEUE_TRIES, RETRY_SECONDS = 5, 3.0  # a busy controller drops calls
-IDLE_STARTS = 4  # in a row, after which a job is taken to be too short to get anywhere
+IDLE_STARTS = 4  # this many starts in a row without progress mean that the time limit is too short
 UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 
 
@@ -32,20 +33,20 @@ def call(*command: str, text: str = "", seconds: int = TIMEOUT_SECONDS) -> str:
         result = subprocess.run(
             command,
             input=text,
-            env=plain_environment(),
+            env=slurm_environment(),
             capture_output=True,
             errors="surrogateescape",
             timeout=seconds,
         )
     except subprocess.TimeoutExpired as error:
-        raise HpcdlError(f"{command[0]} gave no answer in {seconds} s.") from error
+        raise HpcdlError(f"{command[0]} did not answer within {seconds} s.") from error
     if result.returncode:
-        raise UserError(f"{command[0]} refused: {' '.join(result.stderr.split())}")
+        raise UserError(f"{command[0]} failed: {' '.join(result.stderr.split())}")
     return result.stdout or result.stderr
 
 
 def parse_time(text: str) -> int:
-    """Seconds, from Slurm's forms or from those like 1h30m."""
+    """Converts a time in one of Slurm's formats, or one like 1h30m, to seconds."""
     if re.fullmatch(r"( ?\d+ ?[dhms])+", text.lower()):
         parts = re.findall(r"(\d+) ?(.)", text.lower())
         return sum(int(count) * UNITS[unit] for count, unit in parts)
@@ -83,7 +84,7 @@ def queued_jobs(out: Path) -> list[Queued]:
 
 
 def mpi_plugins() -> list[str] | None:
-    """None where srun cannot be asked."""
+    """The values that srun accepts for --mpi, or None if there is no srun to ask."""
     with suppress(HpcdlError):
         return re.findall(r"\w+", call("srun", "--mpi=list"))
     return None
@@ -94,9 +95,11 @@ def requeue(run: Path) -> None:
     job = os.environ["SLURM_JOB_ID"]
     if "SLURM_ARRAY_TASK_ID" in os.environ:  # one task has the same id as its whole array
         job = "{SLURM_ARRAY_JOB_ID}_{SLURM_ARRAY_TASK_ID}".format_map(os.environ)
-    is_running = "SIGTERM" not in heard.names  # unless Slurm can say
+    is_running = "SIGTERM" not in received.signals  # a guess, in case squeue fails
     with suppress(HpcdlError):
-        state = call("squeue", "--noheader", "--format=%T", f"--jobs={job}", seconds=ASKING_SECONDS)
+        state = call(
+            "squeue", "--noheader", "--format=%T", f"--jobs={job}", seconds=SHORT_TIMEOUT_SECONDS
+        )
         is_running = state.strip() == "RUNNING"
     if not is_running:
         return
@@ -110,7 +113,7 @@ def requeue(run: Path) -> None:
     print(f"Requeueing job {job}.", flush=True)
     for _ in range(REQUEUE_TRIES - 1):
         with suppress(HpcdlError):
-            call("scontrol", "requeue", job, seconds=ASKING_SECONDS)
+            call("scontrol", "requeue", job, seconds=SHORT_TIMEOUT_SECONDS)
             return
         time.sleep(RETRY_SECONDS)
     call("scontrol", "requeue", job)

@@ -1,4 +1,4 @@
-"""How a run is doing, from its folder and Slurm's queue."""
+"""`hpcdl status`: how a run is doing, according to its folder and Slurm's queue."""
 
 import time
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import Any
 
 from hpcdl.checkpoint.lock import is_alive
 from hpcdl.checkpoint.run_dir import checkpoint_paths
-from hpcdl.cluster.slurm import queued_jobs
+from hpcdl.cluster.slurm import Queued, queued_jobs
 from hpcdl.errors import UserError
 from hpcdl.monitor.console import duration, metrics_line
 from hpcdl.monitor.records import is_run, read_events, read_summary
@@ -16,15 +16,16 @@ from hpcdl.study.trials import Trials, is_sweep, read_sweep, read_winner, trial_
 from hpcdl.text import aligned, printable
 
 SHARES = ("compute", "data", "score")
-ADVICE = {"killed": "It goes on from its last checkpoint with --resume."}
+ADVICE = {"killed": "Run it again with --resume to continue from its last checkpoint."}
 
 
 def status_of(run: Path) -> dict[str, Any]:
+    """The status of a run, a study or a sweep, as `hpcdl status --json` prints it."""
     if is_sweep(run):
         return _status_of_sweep(run)
     if is_study(run):
         return _status_of_study(run)
-    alive = is_alive(run)  # first: a run that ends meanwhile then has its summary
+    alive = is_alive(run)  # checked first, so a run that ends meanwhile has its summary
     summary = read_summary(run) or {}
     finished = summary.get("status") == "finished"
     jobs = [] if alive or finished else queued_jobs(run)
@@ -52,33 +53,31 @@ def _status_of_study(study: Path) -> dict[str, Any]:
         state = _state(is_alive(run), read_summary(run) or {}) if is_run(run) else "not begun"
         runs[run.name] = "not scored" if state == "finished" and not is_scored(run) else state
     states = set(runs.values())
-    state = "training" if "training" in states else "queued" if jobs else "unfinished"
-    return {
-        "state": "finished" if states == {"finished"} else state,
-        "slurm_job": jobs[0].id.partition("_")[0] if jobs else None,
-        "runs": runs,
-    }
+    return _status_of_runs(runs, jobs, "training" in states, is_done=states == {"finished"})
 
 
 def _status_of_sweep(sweep: Path) -> dict[str, Any]:
     alive, jobs, trials = is_alive(sweep), queued_jobs(sweep), Trials(sweep)
-    runs = {}
+    runs: dict[str, str] = {}
     for number in range(read_sweep(sweep).trials):
         run, trial = trial_folder(sweep, number), trials.get(number)
         state = trial.state if trial else "not begun"
         runs[run.name] = "training" if state == "unfinished" and is_alive(run) else state
-    is_done = read_winner(sweep) and not {"unfinished", "not begun"} & {*runs.values()}
-    return {
-        "state": "training"
-        if alive
-        else "finished"
-        if is_done
-        else "queued"
-        if jobs
-        else "unfinished",
-        "slurm_job": jobs[0].id if jobs else None,
-        "runs": runs,
-    }
+    is_done = bool(read_winner(sweep)) and not {"unfinished", "not begun"} & {*runs.values()}
+    return _status_of_runs(runs, jobs, alive, is_done)
+
+
+def _status_of_runs(
+    runs: dict[str, str], jobs: list[Queued], is_training: bool, is_done: bool
+) -> dict[str, Any]:
+    if is_training:
+        state = "training"
+    elif is_done:
+        state = "finished"
+    else:
+        state = "queued" if jobs else "unfinished"
+    job = jobs[0].id.partition("_")[0] if jobs else None  # without the array's task
+    return {"state": state, "slurm_job": job, "runs": runs}
 
 
 def _progress(run: Path) -> dict[str, Any]:
@@ -94,17 +93,18 @@ def _progress(run: Path) -> dict[str, Any]:
     checkpoints = checkpoint_paths(run)
     loads = [each for each in recent if each["event"] == "load"]
     trained = [each for each in loads if any(worker["samples"] for worker in each["workers"])]
-    # The end of a run leaves a sliver of an interval, or one of scoring alone.
+    # The last interval of a run that has ended is very short, or has only scoring in it.
     load = loads[-1:] if "end" not in newest else trained[-2:]
+    seconds_left = None
+    if progress and epochs:
+        seconds_left = progress["seconds"] * (start["epochs"] / epochs - 1)
     return {
         "starts": len(starts),
         "epochs": epochs,
         "of_epochs": start["epochs"],
         "samples": newest.get("end", progress).get("samples"),
         "loss": progress.get("loss"),
-        "seconds_left": progress["seconds"] * (start["epochs"] / epochs - 1)
-        if progress and epochs
-        else None,
+        "seconds_left": seconds_left,
         "seconds_since_news": time.time() - recent[-1]["time"],
         "best": {key: best[-1][key] for key in ("epochs", "metrics")} if best else None,
         "checkpoint": str(checkpoints[0]) if checkpoints else None,
@@ -117,14 +117,14 @@ def _rates(
     start: dict[str, Any], events: list[dict[str, Any]], loads: list[dict[str, Any]]
 ) -> dict[str, Any]:
     seconds = sum(each["interval"] for each in loads)
-    last_word = {each["rank"]: each["event"] for each in events if "rank" in each}
+    last_event = {each["rank"]: each["event"] for each in events if "rank" in each}
     workers = []
     for index, place in enumerate(start["ranks"]):
         mine = [each["workers"][index] for each in loads]
         workers.append(
             {
                 **{key: place[key] for key in ("rank", "host", "device")},
-                "lost": last_word.get(place["rank"]) == "lost",
+                "lost": last_event.get(place["rank"]) == "lost",
                 "samples_per_second": sum(each["samples"] for each in mine) / seconds,
                 **{key: sum(each[f"{key}_seconds"] for each in mine) / seconds for key in SHARES},
                 "distance": mine[-1]["distance"],
@@ -144,12 +144,14 @@ def describe(status: dict[str, Any]) -> list[str]:
     if "epochs" in status:
         parts = [f"epoch {status['epochs']:.2f}/{status['of_epochs']}"]
         if status["seconds_left"] is not None:
-            parts += [f"{status['samples']:,} samples"]
-            parts += [] if status["loss"] is None else [f"loss {status['loss']:.4f}"]
-            parts += [f"{duration(status['seconds_left'])} left"] * (state == "training")
+            parts.append(f"{status['samples']:,} samples")
+            if status["loss"] is not None:
+                parts.append(f"loss {status['loss']:.4f}")
+            if state == "training":
+                parts.append(f"{duration(status['seconds_left'])} left")
         facts["progress"] = "  ".join(parts)
         facts["starts"] = (
-            f"{status['starts']}, last news {duration(status['seconds_since_news'])} ago"
+            f"{status['starts']}, last event {duration(status['seconds_since_news'])} ago"
         )
         if best := status["best"]:
             facts["best"] = f"at epoch {best['epochs']:.1f}  {metrics_line(best['metrics'])}"
@@ -157,7 +159,7 @@ def describe(status: dict[str, Any]) -> list[str]:
     if "server_busy" in status:
         facts["server"] = f"{status['server_busy']:.0%} busy"
     if "tau" in status:
-        facts["exchanges"] = f"tau {status['tau']}" + ", overlapped" * status["overlap"]
+        facts["exchanges"] = f"tau {status['tau']}" + (", overlapped" if status["overlap"] else "")
     lines = [printable(f"{name:<12}{text}") for name, text in facts.items()]
     lines += [f"  {name}  {state}" for name, state in status.get("runs", {}).items()]
     return lines + (["", *_worker_table(status["workers"])] if "workers" in status else [])

@@ -40,7 +40,9 @@ class _Template(string.Template):
 
 @dataclass(frozen=True)
 class Submission:
-    arguments: Sequence[Sequence[str]]  # each rank's command, a line's worth at a time
+    """A Slurm job, from which its batch script is written."""
+
+    arguments: Sequence[Sequence[str]]  # each rank's command, split into the script's lines
     out: Path
     nodes: int
     workers_per_node: int
@@ -52,20 +54,20 @@ class Submission:
     array: Mapping[int, Path] = field(default_factory=dict)  # a study's runs, by task
     script_settings: str | None = None  # if the command is a user's script
     notice: str | None = None  # what to tell the user before it is queued
-    ranks_each: int | None = None  # of runs side by side
+    ranks_per_run: int | None = None  # if runs train side by side
 
     @property
     def ranks(self) -> int:
         workers = self.nodes * self.workers_per_node
-        if not self.ranks_each:
-            return workers + self.nodes * self.has_leaders + 1
-        each = max(self.ranks_each - 1, 1)
-        if workers % each:
+        if not self.ranks_per_run:
+            return 1 + workers + (self.nodes if self.has_leaders else 0)
+        workers_per_run = max(self.ranks_per_run - 1, 1)
+        if workers % workers_per_run:
             raise UserError(
-                f"a run of {self.ranks_each} ranks has {each} workers, and the job's {workers} are "
-                "no multiple of that."
+                f"a run of {self.ranks_per_run} ranks has {workers_per_run} workers, but the "
+                f"job's {workers} workers are not a multiple of that."
             )
-        return workers // each * self.ranks_each
+        return workers // workers_per_run * self.ranks_per_run
 
     @property
     def layout(self) -> list[range]:
@@ -94,20 +96,20 @@ class Submission:
 
     def _layout_comment(self) -> str:
         workers = f"{self.nodes * self.workers_per_node} workers"
-        if self.ranks_each == 1:
+        if self.ranks_per_run == 1:
             return f"{workers}, each on a run of its own."
-        whose = "each run's server" if self.ranks_each else "the server"
-        leaders = " and for each leader" * (self.has_leaders and not self.ranks_each)
-        more = f"one task more for {whose}{leaders}"
+        whose = "each run's server" if self.ranks_per_run else "the server"
+        leaders = " and for each leader" if self.has_leaders and not self.ranks_per_run else ""
+        more = f"one more task for {whose}{leaders}"
         return f"{workers}, and {more}, which mostly sleeps and takes no GPU."
 
     def _directives(self) -> list[str]:
         settings, seconds = self.settings, slurm.parse_time(self.time)
         if seconds < 60:
-            raise UserError(f"--time {self.time} is under a minute, which is Slurm's least.")
+            raise UserError(f"--time {self.time} is under a minute, which is Slurm's minimum.")
         hours, minutes = divmod(math.ceil(seconds / 60), 60)
         gpus, extras = settings.gpus_per_node, [*settings.sbatch]
-        comment = " ".join([*_taken(extras, "--comment"), slurm.tag(self.out)])
+        comment = " ".join([*_pop_option(extras, "--comment"), slurm.tag(self.out)])
         has_hint = any(each.startswith(THREAD_OPTIONS) for each in extras)
         options = {
             "--job-name": self.out.name,
@@ -118,7 +120,7 @@ class Submission:
             "--nodes": self.nodes,
             "--ntasks-per-node": self.workers_per_node,
             "--cpus-per-task": settings.cores_per_worker,
-            "--hint": None if has_hint else "nomultithread",  # or a core may be half of one
+            "--hint": None if has_hint else "nomultithread",  # or a "core" may be a hyperthread
             "--gres": f"gpu:{gpus}" if gpus else None,
             "--time": f"{hours}:{minutes:02}:00",
             "--signal": f"B:USR1@{min(WARNING_SECONDS, seconds // 4)}",
@@ -129,10 +131,10 @@ class Submission:
         return lines + [slurm.directive(option) for option in ("--requeue", *extras)]
 
     def _runs(self) -> str:
-        """Sets $run."""
+        """The shell lines that set $run."""
         if self.script_settings is not None:
             settings = f"export {SETTINGS_VARIABLE}={shlex.quote(self.script_settings)}"
-            return f"{settings}\nrun=- # the script names its own"
+            return f"{settings}\nrun=- # the script chooses its own folder"
         if not self.array:
             return f"run={shlex.quote(str(self.out))}"
         lines = [f"    [{task}]={shlex.quote(str(run))}" for task, run in self.array.items()]
@@ -148,8 +150,8 @@ class Submission:
         ]
 
     def _launcher(self) -> list[list[str]]:
-        """Ranks go round the nodes, so the first node gets the server and its share of workers."""
-        launcher = self.launcher or _fitting_launcher()
+        """Deals ranks to the nodes in turn, so the first gets the server and its own workers."""
+        launcher = self.launcher or _default_launcher()
         if launcher == "mpiexec":
             spread = ["--map-by", "node"] if mpi_vendor() == "Open MPI" else ["-ppn", "1"]
             return [[*mpiexec_command(self.ranks, survive_deaths=True), *spread]]
@@ -159,7 +161,7 @@ class Submission:
         ]
 
 
-def _fitting_launcher() -> str:
+def _default_launcher() -> str:
     try:
         plugin = srun_plugin()
     except UserError as error:
@@ -169,7 +171,7 @@ def _fitting_launcher() -> str:
 
 
 def submit(submission: Submission) -> str:
-    """Returns the job's id."""
+    """Submits the job, unless one is already queued for its folder, and returns its id."""
     script = submission.script()
     if jobs := slurm.queued_jobs(submission.out):
         raise UserError(
@@ -177,59 +179,80 @@ def submit(submission: Submission) -> str:
             "Wait for it, or choose another --out."
         )
     with explained("write", submission.log):
-        submission.log.parent.mkdir(parents=True, exist_ok=True)  # or the job dies unheard
+        submission.log.parent.mkdir(parents=True, exist_ok=True)  # or the job fails with no log
     return slurm.call("sbatch", "--parsable", text=script).split()[-1].partition(";")[0]
 
 
 def training_job(
+    request: Request, plugins: Sequence[str], flags: dict[str, Any], check: bool, **sizes: Any
+) -> Submission:
+    """Describes a job that trains one run.
+
+    Args:
+        request: What to train.
+        plugins: The values of --plugin.
+        flags: The options that correspond to the config's [slurm] table.
+        check: Also check the config against the data, as the job will when it starts.
+        sizes: The remaining fields of `Submission`.
+
+    Raises:
+        UserError: The job would fail, or another job is using its folder.
+    """
+    request, submission = _config_job("train", [["--resume"]], request, plugins, flags, sizes)
+    if not check:
+        return submission
+    _check_unused(request.out)
+    job, _ = starting_point(request, prepare(request, submission.ranks, submission.layout))
+    return replace(submission, notice=shortage(job.scaled_settings(), len(job.workers)))
+
+
+def study_job(
     request: Request,
-    study: Mapping[str, Any],
     plugins: Sequence[str],
     flags: dict[str, Any],
     check: bool,
+    study: Mapping[str, Any],
     **sizes: Any,
 ) -> Submission:
-    """`study` has the options of `crossval` or `sweep`, or none. `flags` are of [slurm]."""
-    assert isinstance(request.config, Path)
-    given, request = request.config, replace(request, config=config_path(request.config))
-    config = load_config(request.config, request.overrides)
-    settings = _with_flags(config.slurm, flags, sizes["workers_per_node"])
-    if settings.gpus_per_node and config.train.device == "auto":  # GPUs paid for must be used
-        request = replace(request, overrides={**request.overrides, "train.device": "cuda"})
-    paths = {name: getattr(request, name) for name in ("data", "valid", "test", "init_from", "out")}
-    command = "sweep" if "tries" in study else "crossval" if study else "train"
-    if command == "sweep":
-        sizes["ranks_each"] = sizes["ranks_each"] or 1
-    each = {"ranks_per_trial" if command == "sweep" else "ranks_per_run": sizes["ranks_each"]}
-    named = {k: v for k, v in {**paths, **study, **each}.items() if k not in ("tries", "prune")}
-    arguments = [
-        hpcdl_command(command, str(given), *["--resume"] * (not study)),
-        *([f"--{k.replace('_', '-')}", str(v)] for k, v in named.items() if v),
-        *(["--try", f"{key}={text}"] for key, text in study.get("tries", {}).items()),
-        *(["--prune" if on else "--no-prune"] for on in [study.get("prune")] if on is not None),
-        *(["--set", f"{key}={_inline_toml(value)}"] for key, value in request.overrides.items()),
-        *(["--plugin", name] for name in plugins),
-        *(["--encoding", name] for name in [text_encoding.get()] if name),
-    ]
-    sizes["has_leaders"] = config.easgd.mode == "hierarchical"
-    submission = Submission(arguments, request.out.absolute(), settings=settings, **sizes)
-    if study:
-        submission.script()  # what it refuses must leave no study behind
-    if command == "crossval":
-        return _as_array(submission, request, study, check)
-    if check and is_alive(request.out):
-        raise UserError(f"{request.out} is in use by another job. Choose another --out.")
-    if check and command == "sweep":
-        sweep = SweepRequest(request, **study, ranks_each=sizes["ranks_each"])
-        sweep.create(plan := sweep.checked())
-        left = plan.trials - sum(each.has_ended for each in Trials(request.out).all())
-        if not left and read_winner(request.out):
-            raise UserError(f"every trial of {request.out} is done. Raise --trials for more.")
-        return replace(submission, notice=_idle_teams(submission, left))
-    if check:
-        job, _ = starting_point(request, prepare(request, submission.ranks, submission.layout))
-        return replace(submission, notice=shortage(job.scaled_settings(), len(job.workers)))
-    return submission
+    """A job array with a task for each unfinished run, or one job that trains them side by side."""
+    if request.valid or request.test or request.init_from:
+        raise UserError("--folds splits --data, and so takes no --valid, --test or --init-from.")
+    options = _as_options({**study, "ranks_per_run": sizes["ranks_per_run"]})
+    request, submission = _config_job("crossval", options, request, plugins, flags, sizes)
+    tasks: Sequence[int] = range(study["folds"] * study["seeds"])
+    ranks = submission.ranks_per_run or submission.ranks
+    if check and not (tasks := unfinished_runs(request, ranks, **study)):
+        raise UserError(f"every run of {request.out} is done. `hpcdl report` shows its scores.")
+    if submission.ranks_per_run:
+        return replace(submission, notice=_idle_ranks_notice(submission, len(tasks)))
+    runs = {task: run_folder(submission.out, study["folds"], task) for task in tasks}
+    return replace(submission, array=runs)
+
+
+def sweep_job(
+    request: Request,
+    plugins: Sequence[str],
+    flags: dict[str, Any],
+    check: bool,
+    search: Mapping[str, Any],
+    **sizes: Any,
+) -> Submission:
+    """One job that trains a sweep's trials side by side."""
+    ranks_per_trial = sizes["ranks_per_run"] = sizes["ranks_per_run"] or 1
+    options = _as_options({"trials": search["trials"], "ranks_per_trial": ranks_per_trial})
+    options += [["--try", f"{key}={text}"] for key, text in search["tries"].items()]
+    if search["prune"] is not None:
+        options.append(["--prune" if search["prune"] else "--no-prune"])
+    request, submission = _config_job("sweep", options, request, plugins, flags, sizes)
+    if not check:
+        return submission
+    _check_unused(request.out)
+    sweep = SweepRequest(request, **search, ranks_per_trial=ranks_per_trial)
+    sweep.create(plan := sweep.plan())
+    remaining = plan.trials - sum(trial.has_ended for trial in Trials(request.out).all())
+    if not remaining and read_winner(request.out):
+        raise UserError(f"every trial of {request.out} is done. Raise --trials for more.")
+    return replace(submission, notice=_idle_ranks_notice(submission, remaining))
 
 
 def script_job(
@@ -240,11 +263,11 @@ def script_job(
     flags: dict[str, Any],
     **sizes: Any,
 ) -> Submission:
-    """`out` only names the job and its log, and lets `hpcdl status` find it in the queue."""
+    """A job for a script. `out` only names the job and its log, so that `status` can find it."""
     config = load_config({}, overrides)
     settings = _with_flags(config.slurm, flags, sizes["workers_per_node"])
     overrides = {key: value for key, value in overrides.items() if not key.startswith("slurm")}
-    if settings.gpus_per_node:  # GPUs paid for must be used
+    if settings.gpus_per_node:  # fail, rather than leave the GPUs idle
         overrides.setdefault("train.device", "cuda")
     if out is None:  # the same script may be queued once for each set of arguments
         suffix = f"-{zlib.crc32(ascii(arguments).encode()):08x}" if arguments else ""
@@ -259,28 +282,53 @@ def script_job(
     )
 
 
-def _as_array(
-    submission: Submission, request: Request, study: Mapping[str, Any], check: bool
-) -> Submission:
-    if request.valid or request.test or request.init_from:
-        raise UserError("--folds splits --data, and so takes no --valid, --test or --init-from.")
-    tasks: Sequence[int] = range(study["folds"] * study["seeds"])
-    ranks = submission.ranks_each or submission.ranks
-    if check and not (tasks := unfinished_runs(request, ranks, **study)):
-        raise UserError(f"every run of {request.out} is done. `hpcdl report` gives its scores.")
-    if submission.ranks_each:
-        return replace(submission, notice=_idle_teams(submission, len(tasks)))
-    runs = {task: run_folder(submission.out, study["folds"], task) for task in tasks}
-    return replace(submission, array=runs)
-
-
-def _idle_teams(submission: Submission, runs: int) -> str | None:
-    teams = submission.ranks // (submission.ranks_each or 1)
-    return (
-        f"The job has room for {teams} runs at once, and only {runs} to do."
-        if teams > runs
-        else None
+def _config_job(
+    command: str,
+    options: list[list[str]],
+    request: Request,
+    plugins: Sequence[str],
+    flags: dict[str, Any],
+    sizes: Mapping[str, Any],
+) -> tuple[Request, Submission]:
+    """Returns the request as the ranks will see it, and the job that runs `hpcdl command`."""
+    assert isinstance(request.config, Path)
+    config = load_config(path := config_path(request.config), request.overrides)
+    settings = _with_flags(config.slurm, flags, sizes["workers_per_node"])
+    overrides = dict(request.overrides)
+    if settings.gpus_per_node and config.train.device == "auto":
+        overrides["train.device"] = "cuda"  # fail, rather than leave the GPUs idle
+    paths = {name: getattr(request, name) for name in ("data", "valid", "test", "init_from", "out")}
+    arguments = [
+        hpcdl_command(command, str(request.config)),
+        *_as_options(paths),
+        *options,
+        *(["--set", f"{key}={_inline_toml(value)}"] for key, value in overrides.items()),
+        *(["--plugin", name] for name in plugins),
+        *_as_options({"encoding": text_encoding.get()}),
+    ]
+    has_leaders = config.easgd.mode == "hierarchical"
+    submission = Submission(
+        arguments, request.out.absolute(), settings=settings, has_leaders=has_leaders, **sizes
     )
+    if command != "train":
+        submission.script()  # a bad option must be found before the study's folder is created
+    return replace(request, config=path, overrides=overrides), submission
+
+
+def _as_options(values: Mapping[str, Any]) -> list[list[str]]:
+    return [[f"--{key.replace('_', '-')}", str(value)] for key, value in values.items() if value]
+
+
+def _check_unused(out: Path) -> None:
+    if is_alive(out):
+        raise UserError(f"{out} is in use by another job. Choose another --out.")
+
+
+def _idle_ranks_notice(submission: Submission, runs: int) -> str | None:
+    at_once = submission.ranks // (submission.ranks_per_run or 1)
+    if at_once <= runs:
+        return None
+    return f"The job can train {at_once} runs at once, but has only {runs} left to train."
 
 
 def _with_flags(settings: SlurmSettings, flags: dict[str, Any], workers: int) -> SlurmSettings:
@@ -289,7 +337,7 @@ def _with_flags(settings: SlurmSettings, flags: dict[str, Any], workers: int) ->
         flags[key] = (*getattr(settings, key), *flags[key])
     settings = changed(settings, **{k: v for k, v in flags.items() if v is not None})
     extras = [*settings.sbatch]
-    for each in _taken(extras, "--gpus-per-task"):  # the server's task would ask for some too
+    for each in _pop_option(extras, "--gpus-per-task"):  # the server's task would ask for some too
         kind, colon, count = each.rpartition(":")
         total = f"{kind}{colon}{int(count) * workers}" if count.isdecimal() else each
         settings = changed(settings, gpus_per_node=total, sbatch=tuple(extras))
@@ -302,8 +350,8 @@ def _with_flags(settings: SlurmSettings, flags: dict[str, Any], workers: int) ->
     return changed(settings, gpus_per_node=0) if gpus == "0" else settings
 
 
-def _taken(options: list[str], name: str) -> list[str]:
-    """Removes that option from them, and gives its values."""
+def _pop_option(options: list[str], name: str) -> list[str]:
+    """Removes every use of an option from the list, and returns its values."""
     found = [re.fullmatch(f"{name}[= ](.*)", each, re.DOTALL) for each in options]
     options[:] = [each for each, match in zip(options, found, strict=True) if not match]
     return [match[1] for match in found if match]

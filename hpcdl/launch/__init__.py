@@ -1,1 +1,1 @@
-"""Starts, supervises and restarts ranks, handles signals, and shares out the cores."""
+"""Starts, supervises and restarts ranks, queues runs, handles signals and shares out the cores."""

@@ -1,4 +1,4 @@
-"""Gives each worker its share of the cores that it is really allowed to use."""
+"""Gives each worker its share of the cores that the job is allowed to use."""
 
 import os
 from collections import Counter
@@ -15,7 +15,7 @@ CGROUPS = Path("/sys/fs/cgroup")
 
 
 def allowed_cores() -> list[int]:
-    """Each physical core that this process may run on. Hyperthreads do not speed up products."""
+    """The physical cores that this process may use. Hyperthreads do not speed up matmuls."""
     if not hasattr(os, "sched_getaffinity"):
         return list(range(os.cpu_count() or 1))
     return sorted({_first_sibling(cpu) for cpu in os.sched_getaffinity(0)})
@@ -38,7 +38,7 @@ def cpu_quota() -> float | None:
 
 
 def thread_count(mine: Sequence[int], on_node: Sequence[Sequence[int]]) -> int:
-    """`on_node` has the cores of each rank on this node that computes, this one included."""
+    """This rank's share. `on_node` has the cores of every computing rank here, itself included."""
     users = Counter(core for cores in on_node for core in cores)
     share = sum(1 / users[core] for core in mine)
     if quota := cpu_quota():

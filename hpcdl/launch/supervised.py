@@ -1,4 +1,4 @@
-"""How a user's script is started, and given the --set options of the command that starts it."""
+"""Builds the command for a user's script, and passes --set options to it in a variable."""
 
 import json
 import os
@@ -15,7 +15,7 @@ SETTINGS_VARIABLE = "HPCDL_SET"
 
 
 def script_command(script: Path, arguments: Sequence[str]) -> list[str]:
-    """Refuses a script that could not even start."""
+    """Compiles the script first, so that a syntax error is reported once and not by every rank."""
     with explained("read", script):
         text = script.read_bytes()
     try:
@@ -26,11 +26,11 @@ def script_command(script: Path, arguments: Sequence[str]) -> list[str]:
 
 
 def settings_text(overrides: Mapping[str, Any]) -> str:
-    """For `SETTINGS_VARIABLE`, once they are checked."""
+    """Checks the overrides, and returns them as the value of `SETTINGS_VARIABLE`."""
     load_config({}, overrides)
     return json.dumps(overrides)
 
 
 def given_settings() -> dict[str, Any]:
-    """The --set options of `hpcdl run` or `submit`."""
+    """In a script: the --set options of the `hpcdl run` or `hpcdl submit` that started it."""
     return dict(json.loads(os.environ.get(SETTINGS_VARIABLE, "{}")))

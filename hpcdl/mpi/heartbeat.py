@@ -1,7 +1,7 @@
-"""Each rank tells a monitor that it lives, and what it is doing. Nothing here uses MPI.
+"""Each rank tells a monitor that it is alive, and what it is doing. Nothing here uses MPI.
 
-A thread does that over TCP, so it goes on while the rank computes or is blocked in MPI, and stops
-when the rank is frozen or dead. The monitor is the supervisor, or else a thread of rank 0.
+A thread sends the heartbeats over TCP, so they continue while the rank computes or is blocked in
+MPI, and stop when it is frozen or dead. The monitor is the supervisor, or else a thread of rank 0.
 """
 
 import atexit
@@ -26,22 +26,24 @@ STARTING, JOINING, AFTER, ENDING = "starting", "joining MPI", "past its run", "e
 ABORTING = "aborting"
 STOP, END = "stop", "end"  # what a monitor may tell a rank
 BEAT_SECONDS = 2.0
-LEAST_SILENCE = 10.0  # as loading a library holds up every thread
-SERVER_SILENCES = 3  # it may take over this many in training, as in `Watchdog`
+MIN_SILENT_SECONDS = 10.0  # because loading a library blocks every thread
+SERVER_PATIENCE = 3  # a server that is training may be silent for this many times the limit
 
 
 class Beat(Struct, frozen=True):
+    """One heartbeat: all that a rank has reported so far."""
+
     rank: int
     size: int | None
     host: str
-    token: str = ""
+    token: str = ""  # from the monitor's address, which keeps strangers out
     phase: str = STARTING
-    status: int | None = None  # that it is ending with
-    fault: str | None = None  # why it is ending, if another start may fare better
+    status: int | None = None  # the exit status, once the rank knows it
+    fault: str | None = None  # why it is exiting, if a restart may help
     run: bytes | None = None  # the folder of the run that it serves, or of its runs side by side
-    # The rest is rank 0's.
+    # Only rank 0 sets the remaining fields.
     silent_seconds: float = 300.0
-    bears_losses: bool = False  # it goes on without a rank, so another's silence ends nothing
+    bears_losses: bool = False  # the server can continue without a rank that goes silent
 
     @property
     def name(self) -> str:
@@ -51,11 +53,13 @@ class Beat(Struct, frozen=True):
         return f"{self.name} was silent for {seconds:.0f} s while {self.phase}"
 
     def limit(self, silent_seconds: float) -> float:
-        return max(silent_seconds * (SERVER_SILENCES if self.bears_losses else 1), LEAST_SILENCE)
+        """How long this rank may be silent before it counts as frozen."""
+        factor = SERVER_PATIENCE if self.bears_losses else 1
+        return max(silent_seconds * factor, MIN_SILENT_SECONDS)
 
 
 class Heartbeat:
-    """This process's end. With no monitor, it only keeps what it is told."""
+    """Sends this process's heartbeats. Without a monitor, it only remembers the reports."""
 
     def __init__(self) -> None:
         self.beat = Beat(*current_launch(), socket.gethostname())
@@ -68,9 +72,9 @@ class Heartbeat:
         return self.beat.status
 
     def connect(self, address: str, server: Beat | None = None) -> None:
-        """Returns at once. If the monitor cannot be reached, this rank goes unwatched.
+        """Connects in the background. If the monitor is unreachable, this rank is not watched.
 
-        `server` is rank 0's last beat, if that is the monitor.
+        `server` is rank 0's latest beat, if rank 0 is the monitor.
         """
         if self.address is None:
             self.address = address
@@ -79,7 +83,7 @@ class Heartbeat:
             os.register_at_fork(after_in_child=self._forget)
 
     def expect_monitor(self, seconds: float) -> None:
-        """With no supervisor there is none until all ranks have joined MPI."""
+        """Limits the wait to join MPI. Without a supervisor, no monitor exists until then."""
 
         def check() -> None:
             if self.beat.phase == JOINING and not self.address:
@@ -95,13 +99,13 @@ class Heartbeat:
                 self._socket.sendall(json.encode(self.beat) + b"\n")
 
     def report_run(self, folder: Path, bears_losses: bool = False) -> None:
-        """Of runs side by side, none speaks for the job, and any lost rank restarts them all."""
+        """Reports that training began. With runs side by side, a lost rank restarts them all."""
         self.report(phase="training")
         if not current_team.get():
             self.report(run=bytes(folder.absolute()), bears_losses=bears_losses)
 
     def report_exit(self, status: int | None = None) -> None:
-        """The first status stands. At exit, it is that of any uncaught error."""
+        """The first status reported is kept. The default is that of any uncaught exception."""
         error = getattr(sys, "last_value", None)
         statuses = self.status, status, getattr(error, "exit_status", 1) if error else 0
         self.report(status=next(each for each in statuses if each is not None))
@@ -113,17 +117,17 @@ class Heartbeat:
                 self._socket.shutdown(socket.SHUT_WR)
 
     def end_job(self, fault: str) -> NoReturn:
-        """From any thread, where there is no supervisor. The launcher then kills the rest."""
+        """Exits at once, from any thread, so that the launcher kills the other ranks."""
         if self.beat.rank > 1:
             time.sleep(QUIET_RANK_SECONDS)
-        if self.beat.phase != ABORTING:  # or it has said why already
+        if self.beat.phase != ABORTING:  # an aborting rank has already printed its reason
             print(f"Error: {fault}.", file=sys.stderr, flush=True)
         if under_ulfm():
             os.kill(os.getppid(), signal.SIGTERM)
         os._exit(1 if self.status is None else self.status)
 
     def _forget(self) -> None:
-        """A loader's process must not keep a dead rank's connection open."""
+        """A forked data loader must not keep a dead rank's connection open."""
         if self._socket:
             os.close(self._socket.detach())
         self._lock, self._socket = threading.RLock(), None
@@ -159,4 +163,4 @@ class Heartbeat:
 
 
 heartbeat = Heartbeat()
-atexit.register(heartbeat.leave)  # now, so that it comes after MPI's end
+atexit.register(heartbeat.leave)  # registered early, so that it runs after MPI_Finalize

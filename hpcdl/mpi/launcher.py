@@ -1,4 +1,4 @@
-"""What the launcher says about this process, and starting one. Nothing here initialises MPI."""
+"""Reads this process's rank from its launcher, and finds mpiexec. Nothing here initialises MPI."""
 
 import ctypes
 import os
@@ -7,16 +7,15 @@ import signal
 import subprocess
 import sys
 import sysconfig
-from collections.abc import Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 from hpcdl.errors import UserError
 
-# Slurm's come last: under mpiexec in an allocation they count its proxies, not its ranks.
-# SLURM_NTASKS is no guide, as it is also set in the batch script itself.
+# Slurm's variables come last: under mpiexec in an allocation they count its proxies, not its
+# ranks. SLURM_NTASKS cannot be used, because it is also set in the batch script itself.
 VARIABLES = (
     ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK"),
     ("PMI_SIZE", "PMI_RANK"),
@@ -33,38 +32,39 @@ LOCAL_RANK_VARIABLES = (
 LAUNCHER_NAMES = ("mpiexec", "mpirun", "prterun", "orterun", "srun")
 ULFM_VARIABLE = "OMPI_MCA_mpi_ft_enable"
 PR_SET_PDEATHSIG = 1
-# Launchers kill every rank once one has failed, so the quiet ones let rank 0 speak first.
+DEFAULT_RESTARTS = 3
+# Launchers kill every rank once one has failed, so the others wait for rank 0's message.
 QUIET_RANK_SECONDS = 1.0
 NO_MPI = (
     "no MPI library was found. Load your cluster's MPI module, or point MPI4PY_LIBMPI at its "
-    "libmpi. Off a cluster, run this in the hpcdl checkout: pip install '.[mpich]'"
+    "libmpi. On your own machine, run this in the hpcdl checkout: pip install '.[mpich]'"
 )
 
 
 class Launch(NamedTuple):
     rank: int
-    size: int | None  # None where only MPI can tell
+    size: int | None  # None if the launcher does not tell, so that only MPI knows
 
 
-class Team(NamedTuple):
-    """The ranks of one run, in a job that has several side by side."""
+class RunGroup(NamedTuple):
+    """The ranks that train one run together, in a job that trains several runs side by side."""
 
-    launch: Launch  # within the team
+    launch: Launch  # this rank's place within the group
     communicator: Any
     rank_in_job: int
-    cores_on_node: dict[int, list[int]]  # of each of the job's ranks here that computes
+    cores_on_node: dict[int, list[int]]  # for each of the job's ranks here that computes
 
 
-current_team: ContextVar[Team | None] = ContextVar("current_team", default=None)
+current_team: ContextVar[RunGroup | None] = ContextVar("current_team", default=None)
 
 
 def run_launch() -> Launch:
-    """This rank's place in its run."""
-    return team.launch if (team := current_team.get()) else current_launch()
+    """This rank's place in its run, which may use only some of the job's ranks."""
+    return group.launch if (group := current_team.get()) else current_launch()
 
 
 def _in_interactive_shell() -> bool:
-    """Slurm's variables there count the tasks of `srun --pty`, of which a command is none."""
+    """A command typed into `srun --pty bash` inherits Slurm's variables, but is not a task."""
     task = os.environ.get("SLURM_TASK_PID", "")
     if "SLURM_PTY_PORT" not in os.environ or task == str(os.getpid()):
         return False
@@ -73,6 +73,7 @@ def _in_interactive_shell() -> bool:
 
 
 def current_launch() -> Launch:
+    """This process's place in the job. Without a launcher it is rank 0 of 1."""
     if _in_interactive_shell():
         return Launch(0, 1)
     for size, rank in VARIABLES:
@@ -85,17 +86,18 @@ def current_launch() -> Launch:
 
 
 def must_launch(ranks: int, option: str = "-n") -> bool:
-    """False in the ranks themselves, which ask for as many."""
+    """Whether this process has to start the ranks, rather than being one of them already."""
     launched = current_launch().size
     if launched not in (ranks, 1, None):
         raise UserError(f"{option} asks for {ranks} ranks, but the launcher started {launched}.")
     return launched == 1 and ranks > 1
 
 
-def check_teams(ranks: int | None, ranks_each: int) -> None:
-    if ranks_each < 1 or (ranks or 0) % ranks_each:
+def check_ranks_per_run(ranks: int | None, ranks_per_run: int) -> None:
+    if ranks_per_run < 1 or (ranks or 0) % ranks_per_run:
         raise UserError(
-            f"{ranks} rank(s) cannot be split into runs of {ranks_each} each. Start a multiple."
+            f"the job's ranks cannot be split into runs of {ranks_per_run} ranks each, because it "
+            f"has {ranks}. Start a multiple of that many ranks."
         )
 
 
@@ -157,20 +159,19 @@ def mpiexec_command(ranks: int, survive_deaths: bool = False) -> list[str]:
     return [mpiexec, *flags, "-n", str(ranks)]
 
 
+def has_mpiexec() -> bool:
+    with suppress(UserError):
+        return bool(mpiexec_command(1))
+    return False
+
+
 def hpcdl_command(*arguments: str) -> list[str]:
     # -P: a folder named hpcdl in the working directory must not stand in for the package.
     return [sys.executable, "-P", "-m", "hpcdl", *arguments]
 
 
-def relaunch(ranks: int, arguments: Sequence[str]) -> NoReturn:
-    """Replaces this process with `mpiexec -n ranks hpcdl arguments`."""
-    command = [*mpiexec_command(ranks), *hpcdl_command(*arguments)]
-    sys.stdout.flush()
-    os.execv(command[0], command)
-
-
 def end_with_parent() -> None:
-    """Has Linux kill this process when the one that started it ends."""
+    """Asks Linux to kill this process when its parent exits."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
 

@@ -1,4 +1,4 @@
-"""Hears the ranks' heartbeats, and finds the one that the job would wait for in vain."""
+"""Receives the ranks' heartbeats, and detects a rank that has died or frozen."""
 
 import atexit
 import resource
@@ -17,8 +17,8 @@ from hpcdl.mpi.heartbeat import AFTER, ENDING, JOINING, STARTING, Beat, heartbea
 from hpcdl.mpi.waiting import Stopwatch
 
 POLL_SECONDS = 0.05
-LAST_WORDS_SECONDS = 2.0  # in which the others may end by themselves, once a rank has gone
-LONGEST_BEAT = 1 << 16
+GRACE_SECONDS = 2.0  # after a rank has gone, for the others to exit by themselves
+MAX_BEAT_BYTES = 1 << 16
 
 
 @dataclass
@@ -26,18 +26,35 @@ class _Rank:
     beat: Beat
     connection: socket.socket
     heard_at: float
-    entered_at: float  # its phase
+    entered_at: float  # when it entered its current phase
     is_gone: bool = False
+
+    def fault(self, now: float, silent_seconds: float, are_others_joining: bool) -> str | None:
+        beat, waited = self.beat, now - self.heard_at
+        if not self.is_gone:
+            return beat.silence(waited) if waited > beat.limit(silent_seconds) else None
+        if waited <= GRACE_SECONDS:
+            return None
+        if beat.status is None:
+            return f"{beat.name} died while {beat.phase}"
+        is_needed = (
+            are_others_joining if beat.phase == STARTING else beat.phase not in (AFTER, ENDING)
+        )
+        return f"{beat.name} ended while {beat.phase}" if is_needed else None
 
 
 class Monitor:
-    """Once MPI has started it judges only ranks that it has heard, as a firewall may hide some."""
+    """Watches a job's ranks. Once MPI is up, it ignores any that a firewall has always hidden.
+
+    Args:
+        silent_seconds: How long a rank may miss its heartbeats. By default, rank 0's setting.
+        answers: Answer each beat with rank 0's, so that the other ranks can watch rank 0 too.
+    """
 
     def __init__(self, silent_seconds: float | None = None, answers: bool = False) -> None:
-        """Without `silent_seconds`, it takes rank 0's."""
-        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-        with suppress(ValueError):  # one for each rank
-            resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+        _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        with suppress(ValueError):  # each rank needs a socket
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))
         self._silent_seconds, self._answers, self._clock = silent_seconds, answers, Stopwatch()
         self._token, self._ranks = secrets.token_hex(8), dict[int, _Rank]()
         self._listener = socket.create_server(("", 0), backlog=socket.SOMAXCONN)
@@ -47,7 +64,7 @@ class Monitor:
 
     @property
     def beats(self) -> dict[int, Beat]:
-        """The last of each rank."""
+        """The latest beat of each rank."""
         return {rank: each.beat for rank, each in sorted(self._ranks.items())}
 
     def close(self) -> None:
@@ -62,7 +79,7 @@ class Monitor:
                 self._ranks[rank].connection.send(json.encode(message) + b"\n")
 
     def poll(self) -> None:
-        """Takes in all that has come."""
+        """Accepts new connections and reads the beats that have arrived, without blocking."""
         with suppress(OSError):
             while True:
                 (connection := self._listener.accept()[0]).setblocking(False)
@@ -74,10 +91,10 @@ class Monitor:
     def _read(self, connection: socket.socket, unread: bytearray) -> None:
         now = self._clock.total()
         with suppress(OSError, DecodeError, UnicodeError):
-            data = connection.recv(LONGEST_BEAT)
+            data = connection.recv(MAX_BEAT_BYTES)
             *lines, unread[:] = (unread + data).split(b"\n")
             beats = [json.decode(line, type=Beat) for line in lines]
-            if data and len(unread) < LONGEST_BEAT and {b.token for b in beats} <= {self._token}:
+            if data and len(unread) < MAX_BEAT_BYTES and {b.token for b in beats} <= {self._token}:
                 for beat in beats:
                     self._note(beat, connection, now)
                 return
@@ -94,38 +111,29 @@ class Monitor:
             self.tell(self._ranks[0].beat, beat.rank)
 
     def fault(self) -> str | None:
-        """Why the job cannot go on, if it cannot."""
+        """Why the job cannot continue, or None if it can."""
         now, ranks = self._clock.total(), self._ranks
         server = ranks[0].beat if 0 in ranks else Beat(0, None, "")
         seconds = self._silent_seconds or server.silent_seconds
         joining = [each for each in ranks.values() if each.beat.phase == JOINING]
         for each in ranks.values():
-            beat, waited = each.beat, now - each.heard_at
-            if beat.rank and server.bears_losses:
-                continue
-            if not each.is_gone:
-                if waited > beat.limit(seconds):
-                    return beat.silence(waited)
-                continue
-            may_end = beat.phase in (AFTER, ENDING) or (beat.phase == STARTING and not joining)
-            if waited > LAST_WORDS_SECONDS and (beat.status is None or not may_end):
-                return (
-                    f"{beat.name} {'died' if beat.status is None else 'ended'} while {beat.phase}"
-                )
+            is_watched_by_server = each.beat.rank and server.bears_losses
+            if not is_watched_by_server and (fault := each.fault(now, seconds, bool(joining))):
+                return fault
         if joining and len(joining) == len(ranks):
             last = max(joining, key=lambda each: each.entered_at)
-            unheard = [str(rank) for rank in range(last.beat.size or 0) if rank not in ranks]
-            if unheard and now - last.entered_at > (limit := last.beat.limit(seconds)):
-                return f"rank {some(unheard)} did not start within {limit:.0f} s of the others"
+            missing = [str(rank) for rank in range(last.beat.size or 0) if rank not in ranks]
+            if missing and now - last.entered_at > (limit := last.beat.limit(seconds)):
+                return f"rank {some(missing)} did not start within {limit:.0f} s of the others"
         return None
 
 
 _has_ended = threading.Event()
 
 
-@atexit.register  # now, so that it comes after MPI's end
+@atexit.register  # registered early, so that it runs after MPI_Finalize
 def _stop_monitoring() -> None:
-    """Or the others would take the end of rank 0's threads for its silence."""
+    """Closes the connections, or the other ranks would mistake rank 0's exit for silence."""
     _has_ended.set()
     for thread in (each for each in threading.enumerate() if each.name == "hpcdl-monitor"):
         thread.join()
@@ -133,7 +141,7 @@ def _stop_monitoring() -> None:
 
 @cache
 def monitor_here() -> str:
-    """For rank 0 of a job with no supervisor. Gives the address."""
+    """Starts a monitor on rank 0 of a job that has no supervisor, and returns its address."""
     monitor = Monitor(answers=True)
 
     def watch() -> None:

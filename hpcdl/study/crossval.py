@@ -1,10 +1,10 @@
 """`hpcdl.crossval`: one run for each fold and seed."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Mapping
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +12,12 @@ import numpy as np
 
 from hpcdl.config import Config, load_config, tables_of
 from hpcdl.data.dataset import Dataset
-from hpcdl.errors import Interrupted, UserError, some
+from hpcdl.errors import UserError, some
 from hpcdl.files import PathLike
-from hpcdl.launch.preemption import listening
-from hpcdl.launch.together import Claim, in_step, on_rank_0, side_by_side
+from hpcdl.launch.run_queue import run_queue
 from hpcdl.monitor.console import Console, metrics_line
 from hpcdl.monitor.records import read_summary
-from hpcdl.mpi.launcher import check_teams, current_launch, run_launch
+from hpcdl.mpi.launcher import current_launch
 from hpcdl.study import folder
 from hpcdl.study.folder import PREDICTIONS, SCORES, Study, is_scored, is_study, run_folder
 from hpcdl.study.inspection import spelt_alike
@@ -30,12 +29,13 @@ from hpcdl.study.splits import Side, Splits, Units, deal, read_splits, write_spl
 from hpcdl.study.tables import terminal
 from hpcdl.study.trained import load
 from hpcdl.text import printable
-from hpcdl.training.api import config_source
+from hpcdl.training.api import config_source, optional_path
 from hpcdl.training.loop import run
 from hpcdl.training.request import Request
 from hpcdl.training.setup import prepare
 
-USUAL_FOLDS = 5
+DEFAULT_FOLDS = 5
+ASSUMED_RANKS = 3  # if the launcher does not tell: enough for a server, a worker and a tester
 
 
 def crossval(
@@ -52,161 +52,177 @@ def crossval(
     quiet: bool = False,
     ranks_per_run: int | None = None,
 ) -> dict[str, Any] | None:
-    """Trains and scores whichever of the `folds` x `seeds` runs in `out` are unfinished.
+    """Cross-validates a config. Under mpirun or srun, every rank must call this.
 
-    Folds are by group where the dataset has groups, and stratified, or as in the file `splits`.
-    `only` is the number of the one run to train. With `ranks_per_run`, runs train side by side on
-    so many ranks each. The rest is as for `train`. Once every run is finished, rank 0 returns what
-    `report` gives as JSON. Otherwise the result is None.
+    Folds are stratified, and keep each group of the dataset together. Calling it again with the
+    same `out` resumes the study, and trains only the runs that are unfinished.
+
+    Args:
+        config: A TOML file, the name of a recipe, or a dict with the same tables.
+        data: The dataset to split into folds.
+        out: The study's folder, new or unfinished.
+        folds: The number of folds. By default 5, or as many as `splits` has.
+        seeds: How many times to train each fold, each time with another seed.
+        splits: A splits.json to follow, from another study or written by you.
+        split_seed: The seed with which the data is divided into folds.
+        only: Train just the run with this number, counted from 0.
+        overrides: Values for config keys, such as `{"train.epochs": 10}`.
+        quiet: Print no progress.
+        ranks_per_run: Train runs side by side, on this many ranks each. By default all ranks
+            train one run after another.
+
+    Returns:
+        On rank 0, once every run is finished, the study's report as a dict. Otherwise None.
+
+    Raises:
+        UserError: The arguments, config or data are invalid, or differ from those in `out`.
+        Interrupted: A signal or a deadline stopped a run at a checkpoint. Call again to resume.
+        HpcdlError: A run failed, for example because its loss became NaN.
     """
-    like = Request(config_source(config), Path(data), Path(out), None, None, overrides or {})
-    schedule = _Schedule(like, folds, int(seeds), splits, split_seed, only, Console(quiet))
-
-    def work(claim: Claim) -> None:
-        for request in in_step(schedule.requests(claim), like):
-            run(request, quiet or schedule.is_side_by_side)
-
-    with listening(), resumable():
-        if ranks_per_run is None:
-            work(lambda index: True)
-        else:
-            on_rank_0(partial(schedule.begin, ranks_per_run))
-            schedule.is_side_by_side = True
-            side_by_side(ranks_per_run, like.out, work)
-            on_rank_0(schedule.finish)
-    return schedule.result
-
-
-@contextmanager
-def resumable() -> Iterator[None]:
-    """A study needs no --resume."""
-    try:
-        yield
-    except Interrupted as error:
-        raise Interrupted(str(error).replace(" with --resume", " to go on")) from error
+    shared = Request(config_source(config), Path(data), Path(out), None, None, overrides or {})
+    options = folds, int(seeds), optional_path(splits), split_seed, only, ranks_per_run, quiet
+    runs = _Folds(shared, *options)
+    with closing(runs.resources):
+        return run_queue(runs, shared.out, ranks_per_run)
 
 
 def unfinished_runs(
-    like: Request, ranks: int, folds: int, seeds: int, splits: Path | None, split_seed: int
+    shared: Request, ranks: int, folds: int, seeds: int, splits: Path | None, split_seed: int
 ) -> list[int]:
-    """Makes the study, or checks it against these settings, and trains nothing."""
-    schedule = _Schedule(like, folds, seeds, splits, split_seed, None, Console())
-    with Dataset(like.data) as dataset:
-        return list(schedule.open(dataset, load_config(like.config, like.overrides), ranks)[2])
+    """Creates the study, or checks it against these settings, without training anything."""
+    runs = _Folds(shared, folds, seeds, splits, split_seed, ranks_per_run=ranks)
+    with closing(runs.resources):
+        return runs.open()
 
 
 @dataclass
-class _Schedule:
-    """A server's part: all that happens before, between and after the runs."""
+class _Folds:
+    """A study's runs, as the queue takes them. Only a group's first rank reads config and data."""
 
-    like: Request
+    shared: Request  # what all runs have in common; `out` is the study's folder
     folds: int | None
     seeds: int
-    splits_file: PathLike | None
+    splits_file: Path | None
     split_seed: int
-    only: int | None
-    console: Console
-    result: dict[str, Any] | None = None
-    is_side_by_side: bool = False
+    only: int | None = None
+    ranks_per_run: int | None = None
+    quiet: bool = False
+    resources: ExitStack = field(default_factory=ExitStack)
 
-    def begin(self, ranks_each: int) -> None:
-        """Before runs side by side, so that only one rank makes the study and speaks of it."""
-        check_teams(current_launch().size, ranks_each)
-        with Dataset(self.like.data) as dataset:
-            self.open(dataset, load_config(self.like.config, self.like.overrides), ranks_each)
-
-    def requests(self, claim: Claim) -> Iterator[Request]:
-        """The runs that need training. Each must be finished before the next is asked for."""
-        config = load_config(self.like.config, self.like.overrides)
-        with Dataset(self.like.data) as dataset:
-            # Where only MPI knows the number of ranks, assume enough for a tester.
-            splits, runs, unfinished = self.open(dataset, config, run_launch().size or 3)
-            tables = tables_of(self.like.config)  # its file may be edited meanwhile
-            for index in filter(claim, unfinished):
-                request = self._request(splits, config, index)
-                self.console.line(f"{runs[index].name}: run {index + 1} of {len(runs)}")
-                if (read_summary(request.out) or {}).get("status") != "finished":
-                    yield replace(request, config=tables)
-                _score(request.out, splits, index, config.validation.metric)
-                test = (read_summary(request.out) or {}).get("test", {})
-                line = f"{runs[index].name}: test  {metrics_line(test)}"
-                self.console.line(line if self.is_side_by_side else "")
-        if not self.is_side_by_side:
-            self.finish()
-
-    def open(
-        self, dataset: Dataset, config: Config, ranks: int
-    ) -> tuple[Splits, list[Path], Iterator[int]]:
-        """Makes the study or joins it. Gives its splits, its runs, and which are left to do."""
-        dataset.store.check()
-        out, splits = self.like.out, self._splits(Units(dataset.conformed(dataset.schema)), config)
-        indices = self._indices(len(splits) * self.seeds)
-        wanted = Study(folds=len(splits), seeds=self.seeds, identity=_identity(config, splits))
+    def open(self) -> list[int]:
+        out, splits = self.shared.out, self._splits
+        for note in self._notes():
+            self._console.line(printable(note))
+        numbers = self._numbers()
+        wanted = Study(folds=len(splits), seeds=self.seeds, identity=self._identity())
         if not is_study(out):
-            # A config that no run would take must not become the study's.
-            prepare(self._request(splits, config, indices[0]), ranks)
+            # A config that no run would accept must not become the study's.
+            ranks = self.ranks_per_run or current_launch().size or ASSUMED_RANKS
+            prepare(self._request(numbers[0]), ranks)
             folder.create(out, wanted, partial(write_splits, splits))
-        runs = folder.join(out, wanted).runs(out)
-        return splits, runs, (index for index in indices if not is_scored(runs[index]))
+        folder.join(out, wanted)
+        return [number for number in numbers if not is_scored(self._folder(number))]
 
-    def _splits(self, units: Units, config: Config) -> Splits:
-        if self.splits_file is None:
-            splits = deal(units, USUAL_FOLDS if self.folds is None else self.folds, self.split_seed)
+    def start(self, number: int) -> Request | None:
+        if is_scored(out := self._folder(number)):  # by another job, since this one began
+            return None
+        study = folder.read_study(self.shared.out)
+        self._console.line(f"{out.name}: run {number + 1} of {study.folds * study.seeds}")
+        return replace(self._request(number), config=self._tables)
+
+    def train(self, entry: Request | None) -> None:
+        run(entry or self.shared, quiet=self.quiet or self._is_side_by_side)
+
+    def finish(self, number: int) -> None:
+        """The scores are written last, and mark the run as done."""
+        out, splits = self._folder(number), self._splits
+        model, (seed, fold) = load(out), divmod(number, len(splits))
+        tested = splits.fold(fold).scored["test"]
+        with predictions_file(model, out / PREDICTIONS, fold=fold, seed=seed) as write:
+            scores = score(model, splits.units, tested, write, self._config.validation.metric)
+        write_record(scores, out / SCORES, indent=0)
+        if self._is_side_by_side:  # the run itself printed nothing
+            metrics = (read_summary(out) or {}).get("test", {})
+            self._console.line(f"{out.name}: test  {metrics_line(metrics)}")
         else:
-            splits = read_splits(Path(self.splits_file), units)
-        notes = spelt_alike("groups", units.dataset.manifest.groups)
+            self._console.line("")
+
+    def close(self) -> dict[str, Any] | None:
+        out = self.shared.out
+        runs = folder.read_study(out).runs(out)
+        if (done := sum(map(is_scored, runs))) < len(runs):
+            self._console.line(f"{done} of the {len(runs)} runs in {out} are done.")
+            return None
+        folder.pool_predictions(out, runs)
+        result = result_of(out)
+        self._console.line(f"{terminal([result])}The predictions are in {out / PREDICTIONS}")
+        return result.facts()
+
+    @property
+    def _is_side_by_side(self) -> bool:
+        return self.ranks_per_run is not None
+
+    @cached_property
+    def _console(self) -> Console:
+        return Console(self.quiet)
+
+    @cached_property
+    def _config(self) -> Config:
+        return load_config(self.shared.config, self.shared.overrides)
+
+    @cached_property
+    def _tables(self) -> dict[str, Any]:
+        """The config's file is read only once, as it may be edited while the study trains."""
+        return tables_of(self.shared.config)
+
+    @cached_property
+    def _splits(self) -> Splits:
+        validation_fraction = self._config.validation.fraction
+        dataset = self.resources.enter_context(Dataset(self.shared.data))
+        dataset.store.check()
+        units = Units(dataset.conformed(dataset.schema))
+        if self.splits_file is None:
+            folds = DEFAULT_FOLDS if self.folds is None else self.folds
+            splits = deal(units, folds, self.split_seed)
+        else:
+            splits = read_splits(self.splits_file, units)
         if self.folds not in (None, len(splits)):
             raise UserError(f"{self.splits_file} has {len(splits)} folds, not {self.folds}.")
-        if len(untested := np.flatnonzero((splits.sides != Side.TEST).all(axis=0))):
-            names = some(str(units.names[each]) for each in untested.tolist())
-            notes.append(f"Note: no fold tests these {units.noun}: {names}.")
-        for note in () if self.is_side_by_side else notes:
-            self.console.line(printable(note))
-        return splits.with_validation(config.validation.fraction, self.split_seed)
+        return splits.with_validation(validation_fraction, self.split_seed)
 
-    def _indices(self, count: int) -> range:
-        if count < 1:
-            raise UserError("a study needs one seed or more.")
+    def _notes(self) -> list[str]:
+        units = self._splits.units
+        notes = spelt_alike("groups", units.dataset.manifest.groups)
+        if untested := np.flatnonzero((self._splits.sides != Side.TEST).all(axis=0)).tolist():
+            names = some(str(units.names[each]) for each in untested)
+            notes.append(f"Note: no fold tests these {units.noun}: {names}.")
+        return notes
+
+    def _numbers(self) -> range:
+        if (count := len(self._splits) * self.seeds) < 1:
+            raise UserError("a study needs at least one seed.")
         if self.only is None:
             return range(count)
         if not 0 <= self.only < count:
             raise UserError(f"--only is {self.only}, but the runs are numbered 0 to {count - 1}.")
         return range(self.only, self.only + 1)
 
-    def _request(self, splits: Splits, config: Config, index: int) -> Request:
-        seed, fold = divmod(index, len(splits))
-        out = run_folder(self.like.out, len(splits), index)
-        overrides = {**self.like.overrides, "train.seed": config.train.seed + seed}
+    def _identity(self) -> dict[str, Any]:
+        return folder.shared_settings(self._config) | {
+            "data": self._splits.units.dataset.fingerprint(),
+            "folds or splits": hashlib.sha256(self._splits.sides.tobytes()).hexdigest(),
+        }
+
+    def _folder(self, number: int) -> Path:
+        return run_folder(self.shared.out, len(self._splits), number)
+
+    def _request(self, number: int) -> Request:
+        out, (seed, fold) = self._folder(number), divmod(number, len(self._splits))
         return replace(
-            self.like,
+            self.shared,
             out=out,
-            overrides=overrides,
+            overrides={**self.shared.overrides, "train.seed": self._config.train.seed + seed},
             resume=out.exists(),
-            fold=splits.fold(fold),
+            fold=self._splits.fold(fold),
             is_in_study=True,
         )
-
-    def finish(self) -> None:
-        runs = folder.read_study(out := self.like.out).runs(out)
-        if missing := sum(not is_scored(each) for each in runs):
-            self.console.line(f"{len(runs) - missing} of the {len(runs)} runs in {out} are done.")
-            return
-        folder.pool_predictions(out, runs)
-        result = result_of(out)
-        self.result = result.facts()
-        self.console.line(f"{terminal([result])}The predictions are in {out / PREDICTIONS}")
-
-
-def _score(run: Path, splits: Splits, index: int, criterion: str | None) -> None:
-    """The scores are written last, and mark the run as done."""
-    model, (seed, fold) = load(run), divmod(index, len(splits))
-    with predictions_file(model, run / PREDICTIONS, fold=fold, seed=seed) as write:
-        scores = score(model, splits.units, splits.fold(fold).scored["test"], write, criterion)
-    write_record(scores, run / SCORES, indent=0)
-
-
-def _identity(config: Config, splits: Splits) -> dict[str, Any]:
-    return folder.shared_settings(config) | {
-        "data": splits.units.dataset.fingerprint(),
-        "folds or splits": hashlib.sha256(splits.sides.tobytes()).hexdigest(),
-    }

@@ -16,7 +16,7 @@ from hpcdl.files import explained, refuse_occupied, written_whole
 from hpcdl.study.records import Record, read_record, write_record
 
 STUDY, SPLITS, SCORES, PREDICTIONS = "study.json", "splits.json", "scores.json", "predictions.csv"
-# They decide where and whether a run trains, not what it learns, so they may differ between jobs.
+# These keys decide where a run trains, not what it learns, so they may differ between jobs.
 FREE_KEYS = (
     "checkpoint.",
     "data.skip_short",
@@ -31,6 +31,10 @@ FREE_KEYS = (
     "train.trace",
     "validation.tester",
 )
+# The recipes took these values when the outer optimiser came. Older studies may resume with them.
+RETUNED = {"easgd.tau": "auto", "schedule.tuned_for": 2}
+# A key, a value that earlier releases stored for it, and what that value means now.
+RESPELT = [("easgd.tau", None, "auto"), ("easgd.wire", "bfloat16", "int8")]
 
 
 def shared_settings(config: Config) -> dict[str, Any]:
@@ -65,7 +69,7 @@ def read_study(folder: Path) -> Study:
 
 
 def create(folder: Path, study: Study, write_splits: Callable[[Path], None]) -> None:
-    """The folder appears whole, by one rename. Of jobs that race to make it, one does."""
+    """Creates the folder with one rename, so that only one of several racing jobs succeeds."""
     try:
         refuse_occupied(folder)
         with written_whole(folder.resolve()) as draft:
@@ -76,36 +80,31 @@ def create(folder: Path, study: Study, write_splits: Callable[[Path], None]) -> 
             raise
 
 
-# The recipes have these now. A study from before the centre had an optimiser may go on with them.
-RETUNED = {"easgd.tau": '"auto"', "schedule.tuned_for": "2"}
+def join(folder: Path, wanted: Study) -> None:
+    """Checks that the study in `folder` has the same settings, data and splits. Seeds may grow."""
+    study, identity = read_study(folder), wanted.identity
+    if "easgd.outer_lr" not in study.identity:
+        identity = {k: v for k, v in identity.items() if (k, v) not in RETUNED.items()}
+    check_identity(folder, "study", identity, study.identity)
+    if wanted.seeds > study.seeds:
+        (folder / PREDICTIONS).unlink(missing_ok=True)
+        write_record(wanted, folder / STUDY)
 
 
-def join(folder: Path, wanted: Study) -> Study:
-    """Refuses to mix runs of different settings, data or splits. Seeds may be added."""
-    study = read_study(folder)
-    is_old = "easgd.outer_lr" not in study.identity
-    retuned = [k for k, v in RETUNED.items() if is_old and json.dumps(wanted.identity.get(k)) == v]
-    refuse_other(
-        folder,
-        "study",
-        {k: v for k, v in wanted.identity.items() if k not in retuned},
-        study.identity,
-    )
-    if wanted.seeds <= study.seeds:
-        return study
-    (folder / PREDICTIONS).unlink(missing_ok=True)
-    write_record(wanted, folder / STUDY)
-    return wanted
-
-
-def refuse_other(folder: Path, noun: str, wanted: dict[str, Any], held: dict[str, Any]) -> None:
-    held = NEWER_KEYS | held
-    for key in filter(held.__contains__, wanted):  # an upgrade may add keys
-        if (now := json.dumps(wanted[key])) != (then := json.dumps(held[key])):
+def check_identity(folder: Path, noun: str, wanted: dict[str, Any], stored: dict[str, Any]) -> None:
+    """Refuses to add runs of other settings or data to a study or a sweep."""
+    stored = NEWER_KEYS | stored
+    for key in filter(stored.__contains__, wanted):  # a newer release may have more keys
+        now, then = (json.dumps(_respelt(key, each[key])) for each in (wanted, stored))
+        if now != then:
             change = f"{key} = {then}, not {now}" if "." in key else f"other {key}"
             raise UserError(
-                f"{folder} holds a {noun} with {change}. Put that back, or choose another --out."
+                f"{folder} holds a {noun} with {change}. Change it back, or choose another --out."
             )
+
+
+def _respelt(key: str, value: Any) -> Any:
+    return next((new for name, old, new in RESPELT if (name, old) == (key, value)), value)
 
 
 def pool_predictions(folder: Path, runs: list[Path]) -> None:

@@ -1,7 +1,7 @@
-"""Which settings a sweep tries next, and which trials it gives up.
+"""Chooses the settings that a sweep tries next, and the trials that it prunes.
 
-Optuna decides both, from a study that is rebuilt from the trials' files each time. So teams need
-no database, and a sweep resumes with no more state than those.
+Optuna decides both, from a study that is rebuilt from the trials' files each time. Run groups
+therefore need no database, and those files are all the state that a sweep resumes from.
 """
 
 import math
@@ -14,11 +14,11 @@ from hpcdl.errors import import_extra
 from hpcdl.study.space import Range, grid_point, grid_size
 from hpcdl.study.trials import Sweep, Trial
 
-CURVE_STEPS = 20  # trials are compared at equal shares of their runs
-FIRST_PRUNED, LAST_PRUNED = 6, 17  # of those steps
-KEPT_PERCENT, LEAST_FINISHED = 75, 3
-DRAWS = 10  # for settings that have not been tried
-DIGITS = 3  # of a value from a range
+CURVE_STEPS = 20  # trials are compared at equal fractions of their runs
+FIRST_PRUNED, LAST_PRUNED = 6, 17  # the steps at which a trial may be pruned
+KEPT_PERCENT, MIN_FINISHED = 75, 3
+DRAWS = 10  # attempts to draw settings that have not been tried
+DIGITS = 3  # significant digits of a value from a range
 
 
 def load_optuna() -> Any:
@@ -31,13 +31,13 @@ def next_settings(sweep: Sweep, number: int, trials: Sequence[Trial]) -> dict[st
     if sweep.is_grid:
         return grid_point(sweep.space, number)
     tried, size = [each.settings for each in trials], grid_size(sweep.space)
-    has_learnt = sum(each.state != "unfinished" for each in trials) >= _random_trials(sweep)
-    for point in _draws(sweep, number, trials) if has_learnt or not size else ():
+    has_history = sum(each.state != "unfinished" for each in trials) >= _random_trials(sweep)
+    for point in _draws(sweep, number, trials) if has_history or not size else ():
         if point not in tried:
             return point
     if not size:
         return point  # a narrow range has run out
-    # Teams that start together cannot see each other's draws, so each number has its own point.
+    # Groups that start together cannot see each other's draws, so each number has its own point.
     stride = next(each for each in count(round(0.618 * size)) if math.gcd(each, size) == 1)
     places = ((sweep.seed + at * stride) % size for at in range(number, number + size))
     points = (grid_point(sweep.space, place) for place in places)
@@ -45,12 +45,12 @@ def next_settings(sweep: Sweep, number: int, trials: Sequence[Trial]) -> dict[st
 
 
 def is_hopeless(sweep: Sweep, trial: Trial, trials: Sequence[Trial]) -> bool:
-    """Whether its best so far is below what most trials that finished had by then."""
+    """Whether the trial's best score is worse than most finished trials had at the same point."""
     if not (sweep.prunes and FIRST_PRUNED <= max(trial.curve, default=0) <= LAST_PRUNED):
         return False
     optuna = load_optuna()
-    pruner = optuna.pruners.PercentilePruner(KEPT_PERCENT, n_startup_trials=LEAST_FINISHED)
-    return bool(pruner.prune(_study(sweep, trials), _as_optunas(sweep, trial)))
+    pruner = optuna.pruners.PercentilePruner(KEPT_PERCENT, n_startup_trials=MIN_FINISHED)
+    return bool(pruner.prune(_study(sweep, trials), _optuna_trial(sweep, trial)))
 
 
 def _random_trials(sweep: Sweep) -> int:
@@ -63,7 +63,7 @@ def _draws(sweep: Sweep, number: int, trials: Sequence[Trial]) -> Iterator[dict[
             seed=(sweep.seed * 100_003 + number) % 2**32,
             n_startup_trials=_random_trials(sweep),
             multivariate=True,
-            constant_liar=True,  # keeps away from what other teams are on
+            constant_liar=True,  # avoids the settings that other groups are training
         )
     study = _study(sweep, trials, sampler)
     for _ in range(DRAWS):
@@ -79,7 +79,7 @@ def _value(values: list[Any] | Range, drawn: Any) -> Any:
 
 
 def _distributions(sweep: Sweep) -> dict[str, Any]:
-    """A list's values go by their places, as they may be lists or tables themselves."""
+    """Optuna picks an index into each list, because the values may be lists or tables."""
     kinds = load_optuna().distributions
 
     def of(values: list[Any] | Range) -> Any:
@@ -93,12 +93,12 @@ def _distributions(sweep: Sweep) -> dict[str, Any]:
 
 def _study(sweep: Sweep, trials: Sequence[Trial], sampler: Any = None) -> Any:
     study = load_optuna().create_study(direction=f"{sweep.mode}imize", sampler=sampler)
-    study.add_trials([_as_optunas(sweep, each) for each in trials])
+    study.add_trials([_optuna_trial(sweep, each) for each in trials])
     return study
 
 
-def _as_optunas(sweep: Sweep, trial: Trial) -> Any:
-    """One that diverged counts as pruned before its first score, which is the worst there is."""
+def _optuna_trial(sweep: Sweep, trial: Trial) -> Any:
+    """A diverged trial counts as pruned before its first score, which Optuna ranks last."""
     kinds = load_optuna().trial
     state = {"unfinished": "RUNNING", "finished": "COMPLETE"}.get(trial.state, "PRUNED")
     places = {k: v.index(trial.settings[k]) for k, v in sweep.space.items() if isinstance(v, list)}

@@ -10,7 +10,7 @@ from msgspec import Struct
 from hpcdl.config import parse_value
 from hpcdl.errors import UserError
 
-# They decide what the trials are compared on, or have nothing to do with what they learn.
+# These keys decide how trials are compared, or have no effect on what they learn.
 NOT_TRIED = (
     "validation.fraction",
     "validation.metric",
@@ -22,7 +22,7 @@ NOT_TRIED = (
 
 
 class Range(Struct, frozen=True):
-    """With both ends. It has whole numbers if they both are."""
+    """Includes both ends. Its values are whole numbers if both ends are."""
 
     low: int | float
     high: int | float
@@ -37,7 +37,7 @@ Space: TypeAlias = dict[str, list[Any] | Range]
 
 
 def parse_space(tries: Mapping[str, Any], fixed: Iterable[str]) -> Space:
-    """Each of `tries` is a list, or text as for --try. `fixed` are the keys of --set."""
+    """Each value of `tries` is a list, or text as in --try. `fixed` has the keys of --set."""
     if not tries:
         raise UserError("a sweep needs something to try, as in --try optimizer.lr=0.01,0.1.")
     for key in tries:
@@ -59,7 +59,7 @@ def _parsed(key: str, given: Any) -> list[Any] | Range:
     if not values or "" in values:
         raise UserError(f"--try: {key} has an empty value. Write it as {key}=V1,V2.")
     if repeated := [each for place, each in enumerate(values) if each in values[:place]]:
-        hint = " Write numbers with a decimal point." * (repeated[0] == 0)
+        hint = " Write numbers with a decimal point." if repeated[0] == 0 else ""
         raise UserError(f"--try: {key} has {repeated[0]!r} twice.{hint}")
     return values
 
@@ -75,21 +75,21 @@ def _range(key: str, text: str) -> Range:
     return Range(ends[0], ends[1], bool(scale))
 
 
-def landmarks(values: list[Any] | Range) -> list[Any]:
-    """All of a list, or a range's ends."""
+def values_to_check(values: list[Any] | Range) -> list[Any]:
+    """Every value of a list, or the two ends of a range."""
     return values if isinstance(values, list) else [values.low, values.high]
 
 
 def grid_size(space: Space) -> int | None:
-    """None if it has a range."""
+    """The number of combinations, or None if the space has a range."""
     lists = [each for each in space.values() if isinstance(each, list)]
     return math.prod(map(len, lists)) if len(lists) == len(space) else None
 
 
 def grid_point(space: Space, number: int) -> dict[str, Any]:
-    """The last key changes fastest."""
+    """The combination with this number. The last key changes fastest."""
     point = {}
     for key in reversed(space):
-        number, place = divmod(number, len(values := landmarks(space[key])))
+        number, place = divmod(number, len(values := values_to_check(space[key])))
         point[key] = values[place]
     return dict(reversed(point.items()))

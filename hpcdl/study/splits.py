@@ -20,7 +20,7 @@ from hpcdl.training.request import Fold
 
 TARGET_STRATA = 10
 
-MOST_PLACES = 1 << 28  # folds times what they split
+MAX_CELLS = 1 << 28  # of the table of folds by units
 
 
 class Side(IntEnum):
@@ -42,7 +42,7 @@ class Units:
 
     @cached_property
     def strata(self) -> HostArray:
-        """Each one's commonest class, or the decile of its first target or of its rarest label."""
+        """Each unit's most common class, or the decile of its first target or rarest label."""
         dataset, strata = self.dataset, np.zeros(len(self), np.int64)
         if dataset.schema.task == "transcribe" or dataset.schema.target_shape:
             return strata
@@ -64,7 +64,7 @@ class Units:
         return strata
 
     def shuffled(self, chosen: HostArray, random: np.random.Generator) -> HostArray:
-        """Stratum after stratum, so that any even pick from them is stratified."""
+        """Shuffles within each stratum, so that any evenly spaced selection is stratified."""
         chosen = random.permutation(chosen)
         return chosen[np.argsort(self.strata[chosen], kind="stable")]
 
@@ -118,15 +118,15 @@ def deal(units: Units, folds: int, seed: int) -> Splits:
 
 
 def _check_size(folds: int, units: Units) -> None:
-    if folds * len(units) > MOST_PLACES:
+    if folds * len(units) > MAX_CELLS:
         raise UserError(
             f"{folds:,} folds of {len(units):,} {units.noun} are over the limit of "
-            f"{MOST_PLACES:,} for their product. Use fewer folds."
+            f"{MAX_CELLS:,} for their product. Use fewer folds."
         )
 
 
 class _Fold(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
-    train: list[str | int] | None = None  # None is all the rest
+    train: list[str | int] | None = None  # None means everything that is not validated or tested
     valid: tuple[str | int, ...] = ()
     test: list[str | int]
 
@@ -174,7 +174,9 @@ def read_splits(path: Path, units: Units) -> Splits:
                     raise UserError(f"{place} is not in {data}. {cure}")
                 if row[number] not in (Side.UNUSED, side):
                     both = f"{Side(row[number]).name} and {side.name}".lower()
-                    raise UserError(f"{place} is on both sides, {both}. Take it off one.")
+                    raise UserError(
+                        f"{place} is on both sides, {both}. Remove it from one of them."
+                    )
                 if side == Side.TEST and Side.TEST in sides[:index, number]:
                     raise UserError(f"{place} is tested in an earlier fold too. Test it once.")
                 row[number] = side

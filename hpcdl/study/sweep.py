@@ -1,11 +1,11 @@
-"""`hpcdl.sweep`: trials side by side, chosen on validation data, and one test of the winner."""
+"""`hpcdl.sweep`: trains trials side by side, picks one on validation data, and tests it once."""
 
 import math
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +18,11 @@ from hpcdl.config import tables_of
 from hpcdl.data.dataset import Dataset
 from hpcdl.errors import HpcdlError, UserError
 from hpcdl.files import PathLike, written_whole
-from hpcdl.launch.preemption import listening
-from hpcdl.launch.together import Claim, in_step, on_rank_0, side_by_side
+from hpcdl.launch.run_queue import remove_stale_claims, run_queue
 from hpcdl.monitor.console import Console, figure
 from hpcdl.monitor.records import CONFIG, read_summary
 from hpcdl.monitor.writer import Patience, Writer
-from hpcdl.mpi.launcher import check_teams, current_launch
-from hpcdl.study.crossval import resumable
+from hpcdl.mpi.launcher import current_launch
 from hpcdl.study.folder import PREDICTIONS, SCORES
 from hpcdl.study.predictions import predictions_file
 from hpcdl.study.records import write_record
@@ -32,7 +30,7 @@ from hpcdl.study.results import result_of
 from hpcdl.study.scores import score
 from hpcdl.study.search import CURVE_STEPS, is_hopeless, next_settings
 from hpcdl.study.splits import Units
-from hpcdl.study.sweep_setup import SweepRequest
+from hpcdl.study.sweep_setup import SweepRequest, fingerprint_of
 from hpcdl.study.tables import terminal
 from hpcdl.study.trained import load
 from hpcdl.study.trials import (
@@ -49,7 +47,7 @@ from hpcdl.study.trials import (
     trial_folder,
 )
 from hpcdl.text import printable
-from hpcdl.training.api import config_source
+from hpcdl.training.api import config_source, optional_path
 from hpcdl.training.loop import run
 from hpcdl.training.request import Request
 
@@ -69,95 +67,127 @@ def sweep(
     init_from: PathLike | None = None,
     quiet: bool = False,
 ) -> dict[str, Any] | None:
-    """Trains whichever trials in `out` are unfinished, and scores `test` with the best.
+    """Searches for the best settings. Under mpirun or srun, every rank must call this.
 
-    `tries` maps config keys to a list of values, or to a range such as "1e-4:1e-2:log". Under
-    mpirun or srun every rank calls this, and each `ranks_per_trial` of them take one trial at a
-    time. Rank 0 returns what `report` gives as JSON, and the others None.
+    Trials train side by side, and the winner is chosen on validation data. Calling it again with
+    the same `out` resumes the sweep, and trains only the trials that are unfinished.
+
+    Args:
+        config: A TOML file, the name of a recipe, or a dict with the same tables.
+        data: The dataset to train on.
+        out: The sweep's folder, new or unfinished.
+        tries: For each config key to search, a list of values or a range like "1e-4:1e-2:log".
+        valid: The dataset that chooses the winner. By default, a part of `data` is held out.
+        test: A dataset that is scored once, with the winner.
+        trials: The number of trials. By default the whole grid, or 20 if there is a range.
+        prune: Stop unpromising trials early. By default on, unless the whole grid is tried.
+        ranks_per_trial: How many ranks train each trial. If more than one, one is its server.
+        overrides: Values for config keys that all trials share.
+        init_from: A run or a model file whose weights every trial starts from.
+        quiet: Print no progress.
+
+    Returns:
+        The sweep's report as a dict on rank 0, and None on the other ranks.
+
+    Raises:
+        UserError: The arguments, config or data are invalid, or differ from those in `out`.
+        Interrupted: A signal or a deadline stopped the sweep. Call again to resume.
+        HpcdlError: No trial finished, or one failed for a reason other than its settings.
     """
-    valid, test, init_from = (None if e is None else Path(e) for e in (valid, test, init_from))
-    like = Request(
-        config_source(config),
-        Path(data),
-        Path(out),
-        valid,
-        test,
-        overrides or {},
-        init_from=init_from,
+    shared = Request(
+        config=config_source(config),
+        data=Path(data),
+        out=Path(out),
+        valid=optional_path(valid),
+        test=optional_path(test),
+        overrides=overrides or {},
+        init_from=optional_path(init_from),
     )
-    request = SweepRequest(like, tries, trials, prune, ranks_per_trial)
-    console, results = Console(quiet), []
-    with listening(), resumable(), ExitStack() as cleanup:
-        on_rank_0(partial(_begin, request, console, cleanup))
-        side_by_side(ranks_per_trial, like.out, _Team(request, console).work)
-        on_rank_0(lambda: results.append(_finish(request, console)))
-    return results[0] if results else None
+    request = SweepRequest(shared, tries, trials, prune, ranks_per_trial)
+    with ExitStack() as resources:
+        runs = _TrialRuns(request, Console(quiet), resources)
+        return run_queue(runs, shared.out, ranks_per_trial)
 
 
-def _begin(request: SweepRequest, console: Console, cleanup: ExitStack) -> None:
-    out, ranks = request.like.out, current_launch().size
-    check_teams(ranks, request.ranks_each)
-    request.create(plan := request.checked())
-    cleanup.enter_context(closing(FolderLock(out)))
-    write_record(plan, out / SWEEP)
-    for stale in out.glob(".claims-*"):
-        shutil.rmtree(stale, ignore_errors=True)
-    teams = f", {ranks // request.ranks_each} at a time" if ranks else ""
-    held = f"{request.held_out:.0%} of {request.like.data}, which is held out"
-    lines = [
-        f"{plan.trials} trials{teams}, chosen by {plan.metric} on {request.like.valid or held}"
-    ]
-    for line in [*lines, *(f"Warning: {each}" for each in plan.warnings)]:
-        console.line(printable(line))
+class _TrialRuns:
+    """A sweep's trials, as the queue takes them."""
 
+    def __init__(self, request: SweepRequest, console: Console, resources: ExitStack) -> None:
+        self._request, self._console, self._resources = request, console, resources
+        self._out, self._trials = request.shared.out, Trials(request.shared.out)
+        self._failure: HpcdlError | None = None  # of the current trial
 
-class _Team:
-    """Each of its ranks runs `work`. The rest is for the first alone."""
+    def open(self) -> range:
+        request, shared = self._request, self._request.shared
+        request.create(plan := request.plan())
+        self._resources.enter_context(closing(FolderLock(self._out)))
+        write_record(plan, self._out / SWEEP)
+        remove_stale_claims(self._out)
 
-    def __init__(self, request: SweepRequest, console: Console) -> None:
-        self._request, self._console = request, console
-        self._out, self._trials = request.like.out, Trials(request.like.out)
-        self._failure: HpcdlError | None = None
+        ranks = current_launch().size
+        at_once = f", {ranks // request.ranks_per_trial} at a time" if ranks else ""
+        valid = shared.valid or f"{request.held_out:.0%} of {shared.data}, which is held out"
+        self._say(f"{plan.trials} trials{at_once}, chosen by {plan.metric} on {valid}")
+        for warning in plan.warnings:
+            self._say(f"Warning: {warning}")
+        return range(plan.trials)
 
-    def work(self, claim: Claim) -> None:
-        for request in in_step(self._requests(claim), self._request.like):
-            try:
-                run(request, quiet=True)
-            except HpcdlError as error:
-                if not error.blames_settings:
-                    raise
-                self._failure = error
-
-    def _requests(self, claim: Claim) -> Iterator[Request]:
-        self._plan = plan = read_sweep(self._out)
-        tables = tables_of(self._request.like.config)  # its file may be edited meanwhile
+    def start(self, number: int) -> Request | None:
+        trial = self._trials.get(number)
+        if trial and trial.has_ended:
+            return None
+        if not trial:
+            settings = next_settings(self._plan, number, self._trials.all())
+            trial = Trial(number=number, settings=settings)
         patience = Patience(self._request.config.faults.disk_seconds, lambda: None)
-        for number in filter(claim, range(plan.trials)):
-            trial = self._trials.get(number)
-            if trial and trial.has_ended:
-                continue
-            self._writer, self._failure = Writer(self._console.line, patience), None
-            if not trial:
-                trial = Trial(
-                    number=number, settings=next_settings(plan, number, self._trials.all())
-                )
-            self._record(changed(trial, state="unfinished", error=""), waits=True)
-            request = self._request.for_trial(number, trial.settings)
-            if (read_summary(request.out) or {}).get("status") != "finished":
-                yield replace(request, config=tables, callback=self._validated)
-            self._record(ended := self._ended(request.out), waits=True)
-            value = "" if ended.value is None else f", {plan.metric} {figure(ended.value)}"
-            self._console.line(
-                printable(f"trial {number} {ended.state}{value}: {ended.describe()}")
-            )
+        self._writer, self._failure = Writer(self._console.line, patience), None
+        self._record(changed(trial, state="unfinished", error=""))
+        self._writer.finish()
+        request = self._request.for_trial(number, trial.settings)
+        return replace(request, config=self._tables, callback=self._on_validation)
 
-    def _record(self, trial: Trial, waits: bool = False) -> None:
+    def train(self, entry: Request | None) -> None:
+        try:
+            run(entry or self._request.shared, quiet=True)
+        except HpcdlError as error:
+            if not error.blames_settings:
+                raise
+            self._failure = error
+
+    def finish(self, number: int) -> None:
+        self._record(trial := self._ended_trial())
+        self._writer.finish()
+        value = "" if trial.value is None else f", {self._plan.metric} {figure(trial.value)}"
+        self._say(f"trial {number} {trial.state}{value}: {trial.describe()}")
+
+    def close(self) -> dict[str, Any]:
+        best = self._plan.ranked(self._trials.all())[0]
+        if best.state != "finished":
+            raise HpcdlError(f"no trial finished. With {best.describe()}: {best.error}")
+        _keep_winner(self._plan, best, self._out, self._request.shared.test)
+        result, config = result_of(self._out), self._out / BEST_CONFIG
+        self._console.line(f"\n{terminal([result])}The winner's config is {config}")
+        return result.facts()
+
+    @cached_property
+    def _plan(self) -> Sweep:
+        return read_sweep(self._out)
+
+    @cached_property
+    def _tables(self) -> dict[str, Any]:
+        """The config's file is read only once, as it may be edited while the sweep trains."""
+        return tables_of(self._request.shared.config)
+
+    def _say(self, line: str) -> None:
+        self._console.line(printable(line))
+
+    def _record(self, trial: Trial) -> None:
+        """Makes this the current trial. A thread writes it, so a slow disk stalls no training."""
         self._trial = trial
         self._writer.submit(partial(self._trials.write, trial), key="trial")
-        if waits:
-            self._writer.finish()
 
-    def _validated(self, validation: dict[str, Any]) -> bool:
+    def _on_validation(self, validation: dict[str, Any]) -> bool:
+        """Extends the trial's learning curve, and returns whether to prune it."""
         trial, value = self._trial, validation["metrics"].get(self._plan.metric, math.nan)
         if math.isfinite(value) and not trial.is_hopeless:
             epochs = trial.settings.get("train.epochs", self._request.config.train.epochs)
@@ -167,44 +197,36 @@ class _Team:
             self._record(changed(trial, is_hopeless=is_hopeless(self._plan, trial, others)))
         return self._trial.is_hopeless
 
-    def _ended(self, folder: Path) -> Trial:
+    def _ended_trial(self) -> Trial:
+        trial = self._trial
         state: State
-        if failure := self._failure:
-            state = "refused" if isinstance(failure, UserError) else "diverged"
-            return changed(self._trial, state=state, error=str(failure))
-        summary = read_summary(folder) or {}
+        if self._failure:
+            state = "refused" if isinstance(self._failure, UserError) else "diverged"
+            return changed(trial, state=state, error=str(self._failure))
+        summary = read_summary(trial_folder(self._out, trial.number)) or {}
         if (value := summary.get("valid", {}).get(self._plan.metric)) is None:
-            return changed(self._trial, state="diverged", error="its score was never finite.")
-        state = "pruned" if self._trial.is_hopeless and summary["stopped_early"] else "finished"
-        return changed(self._trial, state=state, value=value)
+            return changed(trial, state="diverged", error="its score was never finite.")
+        state = "pruned" if trial.is_hopeless and summary["stopped_early"] else "finished"
+        return changed(trial, state=state, value=value)
 
 
-def _finish(request: SweepRequest, console: Console) -> dict[str, Any]:
-    out, test = request.like.out, request.like.test
-    plan = read_sweep(out)
-    best = plan.ranked(Trials(out).all())[0]
-    if best.state != "finished":
-        raise HpcdlError(f"no trial finished. With {best.describe()}: {best.error}")
-    before, fingerprint = read_winner(out), None
+def _keep_winner(plan: Sweep, best: Trial, out: Path, test: Path | None) -> None:
+    """Copies the best trial's config and model, and tests it, unless that was done before."""
+    previous, fingerprint = read_winner(out), fingerprint_of(test)
+    if previous and previous.number == best.number and fingerprint in (None, previous.test_data):
+        return
+    for name, copy in (CONFIG, out / BEST_CONFIG), ("best.h5", model_path(out, "best")):
+        with written_whole(copy) as draft:
+            shutil.copy(trial_folder(out, best.number) / name, draft)
+    tested, metrics = set(previous.tested if previous else ()), None
     if test:
-        with Dataset(test) as dataset:
-            fingerprint = dataset.fingerprint()
-    if not before or before.number != best.number or fingerprint not in (None, before.test_data):
-        for name, kept in (CONFIG, out / BEST_CONFIG), ("best.h5", model_path(out, "best")):
-            with written_whole(kept) as draft:
-                shutil.copy(trial_folder(out, best.number) / name, draft)
-        tested = sorted({*(before.tested if before else ()), *([best.number] if test else ())})
-        metrics = _tested(plan, out, test) if test else None
-        write_record(
-            Winner(number=best.number, test=metrics, test_data=fingerprint, tested=tested),
-            out / WINNER,
-        )
-    result = result_of(out)
-    console.line(f"\n{terminal([result])}The winner's config is {out / BEST_CONFIG}")
-    return result.facts()
+        tested.add(best.number)
+        metrics = _test_winner(plan, out, test)
+    winner = Winner(number=best.number, test=metrics, test_data=fingerprint, tested=sorted(tested))
+    write_record(winner, out / WINNER)
 
 
-def _tested(plan: Sweep, out: Path, test: Path) -> dict[str, Any]:
+def _test_winner(plan: Sweep, out: Path, test: Path) -> dict[str, Any]:
     model = load(out)
     with Dataset(test) as dataset, predictions_file(model, out / PREDICTIONS) as write:
         scores = score(model, Units(dataset), np.arange(len(dataset)), write, plan.metric)

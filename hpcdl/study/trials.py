@@ -9,7 +9,7 @@ from hpcdl.study.records import Record, read_record, write_record
 from hpcdl.study.space import Space
 
 SWEEP, WINNER, BEST_CONFIG = "sweep.json", "winner.json", "best.toml"
-CURE = "Restore it, or start a new sweep."
+ADVICE = "Restore it, or start a new sweep."
 
 State = Literal["unfinished", "finished", "pruned", "diverged", "refused"]
 
@@ -17,7 +17,7 @@ State = Literal["unfinished", "finished", "pruned", "diverged", "refused"]
 class Sweep(Record, frozen=True, kw_only=True, tag="hpcdl-sweep"):
     space: Space
     trials: int
-    is_grid: bool  # or else its trials are sampled
+    is_grid: bool  # otherwise its trials are sampled
     prunes: bool
     metric: str
     mode: str
@@ -26,7 +26,7 @@ class Sweep(Record, frozen=True, kw_only=True, tag="hpcdl-sweep"):
     warnings: list[str]
 
     def ranked(self, trials: Iterable["Trial"]) -> list["Trial"]:
-        """Those that finished come first, and the best first. Of equals, the earlier wins."""
+        """Sorts finished trials first, best first. In a tie, the earlier trial wins."""
         sign = -1 if self.mode == "max" else 1
         return sorted(
             trials,
@@ -45,7 +45,7 @@ class Trial(Record, frozen=True, kw_only=True, tag="hpcdl-trial"):
 
     @property
     def has_ended(self) -> bool:
-        """A refusal may be of one node's hardware, and costs nothing to meet again."""
+        """A refused trial is retried, since the cause may be the hardware of one node."""
         return self.state not in ("unfinished", "refused")
 
     def describe(self) -> str:
@@ -71,11 +71,11 @@ def is_sweep(folder: Path) -> bool:
 
 
 def read_sweep(folder: Path) -> Sweep:
-    return read_record(Sweep, folder / SWEEP, CURE)
+    return read_record(Sweep, folder / SWEEP, ADVICE)
 
 
 def read_winner(folder: Path) -> Winner | None:
-    return read_record(Winner, folder / WINNER, CURE) if (folder / WINNER).exists() else None
+    return read_record(Winner, folder / WINNER, ADVICE) if (folder / WINNER).exists() else None
 
 
 def trial_folder(folder: Path, number: int) -> Path:
@@ -83,7 +83,7 @@ def trial_folder(folder: Path, number: int) -> Path:
 
 
 class Trials:
-    """The records of a sweep's trials. One that has ended is read only once."""
+    """The records of a sweep's trials. A trial that has ended is read only once."""
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._ended = folder, dict[Path, Trial]()
