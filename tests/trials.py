@@ -42,7 +42,7 @@ class Trial(NamedTuple):
         return cls(command, mode, name, draw.randrange(3 + (mode == MODES[2])), draw.random())
 
     def run(self, data, folder, seconds):
-        """`seconds` is how long an undisturbed job takes. Gives what happened, or raises."""
+        """`seconds` is how long an undisturbed job takes. Returns what happened, or raises."""
         (folder / "dawdle.py").write_text(DAWDLE)
         settings = f"easgd.mode={self.mode}", f"train.epochs={EPOCHS}", "faults.silent_seconds=4"
         command = hpcdl_command(
@@ -71,13 +71,9 @@ class Trial(NamedTuple):
         runs = [each.parent for each in folder.glob("out/**/summary.json")]
         assert sum(summary(each)["samples"] for each in runs) == EPOCHS * 1001
         assert (folder / "out" / ("predictions.csv" if runs[1:] else "best.h5")).exists()
-        return (
-            "too late"
-            if not has_hit
-            else "restarted"
-            if "Restart" in log.read_text()
-            else "went on"
-        )
+        if not has_hit:
+            return "too late"
+        return "restarted" if "Restart" in log.read_text() else "continued"
 
     def _strike(self, folder):
         for pid in (pid for pid, rank in _ranks(folder).items() if rank == self.victim):
@@ -88,7 +84,7 @@ class Trial(NamedTuple):
 
 
 def _ranks(folder):
-    """By process, of the trial in that folder."""
+    """The rank of each process that belongs to the trial in that folder."""
     ranks = {}
     for path in Path("/proc").glob("[0-9]*/environ"):
         with suppress(OSError):

@@ -14,33 +14,49 @@ import pytest
 import hpcdl as api
 from hpcdl.mpi.launcher import mpiexec_command
 from hpcdl.study.predictions import as_text
+from tests.cli.in_process import in_process
 from tests.support import blobs, events, hpcdl, python, refusal, succeeded, summary, train
 
 NO_MPI = "import sys; sys.modules['mpi4py'] = None"
 
 
 def test_a_table_becomes_predictions_with_no_mpi(tmp_path):
-    def command(*arguments):
-        return succeeded(hpcdl(*arguments, cwd=tmp_path, before=NO_MPI))
-
     x, y = blobs(600)
     names = np.array(["[red]", 'a, "b"', "ç"])[np.sort(y)]
     with (tmp_path / "a.csv").open("w", newline="", encoding="utf-8") as file:
         rows = ([*row, name] for row, name in zip(x[np.argsort(y)], names, strict=True))
         csv.writer(file).writerows([[*"abcdefg", "kind"], *rows])
-    assert "[red] (" in command("import", "csv", "a.csv", "--label", "kind", "-o", "set")
-    command("import", "csv", "a.csv", "--no-labels", "--drop", "kind", "-o", "new")
-    assert json.loads(command("inspect", "set", "--json"))["samples"] == 600
-    (tmp_path / "mlp.toml").write_text(command("init", "mlp"))
-    command("train", "mlp.toml", "--data", "set", "--out", "run", "--set", "train.device=cpu")
+    # One process runs them all, and keeps each command's output in the file that is named first.
+    commands = {
+        "imported": "import csv a.csv --label kind -o set",
+        "unlabelled": "import csv a.csv --no-labels --drop kind -o new",
+        "dataset": "inspect set --json",
+        "mlp.toml": "init mlp",
+        "trained": "train mlp.toml --data set --out run --set train.device=cpu",
+        "metrics": "evaluate run set --json",
+        "predicted": "predict run new -o out.csv",
+        "inspected": "inspect run",
+    }
+    program = f"""
+        {NO_MPI}
+        from contextlib import redirect_stdout
+        from hpcdl.cli import main
+        for name, command in {commands}.items():
+            sys.argv[1:] = command.split()
+            with open(name, "w", encoding="utf-8") as file, redirect_stdout(file):
+                main()
+    """
+    succeeded(python(program, cwd=tmp_path))
+    printed = {name: (tmp_path / name).read_text(encoding="utf-8") for name in commands}
+    assert "[red] (" in printed["imported"]
+    assert json.loads(printed["dataset"])["samples"] == 600
 
-    metrics = json.loads(command("evaluate", "run", "set", "--json"))
-    command("predict", "run", "new", "-o", "out.csv")
+    metrics = json.loads(printed["metrics"])
     with (tmp_path / "out.csv").open(encoding="utf-8") as file:
         predictions = [row["prediction"] for row in csv.DictReader(file)]
     assert metrics["accuracy"] == np.mean(predictions == names) > 0.95
-    assert "finished, 3,000 samples" in command("inspect", "run")
-    assert "has no labels" in refusal(hpcdl("evaluate", "run", "new", cwd=tmp_path))
+    assert "finished, 3,000 samples" in printed["inspected"]
+    assert "has no labels" in refusal(in_process("evaluate", "run", "new", cwd=tmp_path))
 
 
 def test_a_run_leaves_its_config_log_events_and_models(data, tmp_path):
@@ -57,12 +73,13 @@ def test_a_run_leaves_its_config_log_events_and_models(data, tmp_path):
     assert summary(tmp_path)["valid"]["accuracy"] == best
     assert "test" not in summary(tmp_path)
 
+    again = "train", data / "small.toml", "--data", data / "train", "--out", tmp_path
     before = (tmp_path / "summary.json").read_bytes()
-    assert "already exists" in refusal(train(data, tmp_path))
+    assert "already exists" in refusal(in_process(*again))
     assert (tmp_path / "summary.json").read_bytes() == before
 
 
-@pytest.mark.parametrize("ranks", [None, 3])
+@pytest.mark.parametrize("ranks", [None, 2])
 def test_a_terminal_gets_a_progress_bar(data, tmp_path, ranks):
     command = [*(mpiexec_command(ranks) if ranks else []), sys.executable, "-m", "hpcdl", "train"]
     command += [data / "small.toml", "--data", data / "train", "--out", tmp_path]
@@ -117,6 +134,7 @@ def test_labels_stay_text_in_a_spreadsheet():
     assert [as_text(cell) for cell in ("=1+1", "@x", "-1.5", "+")] == ["'=1+1", "'@x", "-1.5", "+"]
 
 
+@pytest.mark.slow
 def test_the_demo_runs_in_one_process_without_mpi(tmp_path):
     assert "one process" in succeeded(hpcdl("demo", cwd=tmp_path, before=NO_MPI))
     assert summary(tmp_path / "demo-run")["test"]["r2"] > 0.95
@@ -128,4 +146,4 @@ def test_help_loads_nothing_heavy():
 
 
 def test_an_unknown_recipe_gets_a_suggestion():
-    assert "Did you mean 'teacher'?" in refusal(hpcdl("init", "teachr"))
+    assert "Did you mean 'teacher'?" in refusal(in_process("init", "teachr"))

@@ -11,6 +11,7 @@ from hpcdl.cli.options import parse_overrides
 from hpcdl.cluster.slurm import parse_time
 from hpcdl.mpi.launcher import srun_plugin
 from tests.checkpoint.test_resume import at_commit
+from tests.cli.in_process import in_process
 from tests.cli.test_cli import NO_MPI
 from tests.launch.test_launch import on_batch
 from tests.support import ROOT, hpcdl, refusal, run, succeeded, summary, train, user_environment
@@ -18,7 +19,7 @@ from tests.support import ROOT, hpcdl, refusal, run, succeeded, summary, train, 
 
 def dry_run(*arguments, config="mlp", **options):
     usual = "--data=train", "--out=run", "--time=2h", "--dry-run"
-    return hpcdl("submit", config, *usual, *arguments, **options)
+    return in_process("submit", config, *usual, *arguments, **options)
 
 
 def words_run_by(script, folder):
@@ -75,7 +76,7 @@ def test_submit_refuses_bad_options_by_name(option, words):
 
 
 def test_submit_checks_the_data_before_the_job_waits_in_the_queue(tmp_path):
-    result = hpcdl("submit", "mlp", "--data=nowhere", "--out=run", "--time=5", cwd=tmp_path)
+    result = in_process("submit", "mlp", "--data=nowhere", "--out=run", "--time=5", cwd=tmp_path)
     assert "nowhere does not exist" in refusal(result)
 
 
@@ -104,7 +105,9 @@ def test_a_controller_that_drops_calls_does_not_stop_the_requeue(data, tmp_path)
     env = stand_in(tmp_path, "scontrol", 'echo "$@" >> calls; [ $(wc -l < calls) = 2 ]')
     stopped = "hpcdl", "train", data / "small.toml", "--data", data / "train", "--out=run"
     arguments = "supervise", "--requeue", "run", *stopped, "--set=checkpoint.deadline_seconds=1e-9"
-    assert hpcdl(*arguments, env=env | {"SLURM_JOB_ID": "7"}, cwd=tmp_path).returncode == 75
+    sooner = "from hpcdl.cluster import slurm; slurm.RETRY_SECONDS = 0.1"
+    result = hpcdl(*arguments, env=env | {"SLURM_JOB_ID": "7"}, cwd=tmp_path, before=sooner)
+    assert result.returncode == 75
     assert (tmp_path / "calls").read_text() == "requeue 7\n" * 2
 
 
@@ -125,10 +128,10 @@ def test_the_pbs_script_submits_itself_until_its_run_is_finished(data, tmp_path)
 
 def test_status_follows_a_run_that_trains_is_killed_and_finishes(data, tmp_path):
     def status(*options):
-        return succeeded(hpcdl("status", folder, *options))
+        return succeeded(in_process("status", folder, *options))
 
     folder = tmp_path / "run"
-    assert "not a run's folder" in refusal(hpcdl("status", folder))
+    assert "not a run's folder" in refusal(in_process("status", folder))
     look = f"os.system('{sys.executable} -m hpcdl status --json {folder} > {tmp_path}/seen')"
     before = on_batch(f"if count == 40: {look}") + at_commit(12, "SIGKILL")
     train(data, folder, "checkpoint.every_seconds=1e-9", splits=["valid"], before=before)
@@ -190,6 +193,7 @@ def test_the_doctor_checks_the_gpu(cuda_environment, tmp_path):
     assert "matches the reference" in findings["GPU"]["detail"]
 
 
+@pytest.mark.slow
 def test_kernels_built_ahead_serve_a_node_with_no_nvrtc(nvrtc, tmp_path):
     (tmp_path / "kernels").mkdir()
     for built in succeeded(hpcdl("kernels", "build", "--arch=9.0")).splitlines():
@@ -200,4 +204,4 @@ def test_kernels_built_ahead_serve_a_node_with_no_nvrtc(nvrtc, tmp_path):
     }
     succeeded(hpcdl("kernels", "build", "--arch=sm_90", **node))
     assert "pip install" in refusal(hpcdl("kernels", "build", "--arch=sm_80", **node))
-    assert "not an architecture" in refusal(hpcdl("kernels", "build", "--arch=H100"))
+    assert "not an architecture" in refusal(in_process("kernels", "build", "--arch=H100"))

@@ -12,6 +12,7 @@ from hpcdl.data.dataset import Dataset
 from hpcdl.launch.cores import thread_count
 from hpcdl.mpi.launcher import srun_plugin
 from hpcdl.native.stored import architecture_of, load_model
+from tests.cli.in_process import in_process
 from tests.support import (
     ROOT,
     events,
@@ -54,7 +55,6 @@ def on_batch(body):
     ("ranks", "settings", "workers"),
     [
         (2, [], 1),
-        (3, [], 2),
         (6, [SYNC, "easgd.base=2", "easgd.tau=1"], 5),
         (4, ["validation.tester=true", "validation.every=5"], 2),
         (4, ["validation.tester=true", SYNC], 2),
@@ -65,19 +65,24 @@ def test_every_mode_learns_and_saves_the_model_that_it_scored(
     data, tmp_path, ranks, settings, workers
 ):
     printed = succeeded(train(data, tmp_path, *settings, ranks=ranks, splits=["valid", "test"]))
-    result = summary(tmp_path)
+    check_learnt_and_saved(data, tmp_path, printed, workers)
+
+
+def check_learnt_and_saved(data, out, printed, workers):
+    result = summary(out)
     assert (result["status"], result["device"]) == ("finished", "cpu")
     assert (result["workers"], result["samples"]) == (workers, 3003)
     assert result["test"]["accuracy"] > 0.9
     assert printed.count("0 connected, size 17, batchnorm, relu") == 1
-    assert len(events(tmp_path, "evaluation")) > 2
+    assert len(events(out, "evaluation")) > 2
 
     # 2311 divides by nothing here, and the saved centre is what was scored.
     assert result["valid"]["samples"] == np.sum(result["valid"]["confusion"]) == 2311
     for split in "valid", "test":
-        assert api.load(tmp_path).evaluate(data / split) == result[split]
+        assert api.load(out).evaluate(data / split) == result[split]
 
 
+@pytest.mark.slow
 def test_synchronous_rounds_do_not_depend_on_the_trees_shape(data, tmp_path):
     for base, nodes in (2, 2), (8, 1):
         env = {"MPIR_CVAR_NUM_CLIQUES": str(nodes)}
@@ -87,10 +92,9 @@ def test_synchronous_rounds_do_not_depend_on_the_trees_shape(data, tmp_path):
 
 
 def test_n_starts_mpiexec(data, tmp_path):
-    succeeded(
-        hpcdl("train", data / "small.toml", "--data", data / "train", "--out", tmp_path, "-n3")
-    )
-    assert summary(tmp_path)["workers"] == 2
+    splits = "--data", data / "train", "--valid", data / "valid", "--test", data / "test"
+    printed = succeeded(hpcdl("train", data / "small.toml", *splits, "--out", tmp_path, "-n3"))
+    check_learnt_and_saved(data, tmp_path, printed, workers=2)
 
 
 def test_the_job_script_for_mpirun_trains(data, tmp_path):
@@ -105,31 +109,43 @@ def test_the_job_script_for_mpirun_trains(data, tmp_path):
     assert summary(tmp_path / "my $run")["workers"] == 2
 
 
-def test_python_can_train_twice_under_one_mpiexec(data, tmp_path):
+@pytest.fixture(scope="module")
+def two_runs(data, tmp_path_factory):
+    """One job's runs of a model that starts with batchnorm, in two modes, and what it printed."""
     code = """
         import sys, hpcdl
         data, out = sys.argv[1:]
-        for name in "ab":
-            result = hpcdl.train(f"{data}/small.toml", f"{data}/train", f"{out}/{name}", quiet=True)
-            if result:
+        for mode in "async", "sync":
+            config = {
+                "layers": [{"type": "batchnorm"}, {"type": "connected"}],
+                "data": {"normalise": "none"},
+                "train": {"epochs": 30, "device": "cpu"},
+                "easgd": {"mode": mode},
+            }
+            if result := hpcdl.train(config, f"{data}/train", f"{out}/{mode}", quiet=True):
                 print(result["workers"])
     """
-    assert succeeded(python(code, data, tmp_path, ranks=3)) == "2\n2\n"
+    folder = tmp_path_factory.mktemp("two_runs")
+    return folder, succeeded(python(code, data, folder, ranks=3))
 
 
-@pytest.mark.parametrize("ranks", [None, 4])
+def test_python_can_train_twice_under_one_mpiexec(two_runs):
+    assert two_runs[1] == "2\n2\n"
+
+
 @pytest.mark.parametrize(
-    ("arguments", "words"),
+    ("argument", "words", "ranks"),
     [
-        (["--set=train.epoch=2"], "Did you mean train.epochs?"),
-        (["--test=nowhere"], "nowhere does not exist"),
-        (["--set=oops"], "KEY=VALUE"),
-        (["--out=/proc/run"], "cannot write /proc/run"),
+        ("--set=train.epoch=2", "Did you mean train.epochs?", 2),
+        ("--test=nowhere", "nowhere does not exist", 2),
+        ("--set=oops", "KEY=VALUE", 4),
+        ("--out=/proc/run", "cannot write /proc/run", 3),
     ],
 )
-def test_bad_input_gets_one_message_on_any_number_of_ranks(data, tmp_path, arguments, words, ranks):
+def test_bad_input_gets_one_message_on_any_number_of_ranks(data, tmp_path, argument, words, ranks):
     usual = data / "small.toml", "--data", data / "train", "--out", tmp_path / "run"
-    assert words in refusal(hpcdl("train", *usual, *arguments, ranks=ranks))
+    assert words in refusal(in_process("train", *usual, argument))
+    assert words in refusal(hpcdl("train", *usual, argument, ranks=ranks))
     assert not (tmp_path / "run").exists()
 
 
@@ -148,7 +164,7 @@ def test_an_exception_ends_the_job_though_a_prefetch_thread_lives(data, tmp_path
     before = on_batch(f"if rank == 2 and count == 3: {fault}")
     settings, mark = ["train.epochs=100000", f"easgd.mode={mode}"], tmp_path / "mark"
     result = train(
-        data, tmp_path / "run", *settings, ranks=4, before=before, env={"MARK": str(mark)}
+        data, tmp_path / "run", *settings, ranks=3, before=before, env={"MARK": str(mark)}
     )
     assert time.time() - mark.stat().st_mtime < 10
     assert result.returncode == 1
@@ -158,7 +174,7 @@ def test_an_exception_ends_the_job_though_a_prefetch_thread_lives(data, tmp_path
 
 def test_an_exception_in_the_server_ends_the_job(data, tmp_path):
     before = "from hpcdl.engine.protocol.ledger import Ledger; Ledger.commit = None"
-    result = train(data, tmp_path, ranks=3, before=before)
+    result = train(data, tmp_path, ranks=2, before=before)
     assert (result.returncode, summary(tmp_path)["status"]) == (1, "failed")
     assert re.search(r"rank 0 on \S+ crashed.\nTraceback", result.stderr)
 
@@ -194,10 +210,10 @@ def test_a_launcher_that_does_not_match_the_library_is_refused(data, tmp_path, s
         import os
         for name in [name for name in os.environ if name.startswith(("PMI", "OMPI_COMM"))]:
             del os.environ[name]
-        os.environ.update({size}="3", {own_rank}=str(rank))
+        os.environ.update({size}="2", {own_rank}=str(rank))
     """
-    message = refusal(train(data, tmp_path / "run", ranks=3, before=before))
-    assert "started 3 processes" in message
+    message = refusal(train(data, tmp_path / "run", ranks=2, before=before))
+    assert "started 2 processes" in message
     assert f"srun --mpi={srun_plugin()}" in message
     assert not (tmp_path / "run").exists()
 
@@ -207,7 +223,7 @@ def test_a_batch_script_without_srun_is_one_process(data, tmp_path):
     assert summary(tmp_path)["workers"] == 1
 
 
-@pytest.mark.parametrize("mode", ["async", "sync"])
+@pytest.mark.parametrize("mode", ["async", pytest.param("sync", marks=pytest.mark.slow)])
 def test_a_waiting_rank_hardly_uses_its_core(data, tmp_path, mode):
     # Rank 1 stalls, and meanwhile reads the clocks of the server, a worker and the tester.
     watch = f"""
@@ -220,8 +236,8 @@ def test_a_waiting_rank_hardly_uses_its_core(data, tmp_path, mode):
         def watch():
             time.sleep(1.5)
             start = np.array([busy(other) for other in (0, 2, 3)])
-            time.sleep(3)
-            np.save("{tmp_path}/shares", ([busy(other) for other in (0, 2, 3)] - start) / 3)
+            time.sleep(2)
+            np.save("{tmp_path}/shares", ([busy(other) for other in (0, 2, 3)] - start) / 2)
     """
     before = on_batch("if rank == 1 and count == 1: watch()") + watch
     settings = "train.epochs=1", "validation.tester=true", f"easgd.mode={mode}"
@@ -230,18 +246,8 @@ def test_a_waiting_rank_hardly_uses_its_core(data, tmp_path, mode):
 
 
 @pytest.mark.parametrize("mode", ["async", "sync"])
-def test_batchnorm_statistics_reach_the_centre(data, tmp_path, mode):
-    (tmp_path / "norm.toml").write_text('layers = [{ type = "batchnorm" }, { type = "connected" }]')
-    settings = "data.normalise=none", "train.epochs=30", "train.device=cpu", f"easgd.mode={mode}"
-    arguments = (
-        "--data",
-        data / "train",
-        "--out",
-        tmp_path / "run",
-        *(f"--set={s}" for s in settings),
-    )
-    succeeded(hpcdl("train", tmp_path / "norm.toml", *arguments, ranks=3))
-    model = load_model(tmp_path / "run/final.h5")
+def test_batchnorm_statistics_reach_the_centre(data, two_runs, mode):
+    model = load_model(two_runs[0] / mode / "final.h5")
     with Dataset(data / "train") as dataset:
         x = dataset.inputs(np.arange(len(dataset)))
     for name, expected in ("mean", x.mean(axis=0)), ("var", x.var(axis=0)):
@@ -260,7 +266,7 @@ def test_nan_on_one_worker_is_named_and_kept_out_of_the_centre(data, tmp_path, r
     assert summary(tmp_path)["status"] == "failed"
     assert np.isfinite(load_model(tmp_path / "last.h5").state).all()
     assert "no best model: its status is failed" in refusal(
-        hpcdl("evaluate", tmp_path, data / "test")
+        in_process("evaluate", tmp_path, data / "test")
     )
 
 

@@ -15,7 +15,11 @@ from tests.support import eventually, refusal, run, summary, user_environment
 from tests.trials import Trial
 
 pytestmark = pytest.mark.mpi
-SOON = "\nimport hpcdl.mpi.heartbeat as beats\nbeats.LEAST_SILENCE, beats.BEAT_SECONDS = 3, 0.5\n"
+# A function that a worker calls as it opens its device, and one that rank 0 calls before that.
+OPENING, CHECKING = "hpcdl.engine.placement._outbox", "hpcdl.training.setup.fit_inputs"
+SOON = (
+    "\nimport hpcdl.mpi.heartbeat as beats\nbeats.MIN_SILENT_SECONDS, beats.BEAT_SECONDS = 3, 0.5\n"
+)
 
 
 def at_start(data, folder, fault, where, victim):
@@ -29,11 +33,11 @@ def at_start(data, folder, fault, where, victim):
         flag = "{folder}/struck"
     """
     hook = f"""
-        import hpcdl.training.setup, hpcdl.launch.cores
-        def hooked(*arguments, plain=hpcdl.training.{where}):
+        import {where.rpartition(".")[0]}
+        def hooked(*arguments, plain={where}):
             strike()
             return plain(*arguments)
-        hpcdl.training.{where} = hooked
+        {where} = hooked
     """
     with (folder / "fault.py").open("a") as file:
         file.write(SOON + textwrap.dedent(code) + (textwrap.dedent(hook) if where else "strike()"))
@@ -45,9 +49,9 @@ def at_start(data, folder, fault, where, victim):
     ("fault", "where", "victim", "words"),
     [
         (DIE, "", 2, ""),
-        (DIE, "devices._outbox", 2, ""),
+        (DIE, OPENING, 2, ""),
         (FREEZE, "", 2, f"rank 2 on {HOST} was silent for 3 s while starting"),
-        (FREEZE, "setup.fit_inputs", 0, "was silent for 3 s while checking config and data"),
+        (FREEZE, CHECKING, 0, "was silent for 3 s while checking config and data"),
     ],
     ids=["killed early", "killed", "frozen early", "frozen server"],
 )
@@ -60,7 +64,7 @@ def test_a_rank_that_is_lost_in_start_up_is_restarted(data, tmp_path, fault, whe
 def test_an_exception_that_follows_a_death_is_no_crash(data, tmp_path, ulfm):
     """A collective may give garbage then."""
     fault = f"os.kill(int(open('{tmp_path}/1.pid').read()), 9); 1 / 0"
-    command = at_start(data, tmp_path, fault, "devices._outbox", 2)
+    command = at_start(data, tmp_path, fault, OPENING, 2)
     with (tmp_path / "fault.py").open("a") as file:
         file.write(f"open(f'{tmp_path}/{{rank}}.pid', 'w').write(str(os.getpid()))")
     result = run([*command, "-n3"])
@@ -69,7 +73,7 @@ def test_an_exception_that_follows_a_death_is_no_crash(data, tmp_path, ulfm):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("where", "victim"), [("", 2), ("setup.fit_inputs", 0)])
+@pytest.mark.parametrize(("where", "victim"), [("", 2), (CHECKING, 0)])
 def test_an_exception_in_start_up_ends_the_job_with_no_restart(data, tmp_path, where, victim):
     result = run([*at_start(data, tmp_path, "1 / 0", where, victim), "-n4"])
     assert (result.returncode, "Restart" in result.stderr) == (1, False)
@@ -79,7 +83,10 @@ def test_an_exception_in_start_up_ends_the_job_with_no_restart(data, tmp_path, w
 
 @pytest.mark.parametrize(
     ("where", "victim", "phase"),
-    [("devices._outbox", 2, "opening its device"), ("setup.fit_inputs", 0, "checking config")],
+    [
+        pytest.param(OPENING, 2, "opening its device", marks=pytest.mark.slow),
+        (CHECKING, 0, "checking config"),
+    ],
 )
 def test_under_a_bare_launcher_a_frozen_rank_is_named(data, tmp_path, where, victim, phase):
     fault = f"time.sleep(2); {FREEZE}"  # once the others know its phase and its limit
@@ -90,7 +97,7 @@ def test_under_a_bare_launcher_a_frozen_rank_is_named(data, tmp_path, where, vic
 
 
 def test_slow_work_in_start_up_is_no_fault(data, tmp_path):
-    result = run([*at_start(data, tmp_path, "time.sleep(5)", "", 2), "-n3"])
+    result = run([*at_start(data, tmp_path, "time.sleep(4)", "", 1), "-n2"])
     finished(result, tmp_path / "run")
     assert "Restart" not in result.stderr
 
@@ -121,7 +128,7 @@ def test_a_job_that_another_has_overtaken_does_not_take_its_status(data, tmp_pat
 def test_a_study_stops_at_a_checkpoint_through_a_launcher_that_passes_no_signal_on(data, tmp_path):
     (tmp_path / "slow.py").write_text(textwrap.dedent(on_batch("time.sleep(0.05)")))
     options = "--data", data / "train", "--out=study", "--plugin=slow.py", "--set=train.epochs=999"
-    ranks = [*mpiexec_command(3), *hpcdl_command("crossval", data / "small.toml", *options)]
+    ranks = [*mpiexec_command(2), *hpcdl_command("crossval", data / "small.toml", *options)]
     wrapper = "sh", "-c", '"$@"; exit $?', "mpirun"  # as Intel's is
     command, fold = hpcdl_command("supervise", "study", *wrapper, *ranks), "study/fold-0-seed-0"
     with subprocess.Popen(command, cwd=tmp_path, env=os.environ | user_environment()) as job:
@@ -135,6 +142,6 @@ def test_a_study_stops_at_a_checkpoint_through_a_launcher_that_passes_no_signal_
     assert list((tmp_path / fold).glob("checkpoints/*.h5"))
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_a_random_fault_at_a_random_moment_loses_nothing(data, tmp_path, seed):
     assert Trial.drawn(seed).run(data, tmp_path, seconds=2) != "too late"

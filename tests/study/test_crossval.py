@@ -13,6 +13,7 @@ from hpcdl.data.dataset import Dataset
 from hpcdl.native.stored import load_model
 from hpcdl.study.folder import run_folder
 from hpcdl.study.splits import Side, Units, deal, read_splits, write_splits
+from tests.cli.in_process import in_process
 from tests.support import blobs, events, hpcdl, refusal, succeeded, summary, write_dataset
 
 TINY = {"train": {"epochs": 1, "device": "cpu"}, "layers": [{"type": "connected"}]}
@@ -122,7 +123,7 @@ def test_a_fold_learns_its_scaling_and_weights_from_its_training_side(tmp_path):
         assert {row["group"] for row in rows_of(run / "predictions.csv")} == {*fold["test"]}
 
 
-def test_under_mpi_it_stops_goes_on_and_agrees_with_scikit_learn(tmp_path, data, nights):
+def test_under_mpi_it_stops_resumes_and_agrees_with_scikit_learn(tmp_path, data, nights):
     study = tmp_path / "study"
     signal_in_the_second_run = """
         import os, signal
@@ -136,7 +137,7 @@ def test_under_mpi_it_stops_goes_on_and_agrees_with_scikit_learn(tmp_path, data,
     """
     settings = "--set=train.epochs=20", "--set=batch.size=4"
     stopped = crossval(data, nights, study, *settings, ranks=3, before=signal_in_the_second_run)
-    assert (stopped.returncode, stopped.stderr.count("Run it again to go on")) == (75, 1)
+    assert (stopped.returncode, stopped.stderr.count("Run it again")) == (75, 1)
     with pytest.raises(api.UserError, match="lacks 2 of its 3 runs: fold-1-seed-0, fold-2-seed-0"):
         api.report(study)
 
@@ -157,7 +158,7 @@ def test_under_mpi_it_stops_goes_on_and_agrees_with_scikit_learn(tmp_path, data,
     rows = [row for row in rows if row["truth"]]
     pair = column(rows, "truth"), column(rows, "prediction")
     chances = np.transpose([column(rows, f"probability_{name}", float) for name in "012"])
-    pooled = json.loads(succeeded(hpcdl("report", study, "--json")))["test"]
+    pooled = json.loads(succeeded(in_process("report", study, "--json")))["test"]
     assert pooled["samples"] == len(rows) == 810
     assert pooled["accuracy"] == oracle.accuracy_score(*pair) > 0.8
     assert pooled["macro_f1"] == pytest.approx(oracle.f1_score(*pair, average="macro"))
@@ -172,7 +173,7 @@ def test_under_mpi_it_stops_goes_on_and_agrees_with_scikit_learn(tmp_path, data,
 
 
 def test_a_refusal_under_mpi_is_printed_once(tmp_path, data, nights):
-    message = refusal(crossval(data, nights, tmp_path / "study", "--folds=7", ranks=3))
+    message = refusal(crossval(data, nights, tmp_path / "study", "--folds=7", ranks=2))
     assert "has 6 groups, which cannot make 7 folds" in message
     assert not list(tmp_path.iterdir())
 

@@ -16,6 +16,7 @@ import hpcdl
 from hpcdl import DataWarning, UserError
 from hpcdl.data.importers.edf import EdfOptions, import_edf
 from tests import support
+from tests.cli.in_process import in_process
 from tests.data.test_importers import import_npz
 from tests.data.test_media import stages
 from tests.support import blobs, events, succeeded, summary, write_dataset
@@ -134,7 +135,7 @@ def test_labels_come_back_in_their_own_type(tmp_path, labels):
 def test_no_class_becomes_a_formula_in_the_predictions(tmp_path):
     names = np.array(["a;=1+1", " =1+1", "-5"])
     trained(write_dataset(tmp_path / "set", X, names[Y]), tmp_path / "run")
-    succeeded(support.hpcdl("predict", "run", "set", "-o", "out.csv", cwd=tmp_path))
+    succeeded(in_process("predict", "run", "set", "-o", "out.csv", cwd=tmp_path))
     text = (tmp_path / "out.csv").read_text().splitlines()
     for delimiter in ",;":
         cells = [cell for row in csv.reader(text, delimiter=delimiter) for cell in row]
@@ -180,7 +181,7 @@ def test_a_test_set_that_is_replaced_during_the_run_is_not_scored(data, tmp_path
     assert list((tmp_path / "run").glob("*.h5")), "the model is kept"
 
 
-def test_a_study_from_before_a_recipe_was_retuned_goes_on(data, tmp_path):
+def test_a_study_from_before_a_recipe_was_retuned_resumes(data, tmp_path):
     options = {"folds": 2, "quiet": True, "overrides": {"train.epochs": 1, "train.device": "cpu"}}
     hpcdl.crossval("teacher", data / "train", tmp_path, only=0, **options)
     study = json.loads((path := tmp_path / "study.json").read_text())
@@ -191,3 +192,22 @@ def test_a_study_from_before_a_recipe_was_retuned_goes_on(data, tmp_path):
     del study["identity"]["easgd.outer_lr"]
     path.write_text(json.dumps(study))
     assert hpcdl.crossval("teacher", data / "train", tmp_path, **options)["test"]["samples"] == 1001
+
+
+@pytest.mark.parametrize("record", ["study.json", "sweep.json"])
+def test_a_stored_null_tau_or_bfloat16_wire_still_resumes(data, tmp_path, record):
+    def resume(**easgd):
+        config = LINEAR | {"easgd": easgd}
+        if record == "study.json":
+            return hpcdl.crossval(config, data / "test", tmp_path, folds=2, quiet=True)
+        return hpcdl.sweep(config, data / "test", tmp_path, {"train.seed": [1]}, quiet=True)
+
+    first = resume(wire="int8")
+    stored = json.loads((tmp_path / record).read_text())
+    stored["identity"] |= {"easgd.tau": None, "easgd.wire": "bfloat16"}
+    (tmp_path / record).write_text(json.dumps(stored))
+    assert resume(wire="bfloat16") == resume(wire="int8", tau="auto") == first
+    with pytest.raises(UserError, match=r'easgd\.wire = "int8", not "float32"'):
+        resume(wire="float32")
+    with pytest.raises(UserError, match=r'easgd\.tau = "auto", not 4'):
+        resume(wire="int8", tau=4)

@@ -8,10 +8,11 @@ import pytest
 import hpcdl
 from hpcdl import HpcdlError, UserError
 from hpcdl.cluster.status import status_of
-from hpcdl.launch.together import deal_teams
+from hpcdl.launch.run_queue import split_ranks
 from hpcdl.mpi.launcher import hpcdl_command
 from hpcdl.study.space import Range, parse_space
 from tests.checkpoint.test_resume import at_commit
+from tests.cli.in_process import in_process
 from tests.support import events, refusal, run, succeeded, summary
 from tests.support import hpcdl as command
 
@@ -53,13 +54,14 @@ def test_lists_and_ranges_are_read_as_people_type_them(text, values):
         ({}, {}, "something to try"),
         ({"optimizer.lrr": "1,2"}, {}, "--try: optimizer.lrr .* Did you mean optimizer.lr"),
         ({"optimizer.lr": "0.1,-1"}, {}, "--try: optimizer.lr must be"),
+        ({"train.seed": "1,2"}, {"overrides": {"layers.0.size": 0}}, "--set: layers.0.size"),
         ({"optimizer.lr": "0,1,0,2"}, {}, "0 twice. Write numbers with a decimal point"),
         ({"optimizer.lr": "0.1,,0.2"}, {}, "empty value"),
         ({"optimizer.lr": "1:0.1"}, {}, "LOW below HIGH"),
         ({"optimizer.weight_decay": "0:1:log"}, {}, "for log above 0"),
         ({"optimizer.lr": "0.1:1:5"}, {}, "is not LOW:HIGH"),
         ({"batch.size": "8.5:64"}, {}, "a whole number"),
-        ({"layers.0.activation": "relu,rule"}, {}, "layers.0.activation"),
+        ({"layers.0.activation": "relu,rule"}, {}, "--try: layers.0.activation"),
         ({"validation.metric": "loss,kappa"}, {}, "the same in all trials"),
         ({"train.seed": [1, 2]}, {"overrides": {"train.seed": 1}}, "both --set and --try"),
         ({"train.seed": [1, 2]}, {"test": "nothing"}, "nothing does not exist"),
@@ -74,7 +76,7 @@ def test_bad_input_is_refused_before_anything_is_written(data, tmp_path, tries, 
     assert not (tmp_path / "out").exists()
 
 
-def test_a_grid_needs_no_optuna_goes_on_after_failures_and_tests_only_the_winner(
+def test_a_grid_needs_no_optuna_continues_after_failures_and_tests_only_the_winner(
     data, tmp_path, monkeypatch
 ):
     monkeypatch.setitem(sys.modules, "optuna", None)
@@ -149,7 +151,7 @@ def test_a_sample_of_a_grid_repeats_no_point(data, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("nodes", "size", "teams"),
+    ("nodes", "size", "groups"),
     [
         ([[0, 2], [1, 3]], 1, [[0], [2], [1], [3]]),
         ([[0, 2, 4], [1, 3, 5]], 3, [[0, 2, 4], [1, 3, 5]]),
@@ -157,8 +159,8 @@ def test_a_sample_of_a_grid_repeats_no_point(data, tmp_path):
         ([[0, 1, 2, 3], [4, 5]], 2, [[0, 3], [1, 4], [2, 5]]),
     ],
 )
-def test_teams_keep_to_their_nodes_where_they_can(nodes, size, teams):
-    assert deal_teams(nodes, size) == teams
+def test_run_groups_keep_to_their_nodes_where_they_can(nodes, size, groups):
+    assert split_ranks(nodes, size) == groups
 
 
 @pytest.mark.mpi
@@ -168,7 +170,7 @@ def test_trials_run_side_by_side_stop_on_a_signal_and_resume(data, tmp_path, ran
         data, tmp_path, "--try", RATES, f"--ranks-per-trial={each}", "--test", data / "test"
     )
     stopped = command(*words, ranks=ranks, before=at_commit(9).replace("rank == 0", "True"))
-    assert stopped.returncode == 75 and "Run it again to go on" in stopped.stderr, stopped.stderr
+    assert stopped.returncode == 75 and "Run it again" in stopped.stderr, stopped.stderr
     assert "unfinished" in reported(tmp_path)["note"]
     assert "The winner's config" in succeeded(command(*words, ranks=ranks))
     result = reported(tmp_path)
@@ -212,7 +214,7 @@ def test_a_sweep_restarts_when_a_rank_is_killed(data, tmp_path):
 def test_a_refusal_comes_once_from_all_ranks(data, tmp_path):
     words = arguments(data, tmp_path / "out", "--try=optimizer.lr=0.1,-1")
     assert "--try: optimizer.lr" in refusal(command(*words, ranks=2))
-    assert "cannot be split" in refusal(command(*words, "-n3", "--ranks-per-trial=2"))
+    assert "cannot be split" in refusal(in_process(*words, "-n3", "--ranks-per-trial=2"))
 
 
 @pytest.mark.mpi
