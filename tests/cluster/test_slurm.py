@@ -72,7 +72,7 @@ def ranks_per_host(start):
     return np.unique([each["host"] for each in start["ranks"]], return_counts=True)[1].tolist()
 
 
-@pytest.mark.parametrize("base", [2, 8])
+@pytest.mark.parametrize("base", [2, pytest.param(8, marks=pytest.mark.slow)])
 def test_a_broadcast_crosses_each_link_between_hosts_once(hosts, base):
     program = f"""if True:
         import numpy as np
@@ -100,8 +100,8 @@ def test_a_hierarchy_across_hosts_spares_the_links_and_resumes(hosts, data, tmp_
         )
         return hosts.run(*hosts.mpiexec(ranks), *command)
 
-    easgd = "mode=hierarchical", "wire=bfloat16", "tau=1", "local_exchanges=2", "overlap=true"
-    push_bytes = 4 * (120_003 / 2 + 20_000)  # parameters, then statistics
+    easgd = "mode=hierarchical", "wire=int8", "tau=1", "local_exchanges=2", "overlap=true"
+    push_bytes = 120_003 + 4 * 20_000  # a byte for each parameter, and four for each statistic
     run, before = tmp_path / "run", hosts.bytes_received()[0]
     assert train(10, "\n        rank = 0" + at_commit(60)).returncode == 75
     (start,), stopped = events(run, "start"), summary(run)
@@ -144,6 +144,7 @@ class Job:
         self.command = hpcdl_command(
             *("submit", data / "small.toml", "--data", data / "train", "--out", self.run),
             *("--test", data / "test", "--plugin", folder / "slow.py", "--set=train.epochs=30"),
+            "--set=easgd.tau=2",  # short leases, so that a crawling run stops soon when told to
             *("--nodes=3", "--time=10", "--partition=all", *options),
         )
         self.id = succeeded(slurm.run(*self.command)).split()[2].rstrip(".")
@@ -164,10 +165,12 @@ def test_a_submitted_job_is_signalled_requeues_and_finishes(slurm, data, tmp_pat
     setup = f"export SQUEUE_STATES=PD {exported(slurm.environment)}; echo set up $((6 * 7))"
     options = "--sbatch=--export=NONE", "--sbatch=--comment=my work", "--setup", setup
     job = Job(slurm, data, tmp_path, "--workers-per-node=2", *options)
-    assert (job.status()["state"], job.status()["slurm_job"]) == ("training", job.id)
+    status = job.status()
+    assert (status["state"], status["slurm_job"]) == ("training", job.id)
     assert "in use by another job" in refusal(slurm.run(*job.command, "--resume"))
 
     succeeded(slurm.run("scancel", "--batch", "--signal=USR1", job.id))  # as --signal=B:USR1 does
+    eventually((job.run / "summary.json").exists)  # which is cheaper to poll than the status
     eventually(lambda: job.status()["state"] == "queued")
     assert summary(job.run)["status"] == "interrupted"
     log = job.finish()
@@ -233,6 +236,7 @@ def test_the_job_script_for_cpu_nodes_finishes_a_run(slurm, data, tmp_path):
     assert ranks_per_host(*events(tmp_path / AWKWARD, "start")) == [1, 1, 1]
 
 
+@pytest.mark.slow
 def test_gpus_for_each_task_leave_room_for_the_server_and_cores_are_whole(slurm, data, tmp_path):
     options = "--sbatch=--gpus-per-task=1", "--set=train.device=cpu", "--cores-per-worker=2"
     job = Job(slurm, data, tmp_path, *options)
@@ -282,6 +286,7 @@ def test_a_study_as_a_job_array_does_only_what_is_unfinished(slurm, data, tmp_pa
     assert "is done" in refusal(slurm.run(*submit))
 
 
+@pytest.mark.slow
 def test_a_submitted_sweep_is_signalled_requeues_and_finishes(slurm, data, tmp_path):
     out, flag = tmp_path / AWKWARD, tmp_path / "slow"
     flag.touch()

@@ -87,6 +87,7 @@ def test_an_exception_in_start_up_ends_the_job_with_no_restart(data, tmp_path, w
         pytest.param(OPENING, 2, "opening its device", marks=pytest.mark.slow),
         (CHECKING, 0, "checking config"),
     ],
+    ids=["worker", "server"],
 )
 def test_under_a_bare_launcher_a_frozen_rank_is_named(data, tmp_path, where, victim, phase):
     fault = f"time.sleep(2); {FREEZE}"  # once the others know its phase and its limit
