@@ -227,6 +227,7 @@ def test_a_hierarchical_job_gets_a_leader_on_each_node(slurm, data, tmp_path):
     assert (ranks_per_host(start), len(start["teams"])) == ([1, 1, 1], 3)
 
 
+@pytest.mark.slow
 def test_the_job_script_for_cpu_nodes_finishes_a_run(slurm, data, tmp_path):
     sizes = "--nodes=3", "--ntasks-per-node=1", f"--export=ALL,HPCDL_SRUN_MPI={srun_plugin()}"
     arguments = tmp_path / AWKWARD, data / "small.toml", "--data", data / "train"

@@ -158,7 +158,7 @@ def test_data_that_one_node_cannot_see_is_refused_before_the_start(data, tmp_pat
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize("mode", ["async", "sync"])
+@pytest.mark.parametrize("mode", ["async", pytest.param("sync", marks=pytest.mark.slow)])
 def test_an_exception_ends_the_job_though_a_prefetch_thread_lives(data, tmp_path, mode):
     fault = "self._reader.submit(time.sleep, 600); open(os.environ['MARK'], 'w'); 1 / 0"
     before = on_batch(f"if rank == 2 and count == 3: {fault}")

@@ -97,6 +97,7 @@ def test_under_a_bare_launcher_a_frozen_rank_is_named(data, tmp_path, where, vic
     assert all_ranks_end(tmp_path)
 
 
+@pytest.mark.slow
 def test_slow_work_in_start_up_is_no_fault(data, tmp_path):
     result = run([*at_start(data, tmp_path, "time.sleep(4)", "", 1), "-n2"])
     finished(result, tmp_path / "run")
