@@ -21,7 +21,8 @@ from hpcdl.native.backends.reference.functions import wide
 
 ROOT = Path(__file__).resolve().parents[1]
 FULL_DISK = """
-        import resource, signal
+        import resource, signal, sys
+        sys.dont_write_bytecode = True  # a truncated .pyc would break later imports
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         resource.setrlimit(resource.RLIMIT_FSIZE, (12_000, 12_000))
 """

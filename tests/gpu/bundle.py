@@ -15,7 +15,7 @@ from tests.cuda_standin.build import fetch_headers, pycuda_wheel, run
 from tests.support import ROOT
 
 MOST_BYTES = 64 << 20  # that a host may take, with the checkout's own files
-ON_THE_HOST = "numpy", "h5py"
+ON_THE_HOST = "numpy", "h5py", "scipy"
 TOOLS = "cuda-pathfinder", "hypothesis", "pytest", "pytest-timeout", "pytest-xdist", "safetensors"
 SHARED = "README.md", "pyproject.toml"
 PACKAGE, CHECKS = ("hpcdl", "jobs", "kernels", "setup.py"), ("benchmarks", "examples", "tests")
