@@ -103,12 +103,12 @@ class ScheduleSettings(Settings, frozen=True):
 
 class EasgdSettings(Settings, frozen=True):
     mode: Literal["async", "sync", "hierarchical"] = "async"  # "sync" is in lockstep rounds
-    # Steps between exchanges. Unset or "auto", it follows the workers, the run and the link.
-    tau: Count | Literal["auto"] | None = None
+    # Steps between exchanges. "auto" follows the workers, the run and the link.
+    tau: Count | Literal["auto"] = "auto"
     alpha: Annotated[float, Meta(gt=0, le=1)] | None = None  # async: 0.5; sync: 0.9 / workers
     base: Annotated[int, Meta(ge=2, le=2**20)] = 4  # the broadcast tree's fan-out
     overlap: bool | None = None  # of exchanges with training; unset, once workers are seen to wait
-    wire: Literal["float32", "bfloat16", "int8", "int4"] = "float32"  # to and from the server
+    wire: Literal["float32", "int8", "int4"] = "float32"  # to and from the server
     # Either key gives the centre an optimiser in place of the elastic. Unset, its rate is 1.
     outer_lr: Positive | None = None
     outer_momentum: Fraction | None = None  # unset, it grows with the workers

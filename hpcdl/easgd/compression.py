@@ -1,6 +1,5 @@
 """How a push and its pull are encoded: the key easgd.wire."""
 
-from collections.abc import Iterator
 from functools import cached_property
 from typing import ClassVar
 
@@ -10,14 +9,15 @@ from hpcdl.native.backends.base import HostArray
 from hpcdl.native.backends.reference import ReferenceBackend
 from hpcdl.native.backends.reference.exchanges import CODED_BLOCK, Codes, OuterStep
 
-PIECE = 1 << 15  # floats, which stay in the cache from one pass over them to the next
+NO_BASE: HostArray = np.zeros(0, np.float32)
 
 
 class Float32Codec:
-    """The state as it is: `split` parameters, then statistics, and `exact` floats at the end.
+    """Sends the state as it is: `split` parameters, then statistics, then `exact` floats.
 
-    A member, which is a worker or a leader, packs its pushes and unpacks its pulls. Its hub works
-    on a push in place. `base` is what the hub knows of that member's parameters, if it keeps that.
+    A member, which is a worker or a leader, packs its pushes and unpacks its pulls. The rank that
+    it pushes to works on a push in place. `base` is that rank's record of the member's parameters,
+    if it keeps one.
     """
 
     sends_changes: ClassVar = False
@@ -25,7 +25,6 @@ class Float32Codec:
     def __init__(self, ops: ReferenceBackend, size: int, split: int, exact: int = 0) -> None:
         self.ops, self.size, self.split, self.averaged = ops, size, split, size - exact
         self._words = split  # the floats of a payload that hold the parameters
-        self._parts = [slice(at, min(at + PIECE, split)) for at in range(0, split, PIECE)]
 
     @property
     def payload_size(self) -> int:
@@ -33,15 +32,18 @@ class Float32Codec:
 
     @property
     def for_sums(self) -> "Int8Codec | None":
-        """Itself, if it narrows the sums of a round."""
-        return self if isinstance(self, Int8Codec) else None
+        """The codec that compresses the sums of a round, if any."""
+        return None
+
+    def uncompressed(self) -> "Float32Codec":
+        return Float32Codec(self.ops, self.size, self.split, self.size - self.averaged)
 
     def rest(self, payload: HostArray) -> HostArray:
         """What follows the parameters. It always travels whole, as a mean can dwarf its spread."""
         return payload[self._words : self.payload_size]
 
     def start(self, state: HostArray) -> None:
-        """Before the first `pack` or `follow`, with the state that both ends have."""
+        """Takes the state that both ends have, before the first `pack` or `follow`."""
 
     def pack(self, state: HostArray, outbox: HostArray) -> HostArray:
         """Returns the payload, which lies in `outbox`. That may be `state` itself."""
@@ -50,24 +52,24 @@ class Float32Codec:
         return outbox
 
     def unpack(self, payload: HostArray, room: HostArray) -> HostArray:
-        """A pull's move: the payload itself, or else `room`, at whose start the payload may lie."""
+        """Returns a pull's move: the payload itself, or `room`, at whose start that may lie."""
         return payload
 
     def follow(self, payload: HostArray, room: HostArray) -> HostArray:
-        """The same for the state that the other end has packed."""
-        return self.unpack(payload, room)
+        """Like `unpack`, but returns the state that the other end has packed."""
+        return payload
 
     def is_finite(self, payload: HostArray) -> bool:
         return self.ops.all_finite(payload)
 
-    def pushed(self, payload: HostArray, base: HostArray) -> Iterator[tuple[slice, HostArray]]:
-        """The member's parameters, piece by piece. Each piece may be overwritten."""
-        return ((part, payload[part]) for part in self._parts)
+    def read_push(self, payload: HostArray, base: HostArray, into: HostArray) -> None:
+        """Writes the member's parameters to `into`, which may be `base`."""
+        into[...] = payload[: self.split]
 
     def elastic_move(
         self, centre: HostArray, payload: HostArray, alpha: float, base: HostArray
     ) -> None:
-        """Moves the centre's parameters towards those pushed. The payload gets that move."""
+        """Moves the centre's parameters towards those pushed, and leaves the move in `payload`."""
         self.ops.elastic_move(centre, payload[: self.split], alpha)
 
     def outer_step(
@@ -76,80 +78,14 @@ class Float32Codec:
         velocity: HostArray | None,
         payload: HostArray,
         base: HostArray,
-        how: OuterStep,
+        step: OuterStep,
     ) -> None:
         """The same for the centre's optimiser. `base` becomes where the member restarts."""
-        for part, pushed in self.pushed(payload, base):
-            own = None if velocity is None else velocity[part]
-            self.ops.outer_step(centre[part], own, base[part], pushed, how)
-            self._reply(pushed, payload, part)
-
-    def _reply(self, move: HostArray, payload: HostArray, part: slice) -> None:
-        """Puts a piece from `pushed` back into the payload."""
-
-    @cached_property
-    def _piece(self) -> HostArray:
-        piece: HostArray = self.ops.zeros((PIECE,))
-        return piece
-
-
-class Bfloat16Codec(Float32Codec):
-    """Parameters as bfloat16, two to a word.
-
-    No error builds up. The pusher keeps its exact parameters, and the centre makes the very move
-    that the pusher will subtract, rounding included.
-    """
-
-    def __init__(self, ops: ReferenceBackend, size: int, split: int, exact: int = 0) -> None:
-        super().__init__(ops, size, split, exact)
-        self._words = (split + 1) // 2
-
-    def pack(self, state: HostArray, outbox: HostArray) -> HostArray:
-        payload = outbox[: self.payload_size]
-        for part in self._parts:  # only the first can overlap its own halves
-            self.ops.narrow(
-                state[part] if part.start else state[part].copy(), _halves(payload)[part]
-            )
-        self.rest(payload)[...] = state[self.split :]
-        return payload
-
-    def unpack(self, payload: HostArray, room: HostArray) -> HostArray:
-        room[self.split :] = self.rest(payload)
-        for part in reversed(self._parts):
-            halves = _halves(payload)[part]
-            self.ops.widen(halves if part.start else halves.copy(), room[part])
-        return room
-
-    def is_finite(self, payload: HostArray) -> bool:
-        pieces = (piece for _, piece in self.pushed(payload, NO_BASE))
-        return all(map(self.ops.all_finite, pieces)) and self.ops.all_finite(self.rest(payload))
-
-    def pushed(self, payload: HostArray, base: HostArray) -> Iterator[tuple[slice, HostArray]]:
-        for part in self._parts:
-            piece = self._piece[: part.stop - part.start]
-            self.ops.widen(_halves(payload)[part], piece)
-            yield part, piece
-
-    def _reply(self, move: HostArray, payload: HostArray, part: slice) -> None:
-        self.ops.narrow(move, _halves(payload)[part])
-
-    def elastic_move(
-        self, centre: HostArray, payload: HostArray, alpha: float, base: HostArray
-    ) -> None:
-        for part, move in self.pushed(payload, base):
-            move -= centre[part]
-            move *= alpha
-            self._reply(move, payload, part)
-            self.ops.widen(_halves(payload)[part], move)
-            centre[part] += move
-
-
-def _halves(payload: HostArray) -> HostArray:
-    return payload.view(np.int16)
+        self.ops.outer_step(centre, velocity, base, payload[: self.split], step)
 
 
 class Int8Codec(Float32Codec):
-    """Parameters as their change from a base that both ends keep, in small integers.
+    """Sends parameters as their change from a base that both ends keep, in small integers.
 
     Both add to the base only what was sent, so what rounding left out goes with the next change.
     That is error feedback. A payload is the blocks' scales, the integers, and then the rest.
@@ -162,6 +98,10 @@ class Int8Codec(Float32Codec):
         super().__init__(ops, size, split, exact)
         self._blocks = -(-split // CODED_BLOCK)
         self._words = self._blocks + -(-split * self.bits // 32)
+
+    @property
+    def for_sums(self) -> "Int8Codec":
+        return self
 
     def start(self, state: HostArray) -> None:
         self._base = self.ops.zeros((self.split,))
@@ -188,12 +128,8 @@ class Int8Codec(Float32Codec):
     def is_finite(self, payload: HostArray) -> bool:
         return all(map(self.ops.all_finite, (payload[: self._blocks], self.rest(payload))))
 
-    def pushed(self, payload: HostArray, base: HostArray) -> Iterator[tuple[slice, HostArray]]:
-        codes = self._codes(payload)
-        for part in self._parts:
-            piece = self._piece[: part.stop - part.start]
-            self.ops.dequantize(codes.part(part), base[part], piece)
-            yield part, piece
+    def read_push(self, payload: HostArray, base: HostArray, into: HostArray) -> None:
+        self.ops.dequantize(self._codes(payload), base, into)
 
     def elastic_move(
         self, centre: HostArray, payload: HostArray, alpha: float, base: HostArray
@@ -206,9 +142,9 @@ class Int8Codec(Float32Codec):
         velocity: HostArray | None,
         payload: HostArray,
         base: HostArray,
-        how: OuterStep,
+        step: OuterStep,
     ) -> None:
-        self.ops.coded_outer_step(centre, velocity, base, self._codes(payload), how)
+        self.ops.coded_outer_step(centre, velocity, base, self._codes(payload), step)
 
     # In a round, each rank of the tree sends on the sum of its own share and its children's.
 
@@ -224,7 +160,7 @@ class Int8Codec(Float32Codec):
 
     @cached_property
     def room(self) -> HostArray:
-        """For one payload."""
+        """Memory for one payload."""
         room: HostArray = self.ops.zeros((self.payload_size,))
         return room
 
@@ -242,5 +178,4 @@ class Int4Codec(Int8Codec):
     bits: ClassVar[int] = 4
 
 
-NO_BASE: HostArray = np.zeros(0, np.float32)
-CODECS = {"float32": Float32Codec, "bfloat16": Bfloat16Codec, "int8": Int8Codec, "int4": Int4Codec}
+CODECS = {"float32": Float32Codec, "int8": Int8Codec, "int4": Int4Codec}

@@ -1,14 +1,16 @@
-"""The rule that suits rate, warm-up and tau to the workers and the length of the run.
+"""Chooses the strategy, and suits the rate, warm-up and tau to the workers and the run's length.
 
 More workers act like a larger batch: each takes fewer steps, and their mean has less noise. The
-link has its say in scheduler.py, which raises tau as far as this rule allows.
+link has its say in the engine's scheduler, which raises tau as far as these rules allow.
 """
 
 import math
 from typing import NamedTuple
 
-from hpcdl.config import Config, EasgdSettings, ScheduleSettings
-from hpcdl.easgd.centre import elastic_strength
+from hpcdl.config import Config, EasgdSettings, ScheduleSettings, SettingError
+from hpcdl.easgd.elastic import Elastic, elastic_strength
+from hpcdl.easgd.outer import Outer
+from hpcdl.easgd.strategy import Strategy
 
 USUAL_TAU, LONGEST_LONE_TAU = 4, 4096
 MOST_GROWTH = 8  # each worker must still be stable at the rate on its own
@@ -19,25 +21,18 @@ ENOUGH_STEPS = 100  # for each worker; below that, no rate makes up for the step
 
 
 class Exchanges(NamedTuple):
-    """How many each worker needs over the whole run."""
+    """How many exchanges each worker needs over the whole run."""
 
     wanted: int
     least: int  # on a slow link
     longest_tau: int
 
 
-ELASTIC = Exchanges(100, 100, 32)  # with fewer, workers end too far apart to be averaged
-AUTO_ELASTIC = Exchanges(1000, 100, 32)  # CTC gains from every one that the link can spare
+# With under 100, workers end too far apart to be averaged. CTC gains from many more.
+ELASTIC = Exchanges(1000, 100, 32)
 OUTER = Exchanges(32, 16, 128)
-# A PyTorch model is most often large, or pretrained, and both bear rarer exchanges.
+# A PyTorch model is most often large or pretrained, and both tolerate rarer exchanges.
 MODULE_EXCHANGES, LONGEST_MODULE_TAU = 8, 128
-
-
-class Outer(NamedTuple):
-    """The settings of the centre's optimiser."""
-
-    lr: float
-    momentum: float
 
 
 class ScaledSettings(NamedTuple):
@@ -46,25 +41,9 @@ class ScaledSettings(NamedTuple):
     tau: int
     exchanges: int  # for each worker, over the whole run
     longest_tau: int  # to which it may grow while workers wait for their exchanges
-    overlap: bool | None  # None is once they do
+    overlap: bool | None  # None means as soon as they wait
     steps: int  # for each worker
-    outer: Outer | None
-
-
-def has_outer(easgd: EasgdSettings, workers: int) -> bool:
-    """Whether the centre has an optimiser. A lone worker is only copied."""
-    return workers > 1 and (easgd.outer_lr is not None or easgd.outer_momentum is not None)
-
-
-def _outer(easgd: EasgdSettings, workers: int, steps: int, tau: int) -> Outer:
-    """Momentum lengthens the centre's step by 1 / (1 - momentum), and takes as many rounds to turn.
-
-    Averaging the workers' noise shortens it by up to the root of their number. A short run has no
-    time to turn.
-    """
-    gain = max(min(math.sqrt(workers), MOST_OUTER_GAIN, steps / 16, steps / tau / 3), 1)
-    momentum = 1 - 1 / gain if easgd.outer_momentum is None else easgd.outer_momentum
-    return Outer(easgd.outer_lr or 1.0, momentum)
+    strategy: Strategy
 
 
 def scale_schedule(schedule: ScheduleSettings, workers: int) -> tuple[float, float]:
@@ -76,32 +55,76 @@ def scale_schedule(schedule: ScheduleSettings, workers: int) -> tuple[float, flo
 def scale_settings(
     config: Config,
     workers: int,
-    batches_per_epoch: int,
-    targets: int = 0,  # of a regression
+    steps_per_epoch: int,
+    targets: int = 0,
     is_module: bool = False,
 ) -> ScaledSettings:
-    steps = config.train.epochs * batches_per_epoch // workers
+    """The settings that a run really uses.
+
+    Args:
+        config: The settings as the user gave them.
+        workers: How many ranks train.
+        steps_per_epoch: The optimiser steps of all workers together.
+        targets: The number of targets, if it is a regression.
+        is_module: Whether the model is PyTorch's.
+
+    Raises:
+        SettingError: If the exchange settings contradict each other, or would diverge.
+    """
+    steps = config.train.epochs * steps_per_epoch // workers
     gain, warmup = scale_schedule(config.schedule, workers)
     # On a squared error SGD diverges above a fixed rate, however little noise there is.
-    optimizer = config.optimizer
+    optimizer, easgd = config.optimizer, config.easgd
     lr = optimizer.lr * gain
     if targets and optimizer.name == "sgd":
         lr = min(optimizer.lr, targets * optimizer.lr_per_target or math.inf)
 
-    given, is_outer = config.easgd.tau, has_outer(config.easgd, workers)
-    needs = OUTER if is_outer else AUTO_ELASTIC if given == "auto" else ELASTIC
-    lowered = min(max(steps // needs.wanted, 1), USUAL_TAU)
-    tau = given if isinstance(given, int) else lowered if workers > 2 else USUAL_TAU
-    longest = min(steps // needs.least, needs.longest_tau) if workers > 1 else tau
-    if is_module and workers > 1:
-        longest = min(steps // MODULE_EXCHANGES, LONGEST_MODULE_TAU)
-    elif is_module and not config.validation.every:  # which counts exchanges
-        longest = LONGEST_LONE_TAU
-    if isinstance(given, int) or config.train.repeatable or config.easgd.mode == "sync":
-        longest = tau
+    has_outer = easgd.outer_lr is not None or easgd.outer_momentum is not None
+    if has_outer and easgd.alpha:
+        raise SettingError(
+            "easgd.alpha",
+            "is the elastic's strength, but easgd.outer_lr or outer_momentum gives the centre an "
+            "optimiser in place of the elastic. Remove one or the other.",
+        )
+    has_outer = has_outer and workers > 1  # a lone worker is only copied
+    tau, longest_tau = _taus(config, workers, steps, OUTER if has_outer else ELASTIC, is_module)
+    strategy = _outer(easgd, workers, steps, tau) if has_outer else _elastic(easgd, workers)
     overlap = _overlap(config, workers, tau)
-    outer = _outer(config.easgd, workers, steps, tau) if is_outer else None
-    return ScaledSettings(lr, warmup, tau, steps // tau, max(longest, tau), overlap, steps, outer)
+    return ScaledSettings(lr, warmup, tau, steps // tau, longest_tau, overlap, steps, strategy)
+
+
+def _elastic(easgd: EasgdSettings, workers: int) -> Elastic:
+    in_rounds = easgd.mode == "sync" and workers > 1
+    return Elastic(in_rounds=in_rounds, alpha=elastic_strength(easgd, workers))
+
+
+def _outer(easgd: EasgdSettings, workers: int, steps: int, tau: int) -> Outer:
+    """Momentum lengthens the centre's step by 1 / (1 - momentum), and takes as many rounds to turn.
+
+    Averaging the workers' noise shortens it by up to the root of their number. A short run has no
+    time to turn.
+    """
+    gain = max(min(math.sqrt(workers), MOST_OUTER_GAIN, steps / 16, steps / tau / 3), 1)
+    momentum = 1 - 1 / gain if easgd.outer_momentum is None else easgd.outer_momentum
+    return Outer(in_rounds=easgd.mode == "sync", lr=easgd.outer_lr or 1.0, momentum=momentum)
+
+
+def _taus(
+    config: Config, workers: int, steps: int, needs: Exchanges, is_module: bool
+) -> tuple[int, int]:
+    """The first tau, and the longest that it may grow to."""
+    if config.easgd.tau != "auto":
+        return config.easgd.tau, config.easgd.tau
+    tau = min(max(steps // needs.wanted, 1), USUAL_TAU) if workers > 2 else USUAL_TAU
+    if config.train.repeatable or config.easgd.mode == "sync":
+        longest = tau
+    elif workers == 1:  # validation.every counts exchanges
+        longest = LONGEST_LONE_TAU if is_module and not config.validation.every else tau
+    elif is_module:
+        longest = min(steps // MODULE_EXCHANGES, LONGEST_MODULE_TAU)
+    else:
+        longest = min(steps // needs.least, needs.longest_tau)
+    return tau, max(longest, tau)
 
 
 def _overlap(config: Config, workers: int, tau: int) -> bool | None:
@@ -126,7 +149,8 @@ def shortage(scaled: ScaledSettings, workers: int) -> str | None:
             f"steps. With more than {most}, they cost accuracy. Use fewer workers, lower "
             "batch.size, or raise train.epochs."
         )
-    if scaled.exchanges < (least := (OUTER if scaled.outer else ELASTIC).least):
+    least = (OUTER if isinstance(scaled.strategy, Outer) else ELASTIC).least
+    if scaled.exchanges < least:
         return (
             f"Each worker gets only about {scaled.exchanges} exchanges, and below {least} the "
             "centre tends to lag. Lower easgd.tau or batch.size, raise train.epochs, or use fewer "

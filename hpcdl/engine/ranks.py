@@ -7,7 +7,8 @@
 
 from contextlib import ExitStack
 
-from hpcdl.engine.job import Job, Outcome, Program, RankRun
+from hpcdl.engine.job import Job
+from hpcdl.engine.program import Outcome, Program, RankRun
 from hpcdl.engine.protocol.messages import Failed, Stop
 from hpcdl.engine.protocol.server import Server
 from hpcdl.engine.server_loop import new_server, serve
@@ -81,15 +82,15 @@ def _run_server(world: World, program: Program, cleanup: ExitStack, quiet: bool)
 
 
 def _end(world: World, transport: MpiTransport, server: Server, job: Job, outcome: Outcome) -> None:
-    """Only now that all is saved: a worker that left sooner would spin in MPI_Finalize."""
+    """Dismisses the others, now that all is saved. Any sooner, they would spin in MPI_Finalize."""
     membership, failure = server.membership, outcome.failure
     orphans = {rank for rank, leader in membership.leader_of.items() if leader in transport.dead}
-    waiting = {*membership.idle, *membership.teams, *orphans} - transport.dead
+    waiting = {*membership.idle, *membership.node_workers, *orphans} - transport.dead
     stuck = membership.lost - transport.dead - orphans
     saves = server.left_by or server.interruption or (job.has_last_checkpoint and not failure)
     stop = Stop(failure, saves=bool(saves) and not server.failure)
     payloads = {}
-    if job.script and not failure:  # each rank goes on with the rest of its script
+    if job.script and not failure:  # each rank continues with the rest of its script
         stop = Stop(None, outcome.summary, stop.saves)
         waiting -= {membership.leader_of.get(rank) for rank in stuck}  # which may be stuck itself
         has_gaps = membership.lost or transport.dead or not server.has_tree

@@ -4,7 +4,7 @@ import socket
 import tempfile
 import time
 import uuid
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Collection, Generator, Iterable, Sequence
 from contextlib import closing, nullcontext, suppress
 from copy import deepcopy
 from pathlib import Path
@@ -13,8 +13,9 @@ from typing import Any, Protocol
 from hpcdl.checkpoint.format import Checkpoint, as_model
 from hpcdl.checkpoint.model import Frozen, NamedArrays, save_model
 from hpcdl.checkpoint.saver import Saver
-from hpcdl.easgd.centre import Centre, Elastic, Nesterov
-from hpcdl.engine.job import Callback, Job, Outcome, RankRun, StartingPoint, Turn, is_yes
+from hpcdl.engine.job import Callback, Job, is_yes
+from hpcdl.engine.overview import first_lines, start_event
+from hpcdl.engine.program import Outcome, RankRun, StartingPoint
 from hpcdl.engine.protocol.actions import Action, Broadcast, LeaveTree, Send
 from hpcdl.engine.protocol.ledger import Ledger
 from hpcdl.engine.protocol.membership import Membership
@@ -22,6 +23,7 @@ from hpcdl.engine.protocol.messages import Failed, Incoming, Order
 from hpcdl.engine.protocol.scheduler import Scheduler
 from hpcdl.engine.protocol.scoring import CentreSnapshot, Evaluated, Scoring
 from hpcdl.engine.protocol.server import Server
+from hpcdl.engine.protocol.worker import Worker
 from hpcdl.errors import HpcdlError, Interrupted, WriteError
 from hpcdl.files import cache_folder
 from hpcdl.launch.preemption import Preemption
@@ -49,19 +51,19 @@ class Transport(Protocol):
 
     def broadcast(self, order: Order, payload: HostArray) -> None: ...
 
-    def turns(self) -> Iterable[Turn]:
-        """What this very process must train on before a message can come."""
+    def leases(self) -> Iterable[Worker]:
+        """The worker in this very process, if it must train before a message can come."""
 
     def wait(self, seconds: float, turn: int | None) -> bool:
         """True if a message came in time: from anyone, or only from the rank whose turn it is."""
 
     def receive(self) -> tuple[Incoming, HostArray | None]: ...
 
-    def answer_pings(self) -> None:
-        """Shows the workers that the server lives."""
+    def keep_alive(self) -> None:
+        """Shows the workers that the server lives, and moves the transfers on."""
 
-    def tick(self) -> None:
-        """Does that too, and notes a broadcast that is stuck."""
+    def check_ranks(self, owing: Collection[int]) -> None:
+        """Does that too, and has `receive` report the ranks that were silent for too long."""
 
     def leave_tree(self, ranks: Iterable[int]) -> None:
         """Has these workers give up any broadcast. None will follow."""
@@ -71,24 +73,22 @@ class Transport(Protocol):
 
 
 def new_server(job: Job, start: StartingPoint) -> Server:
-    config, scaled, codec = job.config, job.scaled_settings(), job.codec()
-    progress, easgd = start.progress, config.easgd
-    ledger = Ledger(
-        job.steps(), config.train.epochs, scaled.tau, progress.ledger if progress else None
-    )
-    membership = Membership(job.workers, job.tester, config.faults.silent_seconds, job.teams)
-    optimizer = Nesterov(codec, *scaled.outer) if scaled.outer else Elastic(codec, job.alpha)
+    config, scaled, progress = job.config, job.scaled_settings(), start.progress
+    left = progress.ledger if progress else None
+    ledger = Ledger(job.steps(), config.train.epochs, scaled.tau, left)
+    membership = Membership(job.workers, job.tester, job.node_workers)
+    local_exchanges = config.easgd.local_exchanges
     server = Server(
-        Centre(start.state, codec, membership.live_members, optimizer),
-        Scheduler(ledger, membership, scaled.overlap, easgd.local_exchanges, scaled.longest_tau),
+        scaled.strategy.centre(start.state, job.codec(), job.members),
+        Scheduler(ledger, membership, scaled.overlap, local_exchanges, scaled.longest_tau),
         Scoring(
             sizes={split: part.items for split, part in job.scored.items()},
             piece=job.piece,
             to_metrics=job.metrics,
-            merit=job.merit,
+            selection_score=job.selection_score,
             patience=config.validation.patience,
         ),
-        synchronous=easgd.mode == "sync",
+        in_rounds=scaled.strategy.in_rounds,
         score_every=config.validation.every,
         is_large=job.layout.is_large,
         may_leave_rounds=job.copies_bytes() < host_memory() / 2,
@@ -107,10 +107,10 @@ def serve(
     quiet: bool,
     callback: Callback | None,
 ) -> RankRun:
-    """The workers are left waiting."""
+    """Serves until the run ends, and saves its models. The workers are left waiting."""
     with Console(quiet) as console:
         run, settings = job.folder, job.config.train
-        patience = Patience(job.config.faults.disk_seconds, transport.answer_pings)
+        patience = Patience(job.config.faults.disk_seconds, transport.keep_alive)
         logger = Logger(
             run, console, settings, placements, job.workers, job.flops_per_sample, patience
         )
@@ -142,10 +142,10 @@ class _Loop:
         self._earlier_bytes = server.exchanged_bytes
 
     def run(self, placements: Sequence[Placement]) -> RankRun:
-        server, scaled = self._server, self._job.scaled_settings()
+        server = self._server
         try:
-            self._logger.start(server, **self._job.facts(scaled))
-            self._logger.say(*self._job.describe(scaled, placements))
+            self._logger.start(server, **start_event(self._job))
+            self._logger.say(*first_lines(self._job, placements))
             if server.scoring.best:  # the file may be from after the checkpoint
                 self._save_model("best", server.scoring.best.snapshot)
             yield None
@@ -170,7 +170,7 @@ class _Loop:
         self._end_early(ending)
         return Outcome(ending, centre=server.centre.state)
 
-    def _train(self) -> Generator[Turn, None, None]:
+    def _train(self) -> Generator[Worker, None, None]:
         server, self._stopwatch = self._server, Stopwatch()
         self._perform(server.start())
         while not server.done:
@@ -184,10 +184,10 @@ class _Loop:
                     self._saver.save()
                 yield from self._serve_one()
 
-    def _serve_one(self) -> Generator[Turn, None, None]:
+    def _serve_one(self) -> Generator[Worker, None, None]:
         server, began = self._server, time.monotonic()
-        turn = server.membership.owing[0] if self._job.config.train.repeatable else None
-        yield from self._transport.turns()
+        turn = next(iter(server.membership.owed)) if self._job.config.train.repeatable else None
+        yield from self._transport.leases()
         called = self._transport.wait(TICK_SECONDS, turn)
         now = time.monotonic()
         self._logger.utilization.server_waited += now - began
@@ -200,8 +200,7 @@ class _Loop:
     def _tick(self) -> None:
         server, seconds = self._server, self._stopwatch.lap()
         self._next_tick = time.monotonic() + TICK_SECONDS
-        self._transport.tick()
-        self._perform(server.tick(seconds))
+        self._transport.check_ranks(server.membership.owed)
         self._logger.tick(server)
         if self._trace:
             self._trace.flush()
@@ -221,7 +220,7 @@ class _Loop:
                 case LeaveTree():
                     self._transport.leave_tree(action.ranks)
                     self._logger.say(
-                        "Warning: rounds need every worker, so the others go on asynchronously."
+                        "Warning: rounds need every worker, so the others continue asynchronously."
                     )
                 case _:
                     self._logger.report(action)
@@ -289,12 +288,13 @@ class _Loop:
 
 
 def _stopped(server: Server, is_script: bool) -> Failed | None:
-    again = "Run it again to go on." if is_script else "Run it again with --resume."
+    again = "Run it again to resume." if is_script else "Run it again with --resume."
     if server.interruption:
         text = f"stopped by {server.interruption}, at a checkpoint. {again}"
     elif server.fault:
-        slow = " If it was only slow, raise faults.silent_seconds." * ("silent" in server.fault)
-        text = f"stopped at a checkpoint, as {server.fault}. {again}{slow}"
+        text = f"stopped at a checkpoint, as {server.fault}. {again}"
+        if server.has_timed_out:
+            text += " If it was only slow, raise faults.silent_seconds."
     else:
         return None
     return Failed(0, text, Interrupted.exit_status)

@@ -1,12 +1,11 @@
 """A run in one process: the server and one worker, with no MPI."""
 
-import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack
 
 from hpcdl.checkpoint.model import NamedArrays
-from hpcdl.engine.job import JobLearner, Program, RankRun, Turn
-from hpcdl.engine.placement import place_worker
+from hpcdl.engine.program import JobLearner, Program, RankRun, new_worker
+from hpcdl.engine.protocol.actions import Answer
 from hpcdl.engine.protocol.messages import Gathered, Incoming, Lease, Order, Score, replies_in
 from hpcdl.engine.protocol.worker import Worker
 from hpcdl.engine.server_loop import new_server, serve
@@ -20,12 +19,13 @@ class _LocalTransport:
 
     def __init__(self, worker: Worker, learner: JobLearner) -> None:
         self._worker, self._learner = worker, learner
+        self._answer: Answer | None = None
 
     def send(self, rank: int, order: Order, payload: HostArray | None) -> None:
-        self._order, self._was_broadcast = order, False
-        # Work is left for `turns`, so that reports are not held up.
-        is_work = isinstance(order, Lease | Score)
-        self._answer = None if is_work else self._worker.handle(order, payload)
+        self._order, self._was_broadcast, self._answer = order, False, None
+        if not isinstance(order, Lease | Score):  # work is left for `leases`, so reports go first
+            self._worker.receive(order, payload)
+            self._answer = self._worker.answer()
 
     def private_state(self) -> NamedArrays:
         return self._learner.private_state()
@@ -34,18 +34,20 @@ class _LocalTransport:
         self.send(1, order, payload)
         self._was_broadcast = True
 
-    def tick(self) -> None:
+    def keep_alive(self) -> None:
         pass
 
-    answer_pings = tick
+    def check_ranks(self, owing: Collection[int]) -> None:
+        """However slow, this worker is there."""
 
     def leave_tree(self, ranks: Iterable[int]) -> None:
         pass
 
-    def turns(self) -> Iterator[Turn]:
+    def leases(self) -> Iterator[Worker]:
         if not self._answer:
-            if lease := self._worker.receive(self._order, None):
-                yield Turn(self._worker, lease)
+            self._worker.receive(self._order, None)
+            if self._worker.lease:
+                yield self._worker
             self._answer = self._worker.answer()
 
     def wait(self, seconds: float, turn: int | None) -> bool:
@@ -61,10 +63,9 @@ def run_alone(program: Program, quiet: bool) -> RankRun:
     job, start = program.start([[0]])
     server, frozen = new_server(job, start), start.frozen
     del start  # its state may be large
-    server.membership.silent_seconds = math.inf  # however slow, this worker is there
     with ExitStack() as cleanup:
         cores = {1: allowed_cores()}
-        worker, learner, placement = place_worker(job, program.new_learner, 1, cores, cleanup)
+        worker, learner, placement = new_worker(job, program.new_learner, 1, cores, cleanup)
         cleanup.enter_context(job.claim_folder())
         heartbeat.report_run(job.folder)
         program.has_begun(job)

@@ -6,9 +6,17 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing
 
 from hpcdl.checkpoint.optimizers import save_optimizer
-from hpcdl.engine.job import Job, JobLearner, LearnerFactory, Outcome, RankRun, Turn
-from hpcdl.engine.placement import place_leader, place_worker
+from hpcdl.engine.job import Job
+from hpcdl.engine.program import (
+    JobLearner,
+    LearnerFactory,
+    Outcome,
+    RankRun,
+    new_leader,
+    new_worker,
+)
 from hpcdl.engine.protocol.messages import Failed
+from hpcdl.engine.protocol.worker import Worker
 from hpcdl.engine.transport.serialization import pack, unpack
 from hpcdl.engine.transport.server import Crashed
 from hpcdl.engine.transport.worker import LeaderClient, WorkerClient
@@ -46,7 +54,7 @@ def run_worker(world: World, new_learner: LearnerFactory, cleanup: ExitStack) ->
             client.run()
         else:
             assert learner
-            yield from _turns(client, learner, job, world.rank)
+            yield from _leases(client, learner, job, world.rank)
     except Unreachable as error:
         raise Unreachable(f"{world.name} leaves, as {error}.") from error
     except (Exception, SystemExit) as error:
@@ -57,7 +65,7 @@ def run_worker(world: World, new_learner: LearnerFactory, cleanup: ExitStack) ->
     return Outcome(client.stop.failure, client.stop.summary, client.inbox)
 
 
-def _turns(client: WorkerClient, learner: JobLearner, job: Job, rank: int) -> Iterator[Turn]:
+def _leases(client: WorkerClient, learner: JobLearner, job: Job, rank: int) -> Iterator[Worker]:
     def save() -> None:
         try:
             place = job.workers.index(rank), len(job.workers)
@@ -71,7 +79,7 @@ def _turns(client: WorkerClient, learner: JobLearner, job: Job, rank: int) -> It
             if lease.checkpoints > checkpoints:
                 checkpoints = lease.checkpoints
                 save()
-            yield Turn(client.worker, lease)
+            yield client.worker
     if client.stop.saves and rank in job.workers:
         save()
     client.acknowledge()  # only now, as a launcher may kill all ranks once rank 0 has ended
@@ -88,13 +96,13 @@ def _open(
     """This rank's client and learner, and its report. Like the server, a leader takes no device."""
     rank, hub = world.rank, job.hub_of(world.rank)
     world.open_mailboxes(None if rank == job.tester else hub, job.layout.size)
-    neighbours = world.on_this_node({} if rank in job.teams else {rank: allowed_cores()})
+    neighbours = world.on_this_node({} if rank in job.node_workers else {rank: allowed_cores()})
     mailbox = world.link(hub).mailbox
-    if rank in job.teams:
+    if rank in job.node_workers:
         cleanup.enter_context(limit_threads(1))
-        return LeaderClient(world, tree, place_leader(job, rank, mailbox)), None, b""
+        return LeaderClient(world, tree, new_leader(job, rank, mailbox)), None, b""
     cores = {rank: cores for each in neighbours for rank, cores in each.items()}
-    worker, learner, placement = place_worker(job, new_learner, rank, cores, cleanup, mailbox)
+    worker, learner, placement = new_worker(job, new_learner, rank, cores, cleanup, mailbox)
     client = WorkerClient(world, tree, worker, hub, job.config.train.repeatable)
     return client, learner, pack(placement)
 

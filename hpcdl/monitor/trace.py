@@ -18,11 +18,11 @@ from hpcdl.engine.protocol.actions import Action, Broadcast, Lost, Send
 from hpcdl.engine.protocol.messages import (
     Incoming,
     Lease,
+    NodeLeases,
     Push,
     Round,
     Score,
     Scored,
-    TeamLeases,
     replies_in,
 )
 from hpcdl.files import explained
@@ -56,7 +56,7 @@ class Trace:
         match action:
             case Send(rank, Lease() | Score()):
                 self._ask([rank])
-            case Send(_, TeamLeases(leases)):
+            case Send(_, NodeLeases(leases)):
                 self._ask(rank for rank, _ in leases)
             case Broadcast(Round(by_rank)):
                 self._ask(by_rank)

@@ -29,7 +29,7 @@ TransportError: TypeAlias = MPI.Exception  # under ULFM, a peer has died
 Watch: TypeAlias = Callable[[float, "Link"], None]  # may end a long wait for a link by raising
 T = TypeVar("T")
 
-_given_up: list[MPI.Request] = []  # their memory must live on, as MPI may yet use it
+_given_up: list[object] = []  # their memory must live on, as MPI may yet use it
 
 
 class TreeLeft(Exception):
@@ -61,6 +61,29 @@ def give_way(waited: float) -> None:
     nap(waited) if waited > SPIN_SECONDS else _sched_yield()
 
 
+class Transfer:
+    """A message on its way, which moves on whenever `advance` is called."""
+
+    def __init__(self, stages: Iterator[Callable[[], bool]], payload: HostArray | None) -> None:
+        """Each of the `stages` is a test of whether the next one may begin."""
+        self._stages, self.payload = stages, payload
+        self._is_ready: Callable[[], bool] | None = lambda: True
+
+    @property
+    def is_done(self) -> bool:
+        return self._is_ready is None
+
+    def advance(self) -> bool:
+        """Goes as far as it can without waiting. Returns whether that was any distance."""
+        has_moved = False
+        while self._is_ready and self._is_ready():
+            self._is_ready, has_moved = next(self._stages, None), True
+        return has_moved
+
+    def give_up(self) -> None:
+        _given_up.append(self)
+
+
 class Link:
     def __init__(
         self, comm: MPI.Comm, rank: int, watch: Watch = unwatched, mailbox: HostArray | None = None
@@ -76,14 +99,43 @@ class Link:
             self.await_grant()
             self.deliver(unsent)
 
+    def sending(self, header: bytes, payload: HostArray | None) -> Transfer:
+        """Like `send`, but it never waits."""
+        floats = self._announced(payload)
+        unsent = payload if floats > 0 else None
+
+        def stages() -> Iterator[Callable[[], bool]]:
+            yield self._start_header(header, floats).Test
+            if unsent is not None:
+                yield self.take_grant
+                yield from (self.start_chunk(chunk).Test for chunk in chunks(unsent))
+
+        return Transfer(stages(), unsent)
+
+    def receiving(self, payload: HostArray) -> Transfer:
+        """Like `receive_payload`, but it never waits."""
+
+        def stages() -> Iterator[Callable[[], bool]]:
+            yield self.comm.Isend(b"", self.rank, GRANT).Test
+            yield from (self.comm.Irecv(each, self.rank, CHUNK).Test for each in chunks(payload))
+
+        return Transfer(stages(), payload)
+
     def offer(self, header: bytes, payload: HostArray | None) -> HostArray | None:
         """Sends the header. Returns the payload if that is left to `deliver`, once granted."""
+        self.send_header(header, floats := self._announced(payload))
+        return payload if floats > 0 else None
+
+    def _announced(self, payload: HostArray | None) -> int:
+        """The payload's length, which is negative if it lies in the mailbox."""
         if payload is None:
-            self.send_header(header)
-            return None
+            return 0
         is_there = self.mailbox is not None and np.may_share_memory(payload, self.mailbox)
-        self.send_header(header, -len(payload) if is_there else len(payload))
-        return None if is_there else payload
+        return -len(payload) if is_there else len(payload)
+
+    def in_mailbox(self, floats: int) -> HostArray | None:
+        """The payload that a header has announced, if it lies in the mailbox."""
+        return None if floats >= 0 or self.mailbox is None else self.mailbox[:-floats]
 
     def deliver(self, payload: HostArray) -> None:
         for chunk in chunks(payload):
@@ -92,11 +144,8 @@ class Link:
     def receive(self, inbox: HostArray) -> tuple[bytes, HostArray | None]:
         """The header, and any payload, which lies at the start of `inbox` or of the mailbox."""
         header, floats = self.receive_header()
-        if floats == 0:
-            return header, None
-        if floats < 0:
-            assert self.mailbox is not None
-            return header, self.mailbox[:-floats]
+        if floats <= 0:
+            return header, self.in_mailbox(floats)
         self.receive_payload(inbox[:floats])
         return header, inbox[:floats]
 
@@ -109,8 +158,10 @@ class Link:
         return probe(self.comm, self.rank, HEADER)
 
     def send_header(self, header: bytes, floats: int = 0) -> None:
-        """`floats` is the payload's length, and negative if it is in the mailbox."""
-        self._complete([self.comm.Isend(_FLOATS.pack(floats) + header, self.rank, HEADER)], nap)
+        self._complete([self._start_header(header, floats)], nap)
+
+    def _start_header(self, header: bytes, floats: int) -> MPI.Request:
+        return self.comm.Isend(_FLOATS.pack(floats) + header, self.rank, HEADER)
 
     def receive_header(self) -> tuple[bytes, int]:
         status = MPI.Status()
@@ -178,13 +229,15 @@ class Watchdog:
             raise TreeLeft
         if waited <= self.silent_seconds:
             return
-        if self._comm.rank:
-            self._check_server()
-        else:
-            below = "" if link.comm is self._comm else ", or one below it in the tree,"
-            raise Unreachable(
-                f"rank {link.world_rank}{below} was silent for {self.silent_seconds:g} s"
-            )
+        if not self._comm.rank:
+            raise self.silence_of(link)
+        self._check_server()
+
+    def silence_of(self, link: Link) -> Unreachable:
+        below = "" if link.comm is self._comm else ", or one below it in the tree,"
+        return Unreachable(
+            f"rank {link.world_rank}{below} was silent for {self.silent_seconds:g} s"
+        )
 
     def has_left_tree(self) -> bool:
         if not self._has_left_tree and self._comm.Iprobe(0, LEAVE_TREE):

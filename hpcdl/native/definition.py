@@ -8,15 +8,16 @@ from pathlib import Path
 from msgspec.structs import replace as changed
 
 from hpcdl.checkpoint.fingerprint import Fingerprint
-from hpcdl.checkpoint.model import Model, ModelSpec, NamedArrays
+from hpcdl.checkpoint.model import Frozen, Model, ModelSpec
 from hpcdl.config import Config, Device, SettingError
-from hpcdl.engine.job import Job, Seat
+from hpcdl.engine.job import Job
+from hpcdl.engine.program import LocalRank
 from hpcdl.errors import UserError
 from hpcdl.native.backends import open_backend
 from hpcdl.native.backends.base import HostArray
 from hpcdl.native.inference import NativeInference
+from hpcdl.native.learner import NativeLearner
 from hpcdl.native.stored import architecture_of
-from hpcdl.native.trainer import NativeLearner
 from hpcdl.training.evaluator import Evaluator
 from hpcdl.training.learnability import checked_layers
 
@@ -37,11 +38,7 @@ class NativeDefinition:
                 "train.device", 'is "cuda", but a layer of yours needs NumPy arrays.'
             )
         self.spec.task().configure(config.loss)
-        if (
-            self._architecture.frozen_layers(config.train.freeze)
-            and config.easgd.wire == "bfloat16"
-        ):
-            raise SettingError("easgd.wire", 'would round the frozen layers. Use "int8" instead.')
+        self._architecture.frozen_layers(config.train.freeze)  # refuses what cannot be frozen
         train = changed(config.train, device="cpu") if needs_numpy else config.train
         return changed(config, train=train, layers=self.spec.layers)
 
@@ -86,15 +83,15 @@ class NativeDefinition:
     def load_frozen(self, path: Path) -> None:
         """All its parameters are in the state."""
 
-    def frozen(self) -> NamedArrays:
-        return ()
+    def frozen(self) -> Frozen:
+        return tuple
 
-    def fingerprint(self) -> Fingerprint:
+    def fingerprint(self, has_frozen: bool = False) -> Fingerprint:
         """Every rank makes it from the same tables."""
         return {}
 
-    def new_learner(self, job: Job, seat: Seat, cleanup: ExitStack) -> NativeLearner:
-        return NativeLearner(job, seat, cleanup)
+    def new_learner(self, job: Job, local: LocalRank, cleanup: ExitStack) -> NativeLearner:
+        return NativeLearner(job, local, cleanup)
 
     def own_metrics(self) -> tuple[list[str], bool]:
         return [], False

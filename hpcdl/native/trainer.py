@@ -1,117 +1,30 @@
-"""Training with hpcdl's own layers, from a lease down to one step.
+"""One training step of hpcdl's own layers.
 
-`NativeLearner.train` takes a lease's batches. `Trainer.step` queues each one, and `Trainer._steps`
-is what the device then does: forward, loss, backward and update.
+`Trainer.step` queues a batch, and `Trainer._steps` is what the device then does: forward, loss,
+backward and update.
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate, cycle
 
 import numpy as np
 
-from hpcdl.checkpoint.model import ModelSpec, NamedArrays
+from hpcdl.checkpoint.model import ModelSpec
 from hpcdl.config import LossSettings, OptimizerSettings, Precision
 from hpcdl.data.batchers import Batch, Picks
 from hpcdl.data.scaling import Scaling
-from hpcdl.easgd.replica import ArrayReplica
-from hpcdl.engine.feed import Feed
-from hpcdl.engine.job import Hardware, Job, Seat
-from hpcdl.engine.protocol.messages import Lease, Split
-from hpcdl.engine.protocol.worker import Step, Tally
-from hpcdl.native.backends import choose_precision, open_backend
+from hpcdl.easgd.strategy import GradientHook
 from hpcdl.native.backends.base import Array, Backend, HostArray, Pick, StepScalars
-from hpcdl.native.inference import NativeInference
 from hpcdl.native.layers.base import Capacity
 from hpcdl.native.network import Network
 from hpcdl.native.optimizer import Optimizer
 from hpcdl.native.stored import architecture_of
-from hpcdl.training.evaluator import Evaluator
 
 ALIGNMENT = 64  # bytes
 UPLOADS_IN_FLIGHT = 4  # how far the host may run ahead of a GPU
-
-
-class NativeLearner:
-    """All memory is taken here, so that a job too large for its device fails at the start."""
-
-    def __init__(self, job: Job, seat: Seat, cleanup: ExitStack) -> None:
-        config, spec, self._layout = job.config, job.spec, job.layout
-        self.ops = ops = open_backend(config.train.device, seat.number)
-        cleanup.callback(ops.close)
-        self._trains_in_tf32 = config.train.tf32
-        self.hardware = Hardware(ops.device, ops.description, ops.hardware_id, seat.threads)
-        self.notices = ops.notices
-        # Scores are always computed in float32, so that they do not depend on the hardware.
-        precision = choose_precision(config.train.precision if seat.trains else "float32", ops)
-        self.precision: str = precision
-        self._scored, self._must_rank = job.open_scored(cleanup), job.must_rank
-        if self._scored:
-            longest = max(int(part.lengths.max(initial=1)) for part in job.scored.values())
-            self._inference = NativeInference(spec, ops, longest)
-            self._evaluator = Evaluator(spec, self._inference)
-            self.state = self._inference.network.state
-        if seat.trains:
-            plan, self._feed = job.plan(), Feed(job, cleanup, gathers=False)
-            self._batcher, count = self._feed.batcher, config.batch.accumulate
-            batches = min(job.scaled_settings().longest_tau * count, plan.longest_span)
-            arguments = spec, config.optimizer, ops, Capacity(plan.lanes, plan.steps), batches
-            self._trainer = Trainer(
-                *arguments, precision, config.loss, config.train.freeze, count > 1
-            )
-            self.state = self._trainer.network.state
-
-    def replica(self, outbox: HostArray) -> ArrayReplica:
-        self._replica = ArrayReplica(self.ops, self.state, self._layout.parameter_size)
-        return self._replica
-
-    def train(self, lease: Lease, between_steps: Callable[[], bool]) -> Iterable[Step]:
-        self.ops.allows_tf32 = self._trains_in_tf32
-        records: list[Step] = []
-        for work in self._feed.work(lease):
-            if between_steps() or not records:
-                self._trainer.network.round_parameters()
-            if self._trainer.accumulates:
-                self._trainer.step_over(work.batches, work.shares(), work.rate)
-            else:
-                self._trainer.step(work.batches[0], work.rate)
-            records += work.records()
-        results = self._trainer.flush()
-        self._feed.read_ahead(lease)
-
-        def steps() -> Iterator[Step]:
-            losses, seconds = results()
-            for record, loss in zip(records, losses, strict=True):
-                yield record._replace(loss=loss, gpu_seconds=seconds / len(records))
-
-        return steps()
-
-    def private_state(self) -> NamedArrays:
-        yield "counters", np.array([self._trainer.optimizer.steps, *self._batcher.last_served])
-        yield from ((k, self.ops.mirror(v).read()) for k, v in self._private_arrays().items())
-
-    def restore_private_state(self, state: dict[str, HostArray]) -> None:
-        self._trainer.optimizer.steps, epoch, batch = state["counters"].tolist()
-        self._batcher.last_served = epoch, batch
-        for name, array in self._private_arrays().items():
-            self.ops.mirror(array).write(state[name])
-
-    def _private_arrays(self) -> dict[str, Array]:
-        arrays = {f"carried/{i}": each for i, each in enumerate(self._trainer.network.carried)}
-        names = self._layout.parameters
-        for index, moment in enumerate(self._trainer.optimizer.moments):
-            arrays |= {f"moment{index}/{name}": self._layout.view(moment, name) for name in names}
-        return arrays
-
-    def load_snapshot(self, state: HostArray) -> None:
-        self.ops.copy(self._inference.network.state, self._replica.on_device(state))
-
-    def score(self, split: Split, start: int, stop: int) -> Tally:
-        self.ops.allows_tf32 = False
-        return self._evaluator.score(self._scored[split], start, stop, self._must_rank)
 
 
 class Trainer:
@@ -152,27 +65,39 @@ class Trainer:
         # One may still be unread while the next steps are taken.
         self._history_mirrors = cycle([ops.mirror(self._history) for _ in range(2)])
         self._loss_counts: list[int] = []
-        self._replays: dict[tuple[int, int], Callable[[], None]] = {}
-        # On a CPU only the full batch is worth a replay. And a user's layer may compute on the
-        # arrays itself, which a replay would leave out.
-        if ops.device == "cpu" and architecture.is_built_in:
-            self._add_replay(network.capacity.rows, 1)
+        self._replays: dict[tuple[int, int, bool], Callable[[], None]] = {}
+        self._replays_on_cpu = architecture.is_built_in
+        if ops.device == "cpu":  # now, so that its working memory is taken at the start
+            self._replay(network.capacity.rows, 1, not accumulates)
 
     def step(self, batch: Batch, rate: float) -> None:
         self._add(batch, self.optimizer.next_scalars(rate))
+        if self._queue.count == self._queue.batches:
+            self._launch()
 
-    def step_over(self, batches: Sequence[Batch], shares: Sequence[float], rate: float) -> None:
-        """In place of `step`, if it `accumulates`. Each batch has a loss of its own."""
-        ops, gradients, scalars = (
-            self._ops,
-            self.network.gradients,
-            self.optimizer.next_scalars(rate),
-        )
+    def step_over(
+        self,
+        batches: Sequence[Batch],
+        shares: Sequence[float],
+        rate: float,
+        hook: GradientHook | None = None,
+    ) -> None:
+        """Like `step`, but with the update apart from the backward passes, and `hook` between.
+
+        There may be several batches if it `accumulates`. Each has a loss of its own.
+        """
+        ops, gradients = self._ops, self.network.gradients
+        scalars = self.optimizer.next_scalars(rate)
         for batch, share in zip(batches, shares, strict=True):
             self._add(batch, scalars)
-            ops.add(self._total, gradients, share)
-        ops.copy(gradients, self._total)
-        ops.add(self._total, gradients, -1)
+            self._launch(updates=False)
+            if self.accumulates:
+                ops.add(self._total, gradients, share)
+        if self.accumulates:
+            ops.copy(gradients, self._total)
+            ops.add(self._total, gradients, -1)
+        if hook:
+            hook([gradients])
         self.optimizer.step(self._queue.slots[0][1])
 
     def _add(self, batch: Batch, step: StepScalars) -> None:
@@ -185,8 +110,6 @@ class Trainer:
         scalars, *targets = self._queue.add(batch, picks, rows)
         scalars[:] = step
         self._task.encode(batch, targets)
-        if self._queue.count == self._queue.batches:
-            self._launch()
 
     def flush(self) -> Callable[[], tuple[list[float], float]]:
         """Queues all steps so far. The function waits, and gives their losses and a GPU's time."""
@@ -207,19 +130,27 @@ class Trainer:
         """Waits for the steps since the last call, and gives each one's loss."""
         return self.flush()()[0]
 
-    def _launch(self) -> None:
+    def _launch(self, updates: bool = True) -> None:
         rows, count, done = self._queue.rows, self._queue.count, len(self._loss_counts)
-        if (rows, count) not in self._replays and self._ops.device == "cuda":
-            self._add_replay(rows, count)
+        steps = self._replay(rows, count, updates)
         self._queue.send()
-        self._replays.get((rows, count), partial(self._steps, rows, count))()
+        steps()
         self._ops.copy(self._history[done : done + count], self._losses[:count])
         self._loss_counts += [min(rows, self._most_losses)] * count
 
-    def _add_replay(self, rows: int, count: int) -> None:
-        self._replays[rows, count] = self._ops.replayable(partial(self._steps, rows, count))
+    def _replay(self, rows: int, count: int, updates: bool) -> Callable[[], None]:
+        """`_steps`, as a replay where that is safe and pays.
 
-    def _steps(self, rows: int, count: int) -> None:
+        On a CPU only the full batch is worth one. And a user's layer may compute on the arrays
+        itself, which a replay would leave out.
+        """
+        steps, key = partial(self._steps, rows, count, updates), (rows, count, updates)
+        pays_on_cpu = self._replays_on_cpu and rows == self.network.capacity.rows
+        if key not in self._replays and (self._ops.device == "cuda" or pays_on_cpu):
+            self._replays[key] = self._ops.replayable(steps)
+        return self._replays.get(key, steps)
+
+    def _steps(self, rows: int, count: int, updates: bool) -> None:
         network = self.network
         # The deltas are of the batch's mean loss, and the limit is on one sample's.
         limit = self._settings.clip_delta / min(rows, self._most_losses)
@@ -230,7 +161,7 @@ class Trainer:
             losses = self._losses[index : index + 1].reshape(-1)
             self._task.loss(self._ops, outputs, result, targets, losses, delta)
             network.backward(batch, index)
-            if not self.accumulates:
+            if updates:
                 self.optimizer.step(scalars)
 
 

@@ -14,7 +14,7 @@ NOT_SCORED = -100  # the class that PyTorch's losses ignore
 
 
 class Portion(NamedTuple):
-    """What a user's loop gets in one turn."""
+    """What a user's loop gets in one iteration."""
 
     batch: Any
     samples: int
@@ -27,7 +27,9 @@ class Tensors(NamedTuple):
     x: Tensor
     y: Tensor  # class numbers; targets as stored; or the texts' characters from 1, padded with 0
     lengths: Tensor | None = None  # of each lane
-    reset: Tensor | None = None  # the lanes of recordings that do not go on from the batch before
+    reset: Tensor | None = (
+        None  # the lanes of recordings that do not continue from the batch before
+    )
     weights: Tensor | None = None  # of each sample or step
 
 

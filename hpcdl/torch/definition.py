@@ -15,9 +15,10 @@ from msgspec.structs import replace as changed
 from torch import Tensor, nn
 
 from hpcdl.checkpoint.fingerprint import Fingerprint
-from hpcdl.checkpoint.model import Model, ModelSpec, NamedArrays, read_group
+from hpcdl.checkpoint.model import Frozen, Model, ModelSpec, read_group
 from hpcdl.config import Config, Device, SettingError
-from hpcdl.engine.job import Job, Seat
+from hpcdl.engine.job import Job
+from hpcdl.engine.program import LocalRank
 from hpcdl.errors import UserError, some
 from hpcdl.native.backends.base import HostArray, Shape
 from hpcdl.torch.batches import module_shape, output_shape
@@ -100,17 +101,18 @@ class ModuleDefinition:
             for group in "state", "frozen":  # they may not have been frozen then
                 self._tensors.assign(each for each in read_group(path, group) if each[0] in names)
 
-    def frozen(self) -> NamedArrays:
-        return self._tensors.frozen()
+    def frozen(self) -> Frozen:
+        arrays = list(self._tensors.frozen())  # so that the rest of the module can be freed
+        return lambda: arrays
 
-    def fingerprint(self) -> Fingerprint:
-        return self._tensors.fingerprint()
+    def fingerprint(self, has_frozen: bool = False) -> Fingerprint:
+        return self._tensors.fingerprint(has_frozen)
 
-    def new_learner(self, job: Job, seat: Seat, cleanup: ExitStack) -> ModuleTrainer:
+    def new_learner(self, job: Job, local: LocalRank, cleanup: ExitStack) -> ModuleTrainer:
         if job.frozen_from:
             self.load_frozen(Path(os.fsdecode(job.frozen_from)))
-        check_same(self.fingerprint(), job)
-        return ModuleTrainer(self._tensors, self._metrics[0], job, seat, cleanup)
+        check_same(self._tensors.fingerprint(), job)
+        return ModuleTrainer(self._tensors, self._metrics[0], job, local, cleanup)
 
     def own_metrics(self) -> tuple[list[str], bool]:
         metrics = self._metrics[0]

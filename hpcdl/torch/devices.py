@@ -7,7 +7,7 @@ from functools import cache
 import torch
 
 from hpcdl.config import Device
-from hpcdl.engine.job import Hardware
+from hpcdl.engine.program import Hardware
 from hpcdl.errors import UserError
 from hpcdl.mpi.launcher import current_launch, rank_on_node
 from hpcdl.native.backends import host_backend
@@ -22,7 +22,7 @@ def device() -> torch.device:
 
 
 def choose_device(wanted: Device, number: int = 0) -> torch.device:
-    """Resolves the key train.device, for the so-manyth rank of a node."""
+    """Resolves the key train.device, for a node's worker of that number."""
     if wanted != "cpu":
         take_mig_instance(number)
     if wanted != "cpu" and torch.cuda.is_available():

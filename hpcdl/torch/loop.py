@@ -1,11 +1,8 @@
 """`elastic`: a user's own training loop, as one of hpcdl's workers."""
 
 import io
-import math
 import os
 import sys
-import time
-import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -17,26 +14,23 @@ from msgspec.structs import replace as changed
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from hpcdl.checkpoint.fingerprint import first_difference
 from hpcdl.checkpoint.run_dir import model_path
 from hpcdl.config import ScheduleSettings, parse_table
-from hpcdl.data.plans import SamplePlan
 from hpcdl.easgd.scaling_rules import scale_schedule
-from hpcdl.engine.job import Job, Outcome, Program, Seat, Turn
-from hpcdl.engine.protocol.messages import Failed, Lease
-from hpcdl.errors import Finished, HpcdlError, UserError
+from hpcdl.engine import run as engine
+from hpcdl.engine.job import Job
+from hpcdl.engine.program import LocalRank, Program
+from hpcdl.errors import Finished, UserError
 from hpcdl.files import PathLike
 from hpcdl.launch.preemption import listening
 from hpcdl.monitor.records import read_summary
 from hpcdl.mpi.launcher import current_launch
 from hpcdl.native.optimizer import rate_factor
 from hpcdl.native.stored import load_model
-from hpcdl.torch.batches import Portion, as_tensors, in_portions
-from hpcdl.torch.devices import generator_of, scalar
-from hpcdl.torch.loader import Loader, Order
-from hpcdl.torch.script import Script, ScriptLearner
-from hpcdl.torch.steps import StepLog, Witness
-from hpcdl.training.loop import rank_run
+from hpcdl.torch.devices import scalar
+from hpcdl.torch.loader import Loader
+from hpcdl.torch.script import Script
+from hpcdl.torch.script_learner import ScriptLearner
 
 
 def elastic(
@@ -54,12 +48,32 @@ def elastic(
     overrides: Mapping[str, Any] | None = None,
     quiet: bool = False,
 ) -> "Run":
-    """Use it in a `with` statement on every rank, and loop once over the `Run` that it gives.
+    """Makes your own training loop one of hpcdl's workers.
 
-    `dataset` is a map-style PyTorch dataset, or the path of one of hpcdl's. `accumulate` is the
-    number of batches in one optimiser step. `validate` is given the model with the centre's
-    weights, and returns metrics by name. `overrides` maps config keys, such as "easgd.tau", to
-    values. Run again with the same `out`, it resumes.
+    Use it in a `with` statement on every rank, and loop once over the `Run` that it gives.
+
+    Args:
+        model: The plain module, without a DDP wrapper. After the loop it holds the final weights.
+        optimizer: Its optimiser, or a list of them.
+        dataset: A map-style PyTorch dataset, or the path of an hpcdl dataset.
+        batch_size: The samples in one worker's batch.
+        epochs: The passes over the data, by all workers together.
+        out: The run's folder. If it holds a checkpoint, the run resumes from that.
+        collate_fn: As for a `DataLoader`.
+        num_workers: As for a `DataLoader`.
+        accumulate: The batches in one optimiser step.
+        validate: A function that is given the model with the centre's weights, and returns
+            metrics by name.
+        overrides: Config keys, such as "easgd.tau", with their values.
+        quiet: Whether to print nothing.
+
+    Returns:
+        The `Run`, which starts when the `with` block is entered.
+
+    Raises:
+        UserError: On entering the block, if the arguments cannot work.
+        Interrupted: From the loop, if a signal or a deadline stopped the run at a checkpoint.
+        HpcdlError: From the loop, if the run failed.
     """
     optimizers = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
     sizes = batch_size, epochs, Path(out)
@@ -82,10 +96,9 @@ class Run:
         self._script, self._quiet = script, quiet
         self._cleanup = ExitStack()
         self._batches: Iterator[Any] | None = None
-        self._turn: Turn | None = None
-        self._steps: StepLog | None = None
+        self._learner: ScriptLearner | None = None  # the server and the leaders have none
         self._schedule: tuple[dict[str, Any], float, ScheduleSettings] | None = None  # the last
-        self._leases, self._is_worker, self._has_ended = 0, False, False
+        self._has_concluded = False
 
     def __enter__(self) -> Self:
         if "TORCHELASTIC_RUN_ID" in os.environ:
@@ -99,100 +112,68 @@ class Run:
             self._cleanup.callback(torch.set_num_threads, self._threads)
             self._loader = self._new_loader()
             program = Program(self._script.start, self._new_learner, self._has_begun, lingers=True)
-            self._turns = rank_run(program, self._quiet)
-            self._advance()
+            self._steps = engine.Run(program, self._quiet).__enter__()
+            self._conclude()  # if it was refused, or is finished already
             undo.pop_all()
         self._batches = self._all_batches()
         return self
 
     def __iter__(self) -> Iterator[Any]:
         if self._batches is None:
-            raise UserError("write `with elastic(...) as run:` round the loop over `run`.")
+            raise UserError("write `with elastic(...) as run:` around the loop over `run`.")
         return self._batches
 
     def rate(self, peak: float, **schedule: Any) -> float:
         """The learning rate for this batch, by the rule that hpcdl's recipes follow.
 
-        `peak` is the rate that suits two workers. The keywords are the keys of a config's
-        [schedule], such as `warmup`, `kind` and `tuned_for`.
+        Args:
+            peak: The highest rate, as it suits two workers.
+            **schedule: The keys of a config's [schedule], such as `warmup`, `kind` and `tuned_for`.
+
+        Raises:
+            UserError: Outside the loop, or for a keyword that is not valid.
         """
-        if not self._is_worker:
+        if not self._learner:
             raise UserError("call `run.rate` inside the loop over `run`.")
         if self._schedule is None or self._schedule[0] != schedule:
             settings = parse_table(ScheduleSettings, {"tuned_for": 2} | schedule, "schedule.")
-            gain, warmup = scale_schedule(settings, len(self._job.workers))
+            gain, warmup = scale_schedule(settings, len(self._learner.job.workers))
             self._schedule = schedule, gain, changed(settings, warmup=warmup)
         _, gain, settings = self._schedule
         return peak * gain * rate_factor(settings, self.progress)
 
     def log(self, **values: Tensor | float) -> None:
-        """Their means go to the log and TensorBoard. It does not wait for the device."""
-        if self._steps:
-            self._steps.log({name: scalar(value) for name, value in values.items()})
+        """Sends the means of these values to the log and TensorBoard, without waiting for a GPU."""
+        if self._learner:
+            self._learner.log.log({name: scalar(value) for name, value in values.items()})
 
     def __exit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         with self._cleanup:
             self._batches = iter(())
-            if error and not self._has_ended:
-                self._turns.throw(error)  # it ends the job, or raises this again
-            # After `break`, this rank stays to exchange and to score, until the others are done.
-            while not self._has_ended:
-                if self._turn:
-                    self._hand_in(self._turn, is_leaving=True)
-                self._advance()
+            try:
+                self._steps.__exit__(kind, error, traceback)
+            finally:
+                self._conclude()
 
     def _all_batches(self) -> Iterator[Any]:
-        while turn := self._advance():
-            try:
-                yield from self._batches_of(turn)
-                self._hand_in(turn)
-            except HpcdlError as error:
-                turn.worker.fail(error)
-                self._turn = self._steps = None
-
-    def _batches_of(self, turn: Turn) -> Iterator[Any]:
-        lease = turn.lease
-        self._prepare(lease)
-        self._steps = steps = StepLog(self._witness, self._script.optimizers[0])
-        for index in range(lease.start, lease.stop):
-            turn.worker.between_steps()
-            self.epoch, self.progress = lease.epoch, lease.progress_at(index)
-            asked = time.perf_counter()
-            portions = self._portions(lease, index)
-            steps.begin_step(time.perf_counter() - asked)
-            for number, portion in enumerate(portions, 1):
+        for step in self._steps:
+            assert self._learner
+            self.epoch, self.progress = step.epoch, step.progress
+            for number, portion in enumerate(step.batches, 1):
                 self.lengths, self.reset, self.weights = portion[2:]
-                self.ends_step = number == len(portions)
-                steps.begin_batch(portion.samples, self.ends_step)
+                self.ends_step = number == len(step.batches)
+                self._learner.log.begin_batch(portion.samples, number == 1, self.ends_step)
                 yield portion.batch
-                steps.end_batch()
+        self._conclude()
 
-    def _hand_in(self, turn: Turn, is_leaving: bool = False) -> None:
-        lease, steps = turn.lease, self._steps
-        done = steps.cut_short() if steps and is_leaving else 0
-        unused = lease.stop - lease.start - done if is_leaving else None
-        turn.worker.trained(lease, steps.results() if steps else [], unused)
-        self._turn = self._steps = None
-
-    def _advance(self) -> Turn | None:
-        """Runs the engine until there is a lease to train on. Rank 0 serves in here."""
-        if self._has_ended:
-            return None
-        self._has_ended = True  # unless it yields
-        try:
-            self._turn, self._has_ended = next(self._turns), False
-            return self._turn
-        except StopIteration as end:
-            outcome: Outcome = end.value
-        except Finished as error:
-            outcome = Outcome(Failed(0, str(error), error.exit_status))
-        self._conclude(outcome)
-        return None
-
-    def _conclude(self, outcome: Outcome) -> None:
-        script, (failure, summary, centre) = self._script, outcome
+    def _conclude(self) -> None:
+        """Once the run has ended, gives the model its final weights, or raises its failure."""
+        if self._has_concluded or not self._steps.outcome:
+            return
+        self._has_concluded = True
+        script, (failure, summary, centre) = self._script, self._steps.outcome
         if failure and failure.exit_status == Finished.exit_status:
             centre = load_model(model_path(script.out, "final")).state
             if self.is_main:
@@ -219,50 +200,14 @@ class Run:
         self._cleanup.callback(loader.close)
         return loader
 
-    def _new_learner(self, job: Job, seat: Seat, cleanup: ExitStack) -> ScriptLearner:
-        script, self._job, self._is_worker = self._script, job, True
-        threads = job.config.train.threads or min(seat.threads, self._threads)
-        learner = ScriptLearner(script, job, seat._replace(threads=threads), cleanup)
-        self._witness = Witness(script.tensors, script.optimizers, cleanup)
-        if script.is_stored:
-            self._batcher = job.open_batcher(cleanup)
-        else:
-            self._loader = self._loader or Loader(script.dataset, script.collate_fn, 0, False)
-            plan = job.plan()
-            assert isinstance(plan, SamplePlan)
-            self._loader.follow(Order(plan, script.accumulate))
-        return learner
+    def _new_learner(self, job: Job, local: LocalRank, cleanup: ExitStack) -> ScriptLearner:
+        script, loader = self._script, self._loader
+        torch.set_num_threads(job.config.train.threads or min(local.threads, self._threads))
+        if not loader and not script.is_stored:  # only MPI could tell that this rank trains
+            loader = Loader(script.dataset, script.collate_fn, 0, False)
+        self._learner = ScriptLearner(script, job, loader, cleanup)
+        return self._learner
 
     def _has_begun(self, job: Job) -> None:
-        if job.layout.is_large and not self._is_worker:
+        if job.layout.is_large and not self._learner:
             self._script.tensors.release()
-
-    def _portions(self, lease: Lease, index: int) -> list[Portion]:
-        if self._loader:
-            return self._loader.portions(lease, index)
-        tensors = as_tensors(self._batcher.batch(lease.epoch, index), self._job.spec.schema)
-        if lease.upcoming and index == lease.stop - 1:
-            self._batcher.prefetch(*lease.upcoming)
-        return in_portions(tensors, self._script.accumulate)
-
-    def _prepare(self, lease: Lease) -> None:
-        tensors = self._script.tensors
-        if not self._leases and len(self._job.workers) > 1:
-            # Each rank has most likely set the same seed, and would draw the same noise.
-            for generator in {torch.default_generator, generator_of(tensors.device)}:
-                self._cleanup.callback(generator.set_state, generator.get_state())
-                generator.manual_seed(zlib.crc32(f"{torch.initial_seed()} {lease}".encode()))
-        for name in (name for name in tensors.frozen_names if tensors[name].requires_grad):
-            raise UserError(
-                f"the model's {name} was frozen when the run began, and so is not exchanged. To "
-                "unfreeze it later, freeze it inside the `with` block."
-            )
-        self._leases += 1
-        # Ever more rarely, as it reads them all.
-        if tensors.frozen_names and self._leases > 1 and math.log2(self._leases).is_integer():
-            now = tensors.fingerprint()
-            if change := first_difference(now, {key: self._job.fingerprint[key] for key in now}):
-                raise UserError(
-                    f"{change} than when the run began, but frozen parameters are not exchanged. "
-                    "If the loop changes it, freeze it only inside the `with` block."
-                )

@@ -1,4 +1,4 @@
-"""What a call of `elastic` asks for: its checks, rank 0's job for it, and its learner."""
+"""What a call of `elastic` asks for: its checks, and its inputs to the builder of jobs."""
 
 import hashlib
 import numbers
@@ -11,7 +11,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from msgspec.structs import replace as changed
 from torch import nn
@@ -19,7 +18,7 @@ from torch.optim import Optimizer
 
 from hpcdl.checkpoint.fingerprint import FROZEN, TOLERANCE, Fingerprint
 from hpcdl.checkpoint.format import frozen_sums
-from hpcdl.checkpoint.model import ModelSpec, ModuleSpec
+from hpcdl.checkpoint.model import Frozen, ModelSpec, ModuleSpec
 from hpcdl.checkpoint.restore import changed_error
 from hpcdl.checkpoint.run_dir import check_folder, is_final
 from hpcdl.config import Config, SettingError, flat_settings, load_config
@@ -27,24 +26,18 @@ from hpcdl.data.dataset import Dataset
 from hpcdl.data.fitting import fit_inputs
 from hpcdl.data.manifest import Schema
 from hpcdl.data.scaling import Scaling
-from hpcdl.engine.job import NOT_FOR_SCRIPTS, Job, Nodes, Part, Seat, StartingPoint
-from hpcdl.engine.protocol.messages import Lease, Split
-from hpcdl.engine.protocol.worker import Step, Tally
+from hpcdl.engine.job import NOT_FOR_SCRIPTS, Job, Nodes, Part
+from hpcdl.engine.program import StartingPoint
+from hpcdl.engine.protocol.messages import Split
 from hpcdl.errors import Finished, UserError, some
 from hpcdl.launch.supervised import given_settings
 from hpcdl.monitor.records import read_summary
-from hpcdl.torch.devices import generator_of
-from hpcdl.torch.learner import ModuleLearner, check_same
+from hpcdl.native.backends.base import HostArray
+from hpcdl.state import StateLayout
 from hpcdl.torch.loader import check_dataset, dataset_fingerprint
 from hpcdl.torch.tensors import ModuleTensors, sums
-from hpcdl.training.resuming import resumed
-from hpcdl.training.setup import (
-    check_server_memory,
-    checked_roles,
-    import_warnings,
-    spec_of,
-    with_batcher,
-)
+from hpcdl.training.builder import Inputs, build_job, find_start
+from hpcdl.training.setup import import_warnings, open_checked, spec_of, with_batcher
 
 OWN_KEYS = (
     *(*NOT_FOR_SCRIPTS, "layers", "batch.accumulate", "validation.fraction"),
@@ -55,6 +48,8 @@ DATASET_KEYS = ("data", "augment", "batch.batcher", "batch.length", "batch.segme
 
 @dataclass
 class Script:
+    """The arguments of `elastic`. To the builder, it is also the model's `Weights`."""
+
     model: nn.Module
     optimizers: Sequence[Optimizer]
     dataset: Any
@@ -89,7 +84,35 @@ class Script:
             raise UserError("collate_fn is for a PyTorch dataset. One of hpcdl's comes in batches.")
         return tensors
 
-    def fingerprint(self) -> Fingerprint:
+    @property
+    def layout(self) -> StateLayout:
+        return self.tensors.layout
+
+    def describe(self) -> list[str]:
+        return self.tensors.describe()
+
+    def initial_state(self, seed: int) -> HostArray:
+        return self.tensors.state()
+
+    def frozen(self) -> Frozen:
+        return self.tensors.frozen
+
+    def load_frozen(self, path: Path) -> None:
+        """A script makes its own, which must be those of the checkpoint.
+
+        Where that has sums in place of checksums, the norms are left out: a large tensor's
+        float32 norm depends on the device.
+        """
+        for name, (total, norm) in frozen_sums(path).items():
+            now, _ = sums(self.tensors[name.removeprefix(FROZEN)])
+            if abs(now - total) > TOLERANCE * max(abs(total), norm):
+                raise changed_error(f"{name} has other values")
+
+    def fingerprint(self, has_frozen: bool = False) -> Fingerprint:
+        return self._fingerprint
+
+    @cached_property
+    def _fingerprint(self) -> Fingerprint:
         facts = self.tensors.fingerprint() | {
             "the optimiser": some(type(each).__name__ for each in self.optimizers),
             "accumulate": str(self.accumulate),
@@ -101,22 +124,24 @@ class Script:
             return facts | {"the dataset's checksum": dataset.fingerprint()[:12]}
 
     def start(self, nodes: Nodes) -> tuple[Job, StartingPoint]:
-        """On rank 0."""
-        tensors, overrides = self.tensors, {**self.overrides, **given_settings()}
+        """Builds the job on rank 0.
+
+        Raises:
+            Finished: If this very script has finished its run already.
+            UserError: If the arguments cannot work, or the folder holds another run.
+        """
+        module = self.tensors.spec(ModuleSpec(None))
         try:
-            job = self._job(self._config(overrides), nodes)
+            config = self._config({**self.overrides, **given_settings()})
+            job = build_job(self._inputs(config, module), nodes, self.out, resume=True)
         except SettingError as error:
             raise UserError(f"elastic: {error}") from error
+        job = replace(job, script=self._checksum(job.config, job.fingerprint))
         summary = read_summary(self.out) or {}
         if is_final(summary) and summary.get("script") == job.script:
             raise Finished(f"{self.out} is finished, so the model just gets its final weights.")
         check_folder(self.out, True, job.config.train.epochs)
-        check_server_memory(job)
-        job, progress = resumed(job)
-        if job.frozen_from:
-            _check_frozen_sums(tensors, Path(os.fsdecode(job.frozen_from)))
-        state = progress.centre.state if progress else tensors.state()
-        return job, StartingPoint(state, progress, tensors.frozen)
+        return find_start(job, lambda spec: self)
 
     def _config(self, overrides: Mapping[str, Any]) -> Config:
         sizes = {"train.epochs": int(self.epochs), "batch.size": int(self.batch_size)}
@@ -131,40 +156,22 @@ class Script:
         batch = changed(config.batch, size=config.batch.size * int(self.accumulate))
         return changed(config, batch=batch)
 
-    def _job(self, config: Config, nodes: Nodes) -> Job:
-        tensors, none = self.tensors, np.zeros(0, np.int64)
-        roles = checked_roles(config, nodes, has_scoring=bool(self.validate))
+    def _inputs(self, config: Config, module: ModuleSpec) -> Inputs:
+        identity = Scaling.identity()
         if self.is_stored:
-            with Dataset(self.dataset) as stored:
-                stored.store.check()
+            with ExitStack() as datasets:
+                stored = open_checked(Path(self.dataset), datasets)
                 config = with_batcher(config, stored.conformed(stored.schema).schema)
-                spec = replace(spec_of(config, stored), target_scaling=Scaling.identity())
-                spec = replace(spec, input_scaling=fit_inputs(stored, config.data))
-                train, row_bytes = Part.of(stored), stored.store.row_bytes
-                warnings = import_warnings(stored)
+                scaling = fit_inputs(stored, config.data)
+                spec = replace(spec_of(config, stored), input_scaling=scaling)
+                train, warnings = Part.of(stored), import_warnings(stored)
         else:
-            spec = ModelSpec((), Schema((), None), Scaling.identity(), Scaling.identity())
-            config, size = with_batcher(config, spec.schema), len(self.dataset)
-            train, row_bytes, warnings = Part("", size, size, none, "", None), 1, []
-        fingerprint = self.fingerprint()
-        return Job(
-            config=config,
-            spec=replace(spec, module=tensors.spec(ModuleSpec(None))),
-            layout=tensors.layout,
-            model_table=tensors.describe(),
-            flops_per_sample=0.0,
-            train=train,
-            scored={"valid": Part("", 0, 1, none, "", None)} if self.validate else {},
-            row_bytes=row_bytes,
-            **roles._asdict(),
-            notices=list(self._notices()),
-            warnings=warnings,
-            out=bytes(self.out),
-            resume=True,
-            piece=1,
-            fingerprint=fingerprint,
-            script=self._checksum(config, fingerprint),
-        )
+            spec = ModelSpec((), Schema((), None), identity, identity)
+            config = with_batcher(config, spec.schema)
+            train, warnings = Part(len(self.dataset), len(self.dataset)), []
+        spec = replace(spec, module=module, target_scaling=identity)
+        scored: dict[Split, Part] = {"valid": Part(0, 1)} if self.validate else {}
+        return Inputs(config, self, spec, train, scored, list(self._notices()), warnings)
 
     def _notices(self) -> Iterable[str]:
         groups = [group for each in self.optimizers for group in each.param_groups]
@@ -189,14 +196,6 @@ class Script:
         return hashlib.sha256(ascii(facts).encode()).hexdigest()
 
 
-def _check_frozen_sums(tensors: ModuleTensors, checkpoint: Path) -> None:
-    """Only the sums are compared, since a large tensor's float32 norm depends on the device."""
-    for name, (total, norm) in frozen_sums(checkpoint).items():
-        now, _ = sums(tensors[name.removeprefix(FROZEN)])
-        if abs(now - total) > TOLERANCE * max(abs(total), norm):
-            raise changed_error(f"{name} has other values")
-
-
 def _check_optimizers(optimizers: Sequence[Any], model: nn.Module) -> None:
     own = {id(each) for each in model.parameters()}
     if not optimizers or not all(isinstance(each, Optimizer) for each in optimizers):
@@ -209,51 +208,3 @@ def _check_optimizers(optimizers: Sequence[Any], model: nn.Module) -> None:
                     "that is no parameter of the model, and so would not be exchanged. Give one "
                     "module that has them all, such as nn.ModuleList([model, criterion])."
                 )
-
-
-class ScriptLearner(ModuleLearner):
-    """All of a learner but `train`, which is the user's loop."""
-
-    precision = "script"
-
-    def __init__(self, script: Script, job: Job, seat: Seat, cleanup: ExitStack) -> None:
-        check_same(script.fingerprint(), job)
-        torch.set_num_threads(seat.threads)
-        super().__init__(script.tensors, script.optimizers, job, cleanup)
-        self._script, self._job = script, job
-        wanted, device = job.config.train.device, script.tensors.device
-        if wanted not in ("auto", device.type):
-            raise UserError(
-                f'train.device is "{wanted}", but the script has put its model on the '
-                f"{device.type} device. hpcdl.torch.device() gives each rank its own."
-            )
-        self._generators = {"cpu": torch.default_generator, device.type: generator_of(device)}
-
-    def train(self, lease: Lease, between_steps: Callable[[], bool]) -> Iterable[Step]:
-        raise TypeError("a script trains in its own loop")
-
-    def score(self, split: Split, start: int, stop: int) -> Tally:
-        assert self._script.validate
-        with self._replica.showing():
-            metrics = _as_metrics(self._script.validate(self._script.model))
-        if (wanted := self._job.config.validation.metric) not in (None, *metrics):
-            raise UserError(f"validation.metric is {wanted!r}, but validate gave: {some(metrics)}.")
-        return Tally(np.zeros(0), [], {name: (value, 1.0) for name, value in metrics.items()})
-
-    def _more_state(self) -> dict[str, Any]:
-        return {"random": {name: each.get_state() for name, each in self._generators.items()}}
-
-    def _restore_more(self, tree: dict[str, Any]) -> None:
-        for name in self._generators.keys() & tree["random"] if len(self._job.workers) == 1 else ():
-            self._generators[name].set_state(tree["random"][name])
-
-
-def _as_metrics(result: Any) -> dict[str, float]:
-    try:
-        if metrics := {str(name): float(value) for name, value in result.items()}:
-            return metrics
-    except (AttributeError, TypeError, ValueError, RuntimeError):
-        pass
-    raise UserError(
-        f"validate must return numbers by name, as {{'accuracy': 0.9}}, but gave {result!r:.200}."
-    )

@@ -138,15 +138,17 @@ class ModuleTensors:
                 taken.add(name)
         return taken
 
-    def fingerprint(self) -> Fingerprint:
+    def fingerprint(self, has_frozen: bool = True) -> Fingerprint:
         """The other tensors' values come from rank 0, and so need not agree."""
         frozen = set(self.frozen_names)
         facts: Fingerprint = {
-            f"the model's {name}": f"{'frozen ' * (name in frozen)}{list(shape)}"
+            f"the model's {name}": f"frozen {list(shape)}" if name in frozen else str(list(shape))
             for name, shape in self._shapes.items()
         }
         facts |= {f"the model's {name}": f"tied to {to}" for name, to in self._aliases.items()}
-        return facts | {FROZEN + name: checksum(self[name]) for name in self.frozen_names}
+        for name in self.frozen_names:
+            facts[FROZEN + name] = checksum(self[name]) if has_frozen else None
+        return facts
 
     def describe(self) -> list[str]:
         """A table of its parts, as deep as fits."""

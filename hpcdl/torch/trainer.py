@@ -1,6 +1,6 @@
 """Training a registered module in hpcdl's own loop."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -9,10 +9,11 @@ from torch import Tensor, nn
 
 from hpcdl.config import OptimizerSettings
 from hpcdl.data.batchers import Batch
-from hpcdl.engine.feed import Feed
-from hpcdl.engine.job import Job, Seat
-from hpcdl.engine.protocol.messages import Lease, Split
-from hpcdl.engine.protocol.worker import Step, Tally
+from hpcdl.easgd.strategy import GradientHook
+from hpcdl.engine.job import Job
+from hpcdl.engine.program import LocalRank
+from hpcdl.engine.protocol.messages import Split
+from hpcdl.engine.protocol.worker import BatchResult, Step, Tally
 from hpcdl.torch.batches import as_tensors
 from hpcdl.torch.devices import choose_device, generator_of, has_bfloat16, read_later, scalar
 from hpcdl.torch.forward import Forward, ModuleInference
@@ -23,61 +24,70 @@ from hpcdl.torch.numerics import float32_products, recurrent_layers_outside_auto
 from hpcdl.torch.objectives import Loss
 from hpcdl.torch.tensors import ModuleTensors
 from hpcdl.training.evaluator import Evaluator, OwnMetric
+from hpcdl.training.feed import ConfigLearner, Feed, shares
 
 
-class ModuleTrainer(ModuleLearner):
+class ModuleTrainer(ModuleLearner, ConfigLearner):
     def __init__(
         self,
         tensors: ModuleTensors,
         metrics: Sequence[OwnMetric],
         job: Job,
-        seat: Seat,
+        local: LocalRank,
         cleanup: ExitStack,
     ) -> None:
         config, spec, module = job.config, job.spec, tensors.module
-        self._device = device = choose_device(config.train.device, seat.number)
-        torch.set_num_threads(seat.threads)
+        self._device = device = choose_device(config.train.device, local.number)
+        torch.set_num_threads(local.threads)
         if device.type == "cuda":
             cleanup.enter_context(float32_products(config.train.tf32))
             cleanup.enter_context(recurrent_layers_outside_autocast(module))
         module.to(device).train()  # a pretrained one may come in eval mode
         fix_statistics(module, spec.module.frozen if spec.module else ())
         self._parameters = [each for each in module.parameters() if each.requires_grad]
-        wanted = config.train.precision if seat.trains else "float32"
+        wanted = config.train.precision if local.trains else "float32"
         is_narrow = wanted == "bfloat16" or (wanted == "auto" and has_bfloat16(device))
         self.precision = "bfloat16" if is_narrow else "float32"
         self._optimizer = _new_optimizer(config.optimizer, module, getattr(torch, self.precision))
-        super().__init__(tensors, [self._optimizer], job, cleanup)
+        ModuleLearner.__init__(self, tensors, [self._optimizer], job, cleanup)
+        ConfigLearner.__init__(self, job)
+        self._gradient_hook: GradientHook | None = None
+        self._taken: list[BatchResult] = []
+        self._losses: list[Tensor | float] = []  # of those, and perhaps still on a GPU
         self._schema, self._clip = spec.schema, config.optimizer.clip_norm
         self._forward, self._loss = Forward(module, spec), Loss(config.loss, spec)
         self._generator = generator_of(device)
         cleanup.callback(self._generator.set_state, self._generator.get_state())
         self._scored, self._must_rank = job.open_scored(cleanup), job.must_rank
         self._evaluator = Evaluator(spec, ModuleInference(module, spec), metrics)
-        if seat.trains:
+        if local.trains:
             self._feed = Feed(job, cleanup)
             self._batcher = self._feed.batcher
 
-    def train(self, lease: Lease, between_steps: Callable[[], bool]) -> Iterable[Step]:
-        records, losses = list[Step](), list[Tensor | float]()
-        for work in self._feed.work(lease):
-            between_steps()
-            self._optimizer.zero_grad()
-            losses += map(self._backward, work.batches, work.shares())
-            if self._clip:
-                torch.nn.utils.clip_grad_norm_(self._parameters, self._clip)
-            self._optimizer.param_groups[0]["lr"] = work.rate
-            self._optimizer.step()
-            records += work.records()
-        self._feed.read_ahead(lease)
-        read = read_later(losses)
+    def add_gradient_hook(self, hook: GradientHook) -> None:
+        self._gradient_hook = hook
 
-        def steps() -> Iterator[Step]:
-            yield from (
-                each._replace(loss=loss) for each, loss in zip(records, read(), strict=True)
-            )
+    def train(self, step: Step) -> None:
+        self._optimizer.zero_grad()
+        losses = [*map(self._backward, step.batches, shares(step.batches))]
+        if self._gradient_hook:
+            self._gradient_hook([each.grad for each in self._parameters if each.grad is not None])
+        if self._clip:
+            torch.nn.utils.clip_grad_norm_(self._parameters, self._clip)
+        self._optimizer.param_groups[0]["lr"] = rate = self._rate(step)
+        self._optimizer.step()
+        self._taken += [BatchResult(each.samples, None, rate) for each in step.batches]
+        self._losses += losses
 
-        return steps()
+    def results(self) -> Iterator[BatchResult]:
+        taken, read = self._taken, read_later(self._losses)
+        self._taken, self._losses = [], []
+
+        def with_losses() -> Iterator[BatchResult]:
+            for result, loss in zip(taken, read(), strict=True):
+                yield result._replace(loss=loss)
+
+        return with_losses()
 
     def score(self, split: Split, start: int, stop: int) -> Tally:
         with self._replica.showing():

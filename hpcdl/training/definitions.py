@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import Protocol
 
 from hpcdl.checkpoint.fingerprint import Fingerprint
-from hpcdl.checkpoint.model import Model, ModelSpec, NamedArrays
+from hpcdl.checkpoint.model import Frozen, Model, ModelSpec
 from hpcdl.config import Config, Device, SettingError
-from hpcdl.engine.job import Job, JobLearner, Seat
+from hpcdl.engine.job import Job
+from hpcdl.engine.program import JobLearner, LocalRank
+from hpcdl.engine.protocol.worker import Step
 from hpcdl.errors import UserError, suggest
 from hpcdl.native.backends.base import HostArray
 from hpcdl.native.definition import NativeDefinition
@@ -16,12 +18,32 @@ from hpcdl.state import StateLayout
 from hpcdl.training.evaluator import Evaluator
 
 
-class Definition(Protocol):
-    spec: ModelSpec  # with every default filled in
-    layout: StateLayout
+class Weights(Protocol):
+    """What the builder of a job needs of any model, a script's included."""
+
+    @property
+    def layout(self) -> StateLayout: ...
 
     def describe(self) -> list[str]:
         """The table of its layers."""
+
+    def initial_state(self, seed: int) -> HostArray: ...
+
+    def load_frozen(self, path: Path) -> None:
+        """Takes its frozen parameters from a model or a checkpoint."""
+
+    def frozen(self) -> Frozen: ...
+
+    def fingerprint(self, has_frozen: bool = False) -> Fingerprint:
+        """Until it `has_frozen`, it may leave out values that `load_frozen` could replace."""
+
+
+class StepLearner(JobLearner, Protocol):
+    def train(self, step: Step) -> None: ...
+
+
+class Definition(Weights, Protocol):
+    spec: ModelSpec  # with every default filled in
 
     def resolved(self, config: Config) -> Config:
         """Refuses what does not suit the model, and fills in what depends on it."""
@@ -30,27 +52,18 @@ class Definition(Protocol):
         """Refuses a model that cannot learn, and gives a warning of one that may not."""
 
     def training_flops(self, steps: int) -> float:
-        """For one sample, or one utterance of so many steps."""
+        """The work for one sample, or for one utterance of so many steps."""
 
     def output_steps(self, lengths: HostArray, needed: HostArray) -> HostArray:
-        """Of each utterance. One far above what is `needed` may be an estimate."""
-
-    def initial_state(self, seed: int) -> HostArray: ...
+        """The output frames of each utterance. A count far above what is `needed` may be an estimate."""
 
     def fine_tuned(self, source: Model, path: Path, seed: int) -> tuple[HostArray, list[str]]:
         """A state with each of the source's tensors that fits, and the names of the rest."""
 
-    def load_frozen(self, path: Path) -> None:
-        """From a model or a checkpoint."""
-
-    def frozen(self) -> NamedArrays: ...
-
-    def fingerprint(self) -> Fingerprint: ...
-
-    def new_learner(self, job: Job, seat: Seat, cleanup: ExitStack) -> JobLearner: ...
+    def new_learner(self, job: Job, local: LocalRank, cleanup: ExitStack) -> StepLearner: ...
 
     def own_metrics(self) -> tuple[list[str], bool]:
-        """Their names, and whether one of them needs all outputs at once."""
+        """The registered metrics' names, and whether one needs all outputs at once."""
 
     def evaluators(self, model: Model, device: Device) -> Callable[[int], Evaluator]:
         """The function takes the most rows that an item will have."""
@@ -76,7 +89,3 @@ def definition_of(spec: ModelSpec) -> Definition:
             "in Python import that first.",
         )
     return MODELS[name](spec)
-
-
-def new_learner(job: Job, seat: Seat, cleanup: ExitStack) -> JobLearner:
-    return definition_of(job.spec).new_learner(job, seat, cleanup)

@@ -1,4 +1,4 @@
-"""Where a run goes on from: its newest checkpoint, or the models that it finished with."""
+"""Finds the checkpoint that a run resumes from, and fits the job to it."""
 
 import math
 from contextlib import ExitStack
@@ -26,36 +26,28 @@ REFUSAL = "the run cannot be resumed: "
 
 
 def resumed(job: Job) -> tuple[Job, Progress | None]:
-    """Unchanged, unless it is to resume and has something to go on from."""
-    out, checkpoint = job.folder, None
+    """Returns the job unchanged, unless it is to resume and has something to resume from.
+
+    Raises:
+        UserError: If the checkpoint is of other settings or data, or all checkpoints are damaged.
+    """
+    out, finished = job.folder, last_finished(job.folder)
     if not job.resume:
         return job, None
-    if paths := checkpoint_paths(out):
-        path, checkpoint, notices = restore(paths, job.layout, job.identity())
-    finished = last_finished(out)
-    summary = (finished and read_summary(finished)) or {}
-    if finished and (not checkpoint or checkpoint.progress.centre.samples < summary["samples"]):
-        path, checkpoint = model_path(finished, "final"), _from_models(job, finished)
-        optimizers, notices = (
-            list[Path](),
-            [f"Resuming from {path}, with optimisers that start afresh."],
-        )
-    elif checkpoint:
-        optimizers, notice = find_optimizers(out, path, len(job.workers))
-        notices.append(notice)
-    else:
+    if not (latest := _latest_checkpoint(job, finished)):
         why = "has no checkpoint yet" if is_run(out) else "is new"
         notice = f"{out} {why}, so the run starts from the beginning."
         return replace(job, notices=[*job.notices, notice]), None
+    path, checkpoint, optimizers, notices = latest
 
     progress, before = checkpoint.progress, checkpoint.identity["train.epochs"]
     if before < job.config.train.epochs:
         progress = replace(progress, scores_without_gain=0)
-        kept = f" Its earlier models and summary are in {kept_folder(out, before)}."
         notices.append(
             f"The run is extended from {before} epochs, and its rate follows the longer schedule."
-            + kept * bool(finished == out)
         )
+        if finished == out:
+            notices[-1] += f" Its earlier models and summary are in {kept_folder(out, before)}."
     saved, spec = checkpoint.spec, job.spec
     if spec.schema.task:
         with prefixed(REFUSAL):
@@ -78,8 +70,28 @@ def resumed(job: Job) -> tuple[Job, Progress | None]:
     return job, progress
 
 
-def _from_models(job: Job, run: Path) -> Checkpoint:
-    """For a run that finished with no last checkpoint. Its best model is scored again."""
+def _latest_checkpoint(
+    job: Job, finished: Path | None
+) -> tuple[Path, Checkpoint, list[Path], list[str]] | None:
+    """Its file, its contents, each worker's optimiser file, and what to tell the user."""
+    final_samples = (read_summary(finished) or {})["samples"] if finished else 0
+    if paths := checkpoint_paths(job.folder):
+        path, checkpoint, notices = restore(paths, job.layout, job.identity())
+        if checkpoint.progress.centre.samples >= final_samples:
+            optimizers, notice = find_optimizers(job.folder, path, len(job.workers))
+            return path, checkpoint, optimizers, [*notices, notice]
+    if not finished:
+        return None
+    path = model_path(finished, "final")
+    notice = f"Resuming from {path}, with optimisers that start afresh."
+    return path, _checkpoint_of_models(job, finished), [], [notice]
+
+
+def _checkpoint_of_models(job: Job, run: Path) -> Checkpoint:
+    """Stands in for the last checkpoint, which a large model or an earlier release did not write.
+
+    The best model is scored again.
+    """
     summary, start = read_summary(run) or {}, History(run).events("start")[-1]
     final, best = (load_model(model_path(run, name)) for name in ("final", "best"))
     now = {key: value for key, value in job.identity().items() if key != FINGERPRINT}

@@ -1,16 +1,14 @@
-"""Rank 0 checks what the user asked for, turns it into a job, and finds the state to start from."""
+"""Checks a config and its datasets on rank 0, and gives them to the builder of jobs."""
 
-import os
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace as changed
 
 from hpcdl.checkpoint.model import ModelSpec, ModuleSpec
-from hpcdl.checkpoint.run_dir import check_folder, find_model
+from hpcdl.checkpoint.run_dir import check_folder
 from hpcdl.config import Config, SettingError, load_config
 from hpcdl.data.augmentation import check_augmentation
 from hpcdl.data.batchers import choose_batcher
@@ -18,139 +16,103 @@ from hpcdl.data.dataset import Dataset, hold_out
 from hpcdl.data.fitting import fit_class_weights, fit_inputs, fit_targets
 from hpcdl.data.labels import alphabet
 from hpcdl.data.manifest import Schema, target_names
-from hpcdl.data.provenance import Seen
 from hpcdl.data.scaling import Scaling
-from hpcdl.easgd.centre import elastic_strength
-from hpcdl.engine.job import Job, Nodes, Part, StartingPoint
+from hpcdl.engine.job import Job, Nodes, Part
+from hpcdl.engine.program import StartingPoint
 from hpcdl.engine.protocol.messages import Split
-from hpcdl.errors import UserError, import_extra, some
+from hpcdl.errors import UserError, some
 from hpcdl.mpi.heartbeat import heartbeat
-from hpcdl.native.stored import load_model
-from hpcdl.state import host_memory
 from hpcdl.tasks.transcribe import frames_needed
+from hpcdl.training.builder import Inputs, build_job, find_start
 from hpcdl.training.definitions import Definition, definition_of
 from hpcdl.training.evaluator import items_per_piece
-from hpcdl.training.fine_tuning import inherited
-from hpcdl.training.given_settings import with_given, without_effect
-from hpcdl.training.leaks import between_splits, with_earlier_training
+from hpcdl.training.leaks import between_splits
 from hpcdl.training.learnability import (
     about_labels,
     check_criterion,
     checked_settings,
     weights_by_position,
 )
+from hpcdl.training.overrides import without_alternatives, without_effect
 from hpcdl.training.request import Request
-from hpcdl.training.resuming import resumed
-
-
-class Roles(NamedTuple):
-    workers: tuple[int, ...]
-    tester: int | None
-    teams: dict[int, tuple[int, ...]]
 
 
 def prepare(request: Request, ranks: int, nodes: Nodes | None = None) -> Job:
-    """Raises a UserError for anything wrong with config or data. It writes nothing.
+    """Turns a request into a job. It writes nothing.
 
-    Without `nodes`, all ranks count as being on one.
+    Args:
+        request: What the user asked for.
+        ranks: How many ranks the run has.
+        nodes: The ranks of each node. Without it, all count as being on one.
+
+    Raises:
+        UserError: For anything that is wrong with the config, the data or the run's folder.
     """
     config = load_config(request.config, request.overrides)
     heartbeat.report(silent_seconds=config.faults.silent_seconds)
     check_folder(request.out, request.resume, config.train.epochs)
     try:
         with ExitStack() as datasets:
-            return _prepare(request, config, nodes or [range(ranks)], datasets)
+            config = without_alternatives(config, request.overrides.keys())
+            inputs = _checked_inputs(request, config, datasets)
+        job = build_job(inputs, nodes or [range(ranks)], request.out, request.resume)
     except SettingError as error:
         raise error.located(request.config, request.overrides) from error
+    return replace(job, saves_at_end=not request.is_in_study)
 
 
 def starting_point(request: Request, job: Job) -> tuple[Job, StartingPoint]:
-    """The job takes over what its weights were trained with, and says what it did."""
-    check_server_memory(job)
-    job, progress = resumed(job)
-    source, seed = None, job.config.train.seed
-    if request.init_from and not progress:
-        source = load_model(path := find_model(request.init_from, "best"))
-        spec, notices = inherited(job.spec, source.spec)
-        job = replace(job, spec=replace(spec, trained_on=(*source.spec.trained_on, None)))
-    definition = definition_of(job.spec)
-    if progress:
-        state = progress.centre.state
-    elif source:
-        state, fresh = definition.fine_tuned(source, path, seed)
-        rest = f", except for layer(s) {some(fresh)}, which start afresh" if fresh else ""
-        notices = [*job.notices, f"The weights are from {path}{rest}.", *notices]
-        job = replace(job, frozen_from=bytes(path.absolute()), notices=notices)
-    else:
-        state = definition.initial_state(seed)
-    if job.frozen_from:
-        definition.load_frozen(Path(os.fsdecode(job.frozen_from)))
-    frozen = list(definition.frozen())  # the rest of a module is let go
-    job = replace(_with_provenance(job), fingerprint=job.fingerprint | definition.fingerprint())
-    return job, StartingPoint(state, progress, lambda: frozen)
+    return find_start(job, definition_of, request.init_from)
 
 
-def _with_provenance(job: Job) -> Job:
-    """Records this training as the model's last, and compares the scored data with the others."""
-    earlier, warnings = job.spec.trained_on[:-1], [*job.warnings]
-    with ExitStack() as datasets:
-        own = Seen.of(datasets.enter_context(job.train.open(job.spec.schema)))
-        for split, dataset in job.open_scored(datasets).items() if earlier else ():
-            warnings += with_earlier_training(earlier, dataset, split)
-    return replace(job, spec=replace(job.spec, trained_on=(*earlier, own)), warnings=warnings)
+def open_checked(path: Path, datasets: ExitStack) -> Dataset:
+    dataset = datasets.enter_context(Dataset(path))
+    dataset.store.check()
+    return dataset
 
 
-def check_server_memory(job: Job) -> None:
-    """Of the copies that grow with the workers."""
-    if job.config.easgd.mode != "sync" and (needed := job.copies_bytes()) > (
-        memory := host_memory()
-    ):
-        raise UserError(
-            f"the server would keep the parameters of {job.members} ranks, which takes "
-            f"{needed / 2**30:,.1f} GiB, and there are {memory / 2**30:,.1f}. Set easgd.mode to "
-            '"hierarchical" or "sync", or use fewer workers.'
-        )
-
-
-def _prepare(request: Request, config: Config, nodes: Nodes, datasets: ExitStack) -> Job:
-    def checked(path: Path) -> Dataset:
-        dataset = datasets.enter_context(Dataset(path))
-        dataset.store.check()
-        return dataset
-
-    train = checked(request.data)
+def _open_splits(
+    request: Request, config: Config, datasets: ExitStack
+) -> tuple[Dataset, dict[Split, Dataset], list[str]]:
+    """The data to train on, the data to score, and warnings about them."""
+    train = open_checked(request.data, datasets)
     schema = train.conformed(train.schema).schema  # refuses unlabelled data
     if schema.task == "regress" and config.loss.name == "binary":
         train = train.conformed(schema := changed(schema, task="multilabel"))
     if schema.has_classes and len(schema.classes) < 2:
         raise UserError(f"{train.path} has only the class {some(schema.classes)}. It needs two.")
     given: dict[Split, Path | None] = {"valid": request.valid, "test": request.test}
-    scored = {split: checked(path).conformed(schema) for split, path in given.items() if path}
+    scored = {
+        k: open_checked(path, datasets).conformed(schema) for k, path in given.items() if path
+    }
     warnings = [*between_splits(train, scored), *import_warnings(train, *scored.values())]
     if request.fold:
         scored = {split: train.select(items) for split, items in request.fold.scored.items()}
         train = train.select(request.fold.train)
     elif config.validation.fraction and "valid" not in scored:
         train, scored["valid"] = hold_out(train, config.validation.fraction, config.train.seed)
-
     if config.validation.patience and "valid" not in scored:
         raise SettingError("validation.patience", "needs --valid or validation.fraction.")
+    if request.callback and "valid" not in scored:
+        raise UserError("the callback is for validations. Give `valid` or validation.fraction.")
+    return train, scored, warnings
+
+
+def _checked_inputs(request: Request, config: Config, datasets: ExitStack) -> Inputs:
+    train, scored, warnings = _open_splits(request, config, datasets)
+    schema = train.schema
     is_cross_entropy = schema.has_classes and config.loss.name in (None, "cross_entropy", "binary")
     if config.loss.label_smoothing and not is_cross_entropy:
         raise SettingError(
             "loss.label_smoothing", 'is only for the loss "cross_entropy". Set it to 0.'
         )
-    if request.callback and "valid" not in scored:
-        raise UserError("the callback is for validations. Give `valid` or validation.fraction.")
-    keys, workers = request.overrides.keys(), assign_roles(config, nodes, bool(scored)).workers
-    config, notices = with_given(config, keys, len(workers), schema.regressed)
-    notices += without_effect(config, keys, schema, has_valid=bool(request.valid))
-    roles = checked_roles(config, nodes, has_scoring=bool(scored))
+    notices = [*without_effect(config, request.overrides.keys(), schema, bool(request.valid))]
     definition = definition_of(spec_of(config, train))
     config = _with_metric(definition.resolved(with_batcher(config, schema)), definition)
+    own_metrics, needs_all_outputs = definition.own_metrics()
     notices += weights_by_position(config, schema.classes or target_names(schema))
     notices += about_labels(config, train, scored)
-    check_criterion(config, definition.spec, scored.get("valid"), definition.own_metrics()[0])
+    check_criterion(config, definition.spec, scored.get("valid"), own_metrics)
     warnings += checked_settings(config, definition.spec, train)
     warnings += definition.checked(min(config.batch.size, train.samples), train.manifest.weighted)
     if config.train.freeze and not (request.init_from or request.resume or config.model.name):
@@ -159,28 +121,17 @@ def _prepare(request: Request, config: Config, nodes: Nodes, datasets: ExitStack
         train, more = _without_short(train, scored, definition, config)
         notices += more
     steps = round(train.lengths.mean()) if schema.kind == "utterances" else 1
-    _, needs_all_outputs = definition.own_metrics()
     longest = max(map(len, scored.values()), default=1)
-    return Job(
-        config=config,
-        spec=replace(definition.spec, input_scaling=fit_inputs(train, config.data)),
-        layout=definition.layout,
-        model_table=definition.describe(),
-        flops_per_sample=definition.training_flops(steps),
-        train=Part.of(train),
-        scored={split: Part.of(dataset) for split, dataset in scored.items()},
-        row_bytes=train.store.row_bytes,
-        **roles._asdict(),
-        notices=notices,
-        warnings=warnings,
-        out=bytes(request.out),
-        resume=request.resume,
-        saves_at_end=not request.is_in_study,
+    return Inputs(
+        config,
+        definition,
+        replace(definition.spec, input_scaling=fit_inputs(train, config.data)),
+        Part.of(train),
+        {split: Part.of(dataset) for split, dataset in scored.items()},
+        notices,
+        warnings,
         piece=longest if needs_all_outputs else items_per_piece(definition.spec),
-        # The frozen parameters' values are known only once the starting point is.
-        fingerprint={
-            k: v if isinstance(v, str) else None for k, v in definition.fingerprint().items()
-        },
+        flops_per_sample=definition.training_flops(steps),
     )
 
 
@@ -195,28 +146,6 @@ def import_warnings(*datasets: Dataset) -> list[str]:
         if each.unknown_categories
     )
     return [*dict.fromkeys(warnings)]
-
-
-def checked_roles(config: Config, nodes: Nodes, has_scoring: bool) -> Roles:
-    """Refuses exchanges that cannot work on these ranks."""
-    easgd = config.easgd
-    if easgd.mode == "sync" and easgd.wire == "bfloat16":
-        raise SettingError(
-            "easgd.wire", 'must be "float32", "int8" or "int4" in synchronous rounds.'
-        )
-    if easgd.alpha and (easgd.outer_lr or easgd.outer_momentum is not None):
-        raise SettingError(
-            "easgd.alpha",
-            "is the elastic's strength, but easgd.outer_lr or outer_momentum gives the centre an "
-            "optimiser in place of the elastic. Remove one or the other.",
-        )
-    if easgd.mode == "hierarchical" and config.train.repeatable:
-        raise SettingError("train.repeatable", 'needs an easgd.mode of "async" or "sync".')
-    if config.train.tensorboard:
-        import_extra("tensorboardX", "tensorboard")
-    roles = assign_roles(config, nodes, has_scoring)
-    elastic_strength(easgd, len(roles.workers))
-    return roles
 
 
 def spec_of(config: Config, train: Dataset) -> ModelSpec:
@@ -291,30 +220,3 @@ def _with_metric(config: Config, definition: Definition) -> Config:
             "validation.metric", f"is {metric!r}, but this dataset has: {some(known)}."
         )
     return changed(config, validation=changed(config.validation, metric=metric))
-
-
-def assign_roles(config: Config, nodes: Nodes, has_scoring: bool) -> Roles:
-    """One process is the server and worker 1 at once."""
-    ranks = sum(map(len, nodes))
-    tester = _tester(ranks, has_scoring) if config.validation.tester else None
-    teams = {}
-    if config.easgd.mode == "hierarchical":
-        # The server's node gets a leader too, or each of its workers would weigh as much as a node.
-        free = ([rank for rank in node if rank not in (0, tester)] for node in nodes)
-        teams = {node[0]: tuple(node[1:]) for node in free if len(node) > 1}
-    workers = (rank for rank in range(1, max(ranks, 2)) if rank != tester and rank not in teams)
-    return Roles(tuple(workers), tester, teams)
-
-
-def _tester(ranks: int, has_scoring: bool) -> int:
-    if ranks < 3:
-        raise SettingError(
-            "validation.tester",
-            f"needs 3 ranks or more (server, worker and tester), but there are {ranks}.",
-        )
-    if not has_scoring:
-        raise SettingError(
-            "validation.tester",
-            "has nothing to score. Give --valid, --test or validation.fraction.",
-        )
-    return ranks - 1

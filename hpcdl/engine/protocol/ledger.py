@@ -29,7 +29,7 @@ class _Span:
 
 
 class LedgerState(NamedTuple):
-    """What is left to do, with no word of who was doing it."""
+    """What is left to do, regardless of who was doing it."""
 
     epochs_opened: int = 0
     uncommitted: tuple[tuple[int, int, int], ...] = ()  # epoch, start and stop, in opened epochs
@@ -55,6 +55,7 @@ class Ledger:
         left = sum(Fraction(len(span), self._epoch_batches[span.epoch]) for span in self._free)
         self.epochs_committed = self._epochs_leased = Fraction(state.epochs_opened) - left
         self.closed = False  # once set, what has not been leased never will be
+        self.samples = 0  # that are committed
         self.checkpoints = 0  # for the leases to carry
         # Where an epoch is one span, every worker has all its data, and sharing it costs nothing.
         self._shares_epochs = len(plan.spans(0)) == 1
@@ -69,7 +70,7 @@ class Ledger:
 
     @property
     def unleased(self) -> float:
-        """About how many batches are, once the first has been leased."""
+        """About how many batches are left to lease, once the first has been leased."""
         return (self._epochs - float(self._epochs_leased)) * self._epoch_batches[-1]
 
     def state(self) -> LedgerState:
@@ -102,6 +103,7 @@ class Ledger:
             progress_per_batch=1 / (batches * self._epochs),
             upcoming=(upcoming.epoch, upcoming.start) if upcoming else None,
             checkpoints=self.checkpoints,
+            samples=self.samples,
         )
         span.start += count
         self._steps += count
@@ -110,11 +112,11 @@ class Ledger:
         return lease
 
     def lease_of(self, worker: int) -> Lease:
-        """The one that it commits next."""
+        """The lease that the worker commits next."""
         return self._leases[worker][0]
 
     def commit(self, worker: int, unused: int = 0) -> None:
-        """All of its oldest lease, but for `unused` batches at the end."""
+        """Commits the worker's oldest lease, except for `unused` batches at its end."""
         lease = self._leases[worker].popleft()
         batches = self._epoch_batches[lease.epoch]
         self.epochs_committed += Fraction(lease.stop - lease.start - unused, batches)

@@ -1,6 +1,5 @@
 """Which ranks are idle, which owe the server answers, and which it has given up on."""
 
-import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -8,22 +7,21 @@ TREE = 0  # stands for all workers, while they owe their joint answer to a broad
 
 
 class Membership:
-    """`teams` has each leader's workers. A leader owes nothing itself: its silence is theirs."""
+    """`node_workers` has each leader's workers. A leader owes nothing itself."""
 
     def __init__(
         self,
         workers: Iterable[int],
         tester: int | None,
-        silent_seconds: float = math.inf,
-        teams: Mapping[int, Sequence[int]] | None = None,
+        node_workers: Mapping[int, Sequence[int]] | None = None,
     ) -> None:
-        self.workers, self._tester, self.teams = set(workers), tester, teams or {}
-        self.leader_of = {rank: leader for leader, team in self.teams.items() for rank in team}
-        self.silent_seconds = silent_seconds
+        self.workers, self._tester, self.node_workers = set(workers), tester, node_workers or {}
+        self.leader_of = {
+            rank: leader for leader, ranks in self.node_workers.items() for rank in ranks
+        }
         self.idle = {*self.workers, tester} if tester else {*self.workers}
         self.lost: set[int] = set()
-        self.owed: Counter[int] = Counter()
-        self._waited: dict[int, float] = {}  # the longest silence comes first
+        self.owed: Counter[int] = Counter()  # answers; the longest silence comes first
 
     @property
     def live_workers(self) -> set[int]:
@@ -35,28 +33,17 @@ class Membership:
         return {self.leader_of.get(rank, rank) for rank in self.live_workers}
 
     @property
-    def live_members(self) -> int:
-        return len(self.members)
-
-    @property
     def live_tester(self) -> int | None:
         return None if self._tester in self.lost else self._tester
-
-    @property
-    def owing(self) -> list[int]:
-        """The one that has been silent for longest comes first."""
-        return list(self._waited)
 
     def ask(self, rank: int) -> None:
         self.idle -= self.workers if rank == TREE else {rank}
         self.owed[rank] += 1
-        self._waited.setdefault(rank, 0.0)
 
     def heard(self, rank: int) -> None:
-        self._waited.pop(rank, None)
-        self.owed[rank] = max(self.owed[rank] - 1, 0)  # a failure may come unasked
-        if self.owed[rank]:
-            self._waited[rank] = 0.0
+        left = self.owed.pop(rank, 0) - 1  # a failure may come unasked
+        if left > 0:
+            self.owed[rank] = left
         else:
             self.idle |= self.workers if rank == TREE else {rank}
 
@@ -66,12 +53,5 @@ class Membership:
         self.forget(rank)
 
     def forget(self, rank: int) -> None:
-        """Whatever it owes."""
-        self.owed[rank] = 0
-        self._waited.pop(rank, None)
-
-    def overdue(self, seconds_passed: float) -> list[int]:
-        """The tree is timed by its transport, which can tell where in it the silence is."""
-        for rank in self._waited:
-            self._waited[rank] += seconds_passed
-        return [r for r, s in self._waited.items() if s > self.silent_seconds and r != TREE]
+        """Drops whatever answers the rank owes."""
+        self.owed.pop(rank, None)

@@ -38,8 +38,8 @@ class Push(Message, frozen=True):
     notices: tuple[str, ...] = ()  # from its back end, since its last reply
     # The rest comes only from a user's loop.
     logged: dict[str, float] = {}  # means
-    skipped: int = 0  # samples that it passed over
-    unused: int | None = None  # if it has been left: the batches at the lease's end
+    skipped: int = 0  # samples whose batches it skipped
+    unused: int | None = None  # if the loop was left early: the steps at the lease's end
 
 
 class Scored(Message, frozen=True):
@@ -87,20 +87,21 @@ class Gathered(Message, frozen=True):
 
 
 class Relayed(Message, frozen=True):
-    """A leader's push, with its team's replies since the last. Payload: the local centre."""
+    """A leader's push, with its workers' replies since the last. Payload: the node's centre."""
 
     rank: int
     replies: list[Reply]
 
 
 class Gone(Message, frozen=True):
-    """From the transport: the rank died where MPI survives that, or stopped in mid-transfer.
+    """From the transport: the rank was silent for too long, or died where MPI survives that.
 
-    Rank 0 stands for one that a broadcast waits for.
+    Rank 0 stands for a rank that a broadcast waits for.
     """
 
     rank: int
     how: str
+    timed_out: bool = False
 
 
 class Start(Message, frozen=True):
@@ -108,16 +109,17 @@ class Start(Message, frozen=True):
 
 
 class Lease(Message, frozen=True):
-    """Batches `start` to `stop` of an epoch's plan, for one worker to train on."""
+    """Steps `start` to `stop` of an epoch's plan, for one worker to train on."""
 
     epoch: int
     start: int
     stop: int
-    step: int  # how many batches of the run were leased before these
+    step: int  # how many steps of the run were leased before these
     progress: float  # the same, as a share of the run
     progress_per_batch: float
     upcoming: tuple[int, int] | None  # the epoch and batch at which its next span starts
     checkpoints: int = 0  # begun since the start; at a new one, a worker saves its optimiser
+    samples: int = 0  # that the whole run has committed
 
     def progress_at(self, batch: int) -> float:
         """In mid-batch, so that neither the first rate nor the last is 0."""
@@ -132,7 +134,7 @@ class Pull(Message, frozen=True):
     """Answers every push. Payload, unless the centre copied it: what the pusher must subtract."""
 
 
-class TeamLeases(Message, frozen=True):
+class NodeLeases(Message, frozen=True):
     """For a leader to hand on, each to its rank."""
 
     leases: list[tuple[int, Lease]]
@@ -149,7 +151,6 @@ class Round(Message, frozen=True):
     """A synchronous round. Payload: the centre."""
 
     leases: dict[int, Lease]
-    restarts: bool = False  # each worker trains from the centre, and not from where it is
 
 
 class Snapshot(Message, frozen=True):
@@ -171,10 +172,10 @@ class Stop(Message, frozen=True):
 
     failure: Failed | None
     summary: dict[str, Any] | None = None
-    saves: bool = False  # the run can go on, so workers save their optimisers first
+    saves: bool = False  # the run can be resumed, so workers save their optimisers first
 
 
-Order: TypeAlias = Start | Lease | Pull | TeamLeases | Revoke | Round | Snapshot | Score | Stop
+Order: TypeAlias = Start | Lease | Pull | NodeLeases | Revoke | Round | Snapshot | Score | Stop
 Incoming: TypeAlias = Reply | Gathered | Relayed | Gone  # to the server
 
 

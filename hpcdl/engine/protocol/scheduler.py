@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from hpcdl.engine.protocol.actions import Send
 from hpcdl.engine.protocol.ledger import Ledger
 from hpcdl.engine.protocol.membership import Membership
-from hpcdl.engine.protocol.messages import Lease, Push, TeamLeases
+from hpcdl.engine.protocol.messages import Lease, NodeLeases, Push
 
 LEAST_PUSHES = 16  # from which to judge the workers' waiting,
 LEAST_SECONDS = 5.0  # or fewer, if they cover so much of each worker's time
@@ -19,7 +19,7 @@ LONGEST_RELAY = 8  # leases of each worker; its reserve holds up a stop, and the
 class Scheduler:
     """A worker holds two leases if exchanges overlap with training, and otherwise one.
 
-    One in a team has a reserve at its leader, to last while the leader waits for the server.
+    One with a leader has a reserve there, to last while the leader waits for the server.
     Overlap and longer leases cost some accuracy, so they are used only where workers are seen to
     wait.
     """
@@ -47,16 +47,16 @@ class Scheduler:
         while self._just_committed:
             rank, count = self._just_committed.popitem()
             self._per_relay[rank] = min(max(count, self._per_relay[rank] - 1), LONGEST_RELAY)
-        for_teams: dict[int, list[tuple[int, Lease]]] = defaultdict(list)
+        for_nodes: dict[int, list[tuple[int, Lease]]] = defaultdict(list)
         while given := [(rank, lease) for rank in ranks if (lease := self._lease(rank))]:
             ranks = [rank for rank, _ in given]
             for rank, lease in given:
                 if leader := self.membership.leader_of.get(rank):
-                    for_teams[leader].append((rank, lease))
+                    for_nodes[leader].append((rank, lease))
                 else:
                     yield Send(rank, lease)
-        for leader, leases in for_teams.items():
-            yield Send(leader, TeamLeases(leases, self.overlaps))
+        for leader, leases in for_nodes.items():
+            yield Send(leader, NodeLeases(leases, self.overlaps))
 
     def note(self, push: Push) -> None:
         self._just_committed[push.rank] += 1
@@ -86,7 +86,7 @@ class Scheduler:
 
     def _depth(self, rank: int) -> int:
         if rank not in self.membership.leader_of:
-            return 1 + self.overlaps
+            return 2 if self.overlaps else 1
         # One relay's worth waits for the server, one is trained meanwhile, and one lets it grow.
         return 3 * max(self._per_relay[rank], self._local_exchanges)
 

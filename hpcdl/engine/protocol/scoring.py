@@ -88,10 +88,10 @@ class Scoring:
         sizes: Mapping[Split, int],
         piece: int,
         to_metrics: ToMetrics,
-        merit: Callable[[Metrics], float],
+        selection_score: Callable[[Metrics], float],
         patience: int = 0,
     ) -> None:
-        self.sizes, self._to_metrics, self._merit = sizes, to_metrics, merit
+        self.sizes, self._to_metrics, self._selection_score = sizes, to_metrics, selection_score
         self._piece = piece
         self._running: _Evaluation | None = None
         self._waiting: _Evaluation | None = None
@@ -151,7 +151,9 @@ class Scoring:
             return None
         self._running, self._waiting = self._waiting, None
         metrics = done.total.metrics(self._to_metrics)
-        gain = self._merit(metrics) - (self._merit(self.best.metrics) if self.best else -math.inf)
+        gain = self._selection_score(metrics) - (
+            self._selection_score(self.best.metrics) if self.best else -math.inf
+        )
         is_best = done.split == "valid" and gain >= 0
         if done.split == "valid" and not self.has_stalled:
             self.scores_without_gain = 0 if gain > 0 else self.scores_without_gain + 1

@@ -1,4 +1,4 @@
-"""Rank 0, as a state machine: a message and the time go in, and actions come out.
+"""Rank 0, as a state machine: a message goes in, and actions come out.
 
 MPI, the one-process mode and the tests' simulator all drive this same code. The caller performs
 the actions in order, before it receives again, because a payload may be the one that came in.
@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from weakref import WeakValueDictionary
 
-from hpcdl.easgd.centre import Centre
+from hpcdl.easgd.strategy import Centre
 from hpcdl.engine.protocol.actions import (
     Action,
     Broadcast,
@@ -46,7 +46,7 @@ from hpcdl.native.backends.base import HostArray
 
 @dataclass(frozen=True)
 class Progress:
-    """All that a run needs to go on, on any number of ranks."""
+    """All that a run needs to resume, on any number of ranks."""
 
     centre: CentreSnapshot
     ledger: LedgerState
@@ -65,17 +65,17 @@ class Server:
         centre: Centre,
         scheduler: Scheduler,
         scoring: Scoring,
-        synchronous: bool = False,
+        in_rounds: bool = False,
         score_every: int = 0,
         is_large: bool = False,
         may_leave_rounds: bool = True,
     ) -> None:
-        """Of a large state it keeps two copies at most: the best, and the one being scored."""
+        """If the model `is_large`, it keeps only two snapshots: the best and the one being scored."""
         self.centre, self.scheduler, self.scoring = centre, scheduler, scoring
         self.ledger = scheduler.ledger
         self.membership = membership = scheduler.membership
         self._score_every, self._is_large = score_every, is_large
-        self._in_rounds = synchronous and len(membership.workers) > 1
+        self._in_rounds = in_rounds
         self._may_leave_rounds, self.has_tree = may_leave_rounds, True
         self._recalled: set[int] = set()  # from a round, and yet to answer
         self._snapshot_on = WeakValueDictionary[int, CentreSnapshot]()
@@ -85,15 +85,20 @@ class Server:
         self._watched = (
             self._unscored[:1] if membership.live_tester or "valid" in scoring.sizes else []
         )
-        self.samples = self.skipped = self.exchanges = 0
+        self.skipped = self.exchanges = 0
         self.exchanged_bytes = 0  # its caller counts them
         self.train_seconds = self._earlier_seconds = 0.0
         self.final: CentreSnapshot | None = None
         self.failure: Failed | None = None
         self.interruption: str | None = None  # what asked the run to stop
-        self.fault: str | None = None  # why it could not go on with these ranks
+        self.fault: str | None = None  # why it could not continue with these ranks
+        self.has_timed_out = False  # whether that fault is a silence, which may be mere slowness
         self.left_by: int | None = None  # the first rank whose user's loop ended early
         self.done = False
+
+    @property
+    def samples(self) -> int:
+        return self.ledger.samples
 
     @property
     def chosen(self) -> CentreSnapshot | None:
@@ -101,11 +106,11 @@ class Server:
         return self.scoring.best.snapshot if self.scoring.best else self.final
 
     def progress(self) -> Progress:
-        """As of the last commit. Work that is out on lease would be done again.
+        """The run as of the last commit. Work that is out on lease would be done again.
 
         A large centre is not copied, so write it out before the next message.
         """
-        scoring, velocity = self.scoring, self.centre.optimizer.velocity
+        scoring, velocity = self.scoring, self.centre.velocity
         unscored = [each for each in scoring.unfinished() if each is not self.final]
         return Progress(
             self.snapshot(copies=not self._is_large),
@@ -120,48 +125,39 @@ class Server:
         )
 
     def restore(self, progress: Progress) -> None:
-        """Before `start`. The ledger must have been made from `progress.ledger`."""
+        """Call it before `start`. The ledger must have been made from `progress.ledger`."""
         self.centre.state[...] = progress.centre.state
-        self.samples, self.exchanges = progress.centre.samples, progress.centre.number
+        self.ledger.samples, self.exchanges = progress.centre.samples, progress.centre.number
         self.train_seconds = self._earlier_seconds = progress.train_seconds
         self.skipped, self.scoring.best = progress.skipped, progress.best
         self.scoring.scores_without_gain = progress.scores_without_gain
-        self.exchanged_bytes, velocity = progress.exchanged_bytes, self.centre.optimizer.velocity
+        self.exchanged_bytes, velocity = progress.exchanged_bytes, self.centre.velocity
         if velocity is not None and progress.velocity is not None:
             velocity[...] = progress.velocity
         for snapshot in progress.unscored:
             self.scoring.request("valid", snapshot)
 
     def start(self) -> list[Action]:
-        self.centre.start_rounds() if self._in_rounds else self.centre.start(
-            self.membership.members
-        )
+        if self._in_rounds:
+            self.centre.start_rounds()
+        else:
+            self.centre.start(self.membership.members)
         self.membership.ask(TREE)
         return [Broadcast(Start(), self.centre.state)]
 
     def interrupt(self, cause: str) -> None:
         """Leases nothing more, and is done once all that is out has come in."""
-        self.interruption, self.done = cause, not self.membership.owing
+        self.interruption, self.done = cause, not self.membership.owed
 
     def halt(self, fault: str) -> None:
-        """Is done at once. `progress` still holds every commit."""
+        """Ends the run at once. `progress` still holds every commit."""
         self.fault, self.done = fault, True
 
-    def tick(self, seconds_passed: float) -> list[Action]:
-        """Gives up on the ranks that have been silent for too long."""
-        how = f"was silent for {self.membership.silent_seconds:g} s"
-        return self._lose(self.membership.overdue(seconds_passed), how)
-
     def handle(self, message: Incoming, payload: HostArray | None, now: float) -> list[Action]:
-        membership = self.membership
         if isinstance(message, Gone):
-            if message.rank == TREE:
-                return self._without_tree(message.how) if self.has_tree else []
-            if team := membership.teams.get(message.rank):
-                return self._lose(
-                    team, f"lost its leader, rank {message.rank}, which {message.how}"
-                )
-            return self._lose([message.rank], message.how)
+            self.has_timed_out = message.timed_out
+            return self._give_up_on(message.rank, message.how)
+        membership = self.membership
         sender = TREE if isinstance(message, Gathered) else message.rank
         if sender in membership.lost:
             return self._hear_from_lost(sender, message)
@@ -182,11 +178,11 @@ class Server:
         pushes = [reply for reply in replies if isinstance(reply, Push)]
         absorbed = bool(pushes) and not self.failure and self._absorb(pushes, payload, sender)
         if isinstance(message, Relayed) and sender not in membership.members:
-            self.centre.start([sender])  # its whole team was lost, so its local centre is stale
+            self.centre.start([sender])  # all its workers were lost, so its centre is stale
             actions += [Send(sender, Start(), self.centre.state)]
         elif isinstance(message, Push | Relayed):
             if not pushes and payload is not None:  # a leader's, from workers that are lost by now
-                self.centre.pass_over(payload, sender)
+                self.centre.skip_push(payload, sender)
             actions += [
                 Send(sender, Pull(), payload if absorbed and not self.centre.copies else None)
             ]
@@ -207,18 +203,25 @@ class Server:
         epochs = float(self.ledger.epochs_committed)
         return CentreSnapshot(self.exchanges, epochs, self.samples, state)
 
+    def _give_up_on(self, rank: int, how: str) -> list[Action]:
+        if rank == TREE:
+            return self._without_tree(how) if self.has_tree else []
+        if workers := self.membership.node_workers.get(rank):
+            return self._lose(workers, f"lost its leader, rank {rank}, which {how}")
+        return self._lose([rank], how)
+
     def _lose(self, ranks: Iterable[int], how: str) -> list[Action]:
         membership = self.membership
         if not (ranks := [rank for rank in ranks if rank not in membership.lost]):
             return []
         # The tree has a fixed place for each worker.
-        needs_tree = TREE in membership.owing or self._in_rounds
+        needs_tree = TREE in membership.owed or self._in_rounds
         for rank in ranks:
             membership.lose(rank)
             self._recalled.discard(rank)
             self.ledger.release(rank)
             self.scoring.release(rank)
-        self.centre.members = membership.live_members
+        self.centre.members = len(membership.members)
         orders: list[Action] = [
             Send(membership.leader_of[r], Revoke(r)) for r in ranks if r in membership.leader_of
         ]
@@ -231,10 +234,10 @@ class Server:
         return [*([] if self.done else orders), *(Lost(rank, how) for rank in ranks)]
 
     def _without_tree(self, fault: str) -> list[Action]:
-        """Rounds go on as asynchronous exchanges, with each worker that still answers."""
+        """Rounds continue as asynchronous exchanges, with each worker that still answers."""
         membership = self.membership
         if not (self._in_rounds and self._may_leave_rounds) or self.interruption or self.failure:
-            if TREE in membership.owing or not self.final:
+            if TREE in membership.owed or not self.final:
                 self.halt(fault)
             return []
         self._in_rounds = self.has_tree = False
@@ -251,12 +254,12 @@ class Server:
     def _hear_from_lost(self, rank: int, message: Incoming) -> list[Action]:
         """Another rank has its leases by now, so its reply is dropped and it starts afresh."""
         membership = self.membership
-        in_team = rank in membership.leader_of
-        if isinstance(message, Failed) or (in_team and not isinstance(message, Awake)):
+        has_leader = rank in membership.leader_of
+        if isinstance(message, Failed) or (has_leader and not isinstance(message, Awake)):
             return []  # it may have more to say
         membership.lost.remove(rank)
-        self.centre.members = membership.live_members
-        if not in_team:
+        self.centre.members = len(membership.members)
+        if not has_leader:
             return [*self._restart(rank), Returned(rank)]
         self._snapshot_on.pop(rank, None)
         membership.idle.add(rank)  # its leader restarts it, with its next lease
@@ -290,7 +293,7 @@ class Server:
         for push in pushes:
             self.ledger.commit(push.rank, push.unused or 0)
             self.scheduler.note(push)
-            self.samples += push.samples
+            self.ledger.samples += push.samples
             self.skipped += push.skipped
             if push.unused is not None:
                 self.left_by = self.left_by or push.rank
@@ -308,7 +311,7 @@ class Server:
         """Gives out what there is to do: scoring to idle ranks first, then training."""
         membership = self.membership
         if self.failure or self.interruption:
-            self.done = not membership.owing
+            self.done = not membership.owed
             return
         self.ledger.closed = self.scoring.has_stalled or bool(self.left_by)
         if self.ledger.finished and not self.final:
@@ -330,9 +333,7 @@ class Server:
             offers = {rank: self.ledger.lease(rank) for rank in sorted(membership.workers)}
             leases = {rank: lease for rank, lease in offers.items() if lease}
             membership.ask(TREE)
-            yield Broadcast(
-                Round(leases, self.centre.optimizer.restarts), self.centre.round_payload()
-            )
+            yield Broadcast(Round(leases), self.centre.round_payload())
 
     def _wanted_for_scoring(self) -> set[int]:
         """A worker that is always given its next lease in advance would never become idle."""
@@ -351,7 +352,7 @@ class Server:
         """Scores the final centre on the validation data, then the best on the test data."""
         membership = self.membership
         if not self._unscored:
-            self.done = not membership.owing
+            self.done = not membership.owed
         elif membership.live_workers <= membership.idle:
             split = self._unscored.pop(0)
             snapshot = final if split == "valid" else self.chosen or final

@@ -64,12 +64,12 @@ class WorkerClient(_Client):
     ) -> None:
         super().__init__(world, tree)
         self.worker, self._hub = worker, world.link(hub) if hub else self._server
-        self.inbox = worker.inbox
+        self.inbox = worker.replica.inbox
         self._links = list(dict.fromkeys([self._hub, self._server]))
-        self._uplink = Uplink(self._hub, worker.inbox, world.allows_threads)
+        self._uplink = Uplink(self._hub, worker.replica.inbox, world.allows_threads)
         if not repeatable:
             worker.poll = self._early_pull
-            worker.send = self._send if worker.is_on_gpu else None
+            worker.send = self._send if worker.replica.is_on_gpu else None
 
     def __iter__(self) -> Iterator[Lease]:
         while True:
@@ -79,8 +79,9 @@ class WorkerClient(_Client):
                 if isinstance(order, Stop):
                     self.stop = order
                     return
-                if lease := self.worker.receive(order, payload):
-                    yield lease
+                self.worker.receive(order, payload)
+                if self.worker.lease:
+                    yield self.worker.lease
                 if answer := self.worker.answer():
                     self._reply(caller, answer)
 
@@ -103,7 +104,7 @@ class WorkerClient(_Client):
         )
 
     def _receive(self, caller: Link) -> _Received:
-        inbox = self.worker.inbox
+        inbox = self.worker.replica.inbox
         if caller is self._hub:
             return self._uplink.receive()
         if self._tree and caller is self._tree.parent:
@@ -115,7 +116,7 @@ class WorkerClient(_Client):
         if caller is self._hub:
             self._uplink.send(answer)
         elif self._tree and caller is self._tree.parent:
-            inbox, codec = self.worker.inbox, self.worker.codec.for_sums
+            inbox, codec = self.worker.replica.inbox, self.worker.member.codec.for_sums
             self._tree.gather(pack(answer.reply), answer.payload, inbox, codec)
         else:
             caller.send(pack(answer.reply))
@@ -147,7 +148,10 @@ class Uplink:
     def send(self, answer: Answer) -> None:
         if (payload := self._hub.offer(pack(answer.reply), answer.payload)) is not None:
             self._is_away = True
-            self._thread.submit(self._carry, payload) if self._thread else self._carry(payload)
+            if self._thread:
+                self._thread.submit(self._carry, payload)
+            else:
+                self._carry(payload)
 
     def receive(self) -> _Received:
         """The hub's next order."""
@@ -206,11 +210,11 @@ def _ends_exchange(order: Order) -> bool:
 
 
 class LeaderClient(_Client):
-    """Its push waits for the server's grant without holding up the team."""
+    """Its push waits for the server's grant without holding up the node's workers."""
 
     def __init__(self, world: World, tree: Tree | None, leader: Leader) -> None:
         super().__init__(world, tree)
-        self._leader, self.inbox = leader, np.zeros(leader.centre.state.shape, np.float32)
+        self._leader, self.inbox = leader, np.zeros(leader.node.centre.state.shape, np.float32)
         self._offered: HostArray | None = None
         self._unperformed: list[Send | Answer] = []
 

@@ -1,31 +1,6 @@
-"""A worker's own copy of the state, as its exchanges see it."""
-
-from typing import Protocol
+"""A native model's state as a worker's `Replica`."""
 
 from hpcdl.native.backends.base import Array, Backend, HostArray
-
-
-class Replica(Protocol):
-    """Host arrays are laid out like the state, and are free again once a call returns."""
-
-    inbox: HostArray  # a payload that is received here needs no copy
-    is_on_gpu: bool
-
-    def load(self, state: HostArray) -> None: ...
-
-    def subtract(self, move: HostArray) -> None:
-        """From the parameters."""
-
-    def move_towards(self, centre: HostArray, alpha: float) -> HostArray:
-        """Returns the parameters' move, and after it the rest of the state."""
-
-    def download(self) -> None:
-        """Begins to copy the state, as it is after all queued steps, to the host."""
-
-    def is_downloaded(self) -> bool: ...
-
-    def downloaded(self) -> HostArray:
-        """Waits for it."""
 
 
 class ArrayReplica:

@@ -1,0 +1,41 @@
+"""A key from --set acts as if it had been typed into the config, in place of its alternatives."""
+
+from collections.abc import Iterator, Set
+
+from msgspec.structs import replace as changed
+
+from hpcdl.config import Config
+from hpcdl.data.manifest import Schema
+
+
+def without_alternatives(config: Config, given: Set[str]) -> Config:
+    """Drops the file's keys that cannot stand beside one that is `given`."""
+    easgd = config.easgd
+    is_elastic, is_outer = "easgd.alpha" in given, any(k.startswith("easgd.outer") for k in given)
+    if is_elastic and not is_outer:
+        easgd = changed(easgd, outer_lr=None, outer_momentum=None)
+    elif is_outer and not is_elastic:
+        easgd = changed(easgd, alpha=None)
+    return changed(config, easgd=easgd, layers=() if "model.name" in given else config.layers)
+
+
+def without_effect(
+    config: Config, given: Set[str], schema: Schema, has_valid: bool
+) -> Iterator[str]:
+    """Notes of `given` keys that do nothing. A file may keep keys for other uses, unremarked."""
+    name, kind = config.optimizer.name, schema.kind
+    cases = [
+        (name.startswith("adam"), f"with {name}", ["optimizer.momentum"]),
+        (name != "sgd", f"with {name}", ["optimizer.nesterov"]),
+        (name == "sgd", f"with {name}", ["optimizer.betas", "optimizer.epsilon"]),
+        (
+            config.schedule.kind != "step",
+            'unless schedule.kind is "step"',
+            ["schedule.steps", "schedule.factor"],
+        ),
+        (kind != "recordings", f"on {kind}", ["batch.length", "batch.segment"]),
+        (kind != "utterances", f"on {kind}", ["decode.beam"]),
+        (has_valid, "with --valid", ["validation.fraction"]),
+    ]
+    for applies, reason, keys in cases:
+        yield from (f"{key} has no effect {reason}." for key in keys if applies and key in given)
