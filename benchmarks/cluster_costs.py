@@ -42,7 +42,7 @@ def handling_seconds(mode: Mode, floats: int, workers: int, per_node: int) -> Se
     plan, samples = SamplePlan(10 * workers, 1, 1, seed=0, pool_bytes=10), defaultdict(list)
     cluster = mode.simulation(plan, workers, per_node, start=np.ones(floats, np.float32))
 
-    def time_it(role: str, rank: Any) -> None:
+    def time_hub(role: str, rank: Any) -> None:
         def timed(message: object, *rest: object, handle: Any = rank.handle) -> object:
             began = time.perf_counter()
             result = handle(message, *rest)
@@ -51,10 +51,26 @@ def handling_seconds(mode: Mode, floats: int, workers: int, per_node: int) -> Se
 
         rank.handle = timed
 
-    roles = {"server": {0: cluster.server}, "leader": cluster.leaders, "worker": cluster.workers}
-    for role, ranks in roles.items():
-        for rank in ranks.values():
-            time_it(role, rank)
+    def time_worker(worker: Any) -> None:
+        """An order's time runs from `receive` to the end of `answer`."""
+        receive, answer, received = worker.receive, worker.answer, []
+
+        def timed_receive(order: object, payload: object) -> None:
+            received.append((type(order), time.perf_counter()))
+            receive(order, payload)
+
+        def timed_answer() -> object:
+            result, (kind, began) = answer(), received.pop()
+            samples["worker", kind].append(time.perf_counter() - began)
+            return result
+
+        worker.receive, worker.answer = timed_receive, timed_answer
+
+    time_hub("server", cluster.server)
+    for leader in cluster.leaders.values():
+        time_hub("leader", leader)
+    for worker in cluster.workers.values():
+        time_worker(worker)
     cluster.run()
     # The later half, as the first touch of a buffer is slow.
     return {key: statistics.mean(each[len(each) // 2 :]) for key, each in samples.items()}
@@ -127,7 +143,5 @@ class Costs:
         return self._link_seconds() if node else 0.0
 
     def _link_seconds(self) -> float:
-        bits = {"float32": 32, "bfloat16": 16, "int8": 8.125, "int4": 4.125}[
-            self.mode.wire
-        ] * self.measured.floats
+        bits = {"float32": 32, "int8": 8.125, "int4": 4.125}[self.mode.wire] * self.measured.floats
         return 2 * bits / (self.gigabits * 1e9)

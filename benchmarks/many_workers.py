@@ -8,7 +8,6 @@ nothing about speed.
     python benchmarks/many_workers.py mlp --data train --test test --workers 8 --seeds 1
 """
 
-import math
 import statistics
 import sys
 import tempfile
@@ -20,11 +19,11 @@ import click
 import numpy as np
 
 from hpcdl.cli.options import PATH, set_option
-from hpcdl.engine.placement import place_leader, place_worker
+from hpcdl.engine.program import new_leader, new_worker
 from hpcdl.engine.protocol.messages import Lease, Order
 from hpcdl.engine.server_loop import new_server
 from hpcdl.training.api import config_source
-from hpcdl.training.definitions import new_learner
+from hpcdl.training.definitions import definition_of
 from hpcdl.training.request import Request
 from hpcdl.training.setup import prepare, starting_point
 
@@ -40,18 +39,24 @@ def final_scores(request: Request, workers: int, nodes: int = 0, slow: int = 0) 
     layout = [range(first, ranks, nodes or 1) for first in range(nodes or 1)]
     job, start = starting_point(request, prepare(request, ranks, layout))
     server, random = new_server(job, start), np.random.default_rng(job.config.train.seed)
-    server.membership.silent_seconds = math.inf
 
     def delay(rank: int, order: Order) -> float:
         steps = order.stop - order.start if isinstance(order, Lease) else 0
         return steps * (4 if rank in job.workers[:slow] else 1) * random.lognormal(sigma=0.1)
 
     with ExitStack() as cleanup:
-        members = {
-            rank: place_worker(job, new_learner, rank, {rank: [0]}, cleanup)[0]
-            for rank in job.workers
-        }
-        Cluster(server, members, {rank: place_leader(job, rank) for rank in job.teams}).run(delay)
+        new_learner = definition_of(job.spec).new_learner
+        members: dict[int, Any] = {}
+        learners: dict[int, Any] = {}
+        for rank in job.workers:
+            members[rank], learners[rank], _ = new_worker(
+                job, new_learner, rank, {rank: [0]}, cleanup
+            )
+        leaders = {rank: new_leader(job, rank) for rank in job.node_workers}
+        cluster = Cluster(
+            server, members, leaders, train=lambda rank, step: learners[rank].train(step)
+        )
+        cluster.run(delay)
     if server.failure:
         raise server.failure.error()
     steps = job.config.train.epochs * job.plan().spans(0)[-1].stop

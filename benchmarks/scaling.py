@@ -28,6 +28,7 @@ from hpcdl.engine.protocol.messages import Lease, Round
 from hpcdl.mpi.launcher import hpcdl_command
 from hpcdl.native.stored import architecture_of
 from hpcdl.recipes import recipe_path
+from hpcdl.training.overrides import without_alternatives
 
 sys.path.append(str(Path(__file__).parents[1]))
 from tests.support import succeeded
@@ -37,7 +38,6 @@ IMAGES, SHAPE, CLASSES = 50_000, (32, 32, 3), 10  # CIFAR-10's
 WORKERS = [2**power for power in range(1, 11)]
 MODES = {
     "flat": Mode("async"),
-    "flat, 16-bit": Mode("async", "bfloat16"),
     "flat, 8-bit": Mode("async", "int8"),
     "tree": Mode("sync"),
     "hierarchical": Mode("hierarchical"),
@@ -50,14 +50,21 @@ CHECK_STEP, CHECK_GIGABITS = 0.02, 2
 # Two cores cannot compute for many workers, but can carry their exchanges.
 SLEEPING_STEPS = f"""
 import time
-from hpcdl.engine.protocol.worker import Step
-from hpcdl.native.trainer import NativeLearner
+from hpcdl.engine.protocol.worker import BatchResult
+from hpcdl.native.learner import NativeLearner
 
-def train(self, lease, between_steps):
-    time.sleep({CHECK_STEP} * (lease.stop - lease.start))
-    return [Step(1, 0.0, 0.0)] * (lease.stop - lease.start)
+taken = []
 
-NativeLearner.train = train
+def train(self, step):
+    time.sleep({CHECK_STEP})
+    taken.append(BatchResult(1, 0.0, 0.0))
+
+def results(self):
+    reported, taken[:] = taken[:], []
+    return reported
+
+NativeLearner.batches = lambda self, lease, step: []
+NativeLearner.train, NativeLearner.results = train, results
 """
 
 
@@ -68,6 +75,7 @@ def settings(mode: Mode, epochs: int) -> dict[str, Any]:
 
 def cifar(overrides: dict[str, Any]) -> tuple[Config, SamplePlan]:
     config = load_config(recipe_path("cifar"), overrides)
+    config = without_alternatives(config, overrides.keys())
     return config, SamplePlan(IMAGES, math.prod(SHAPE), config.batch.size, seed=0)
 
 

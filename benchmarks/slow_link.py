@@ -25,7 +25,7 @@ from tests.support import succeeded
 from tests.testbed import Hosts, three_hosts
 
 TARGET = 0.885
-VARIANTS = {"hpcdl": (), "hpcdl, 16-bit, tau 8": ("easgd.wire=bfloat16", "easgd.tau=8")}
+VARIANTS = {"hpcdl": (), "hpcdl, 8-bit, tau 8": ("easgd.wire=int8", "easgd.tau=8")}
 
 
 def ours(

@@ -10,16 +10,19 @@ from common import FASHION_MNIST, hpcdl, import_fashion_mnist, processor, spread
 SLOWED = """
 import time
 from hpcdl.mpi.launcher import current_launch
-from hpcdl.native.trainer import NativeLearner
+from hpcdl.native.learner import NativeLearner
 
-def slowed(*arguments, plain=NativeLearner.train):
-    began = time.perf_counter()
-    steps = plain(*arguments)
-    time.sleep(3 * (time.perf_counter() - began))
-    return steps
+def slowed(plain):
+    def call(*arguments):
+        began = time.perf_counter()
+        result = plain(*arguments)
+        time.sleep(3 * (time.perf_counter() - began))
+        return result
+    return call
 
 if current_launch().rank == {rank}:
-    NativeLearner.train = slowed
+    for name in "batches", "train", "results":  # `results` runs the steps that are still queued
+        setattr(NativeLearner, name, slowed(getattr(NativeLearner, name)))
 """
 
 

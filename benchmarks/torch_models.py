@@ -28,7 +28,7 @@ from tests.support import run, succeeded
 from tests.testbed import Hosts, three_hosts
 
 GCIDE = Path("/usr/share/dictd/gcide.dict.dz")  # Debian's dict-gcide
-NARROW_WIRE = {"easgd.wire": "bfloat16"}
+NARROW_WIRE = {"easgd.wire": "int8"}
 STATE_BYTES = 16 * 2795 * 2796 * 4
 RANK = Path(__file__).with_name("torch_rank.py")
 
