@@ -21,9 +21,9 @@ rank = current_launch().rank
 on = hpcdl.torch.device() if device == "cuda" else "cpu"
 ROUTES = {
     "async": {},
-    "overlapped": {"easgd.overlap": True, "easgd.wire": "bfloat16"},
+    "overlapped": {"easgd.overlap": True, "easgd.wire": "int8"},
     "sync": {"easgd.mode": "sync"},
-    "hierarchical": {"easgd.mode": "hierarchical", "easgd.wire": "bfloat16"},
+    "hierarchical": {"easgd.mode": "hierarchical", "easgd.wire": "int8"},
     "outer": {"easgd.outer_lr": 1.0, "easgd.wire": "int4"},
     "outer-sync": {"easgd.outer_lr": 1.0, "easgd.wire": "int8", "easgd.mode": "sync"},
     "tester": {"validation.tester": True},

@@ -192,7 +192,6 @@ def test_the_layers_above_frozen_ones_learn_as_on_their_outputs(data, tmp_path):
         ("layers", {"train.freeze": [3]}, "the layers are 0 to 2"),
         ("layers", {"train.freeze": [0, 1, 2]}, "nothing to train"),
         ("layers", {"train.freeze": [1], "layers.1.batchnorm": True}, "only if all layers before"),
-        ("layers", {"train.freeze": [0], "easgd.wire": "bfloat16"}, "would round the frozen"),
         ("module", {"train.freeze": ["0.5"]}, "names no parameter"),
         ("module", {"train.freeze": ["*"]}, "nothing to train"),
         ("module", {"batch.accumulate": 0}, "at least 1"),

@@ -81,7 +81,7 @@ def test_it_resumes_bit_for_bit(tmp_path, device, monkeypatch, is_large):
                 before and before(count)
         return model.state_dict(), run.summary["valid"]
 
-    with pytest.raises(hpcdl.Interrupted, match=r"SIGUSR1.*Run it again to go on"):
+    with pytest.raises(hpcdl.Interrupted, match=r"SIGUSR1.*Run it again to resume"):
         train("parts", stop_at(25))
     assert 0 < summary(tmp_path / "parts")["samples"] < 609
     assert_same(train("parts"), train("whole"))

@@ -6,8 +6,6 @@ import numpy as np
 import pytest
 import torch
 
-from hpcdl.easgd.compression import PIECE, Bfloat16Codec
-from hpcdl.native.backends import host_backend
 from hpcdl.torch.replica import StagedReplica, replica_of
 from hpcdl.torch.tensors import ModuleTensors
 from tests.torch.models import HUGE, Awkward, small
@@ -92,18 +90,3 @@ def test_a_download_has_the_steps_before_it_and_none_after(device):
             replica.download()
             weight.fill_(-1)
             assert (replica.downloaded() == value).all()
-
-
-@pytest.mark.parametrize("split", [5, 2 * PIECE + 3])
-def test_the_narrow_wire_packs_and_unpacks_in_place(random, split):
-    codec = Bfloat16Codec(host_backend(), split + 9, split)
-    state = random.normal(size=split + 9).astype(np.float32)
-    expected = np.append(torch.tensor(state[:split]).bfloat16().float(), state[split:])
-    np.testing.assert_array_equal(codec.unpack(codec.pack(state, state), state), expected)
-
-
-def test_the_narrow_wire_checks_a_state_that_has_no_statistics():
-    codec, state = Bfloat16Codec(host_backend(), 16, 16), np.ones(16, np.float32)
-    assert codec.is_finite(codec.pack(state, state.copy()))
-    state[-1] = np.inf
-    assert not codec.is_finite(codec.pack(state, state.copy()))

@@ -439,7 +439,7 @@ def test_bfloat16_on_three_ranks_with_pushes_that_leave_between_steps(
     """A real card copies so small a model at once, so here a copy lasts until the next step."""
     count_them = f"""
         import time
-        from hpcdl.easgd.replica import ArrayReplica
+        from hpcdl.native.replica import ArrayReplica
         from hpcdl.engine.protocol.worker import Worker
         def download(self, plain=ArrayReplica.download):
             global done_at
@@ -447,14 +447,14 @@ def test_bfloat16_on_three_ranks_with_pushes_that_leave_between_steps(
             plain(self)
         def is_downloaded(self):
             return time.monotonic() > done_at
-        def noting(self, plain=Worker.between_steps):
+        def noting(self, plain=Worker._between_steps):
             global done_at
             was_leaving, changed, done_at = self._leaving, plain(self), 0
             if was_leaving and not self._leaving:
                 open({str(tmp_path / "overlapped")!r}, "w").close()
             return changed
         ArrayReplica.download, ArrayReplica.is_downloaded = download, is_downloaded
-        Worker.between_steps = noting
+        Worker._between_steps = noting
     """
     settings = "train.device=cuda", "train.precision=auto", "easgd.overlap=true", "easgd.tau=6"
     options = {"splits": ["test"], "ranks": 3, "env": cuda_environment, "before": count_them}
