@@ -4,13 +4,14 @@ import heapq
 import itertools
 import math
 from collections import defaultdict, deque
+from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace as changed
 
-from hpcdl.easgd.centre import Centre, Elastic, Nesterov
 from hpcdl.easgd.compression import Float32Codec
-from hpcdl.easgd.replica import ArrayReplica
+from hpcdl.easgd.elastic import Elastic
+from hpcdl.easgd.outer import Outer
 from hpcdl.engine.protocol.actions import Answer, Broadcast, LeaveTree, Lost, Send
 from hpcdl.engine.protocol.leader import Leader
 from hpcdl.engine.protocol.ledger import Ledger
@@ -28,8 +29,9 @@ from hpcdl.engine.protocol.messages import (
 from hpcdl.engine.protocol.scheduler import Scheduler
 from hpcdl.engine.protocol.scoring import Scoring
 from hpcdl.engine.protocol.server import Server
-from hpcdl.engine.protocol.worker import Step, Tally, Worker
+from hpcdl.engine.protocol.worker import BatchResult, Tally, Worker
 from hpcdl.native.backends.reference import ReferenceBackend
+from hpcdl.native.replica import ArrayReplica
 
 SERVER, FAN_OUT = 0, 4
 
@@ -51,9 +53,14 @@ class Free:
 
 
 class Cluster:
-    """Each rank takes its messages one at a time, in the order of their arrival."""
+    """Each rank takes its messages one at a time, in the order of their arrival.
 
-    def __init__(self, server, workers, leaders=None):
+    `train(rank, step)` takes one step. It gives up on a rank after `silent_seconds`, as the
+    server's transport does.
+    """
+
+    def __init__(self, server, workers, leaders=None, silent_seconds=math.inf, train=None):
+        self._silent_seconds, self._train, self._silences = silent_seconds, train, {}
         self.server, self.workers, self.leaders = server, workers, leaders or {}
         self.reports, self.orders, self.now = [], [], 0.0
         self.busy = defaultdict(float)  # seconds, of the server and each leader
@@ -79,21 +86,19 @@ class Cluster:
                 } <= membership.lost
             if server.done or handled == messages:
                 return self
-            assert membership.owing, "deadlock: the server waits for no one"
-            until_next = self._arrivals[0][0] - self.now if self._arrivals else math.inf
-            if until_next > membership.silent_seconds and TREE in membership.owing:
-                self._serve(
-                    SERVER, Gone(TREE, "the tree was silent"), None
-                )  # as its transport would
-                continue
-            passed = min(until_next, membership.silent_seconds)
-            assert passed < math.inf, "deadlock: no message is on its way"
-            self.now += passed
-            if membership.silent_seconds < math.inf and (actions := server.tick(passed)):
-                self._free_at[SERVER] = max(self._free_at[SERVER], self.now)
-                self._perform(SERVER, actions)
-            elif passed == until_next:
+            assert membership.owed, "deadlock: the server waits for no one"
+            self._silences = {rank: self._silences.get(rank, self.now) for rank in membership.owed}
+            silent = min(self._silences, key=self._silences.get)
+            deadline = self._silences[silent] + self._silent_seconds
+            arrival = self._arrivals[0][0] if self._arrivals else math.inf
+            assert min(arrival, deadline) < math.inf, "deadlock: no message is on its way"
+            self.now = max(self.now, min(arrival, deadline))
+            if arrival <= deadline:
                 self._serve(*heapq.heappop(self._arrivals)[2:])
+            else:
+                del self._silences[silent]
+                how = f"was silent for {self._silent_seconds:g} s"
+                self._serve(SERVER, Gone(silent, how, timed_out=True), None)
 
     @property
     def losses(self):
@@ -112,6 +117,8 @@ class Cluster:
         self.busy[hub] += cost
         if hub == SERVER:
             self._count(None if isinstance(message, Gathered) else payload)
+            for reply in () if isinstance(message, Gone) else replies_in(message):
+                self._silences.pop(TREE if isinstance(message, Gathered) else reply.rank, None)
             self._perform(hub, self.server.handle(message, payload, began))
         elif not self._has_died(hub, message):
             self._perform(hub, self.leaders[hub].handle(message, payload))
@@ -153,7 +160,7 @@ class Cluster:
             return None
         total = np.zeros_like(answers[0].payload)
         for rank, (_, share) in zip(members, answers, strict=True):
-            if codec := self.workers[rank].codec.for_sums:
+            if codec := self.workers[rank].member.codec.for_sums:
                 codec.add_sum(codec.pack_sum(share), total)
             else:
                 total += share
@@ -167,7 +174,11 @@ class Cluster:
         if rank in self._dead:
             return None
         self.orders.append((rank, order))
-        answer = self.workers[rank].handle(order, payload)
+        worker = self.workers[rank]
+        worker.receive(order, payload)
+        for step in worker.steps() if worker.lease else ():
+            self._train(rank, step)
+        answer = worker.answer()
         began = self._free_at[rank] = max(now, self._free_at[rank])
         if isinstance(order, Pull):
             self._free_at[rank] += self._costs.pulling(rank)
@@ -194,23 +205,34 @@ class Cluster:
         return dies
 
 
+class ToyBatch(NamedTuple):
+    number: int
+    samples: int = 1
+
+
 class ToyLearner:
     """`step(learner, epoch, batch)` changes `state`. A score is the snapshot's first number."""
 
     def __init__(self, ops, rank, size, statistics, step):
         self.ops, self.rank, self.parameter_size, self._step = ops, rank, size, step
         self.state = ops.zeros((size + statistics,))
-        self.batches, self.notices = [], []
+        self.trained, self.steps, self.notices, self._unreported = [], [], [], 0
 
     def replica(self, outbox):
         return ArrayReplica(self.ops, self.state, self.parameter_size)
 
-    def train(self, lease, between_steps):
-        for batch in range(lease.start, lease.stop):
-            between_steps()
-            self.batches.append((lease.epoch, batch))
-            self._step(self, lease.epoch, batch)
-        return [Step(1, 0.0, 0.1)] * (lease.stop - lease.start)
+    def batches(self, lease, step):
+        return [ToyBatch(step)]
+
+    def train(self, step):
+        self.steps.append(step)
+        self.trained.append((step.epoch, step.batches[0].number))
+        self._step(self, *self.trained[-1])
+        self._unreported += 1
+
+    def results(self):
+        count, self._unreported = self._unreported, 0
+        return [BatchResult(1, 0.0, 0.1)] * count
 
     def load_snapshot(self, state):
         self._snapshot = state.copy()
@@ -225,9 +247,10 @@ class Simulation(Cluster):
     def __init__(self, plan, workers, step, *, start=(0.0,), statistics=0, epochs=1, tau=1,
                  alpha=0.5, tester=False, sizes=None, patience=0, progress=None,
                  silent_seconds=math.inf, overlap=False, team=0, local_exchanges=1,
-                 longest_tau=0, wire=Float32Codec, ops=None, outer=None, **options):  # fmt: skip
+                 longest_tau=0, wire=Float32Codec, ops=None, outer=None,
+                 synchronous=False, **options):  # fmt: skip
         ops = ops or ReferenceBackend(np.float64 if wire is Float32Codec else np.float32)
-        alpha = 1.0 if outer else alpha
+        strategy = Outer(lr=outer[0], momentum=outer[1]) if outer else Elastic(alpha=alpha)
         ranks, size = range(1, workers + 1 + tester), len(start) - statistics
         firsts = range(0, workers, team) if team else ()
         teams = {len(ranks) + 1 + n: ranks[:workers][at:][:team] for n, at in enumerate(firsts)}
@@ -237,11 +260,11 @@ class Simulation(Cluster):
 
         self.learners = {rank: ToyLearner(ops, rank, size, statistics, step) for rank in ranks}
         members = {
-            rank: Worker(rank, learner, alpha, *ends(Float32Codec if team else wire))
+            rank: Worker(rank, learner, strategy, *ends(Float32Codec if team else wire))
             for rank, learner in self.learners.items()
         }
         leaders = {
-            rank: Leader(rank, members, *ends(wire), alpha, local_exchanges, bool(outer))
+            rank: Leader(rank, members, strategy.node(len(members), *ends(wire)), local_exchanges)
             for rank, members in teams.items()
         }
         scoring = Scoring(
@@ -251,14 +274,17 @@ class Simulation(Cluster):
             lambda m: m["score"],
             patience,
         )
-        membership = Membership(
-            ranks[:workers], ranks[-1] if tester else None, silent_seconds, teams
-        )
-        codec = ends(wire)[0]
-        rule = Nesterov(codec, *outer) if outer else Elastic(codec, alpha)
-        centre = Centre(np.array(start), codec, membership.live_members, rule)
+        membership = Membership(ranks[:workers], ranks[-1] if tester else None, teams)
+        centre = strategy.centre(np.array(start), ends(wire)[0], len(membership.members))
         ledger = Ledger(plan, epochs, tau, progress.ledger if progress else None)
         scheduler = Scheduler(ledger, membership, overlap, local_exchanges, longest_tau)
-        super().__init__(Server(centre, scheduler, scoring, **options), members, leaders)
+        server = Server(
+            centre, scheduler, scoring, in_rounds=synchronous and workers > 1, **options
+        )
+
+        def train(rank, step):
+            self.learners[rank].train(step)
+
+        super().__init__(server, members, leaders, silent_seconds, train)
         if progress:
             self.server.restore(progress)

@@ -55,7 +55,7 @@ class Definition(Weights, Protocol):
         """The work for one sample, or for one utterance of so many steps."""
 
     def output_steps(self, lengths: HostArray, needed: HostArray) -> HostArray:
-        """The output frames of each utterance. A count far above what is `needed` may be an estimate."""
+        """Each utterance's output frames. A count far above what is `needed` may be an estimate."""
 
     def fine_tuned(self, source: Model, path: Path, seed: int) -> tuple[HostArray, list[str]]:
         """A state with each of the source's tensors that fits, and the names of the rest."""

@@ -132,7 +132,7 @@ def served(plan, dataset, workers, epochs, tau, seed):
     simulation.run(lambda rank, order: random.lognormal())
     for learner in simulation.learners.values():
         batcher = batcher_of(plan, dataset)
-        yield (batcher.batch(*each) for each in learner.batches)
+        yield (batcher.batch(*each) for each in learner.trained)
         batcher.close()
 
 

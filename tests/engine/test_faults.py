@@ -21,10 +21,10 @@ FREEZE, DIE = (f"os.kill(os.getpid(), {each.value})" for each in (signal.SIGSTOP
 DAWDLE = "time.sleep(0.01)"  # so that no worker gets all the leases
 HOST = os.uname().nodename
 TWO_TEAMS = """
-    from hpcdl.training import setup as preparation
-    def two_teams(config, nodes, has_scoring, plain=preparation.assign_roles):
+    from hpcdl.training import builder
+    def two_teams(config, nodes, has_scoring, plain=builder.assign_roles):
         return plain(config, [[0, 1, 2, 3], [4, 5]], has_scoring)
-    preparation.assign_roles = two_teams
+    builder.assign_roles = two_teams
 """
 
 
@@ -126,7 +126,7 @@ def test_rounds_that_lose_a_worker_go_on_asynchronously(data, tmp_path, request,
     settings = IMPATIENT, "easgd.mode=sync", "easgd.base=2", "easgd.wire=int8", "train.epochs=9"
     hit = f"if rank == 1 and count == 9: {fault}"  # which is the parent of ranks 3 and 4
     result = run([*scripted(data, tmp_path, hit, *settings), "-n5", "--restarts=0"])
-    assert "the others go on asynchronously" in finished(result, tmp_path / "run", 9009)
+    assert "the others continue asynchronously" in finished(result, tmp_path / "run", 9009)
     assert summary(tmp_path / "run")["lost_ranks"] == [1]
     assert summary(tmp_path / "run")["test"]["accuracy"] > 0.9
     assert all_ranks_end(tmp_path)

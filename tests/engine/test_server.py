@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 
 from hpcdl.config import EasgdSettings
 from hpcdl.data.plans import SamplePlan
-from hpcdl.easgd.centre import Centre, elastic_strength
 from hpcdl.easgd.compression import Float32Codec
+from hpcdl.easgd.elastic import elastic_strength
+from hpcdl.easgd.strategy import Centre
 from hpcdl.engine.protocol.messages import Lease, Score
 from hpcdl.engine.protocol.scoring import Evaluated
 from hpcdl.errors import UserError
@@ -51,7 +52,7 @@ def test_every_batch_counts_once_whatever_the_delays(batches, pool, workers, see
     simulation = Simulation(plan(batches, pool), workers, climb, alpha=0.1, sizes=sizes, **options)
     simulation.run(lambda rank, order: random.lognormal(sigma=2))
 
-    trained = sorted(each for learner in simulation.learners.values() for each in learner.batches)
+    trained = sorted(each for learner in simulation.learners.values() for each in learner.trained)
     assert trained == [(e, b) for e in range(options["epochs"]) for b in range(batches)]
     assert simulation.server.samples == len(trained)
     for split, size in sizes.items():
@@ -146,7 +147,7 @@ def test_fast_workers_do_not_wait_for_a_slow_one(pool):
 def test_each_pool_of_a_large_dataset_goes_to_about_one_worker():
     simulation = Simulation(plan(400, pool=10), 4, climb, epochs=3, tau=2)
     simulation.run(lambda rank, order: rank)
-    reads = sum(len({(e, b // 10) for e, b in w.batches}) for w in simulation.learners.values())
+    reads = sum(len({(e, b // 10) for e, b in w.trained}) for w in simulation.learners.values())
     assert reads <= 1.05 * 3 * 40
 
 
@@ -183,7 +184,7 @@ def test_test_data_never_chooses_the_model():
 @pytest.mark.parametrize("place", [0, 1], ids=["parameter", "statistic"])
 def test_a_push_that_is_not_finite_never_touches_the_centre(synchronous, place):
     def step(learner, epoch, batch):
-        learner.state[place] += np.inf if learner.rank == 2 and len(learner.batches) == 3 else 1
+        learner.state[place] += np.inf if learner.rank == 2 and len(learner.trained) == 3 else 1
 
     options = {"start": (0.0, 0.0), "statistics": 1, "alpha": 0.2, "synchronous": synchronous}
     server = Simulation(plan(50), 3, step, **options).run().server
@@ -253,7 +254,7 @@ def test_crashes_deaths_stalls_late_pushes_and_restarts_lose_nothing(first_seed)
 
 def test_a_late_push_never_reaches_the_centre():
     def step(learner, epoch, batch):
-        learner.state += 1e9 if learner.rank == 2 and len(learner.batches) == 1 else 1
+        learner.state += 1e9 if learner.rank == 2 and len(learner.trained) == 1 else 1
 
     def delay(rank, order):
         return 30 if rank == 2 and isinstance(order, Lease) and order.step < 2 else 1
@@ -262,7 +263,7 @@ def test_a_late_push_never_reaches_the_centre():
     assert simulation.server.centre.state < 100
     assert [each.rank for each in simulation.losses] == [2]
     assert (simulation.server.samples, simulation.server.membership.lost) == (100, set())
-    assert len(simulation.learners[2].batches) > 30
+    assert len(simulation.learners[2].trained) > 30
 
 
 def test_the_centre_copies_the_last_worker_alive():
@@ -283,17 +284,19 @@ def test_early_stopping_and_the_best_model_survive_a_restart(messages):
     assert (server.samples, server.chosen.state, server.chosen.epochs) == (50, [20], 2)
 
 
-def test_the_centre_moves_only_by_its_outer_optimizer():
-    class Doubling:
-        restarts = False
+def test_a_centre_needs_only_its_two_rules():
+    class Doubling(Centre):
+        def _exchange(self, parameters, payload, base):
+            parameters[...] = 2 * payload[:1]
 
-        def exchange(self, centre, payload, base, members):
-            centre[...] = 2 * payload[:1]
+        def _end_round(self, parameters, moves):
+            parameters[...] = 3 * moves
 
-        def round(self, centre, moves, members):
-            centre[...] = 3 * moves
-
-    codec = Float32Codec(ReferenceBackend(), 2, 1)
-    centre = Centre(np.zeros(2), codec, 2, Doubling())
+    centre = Doubling(np.zeros(2), Float32Codec(ReferenceBackend(), 2, 1), 2)
     assert centre.absorb_push(np.float32([1, 5])) and centre.state.tolist() == [2, 5]
     assert centre.absorb_round(np.float32([1, 8]), 2) and centre.state.tolist() == [3, 4]
+
+
+def test_a_step_knows_how_many_samples_came_before_it():
+    simulation = Simulation(plan(7), 1, climb, epochs=2, tau=3).run()
+    assert [step.samples for step in simulation.learners[1].steps] == list(range(14))

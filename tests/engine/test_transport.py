@@ -25,11 +25,11 @@ def test_an_exchange_happens_while_its_worker_trains(data, tmp_path, route):
             while count == 5 and not Path("{tmp_path}", f"committed{{rank}}").exists():
                 time.sleep(0.01)
             time.sleep(0.5 * (count == 5))  # for the pull to come
-        from hpcdl.engine.protocol.worker import Worker
-        def note_pull(worker, move):
+        from hpcdl.easgd.strategy import Member
+        def note_pull(member, move):
             reached = len(list(Path("{tmp_path}").glob(f"reached{{rank}}-*")))
             Path("{tmp_path}", f"pulled{{rank}}-{{reached}}").touch()
-        Worker._note_distance = note_pull
+        Member._note_distance = note_pull
         from hpcdl.engine.transport.server import MpiTransport
         def receive(transport, plain=MpiTransport.receive, calls=itertools.count()):
             if next(calls) == 1:  # and the server hears no push until that lease has begun
@@ -53,10 +53,10 @@ def test_every_route_of_a_push_gives_the_same_bits(data, tmp_path):
         MPI.Init_thread(MPI.THREAD_FUNNELED)
     """
     routes = {"mailbox": "", "thread": NO_MAILBOXES, "inline": NO_MAILBOXES + no_threads}
-    settings = "train.repeatable=true", "easgd.overlap=true", "easgd.wire=bfloat16"
+    settings = "train.repeatable=true", "easgd.overlap=true", "easgd.wire=int8"
     for name, before in routes.items():
         printed = train(data, tmp_path / name, *settings, ranks=3, before=before, splits=["valid"])
-        assert "overlapped, in bfloat16" in succeeded(printed)
+        assert "overlapped, in int8" in succeeded(printed)
     assert summary(tmp_path / "mailbox")["valid"]["accuracy"] > 0.9
     assert len({load_model(tmp_path / name / "final.h5").state.tobytes() for name in routes}) == 1
 

@@ -70,7 +70,7 @@ class Server:
         is_large: bool = False,
         may_leave_rounds: bool = True,
     ) -> None:
-        """If the model `is_large`, it keeps only two snapshots: the best and the one being scored."""
+        """If the model `is_large`, it keeps only the best snapshot and the one being scored."""
         self.centre, self.scheduler, self.scoring = centre, scheduler, scoring
         self.ledger = scheduler.ledger
         self.membership = membership = scheduler.membership
