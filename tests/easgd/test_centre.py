@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from hpcdl.easgd.compression import PIECE, Bfloat16Codec, Float32Codec, Int4Codec, Int8Codec
+from hpcdl.easgd.compression import Float32Codec, Int4Codec, Int8Codec
 from hpcdl.engine.protocol.messages import Lease
 from hpcdl.native.backends import host_backend
 from hpcdl.native.backends.reference import ReferenceBackend
@@ -35,7 +35,7 @@ def towards(target, share):
 
 @on_the_host
 @each_integer_wire
-@pytest.mark.parametrize("split", [16, 272, PIECE + 48])
+@pytest.mark.parametrize("split", [16, 272, 2**15 + 48])
 def test_a_change_is_sent_to_half_a_level_of_its_block_and_the_rest_whole(ops, random, wire, split):
     start = random.normal(1e2, 1, split + 16).astype(np.float32)
     sizes = 10.0 ** random.integers(-1, 3, split // 256 + 1).repeat(256)[:split]
@@ -89,7 +89,7 @@ def test_rounds_are_pytorchs_nesterov_sgd_on_the_workers_mean_change(random):
         ends = []
         for learner in simulation.learners.values():
             x = centre.detach()
-            for _, batch in learner.batches[first : first + 2]:
+            for _, batch in learner.trained[first : first + 2]:
                 x = x.lerp(torch.tensor(targets[batch]), 0.3)
             ends.append(x)
         centre.grad = centre.detach() - torch.stack(ends).mean(0)
@@ -144,12 +144,6 @@ def test_the_outer_optimiser_settles_however_much_a_lease_learns(random, mode, w
     np.testing.assert_allclose(simulation.server.centre.state, target, atol=0.01)
 
 
-def test_the_outer_optimiser_takes_the_16_bit_wire(random):
-    target, options = random.normal(size=16), {"outer": OUTER, "wire": Bfloat16Codec}
-    simulation = Simulation(plan(200), 4, towards(target, 0.5), start=np.zeros(16), **options)
-    np.testing.assert_allclose(simulation.run().server.centre.state, target, rtol=2**-7)
-
-
 def test_with_an_outer_optimiser_no_one_waits_for_a_slow_worker():
     simulation = Simulation(plan(1300), 16, climb, outer=OUTER)
     simulation.run(lambda rank, order: a_second_a_step(rank, order) * (4 if rank <= 4 else 1))
@@ -181,12 +175,12 @@ def test_both_ends_keep_the_same_base_when_workers_are_lost_or_come_back(random,
 @pytest.mark.filterwarnings("ignore:invalid value")
 def test_nan_reaches_neither_the_centre_nor_its_velocity(mode):
     def step(learner, epoch, batch):
-        learner.state += np.nan if learner.rank == 2 and len(learner.batches) == 3 else 1
+        learner.state += np.nan if learner.rank == 2 and len(learner.trained) == 3 else 1
 
     options = {"start": np.zeros(16), "wire": Int8Codec, "outer": OUTER}
     server = Simulation(plan(90), 4, step, **options, **mode).run().server
     assert "on rank 2" in server.failure.text
-    assert np.isfinite([server.centre.state, server.centre.optimizer.velocity]).all()
+    assert np.isfinite([server.centre.state, server.centre.velocity]).all()
 
 
 def test_rounds_that_are_stopped_and_resumed_end_where_they_would_have():
@@ -205,7 +199,7 @@ def test_a_coded_push_is_answered_as_a_plain_one_to_within_a_level(ops, random, 
     member, hub = wire(ops, 528, 528), wire(ops, 528, 528)
     member.start(base)
     payload = member.pack(trained, np.empty_like(trained))
-    pushed = np.concatenate([piece for _, piece in hub.pushed(payload, base)])
+    hub.read_push(payload, base, into=(pushed := np.empty_like(trained)))
     plain = [each.copy() for each in (centre, velocity, pushed, base)]
     if isinstance(how, OuterStep):
         hub.outer_step(centre, velocity, payload, base, how)

@@ -1,4 +1,4 @@
-"""Overlap, the 16-bit wire, tau that follows the network, and leaders, in the simulator."""
+"""Overlap, the wires, tau that follows the network, and leaders, in the simulator."""
 
 from unittest import mock
 
@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from hpcdl.config import load_config
-from hpcdl.easgd.compression import Bfloat16Codec, Float32Codec
+from hpcdl.easgd.compression import Int8Codec
 from hpcdl.engine.protocol.ledger import Ledger
 from hpcdl.engine.protocol.messages import Lease, Push, Relayed, Score
 from hpcdl.recipes import recipe_path
-from hpcdl.training.setup import assign_roles
+from hpcdl.training.builder import assign_roles
 from tests.engine.test_server import climb, evaluations, plan
 from tests.simulator import Free, Simulation
 
@@ -53,40 +53,39 @@ def test_overlap_begins_by_itself_if_workers_wait(team, cost, overlaps):
 
 
 @pytest.mark.parametrize("overlap", [False, True])
-@pytest.mark.parametrize("wire", [Float32Codec, Bfloat16Codec])
-def test_exchanges_conserve_the_sum_and_rounding_does_not_build_up(random, wire, overlap):
-    # Each step is far below bfloat16's resolution, which is 2 to the -8 here.
+def test_exchanges_conserve_the_sum_and_rounding_does_not_build_up(random, overlap):
     start, steps = random.uniform(1, 2, 33), random.normal(1e-4, 1e-4, (3000, 33))
 
     def step(learner, epoch, batch):
         learner.state += steps[batch]
 
-    simulation = Simulation(plan(3000), 3, step, start=start, wire=wire, overlap=overlap)
+    simulation = Simulation(plan(3000), 3, step, start=start, overlap=overlap)
     centre = simulation.run(lambda rank, order: random.lognormal()).server.centre.state
     total = centre + sum(each.state for each in simulation.learners.values())
     np.testing.assert_allclose(total, 4 * start + steps.sum(axis=0), atol=5e-5)
     np.testing.assert_allclose(centre, total / 4, atol=2**-7)
 
 
-def test_the_narrow_wire_halves_the_parameters_and_keeps_the_statistics():
+def test_the_8_bit_wire_quarters_the_parameters_and_keeps_the_statistics():
     def step(learner, epoch, batch):
         learner.state[-1] = 10_000.25
 
-    simulation = Simulation(plan(9), 2, step, start=np.ones(102), statistics=1, wire=Bfloat16Codec)
+    simulation = Simulation(plan(9), 2, step, start=np.ones(113), statistics=1, wire=Int8Codec)
     assert simulation.run().server.centre.state[-1] == 10_000.25
-    assert simulation.workers[1].handle(simulation.orders[2][1]).payload.nbytes == 4 * (51 + 1)
+    assert simulation.workers[1].member.push().nbytes == 112 + 4 * (1 + 1)  # and one scale
 
 
 @pytest.mark.parametrize(
-    "options", [{"wire": Bfloat16Codec}, {"overlap": True}, {"team": 2, "overlap": True}]
+    "options", [{"wire": Int8Codec}, {"overlap": True}, {"team": 2, "overlap": True}]
 )
+@pytest.mark.filterwarnings("ignore:invalid value")
 def test_a_push_that_is_not_finite_is_kept_out_on_any_route(options):
     def step(learner, epoch, batch):
-        learner.state += np.nan if learner.rank == 2 and len(learner.batches) == 3 else 1
+        learner.state += np.nan if learner.rank == 2 and len(learner.trained) == 3 else 1
 
-    simulation = Simulation(plan(90), 4, step, start=(0.0, 0.0), **options).run()
+    simulation = Simulation(plan(90), 4, step, start=np.zeros(16), **options).run()
     assert "on rank 2" in simulation.server.failure.text
-    for hub in simulation.server, *simulation.leaders.values():
+    for hub in simulation.server, *(each.node for each in simulation.leaders.values()):
         assert np.isfinite(hub.centre.state).all()
 
 
@@ -144,12 +143,11 @@ def test_the_last_pushes_do_not_try_every_idle_worker():
     assert 600 <= lease.call_count < 1200
 
 
-@pytest.mark.parametrize("wire", [Float32Codec, Bfloat16Codec])
-def test_the_servers_pull_moves_a_whole_node(wire):
+def test_the_servers_pull_moves_a_whole_node():
     def step(learner, epoch, batch):  # the first node jumps once, and no one else moves
-        learner.state += 90 * (learner.rank <= 8 and len(learner.batches) == 1)
+        learner.state += 90 * (learner.rank <= 8 and len(learner.trained) == 1)
 
-    simulation = Simulation(plan(16 * 30), 16, step, start=(0.0, 0.0), team=8, wire=wire).run()
+    simulation = Simulation(plan(16 * 30), 16, step, start=(0.0, 0.0), team=8).run()
     # That node's nine states settle at 80. The two nodes and the centre then weigh the same.
     for each in simulation.server.centre, *simulation.learners.values():
         np.testing.assert_allclose(each.state, 80 / 3, rtol=0.01)
@@ -172,7 +170,7 @@ def test_a_late_push_never_reaches_a_local_centre():
     assert {each.rank for each in simulation.losses} == {2}
     assert len(simulation.losses) > 1  # as it is taken back, and is too slow again
     assert simulation.server.samples == 300
-    assert all(each.centre.state < 300 for each in simulation.leaders.values())
+    assert all(each.node.centre.state < 300 for each in simulation.leaders.values())
 
 
 def test_the_first_free_rank_of_a_node_leads_it_unless_it_is_alone():

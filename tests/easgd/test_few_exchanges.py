@@ -7,10 +7,13 @@ import numpy as np
 import pytest
 
 import hpcdl as api
+from hpcdl.easgd.elastic import Elastic
+from hpcdl.easgd.outer import Outer
 from hpcdl.native.stored import load_model
 from hpcdl.recipes import recipe_path
+from hpcdl.training.builder import check_server_memory
 from hpcdl.training.request import Request
-from hpcdl.training.setup import check_server_memory, prepare
+from hpcdl.training.setup import prepare
 from tests.checkpoint.test_resume import at_commit, finished, interrupted
 from tests.launch.test_launch import HIERARCHICAL, NO_MAILBOXES, SYNC
 from tests.support import ROOT, events, hpcdl, succeeded, summary, train, write_dataset
@@ -79,16 +82,15 @@ def test_resnet_learns_with_cutout_and_smoothed_labels(tmp_path, random):
 
 
 def test_alpha_for_one_run_brings_the_elastic_back(data, tmp_path):
-    assert prepared(data, tmp_path, {}).has_outer
+    assert isinstance(prepared(data, tmp_path, {}).scaled_settings().strategy, Outer)
     job = prepared(data, tmp_path, {"easgd.alpha": 0.3})
-    assert (job.has_outer, job.alpha) == (False, 0.3)
+    assert job.scaled_settings().strategy == Elastic(alpha=0.3)
 
 
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
         ({"easgd.alpha": 0.3, "easgd.outer_lr": 1}, "Remove one or the other"),
-        ({"easgd.mode": "sync", "easgd.wire": "bfloat16"}, '"int8" or "int4" in synchronous'),
         ({"augment.cutout": 2}, "augment.cutout is for images"),
         ({"loss.label_smoothing": 0.1, "loss.name": "mse"}, "only for the loss"),
     ],
@@ -100,7 +102,7 @@ def test_settings_that_cannot_work_are_refused(data, tmp_path, overrides, messag
 
 def test_a_server_with_no_room_for_its_copies_is_refused(data, tmp_path, monkeypatch):
     job = prepared(data, tmp_path, {}, ranks=9)
-    monkeypatch.setattr("hpcdl.training.setup.host_memory", lambda: 4 * 7 * job.layout.size)
+    monkeypatch.setattr("hpcdl.training.builder.host_memory", lambda: 4 * 7 * job.layout.size)
     with pytest.raises(api.UserError, match="parameters of 8 ranks"):
         check_server_memory(job)
     check_server_memory(prepared(data, tmp_path, {"easgd.mode": "hierarchical"}, ranks=9))

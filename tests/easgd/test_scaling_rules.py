@@ -3,6 +3,8 @@
 import pytest
 
 from hpcdl.config import load_config
+from hpcdl.easgd.elastic import Elastic
+from hpcdl.easgd.outer import Outer
 from hpcdl.easgd.scaling_rules import scale_settings, shortage
 from hpcdl.recipes import recipe_path, recipes
 from hpcdl.training.request import Request
@@ -17,14 +19,15 @@ MLP = recipe_path("mlp")
     [
         (1, 3, {}, (0.05, 0.05, 4)),
         (2, 3, {}, (0.05, 0.05, 4)),
-        (8, 469, {}, (0.1, 0.2, 2)),
+        (8, 469, {}, (0.1, 0.2, 1)),
+        (8, 4000, {}, (0.1, 0.2, 2)),
         (16, 469, {}, (0.05 * 8**0.5, 0.4, 1)),
         (1024, 469, {}, (0.05 * 8**0.5, 0.4, 1)),
         (8, 10**5, {}, (0.1, 0.2, 4)),
         (8, 469, {"easgd.tau": 10, "schedule.tuned_for": 0}, (0.05, 0.05, 10)),
-        (8, 469, {"schedule.tuned_for": 16}, (0.05, 0.05, 2)),
-        (8, 469, {"schedule.warmup": 0.15}, (0.1, 0.4, 2)),
-        (8, 469, {"schedule.warmup": 0.7}, (0.1, 0.7, 2)),
+        (8, 469, {"schedule.tuned_for": 16}, (0.05, 0.05, 1)),
+        (8, 469, {"schedule.warmup": 0.15}, (0.1, 0.4, 1)),
+        (8, 469, {"schedule.warmup": 0.7}, (0.1, 0.7, 1)),
     ],
 )
 def test_rate_warmup_and_tau_follow_the_workers(workers, batches, settings, expected):
@@ -37,14 +40,24 @@ def test_rate_warmup_and_tau_follow_the_workers(workers, batches, settings, expe
     ("overrides", "expected"),
     [
         ({}, (0.1, 0.2)),
-        ({"optimizer.lr": 0.3}, (0.3, 0.05)),
-        ({"schedule.warmup": 0.1}, (0.05, 0.1)),
-        ({"optimizer.lr": 0.3, "schedule.tuned_for": 2}, (0.6, 0.2)),
+        ({"optimizer.lr": 0.3}, (0.6, 0.2)),
+        ({"schedule.warmup": 0.1}, (0.1, 0.4)),
+        ({"optimizer.lr": 0.3, "schedule.tuned_for": 0}, (0.3, 0.05)),
     ],
 )
-def test_what_is_set_for_one_run_is_not_scaled(data, tmp_path, overrides, expected):
+def test_what_is_set_for_one_run_is_scaled_too(data, tmp_path, overrides, expected):
     job = prepare(Request(MLP, data / "train", tmp_path, None, None, overrides), ranks=9)
     assert job.scaled_settings()[:2] == pytest.approx(expected)
+
+
+def test_a_rate_from_set_scales_exactly_as_one_in_the_file(data, tmp_path):
+    def scaled(config, overrides):
+        request = Request(config, data / "train", tmp_path / "run", None, None, overrides)
+        return prepare(request, ranks=9).scaled_settings()
+
+    edited = tmp_path / "edited.toml"
+    edited.write_text(MLP.read_text().replace("\nlr = 0.05", "\nlr = 0.3"))
+    assert scaled(MLP, {"optimizer.lr": 0.3}) == scaled(edited, {}) != scaled(MLP, {})
 
 
 @pytest.mark.parametrize(("optimizer", "lr"), [("sgd", 3 * 0.003), ("adamw", 0.1)])
@@ -103,11 +116,8 @@ def test_the_centres_momentum_follows_the_workers_and_the_runs_length(
     workers, settings, tau, longest_tau, outer
 ):
     scaled = scale_settings(load_config(recipe_path("mlp-muon"), settings), workers, 469)
-    assert (scaled.tau, scaled.longest_tau, scaled.outer) == (
-        tau,
-        longest_tau,
-        pytest.approx(outer),
-    )
+    expected = Outer(lr=outer[0], momentum=pytest.approx(outer[1])) if outer else Elastic(alpha=0.5)
+    assert (scaled.tau, scaled.longest_tau, scaled.strategy) == (tau, longest_tau, expected)
 
 
 @pytest.mark.parametrize("recipe", recipes())
@@ -118,11 +128,12 @@ def test_every_recipe_follows_the_rule(recipe):
     assert many.tau < few.tau or recipe == "cifar"  # which is the textbook's set-up
 
 
-def test_an_automatic_tau_starts_lower_and_may_grow_as_far():
+def test_tau_is_automatic_by_default_and_starts_low_but_may_grow():
     auto, unset = (
-        scale_settings(load_config(MLP, k), 8, 1600) for k in ({"easgd.tau": "auto"}, {})
+        scale_settings(load_config({"train": {"epochs": 5}}, k), 8, 1600)
+        for k in ({"easgd.tau": "auto"}, {})
     )
-    assert (auto.tau, unset.tau, auto.longest_tau, unset.longest_tau) == (1, 4, 10, 10)
+    assert (auto.tau, unset.tau, auto.longest_tau, unset.longest_tau) == (1, 1, 10, 10)
 
 
 def test_the_run_says_what_is_in_force_and_trains_by_it(data, tmp_path):
