@@ -26,11 +26,11 @@ def describe_placements(placements: Sequence[Placement]) -> list[str]:
     kinds = Counter(
         (each.description, each.device, each.precision, each.threads) for each in placements
     )
-    lines = [
-        f"{count} x {device} ({description}; {f'{precision}; ' * (precision != 'script')}"
-        f"{threads} thread{'s' * (threads > 1)})"
-        for (description, device, precision, threads), count in kinds.items()
-    ]
+    lines = []
+    for (description, device, precision, threads), count in kinds.items():
+        details = [description] if precision == "script" else [description, precision]
+        details.append("1 thread" if threads == 1 else f"{threads} threads")
+        lines.append(f"{count} x {device} ({'; '.join(details)})")
     notices = list(dict.fromkeys(notice for each in placements for notice in each.notices))
     gpu_users = defaultdict(list)
     for each in placements:

@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 class Unreachable(HpcdlError):
-    """A rank stopped answering at a point where the others cannot go on without it."""
+    """A rank stopped answering at a point where the others cannot continue without it."""
 
 
 class Stopwatch:

@@ -17,8 +17,20 @@ class Muon(torch.optim.Optimizer):
     """Muon for a model's hidden matrices and filters, and AdamW for the rest, in one group.
 
     The rest is vectors, embeddings, and the last matrix that the model defines, which is taken to
-    be its output layer. `dtype` is that of the orthogonalisation. Unless it is given, it is
-    bfloat16 where the hardware has that.
+    be its output layer.
+
+    Args:
+        model: The module itself, not its parameters.
+        lr: The learning rate.
+        momentum: Muon's momentum.
+        weight_decay: Decoupled weight decay.
+        betas: AdamW's decay rates.
+        eps: AdamW's epsilon.
+        dtype: The type in which to orthogonalise. The default is bfloat16 where the hardware
+            supports it.
+
+    Raises:
+        TypeError: If `model` is not a module.
     """
 
     def __init__(

@@ -12,24 +12,52 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def register_model(name: str) -> Callable[[F], F]:
-    """Decorates `function(schema, **options)`, which makes the module of `model.name = name`."""
+    """Registers a function that builds a PyTorch module, so that a config can name it.
+
+    Args:
+        name: The value of `model.name` that selects it.
+
+    Returns:
+        A decorator for `function(schema, **options)`.
+
+    Raises:
+        TypeError: If the decorator is used without a name.
+    """
     return _registering(
         name, (), lambda make: MODELS.update({name: partial(ModuleDefinition, make)})
     )
 
 
 def register_loss(name: str) -> Callable[[F], F]:
-    """Decorates `function(outputs, targets, **options)`, for `loss.name = name`.
+    """Registers a loss for PyTorch models.
 
-    Like a model's, the function may instead take the schema, and make the loss.
+    Args:
+        name: The value of `loss.name` that selects it.
+
+    Returns:
+        A decorator for `function(outputs, targets, **options)`, or for a function that takes the
+        schema and returns such a loss.
+
+    Raises:
+        TypeError: If the decorator is used without a name.
+        ValueError: If the name is built in.
     """
     return _registering(name, BUILT_IN_LOSSES, lambda function: LOSSES.update({name: function}))
 
 
 def register_metric(name: str) -> Callable[[F], F]:
-    """Decorates `function(outputs, targets)`, with which PyTorch models are then also scored.
+    """Registers a metric, by which PyTorch models are then also scored.
 
-    It gives a value for each sample, or one for them all. It too may instead take the schema.
+    Args:
+        name: Its name in the scores.
+
+    Returns:
+        A decorator for `function(outputs, targets)`, which returns a value for each sample or one
+        for the batch, or for a function that takes the schema and returns such a metric.
+
+    Raises:
+        TypeError: If the decorator is used without a name.
+        ValueError: If the name is built in.
     """
     return _registering(name, BUILT_IN_METRICS, lambda function: METRICS.update({name: function}))
 

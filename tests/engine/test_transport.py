@@ -93,3 +93,35 @@ def test_large_payloads_go_in_chunks(data, tmp_path):
     succeeded(train(data, tmp_path / "whole", SYNC, ranks=3))
     states = [load_model(tmp_path / name / "final.h5").state for name in ("chunked", "whole")]
     np.testing.assert_array_equal(*states)
+
+
+def test_a_stalled_transfer_holds_up_no_other(data, tmp_path):
+    # Rank 2 stays inside its first push until the server has committed three more of rank 1's.
+    before = f"""
+        from pathlib import Path
+        from hpcdl.mpi.launcher import load_mpi
+        load_mpi()
+        from hpcdl.engine.protocol.ledger import Ledger
+        from hpcdl.mpi.link import Link
+        stalled, passed = Path("{tmp_path}/stalled"), Path("{tmp_path}/passed")
+        def stalling(link, chunk, plain=Link.start_chunk):
+            if rank == 2:
+                stalled.touch()
+                while not passed.exists():
+                    time.sleep(0.01)
+            return plain(link, chunk)
+        Link.start_chunk = stalling
+        def commit(ledger, worker, unused, plain=Ledger.commit, calls=itertools.count(1)):
+            if stalled.exists() and next(calls) == 3:
+                passed.touch()
+            plain(ledger, worker, unused)
+        Ledger.commit = commit
+    """
+    wait = "while rank == 1 and not stalled.exists(): time.sleep(0.01)"
+    before = on_batch(wait) + NO_MAILBOXES + before
+    succeeded(train(data, tmp_path / "run", "easgd.tau=2", ranks=3, before=before))
+    assert (summary(tmp_path / "run")["samples"], summary(tmp_path / "run")["lost_ranks"]) == (
+        3003,
+        [],
+    )
+    assert '"lost"' not in (tmp_path / "run/events.jsonl").read_text()

@@ -10,7 +10,8 @@
 #   PYTHON     the Python that has PyTorch, NumPy and h5py; python3 by default
 #   CIFAR      a folder with train/CLASS/*.png and test/CLASS/*.png; without it, random images
 #
-# On the stand-in driver, which `make gpu-rehearsal` sets up, it uses tiny models.
+# On the stand-in driver, which `make gpu-rehearsal` sets up, it uses tiny models and leaves out
+# compute-sanitizer.
 set -u
 if [[ $# != 2 || $1 != [12] ]]; then
     echo "usage: bash check.sh 1|2 RESULTS" >&2
@@ -31,7 +32,8 @@ check() {
     shift 3
     echo "== $name" >>"$log"
     if ((limit > 0)); then
-        timeout --kill-after=5 "$limit" "$@" >>"$log" 2>&1 </dev/null
+        # On SIGINT, pytest still names the tests that failed.
+        timeout --signal=INT --kill-after=5 "$limit" "$@" >>"$log" 2>&1 </dev/null
         status=$?
     fi
     case $status in
@@ -51,29 +53,31 @@ library=$(find "$prefix" -maxdepth 3 -name libmpi.so.12)
 export PATH=$(dirname "$library")/../bin:$PATH PYTHONPATH=$packages MPI4PY_LIBMPI=$library
 export HPCDL_CACHE=$prefix/cache PYTHONUNBUFFERED=1
 
-sizes=()
+sizes=() doctor=("$python" -m hpcdl doctor --gpu) sanitizers=(memcheck racecheck synccheck)
 if [[ -n ${STANDIN_KERNELS:-} ]]; then
-    sizes=(--rehearse)
+    sizes=(--rehearse) sanitizers=()  # compute-sanitizer needs NVIDIA's driver
+    doctor=("$python" -c 'import runpy; from hpcdl.cluster import gpu_checks as checks
+checks.LANES, checks.WIDTH, checks.STEPS, checks.REPEATS = 3, 8, 12, 1
+runpy.run_module("hpcdl", run_name="__main__")' doctor --gpu)
 else
     check nvidia-smi host 20 nvidia-smi
 fi
 
 correctness() {
     # This also compiles the kernels, once for all that follows.
-    check doctor doctor 120 hpcdl doctor --gpu
+    check doctor doctor 120 "${doctor[@]}"
     local cores=$(nproc)
     local pytest=("$python" -m pytest -q -p no:cacheprovider --continue-on-collection-errors
         --gpu --timeout=200 --numprocesses=$((cores < 6 ? 1 : cores < 16 ? cores / 3 : 5)))
     check "CUDA tests" cuda-tests "$deadline" "${pytest[@]}" -m cuda \
-        tests/native/backends tests/native tests/easgd tests/cluster/test_commands.py &
+        tests/native tests/easgd tests/cluster/test_commands.py &
     check "PyTorch tests" torch-tests "$deadline" "${pytest[@]}" --dist=loadfile tests/torch &
     # Only hpcdl's kernels are watched. NVIDIA's would take most of the time.
     local kernels=$("$python" -c 'from hpcdl.native.backends.signatures import signatures
 print("|".join(signatures("cuda")))')
-    for tool in memcheck racecheck synccheck; do
+    for tool in "${sanitizers[@]}"; do
         check "$tool" "$tool" "$deadline" compute-sanitizer --tool "$tool" --error-exitcode 1 \
-            --report-api-errors no --kernel-name "regex=^($kernels)\$" \
-            "$python" -m hpcdl doctor --gpu &
+            --report-api-errors no --kernel-name "regex=^($kernels)\$" "${doctor[@]}" &
     done
     wait
 }

@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional
 
 from hpcdl.config import OptimizerSettings
-from hpcdl.native.backends.base import ACTIVATIONS, NormArrays
+from hpcdl.native.backends.base import ACTIVATIONS, BFLOAT16, NormArrays
 from hpcdl.native.optimizer import Optimizer
 from tests import twin
 from tests.support import assert_close, get, put, unset
@@ -271,12 +271,12 @@ def test_elastic_move_and_add_follow_their_formulas(ops, random, size):
 
 
 @pytest.mark.parametrize("ops", ["numpy", "generic", "avx2", "avx512"], indirect=True)
-def test_narrow_and_widen_round_as_bfloat16_does(ops, random):
+def test_copy_rounds_as_bfloat16_does(ops, random):
     ties_and_nans = [0x3F808000, 0x3F818000, 0x7F7FFFFF, 0xFF800000, 0x7FFFFFFF, 0xFF800001, 1]
     x = np.array([*ties_and_nans, *random.integers(2**32, size=4090)], np.uint32).view(np.float32)
-    halves, back = np.zeros(len(x), np.int16), unset(ops, len(x))
-    ops.narrow(x, halves)
-    ops.widen(halves, back)
+    halves, back = np.zeros(len(x), np.int16).view(BFLOAT16), unset(ops, len(x))
+    ops.copy(halves, x)
+    ops.copy(back, halves)
     np.testing.assert_array_equal(back, torch.tensor(x).bfloat16().float())
 
 

@@ -4,7 +4,6 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from hpcdl.native.backends.base import (
-    BFLOAT16,
     LEAST_MUON_NORM,
     NORM_EPSILON,
     NORM_MOMENTUM,
@@ -262,10 +261,3 @@ class ReferenceBackend(Backend):
 
     def all_finite(self, x: Array) -> bool:
         return bool(np.isfinite(x).all())
-
-    def narrow(self, x: Array, halves: Array) -> None:
-        """Rounds float32 to bfloat16, whose bits go into the int16 `halves`."""
-        self.copy(halves.view(BFLOAT16), x)
-
-    def widen(self, halves: Array, x: Array) -> None:
-        self.copy(x, halves.view(BFLOAT16))
