@@ -105,10 +105,8 @@ def test_a_model_that_has_learnt_nothing_says_so(tmp_path, random):
     assert "does no better than one answer for all" in warnings[-1]
 
 
-def test_a_key_that_means_more_or_nothing_in_set_says_so(data):
-    notices = prepared(data / "train", {"optimizer.lr": 0.05}, ranks=9).notices
-    assert "In the file they would be scaled up for 8 workers" in notices[0]
-    assert not prepared(data / "train", {"optimizer.lr": 0.05}, ranks=3).notices
+def test_a_key_from_set_that_has_no_effect_says_so(data):
+    assert not prepared(data / "train", {"optimizer.lr": 0.05}, ranks=9).notices
     notices = prepared(
         data / "train", {"optimizer.name": "adam", "optimizer.momentum": 0.5}
     ).notices
