@@ -30,7 +30,9 @@ def check_folder(path: Path, resume: bool, epochs: int = 0) -> None:
                 f"it with --resume and a train.epochs above {_planned_epochs(path)}."
             )
     elif not resume:
-        raise UserError(f"{path} already exists. Go on with --resume, or choose another --out.")
+        raise UserError(
+            f"{path} already exists. Continue it with --resume, or choose another --out."
+        )
 
 
 def _planned_epochs(run: Path) -> int:

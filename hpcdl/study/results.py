@@ -185,7 +185,7 @@ def _of_sweep(path: Path, name: str) -> Result:
             notes.append(f"{len(winner.tested)} winners were tested, as trials were added.")
     elif best is not None:
         notes.append(
-            "These are the validation scores that selected the winner, so they look too good."
+            "These are the validation scores that selected the winner, so they are optimistic."
         )
     facts = None if best is None else listed[best] | ({"test": result.metrics} if is_tested else {})
     return replace(

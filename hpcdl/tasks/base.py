@@ -48,7 +48,7 @@ class Task(ABC):
         if name not in self.losses:
             raise SettingError(
                 "loss.name",
-                f"is {name!r}, which is no loss for this dataset. {suggest(name, self.losses)}",
+                f"is {name!r}, which is not a loss for this dataset. {suggest(name, self.losses)}",
             )
         width = options.pop("delta", 1.0) if name == "huber" else 1.0
         if options or type(width) not in (int, float) or not 0 < width < 1e30:

@@ -78,7 +78,7 @@ class Loss:
         if name not in (known := [*task.losses, *LOSSES]):
             raise SettingError(
                 "loss.name",
-                f"is {name!r}, which is no loss for this dataset. {suggest(name, known)}",
+                f"is {name!r}, which is not a loss for this dataset. {suggest(name, known)}",
             )
         if self._is_own and spec.class_weights:
             raise SettingError("loss.class_weights", f"is set, but the loss {name!r} is your own.")

@@ -235,7 +235,7 @@ def test_a_folder_in_use_or_finished_is_refused(data, stopped):
         return {path: path.read_bytes() for path in stopped.rglob("*") if path.is_file()}
 
     before = contents()
-    assert "Go on with --resume" in refusal(train(data, stopped))
+    assert "Continue it with --resume" in refusal(train(data, stopped))
     with (stopped / ".lock").open() as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         assert "in use by another job" in refusal(train(data, stopped, resume=True, ranks=3))

@@ -132,7 +132,7 @@ def test_ranges_are_sampled_and_trials_can_be_added(data, tmp_path):
         1e-7 <= each["optimizer.lr"] <= 0.1 and type(each["layers.0.size"]) is int for each in drawn
     )
     assert any(1 < each["optimizer.clip_norm"] < 2 for each in drawn)
-    assert result["best"]["valid"]["accuracy"] > 0.9 and "too good" in result["note"]
+    assert result["best"]["valid"]["accuracy"] > 0.9 and "optimistic" in result["note"]
 
 
 @pytest.mark.parametrize("metric", ["loss", "accuracy"])

@@ -191,7 +191,7 @@ def test_fine_tuning_keeps_what_fits_also_where_it_is_frozen(data, tmp_path):
             {"model.name": "wide"},
             r"shape \[2, 9\] for a batch of 2, but the dataset needs \[2, 3\]",
         ),
-        ({"loss.name": "huber"}, "no loss for this dataset"),
+        ({"loss.name": "huber"}, "not a loss for this dataset"),
         ({"optimizer.clip_delta": 1}, "clip_delta is for hpcdl's own layers"),
         ({"validation.metric": "dice"}, "this dataset has: accuracy"),
     ],

@@ -176,7 +176,7 @@ def test_a_loss_of_ones_own_gets_weights_only_if_it_gives_a_value_for_each(tmp_p
 @pytest.mark.parametrize(
     ("case", "settings", "words"),
     [
-        ("classes", {"loss.name": "binary"}, "is no loss for this dataset"),
+        ("classes", {"loss.name": "binary"}, "is not a loss for this dataset"),
         ("mse", {"loss.name": "binary"}, "needs 0 or 1"),
         ("mse", {"loss.name": "huber", "loss.options": {"delta": 0}}, "a delta above 0"),
         ("mse", {"loss.options": {"delta": 1}}, "takes none"),
