@@ -29,7 +29,7 @@ NEWER_KEYS: dict[str, Any] = {"batch.accumulate": 1, "train.freeze": []}
 
 
 def identity(config: Config, train: str, valid: str | None) -> dict[str, Any]:
-    """What must be the same for a run to go on, by its key or option. Data is by fingerprint."""
+    """What must be the same for a run to resume, by its key or option. Data is by fingerprint."""
     keys = flat_settings(config)
     layers = enumerate(keys.pop("layers"))
     fixed = {f"layers.{index}.{k}": v for index, layer in layers for k, v in layer.items()}

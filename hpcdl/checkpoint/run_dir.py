@@ -15,7 +15,7 @@ CHECKPOINTS, REQUEST = "checkpoints", "checkpoint-wanted"
 
 
 def is_final(summary: dict[str, Any]) -> bool:
-    """A run whose loop was left with `break` has finished too, but may go on."""
+    """A run whose loop was left with `break` has finished too, but may be resumed."""
     return summary.get("status") == "finished" and "left_by" not in summary
 
 

@@ -132,7 +132,7 @@ class World:
         if World.has_lost_ranks:
             self.abandon(Interrupted.exit_status)
             heartbeat.report(fault="the run before has lost ranks")
-            raise Interrupted("stopped, as this job has lost ranks. Run it again to go on.")
+            raise Interrupted("stopped, as this job has lost ranks. Run it again to resume.")
         if not (team := current_team.get()):
             _initialise(launch)
         ranks = team.communicator if team else MPI.COMM_WORLD
@@ -258,7 +258,7 @@ class World:
             self.abort()
         except BaseException:
             if _has_lost_a_rank():
-                heartbeat.report(fault=f"a rank died, and {self.name} could not go on")
+                heartbeat.report(fault=f"a rank died, and {self.name} could not continue")
             print(self.crash_report(), file=sys.stderr, flush=True)
             self.abort()
 

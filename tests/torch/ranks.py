@@ -84,7 +84,7 @@ record(
 record("other-frozen", change=lambda model: rank == 2 and model.frozen.reset_parameters())
 
 hpcdl.state.LARGE = 1
-stop = {"checkpoint.deadline_seconds": 0.5}
+stop = {"checkpoint.deadline_seconds": 1.5}
 for name, keys in ("stopped", stop), ("same", stop), ("fewer", {"validation.tester": True}):
     options = {
         "overrides": keys,

@@ -133,7 +133,8 @@ def test_run_restarts_a_killed_job_and_gives_the_scripts_own_status(tmp_path):
     body = """
         def before(count):
             time.sleep(0.01)
-            if not os.path.exists("killed") and [*pathlib.Path("out").glob("optimizers/*.h5")]:
+            has_saved = count > 20 and [*pathlib.Path("out").glob("optimizers/*.h5")]
+            if has_saved and not os.path.exists("killed"):
                 open("killed", "w").close()
                 os.kill(int(pathlib.Path("server").read_text()), 9)
         if rank == 0:
