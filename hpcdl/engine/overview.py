@@ -13,12 +13,12 @@ from hpcdl.text import printable
 def start_event(job: Job) -> dict[str, Any]:
     """Its fields, which docs/formats.md lists."""
     fields = job.scaled_settings()._asdict()
-    strategy, parts = fields.pop("strategy"), {"train": job.train, **job.scored}
+    strategy, parts = fields.pop("strategy"), [("train", job.train), *job.scored.items()]
     is_outer = isinstance(strategy, Outer)
     return fields | {
         **({"lr": None, "warmup": None} if job.script else {}),
-        "datasets": {name: part.path for name, part in parts.items() if part.path},
-        "samples": {name: part.samples for name, part in parts.items() if part.samples},
+        "datasets": {name: part.path for name, part in parts if part.path},
+        "samples": {name: part.samples for name, part in parts if part.samples},
         "alpha": strategy.alpha,
         "outer": {"lr": strategy.lr, "momentum": strategy.momentum} if is_outer else None,
         "metric": job.config.validation.metric,

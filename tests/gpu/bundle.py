@@ -15,7 +15,7 @@ from tests.cuda_standin.build import fetch_headers, pycuda_wheel, run
 from tests.support import ROOT
 
 MOST_BYTES = 64 << 20  # that a host may take, with the checkout's own files
-ON_THE_HOST = "numpy", "h5py", "scipy"
+LEFT_OUT = "numpy", "h5py", "scipy"  # the host has the first two, and only reports need SciPy
 TOOLS = "cuda-pathfinder", "hypothesis", "pytest", "pytest-timeout", "pytest-xdist", "safetensors"
 SHARED = "README.md", "pyproject.toml"
 PACKAGE, CHECKS = ("hpcdl", "jobs", "kernels", "setup.py"), ("benchmarks", "examples", "tests")
@@ -37,7 +37,7 @@ def build_wheels(python, wheels):
         copy([*SHARED, *PACKAGE], Path(source))
         wanted = f"{source}[mpich]", pycuda_wheel(python, "-O1"), *TOOLS
         run(python, "-m", "pip", "--quiet", "wheel", "--wheel-dir", wheels, *wanted)
-    for name in ON_THE_HOST:
+    for name in LEFT_OUT:
         next(wheels.glob(f"{name}-*.whl")).unlink()
 
 

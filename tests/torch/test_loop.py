@@ -256,7 +256,7 @@ def test_stored_recordings_come_in_lanes(tmp_path):
 
 
 def test_status_report_tensorboard_and_the_trace_take_the_run(tmp_path):
-    extra("tensorboardX", "jinja2", "matplotlib")
+    extra("tensorboardX", "jinja2", "matplotlib", "scipy")
 
     def validate(model):
         return {"<b>top_1": accuracy(model)["accuracy"], "error": 0.5}

@@ -1,6 +1,7 @@
 """`elastic` under a real mpiexec, and `hpcdl run`."""
 
 import json
+import os
 import re
 import sys
 import textwrap
@@ -16,7 +17,7 @@ from tests.support import ROOT, events, hpcdl, refusal, run, succeeded, summary
 from tests.torch.models import HUGE
 
 ROUTES = "async", "overlapped", "sync", "hierarchical", "outer", "outer-sync", "tester"
-PATH = {"PYTHONPATH": str(ROOT)}
+PATH = {"PYTHONPATH": f"{ROOT}:{os.environ.get('PYTHONPATH', '')}".rstrip(":")}
 
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
