@@ -50,6 +50,10 @@ def prefixed(place: str) -> Iterator[None]:
         raise UserError(f"{place}{error}") from error
 
 
+class PeersLeft(Exception):
+    """A collective among the workers has been called off, since the server has lost one of them."""
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """Return a sentence that suggests the closest choice to `word`, or lists the choices."""
     by_lower_case = {choice.lower(): choice for choice in choices}

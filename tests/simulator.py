@@ -11,29 +11,46 @@ from msgspec.structs import replace as changed
 
 from hpcdl.easgd.compression import Float32Codec
 from hpcdl.easgd.elastic import Elastic
+from hpcdl.easgd.gradients import Gradients
 from hpcdl.easgd.outer import Outer
-from hpcdl.engine.protocol.actions import Answer, Broadcast, LeaveTree, Lost, Send
+from hpcdl.easgd.rounds import ElasticRounds, Rounds
+from hpcdl.engine.protocol.actions import Answer, Broadcast, Lost, Send
+from hpcdl.engine.protocol.asynchronous import AsyncServer
+from hpcdl.engine.protocol.gradients import GradientServer, GradientWorker
 from hpcdl.engine.protocol.leader import Leader
 from hpcdl.engine.protocol.ledger import Ledger
 from hpcdl.engine.protocol.membership import TREE, Membership
 from hpcdl.engine.protocol.messages import (
+    Equalise,
     Gathered,
     Gone,
     Lease,
     Pull,
     Push,
+    Round,
     Snapshot,
     Start,
+    Sum,
+    Summed,
+    Update,
     replies_in,
 )
+from hpcdl.engine.protocol.pacing import Pace
+from hpcdl.engine.protocol.rounds import RoundServer
 from hpcdl.engine.protocol.scheduler import Scheduler
 from hpcdl.engine.protocol.scoring import Scoring
-from hpcdl.engine.protocol.server import Server
-from hpcdl.engine.protocol.worker import BatchResult, Tally, Worker
+from hpcdl.engine.protocol.worker import BatchResult, Tally
+from hpcdl.engine.roles import worker_for
 from hpcdl.native.backends.reference import ReferenceBackend
 from hpcdl.native.replica import ArrayReplica
 
 SERVER, FAN_OUT = 0, 4
+OF_EXCHANGES = Pull | Sum | Summed | Equalise | Update
+
+
+def steps_in(order):
+    leases = order.leases if isinstance(order, Round) else [order] * isinstance(order, Lease)
+    return sum(each.count for each in leases)
 
 
 class Free:
@@ -43,12 +60,12 @@ class Free:
         """The server or a leader is busy so long with a message."""
         return 0.0
 
-    def pulling(self, rank):
-        """A worker is busy so long with each exchange."""
+    def exchanging(self, rank, order):
+        """A worker is busy so long with its part of an exchange."""
         return 0.0
 
-    def broadcasting(self, order):
-        """Down the tree and back."""
+    def sending(self, sender, receiver):
+        """A round's payload is so long on its way, and its sender waits."""
         return 0.0
 
 
@@ -58,6 +75,8 @@ class Cluster:
     `train(rank, step)` takes one step. It gives up on a rank after `silent_seconds`, as the
     server's transport does.
     """
+
+    tick_seconds = 1.0
 
     def __init__(self, server, workers, leaders=None, silent_seconds=math.inf, train=None):
         self._silent_seconds, self._train, self._silences = silent_seconds, train, {}
@@ -92,7 +111,8 @@ class Cluster:
             deadline = self._silences[silent] + self._silent_seconds
             arrival = self._arrivals[0][0] if self._arrivals else math.inf
             assert min(arrival, deadline) < math.inf, "deadlock: no message is on its way"
-            self.now = max(self.now, min(arrival, deadline))
+            if self._has_ticked_until(min(arrival, deadline)):
+                continue
             if arrival <= deadline:
                 self._serve(*heapq.heappop(self._arrivals)[2:])
             else:
@@ -103,6 +123,17 @@ class Cluster:
     @property
     def losses(self):
         return [each for each in self.reports if isinstance(each, Lost)]
+
+    def _has_ticked_until(self, time):
+        """Moves the clock on. Returns whether the server has acted before it got there."""
+        while self.now < time:
+            lap = min(time - self.now, self.tick_seconds)
+            self.now = time if lap == time - self.now else self.now + lap
+            if actions := self.server.tick(lap):
+                self._free_at[SERVER] = max(self._free_at[SERVER], self.now)
+                self._perform(SERVER, actions)
+                return True
+        return False
 
     def _post(self, time, hub, message, payload=None):
         if time < math.inf:
@@ -116,7 +147,7 @@ class Cluster:
         self._free_at[hub] = began + cost
         self.busy[hub] += cost
         if hub == SERVER:
-            self._count(None if isinstance(message, Gathered) else payload)
+            self._count(payload)
             for reply in () if isinstance(message, Gone) else replies_in(message):
                 self._silences.pop(TREE if isinstance(message, Gathered) else reply.rank, None)
             self._perform(hub, self.server.handle(message, payload, began))
@@ -134,11 +165,10 @@ class Cluster:
                 case Send(rank, order, payload) if rank in self.leaders:
                     self._post(now, rank, order, payload)
                 case Send(rank, order, payload):
+                    if isinstance(order, Update):
+                        now = self._free_at[hub] = now + self._costs.sending(hub, rank)
                     if answer := self._obey(rank, order, payload, now):
                         self._post(self._free_at[rank], hub, *answer)
-                case LeaveTree():
-                    self._arrivals = sorted(e for e in self._arrivals if type(e[3]) is not Gathered)
-                    self.reports.append(action)
                 case Broadcast(order, payload):
                     self._broadcast(order, payload, now)
                 case _:
@@ -149,22 +179,8 @@ class Cluster:
             leader.handle(order, payload)
         members = sorted(self.server.membership.workers)
         if all(answers := [self._obey(rank, order, payload, now) for rank in members]):
-            done = max(self._free_at[rank] for rank in members) + self._costs.broadcasting(order)
-            gathered = Gathered([answer.reply for answer in answers])
-            self._post(done, SERVER, gathered, self._sum(members, answers))
-            self._count(None if answers[0].payload is None else payload, through_tree=True)
-
-    def _sum(self, members, answers):
-        """Unlike the real tree, it narrows each worker's share alone."""
-        if answers[0].payload is None:
-            return None
-        total = np.zeros_like(answers[0].payload)
-        for rank, (_, share) in zip(members, answers, strict=True):
-            if codec := self.workers[rank].member.codec.for_sums:
-                codec.add_sum(codec.pack_sum(share), total)
-            else:
-                total += share
-        return total
+            done = max(self._free_at[rank] for rank in members)
+            self._post(done, SERVER, Gathered([answer.reply for answer in answers]))
 
     def _count(self, payload, through_tree=False):
         copies = min(FAN_OUT, len(self.server.membership.workers)) if through_tree else 1
@@ -176,12 +192,15 @@ class Cluster:
         self.orders.append((rank, order))
         worker = self.workers[rank]
         worker.receive(order, payload)
-        for step in worker.steps() if worker.lease else ():
+        for step in worker.steps() if worker.leases else ():
             self._train(rank, step)
         answer = worker.answer()
         began = self._free_at[rank] = max(now, self._free_at[rank])
-        if isinstance(order, Pull):
-            self._free_at[rank] += self._costs.pulling(rank)
+        if isinstance(order, OF_EXCHANGES):
+            if not isinstance(order, Pull) and self._has_died(rank, order):
+                return None
+            self._free_at[rank] += self._costs.exchanging(rank, order)
+            self._pass_on(rank)
         elif order != Snapshot(broadcast=False):
             if self._has_died(rank, order):
                 return None
@@ -190,10 +209,20 @@ class Cluster:
             return answer._replace(reply=changed(answer.reply, **self._timings[rank].popleft()))
         return answer
 
+    def _pass_on(self, rank):
+        sends, self.workers[rank].sends = self.workers[rank].sends, []
+        for each in sends:
+            if each.rank == SERVER:
+                self._post(self._free_at[rank], SERVER, each.order, each.payload)
+                continue
+            self._free_at[rank] += self._costs.sending(rank, each.rank)
+            if answer := self._obey(each.rank, each.order, each.payload, self._free_at[rank]):
+                self._post(self._free_at[each.rank], SERVER, *answer)
+
     def _note_work(self, rank, order, began, seconds):
         if isinstance(order, Start):
             self._timings[rank].clear()
-        elif isinstance(order, Lease):
+        elif isinstance(order, Lease | Round):
             idle = began - self._trained_until[rank]
             self._timings[rank].append({"compute_seconds": seconds, "idle_seconds": idle})
         self._free_at[rank] = self._trained_until[rank] = began + seconds
@@ -210,6 +239,19 @@ class ToyBatch(NamedTuple):
     samples: int = 1
 
 
+class Unconnected:
+    """Peers and averager of a worker that takes its steps at once, and so can average nothing."""
+
+    def gather(self, row):
+        return row[None]
+
+    def regroup(self):
+        pass
+
+    def end_step(self):
+        return 1, 1
+
+
 class ToyLearner:
     """`step(learner, epoch, batch)` changes `state`. A score is the snapshot's first number."""
 
@@ -222,13 +264,18 @@ class ToyLearner:
         return ArrayReplica(self.ops, self.state, self.parameter_size)
 
     def batches(self, lease, step):
-        return [ToyBatch(step)]
+        shared = range(lease.start, lease.stop)[lease.part :: lease.parts or 1]
+        return [*map(ToyBatch, shared if lease.parts else [step])]
 
     def train(self, step):
         self.steps.append(step)
-        self.trained.append((step.epoch, step.batches[0].number))
-        self._step(self, *self.trained[-1])
-        self._unreported += 1
+        for batch in step.batches:
+            self.trained.append((step.epoch, batch.number))
+            self._step(self, *self.trained[-1])
+            self._unreported += 1
+
+    def averager(self, member):
+        return Unconnected()
 
     def results(self):
         count, self._unreported = self._unreported, 0
@@ -242,27 +289,39 @@ class ToyLearner:
 
 
 class Simulation(Cluster):
-    """A cluster of toy learners. With a `team` size, they are grouped under leaders."""
+    """A cluster of toy learners. With a `team` size, they are grouped into nodes.
+
+    It is asynchronous, unless it is `synchronous`, or has a rule for `rounds`, or a way of
+    `sharing` steps. An asynchronous node has a leader.
+    """
 
     def __init__(self, plan, workers, step, *, start=(0.0,), statistics=0, epochs=1, tau=1,
                  alpha=0.5, tester=False, sizes=None, patience=0, progress=None,
                  silent_seconds=math.inf, overlap=False, team=0, local_exchanges=1,
-                 longest_tau=0, wire=Float32Codec, ops=None, outer=None,
-                 synchronous=False, **options):  # fmt: skip
+                 longest_tau=0, wire=Float32Codec, ops=None, outer=None, score_every=0,
+                 synchronous=False, rounds=None, sharing=None):  # fmt: skip
         ops = ops or ReferenceBackend(np.float64 if wire is Float32Codec else np.float32)
         strategy = Outer(lr=outer[0], momentum=outer[1]) if outer else Elastic(alpha=alpha)
+        if synchronous and workers > 1:
+            diloco = outer and Rounds(lr=outer[0], momentum=outer[1])
+            strategy = diloco or ElasticRounds(alpha=alpha)
+        strategy = Gradients() if sharing else rounds or strategy
         ranks, size = range(1, workers + 1 + tester), len(start) - statistics
-        firsts = range(0, workers, team) if team else ()
-        teams = {len(ranks) + 1 + n: ranks[:workers][at:][:team] for n, at in enumerate(firsts)}
+        nodes = [ranks[:workers][at:][: team or None] for at in range(0, workers, team or workers)]
+        has_leaders = team and isinstance(strategy, Elastic | Outer)
+        teams = dict(enumerate(nodes, len(ranks) + 1)) if has_leaders else {}
 
         def ends(form):
             return form(ops, len(start), size), ops.zeros((len(start),))
 
         self.learners = {rank: ToyLearner(ops, rank, size, statistics, step) for rank in ranks}
         members = {
-            rank: Worker(rank, learner, strategy, *ends(Float32Codec if team else wire))
+            rank: worker_for(strategy, rank, learner, *ends(Float32Codec if teams else wire))
             for rank, learner in self.learners.items()
         }
+        for each in (each for each in members.values() if isinstance(each, GradientWorker)):
+            each.join = lambda ranks: Unconnected()
+            each.member.copy_from = lambda source, arrays: None
         leaders = {
             rank: Leader(rank, members, strategy.node(len(members), *ends(wire)), local_exchanges)
             for rank, members in teams.items()
@@ -273,14 +332,20 @@ class Simulation(Cluster):
             lambda t, _: {"samples": t[0], "score": t[1] / t[0]},
             lambda m: m["score"],
             patience,
+            score_every,
         )
         membership = Membership(ranks[:workers], ranks[-1] if tester else None, teams)
         centre = strategy.centre(np.array(start), ends(wire)[0], len(membership.members))
         ledger = Ledger(plan, epochs, tau, progress.ledger if progress else None)
-        scheduler = Scheduler(ledger, membership, overlap, local_exchanges, longest_tau)
-        server = Server(
-            centre, scheduler, scoring, in_rounds=synchronous and workers > 1, **options
-        )
+        parts = centre, ledger, membership, scoring
+        if sharing:
+            server = GradientServer(*parts, sharing, max(longest_tau, tau), math.inf)
+        elif isinstance(strategy, Rounds):
+            nodes = [[SERVER, *nodes[0]], *nodes[1:]]
+            server = RoundServer(*parts, nodes, FAN_OUT, Pace(adapts=bool(rounds)))
+        else:
+            scheduler = Scheduler(ledger, membership, overlap, local_exchanges, longest_tau)
+            server = AsyncServer(centre, scheduler, scoring)
 
         def train(rank, step):
             self.learners[rank].train(step)

@@ -86,6 +86,7 @@ def write_small_job(folder):
         """
         train = { epochs = 3, device = "cpu" }
         batch = { size = 32 }
+        easgd = { mode = "async" }
         layers = [
             { type = "connected", size = 17, batchnorm = true, activation = "relu" },
             { type = "connected" },

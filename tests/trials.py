@@ -13,7 +13,7 @@ from hpcdl.mpi.launcher import hpcdl_command
 from tests.support import summary
 
 MODES, COMMANDS, SIGNALS = (
-    ("async", "sync", "hierarchical"),
+    ("async", "sync", "hierarchical", "rounds", "gradients"),
     ("train", "crossval"),
     ("KILL", "STOP"),
 )

@@ -1,7 +1,7 @@
 """A checkpoint's HDF5 file. docs/formats.md describes it."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -38,9 +38,10 @@ class Checkpoint:
     layout: StateLayout
     identity: dict[str, Any]  # the settings and data that may not change on resuming
     progress: Progress
-    # These two are only written. Each rank that needs them reads them with `read_group`.
+    # The rest is only written. Each rank that needs these two reads them with `read_group`.
     private_state: NamedArrays = ()
     frozen: Frozen = tuple
+    exchange: Mapping[str, str] = field(default_factory=dict)  # the mode, the wire and the reason
 
 
 class _Facts(msgspec.Struct, omit_defaults=True):
@@ -77,7 +78,7 @@ def save_checkpoint(checkpoint: Checkpoint, path: Path, when_written: Callable[[
         progress.exchanged_bytes,
     )
     with new_file(path, sealed=True, when_written=when_written) as file:
-        file.attrs.update(format=FORMAT, version=VERSION)
+        file.attrs.update(format=FORMAT, version=VERSION, **checkpoint.exchange)
         file["progress"] = msgspec.json.encode(facts).decode()
         for name, each in snapshots.items():
             group = file.create_group(name)

@@ -25,7 +25,7 @@ FIXED_KEYS = (
     "validation.mode",
 )
 # Runs and studies that do not record one of these had this value.
-NEWER_KEYS: dict[str, Any] = {"batch.accumulate": 1, "train.freeze": []}
+NEWER_KEYS: dict[str, Any] = {"batch.accumulate": 1, "batch.total": None, "train.freeze": []}
 
 
 def identity(config: Config, train: str, valid: str | None) -> dict[str, Any]:

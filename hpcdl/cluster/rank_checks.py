@@ -35,7 +35,7 @@ def check_ranks(launch: Launch, folder: Path, links_only: bool) -> list[Finding]
         world.watchdog.silent_seconds = SILENT_SECONDS
         tree, host = world.tree(4), socket.gethostname()
         neighbours = world.on_this_node((world.rank, allowed_cores()))
-        census = tree.gather(pack((world.rank, host)), None)
+        census = tree.gather(pack((world.rank, host)))
         with ExitStack() as cleanup:
             if world.rank == 0:
                 hosts = dict(sorted(unpack_all(census, tuple[int, str])))
@@ -53,7 +53,7 @@ def check_ranks(launch: Launch, folder: Path, links_only: bool) -> list[Finding]
                     _echo(world.link(0))
             world.share()  # so that no link is timed while other ranks compute
             local = [] if links_only else _check_node(world.rank, neighbours, folder, name)
-            gathered = tree.gather(b"".join(pack(replace(f, hosts=(host,))) for f in local), None)
+            gathered = tree.gather(b"".join(pack(replace(f, hosts=(host,))) for f in local))
         world.share()
         world.close()
     return None if world.rank else [*findings, *unpack_all(gathered, Finding)]

@@ -47,6 +47,12 @@ class BatchSettings(Settings, frozen=True):
     length: Count = 20  # steps in a window of a recording or stream
     segment: Count = 8  # windows that a lane follows a recording for, before its state is reset
     accumulate: Annotated[int, Meta(ge=1, le=4096)] = 1  # batches whose gradients make one step
+    total: Count | None = None  # samples in a step over all workers, whatever their number
+
+    @property
+    def per_step(self) -> int:
+        """The batches of the plan that make one optimiser step."""
+        return self.total // self.size if self.total else self.accumulate
 
 
 class AugmentSettings(Settings, frozen=True):
@@ -102,16 +108,17 @@ class ScheduleSettings(Settings, frozen=True):
 
 
 class EasgdSettings(Settings, frozen=True):
-    mode: Literal["async", "sync", "hierarchical"] = "async"  # "sync" is in lockstep rounds
+    # "auto" takes "gradients", as DDP, unless another is known to train this model as well.
+    mode: Literal["auto", "gradients", "rounds", "async", "sync", "hierarchical"] = "auto"
     # Steps between exchanges. "auto" follows the workers, the run and the link.
     tau: Count | Literal["auto"] = "auto"
     alpha: Annotated[float, Meta(gt=0, le=1)] | None = None  # async: 0.5; sync: 0.9 / workers
-    base: Annotated[int, Meta(ge=2, le=2**20)] = 4  # the broadcast tree's fan-out
+    base: Annotated[int, Meta(ge=2, le=2**20)] = 4  # the tree's fan-out
     overlap: bool | None = None  # of exchanges with training; unset, once workers are seen to wait
-    wire: Literal["float32", "int8", "int4"] = "float32"  # to and from the server
-    # Either key gives the centre an optimiser in place of the elastic. Unset, its rate is 1.
+    wire: Literal["auto", "float32", "int8", "int4"] = "auto"  # "auto" compresses on a slow link
+    # Of the centre's optimiser. In the elastic modes, either key puts one in place of the elastic.
     outer_lr: Positive | None = None
-    outer_momentum: Fraction | None = None  # unset, it grows with the workers
+    outer_momentum: Fraction | None = None  # unset, both suit the mode and the workers
     # Hierarchical: each worker's exchanges with its leader, at least, for one with the server.
     local_exchanges: Annotated[int, Meta(ge=1, le=1000)] = 1
 

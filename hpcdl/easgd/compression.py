@@ -30,11 +30,6 @@ class Float32Codec:
     def payload_size(self) -> int:
         return self._words + self.size - self.split
 
-    @property
-    def for_sums(self) -> "Int8Codec | None":
-        """The codec that compresses the sums of a round, if any."""
-        return None
-
     def uncompressed(self) -> "Float32Codec":
         return Float32Codec(self.ops, self.size, self.split, self.size - self.averaged)
 
@@ -43,7 +38,7 @@ class Float32Codec:
         return payload[self._words : self.payload_size]
 
     def start(self, state: HostArray) -> None:
-        """Takes the state that both ends have, before the first `pack` or `follow`."""
+        """Takes the state that both ends have, before the first `pack`."""
 
     def pack(self, state: HostArray, outbox: HostArray) -> HostArray:
         """Returns the payload, which lies in `outbox`. That may be `state` itself."""
@@ -53,10 +48,6 @@ class Float32Codec:
 
     def unpack(self, payload: HostArray, room: HostArray) -> HostArray:
         """Returns a pull's move: the payload itself, or `room`, at whose start that may lie."""
-        return payload
-
-    def follow(self, payload: HostArray, room: HostArray) -> HostArray:
-        """Like `unpack`, but returns the state that the other end has packed."""
         return payload
 
     def is_finite(self, payload: HostArray) -> bool:
@@ -83,6 +74,13 @@ class Float32Codec:
         """The same for the centre's optimiser. `base` becomes where the member restarts."""
         self.ops.outer_step(centre, velocity, base, payload[: self.split], step)
 
+    def pack_sum(self, total: HostArray) -> HostArray:
+        """The payload for a sum of changes or gradients. It is valid until the next call."""
+        return total
+
+    def add_sum(self, payload: HostArray, total: HostArray) -> None:
+        self.ops.add(total, payload)
+
 
 class Int8Codec(Float32Codec):
     """Sends parameters as their change from a base that both ends keep, in small integers.
@@ -99,10 +97,6 @@ class Int8Codec(Float32Codec):
         self._blocks = -(-split // CODED_BLOCK)
         self._words = self._blocks + -(-split * self.bits // 32)
 
-    @property
-    def for_sums(self) -> "Int8Codec":
-        return self
-
     def start(self, state: HostArray) -> None:
         self._base = self.ops.zeros((self.split,))
         self._base[...] = state[: self.split]
@@ -117,12 +111,6 @@ class Int8Codec(Float32Codec):
         self.room[...] = payload[: self.payload_size]
         self.ops.dequantize(self._codes(self.room), None, room[: self.split])
         self.ops.add(self._base, room[: self.split], -1.0)
-        return room
-
-    def follow(self, payload: HostArray, room: HostArray) -> HostArray:
-        self.ops.dequantize(self._codes(payload), self._base, self._base)
-        room[self.split :] = self.rest(payload)
-        room[: self.split] = self._base
         return room
 
     def is_finite(self, payload: HostArray) -> bool:
@@ -146,11 +134,11 @@ class Int8Codec(Float32Codec):
     ) -> None:
         self.ops.coded_outer_step(centre, velocity, base, self._codes(payload), step)
 
-    # In a round, each rank of the tree sends on the sum of its own share and its children's.
-
     def pack_sum(self, total: HostArray) -> HostArray:
         self.ops.add(self._unsent, total[: self.split])
         self.ops.quantize(self._unsent, None, self._codes(self.room), both=True)
+        if not self.ops.all_finite(self.room[: self._blocks]):  # GradScaler goes on after that
+            self._unsent[...] = 0
         self.rest(self.room)[...] = total[self.split :]
         return self.room
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from hpcdl.config import EasgdSettings, SettingError
 from hpcdl.easgd.compression import Float32Codec
-from hpcdl.easgd.strategy import Centre, Node, Strategy
+from hpcdl.easgd.pushes import AsyncCentre, AsyncStrategy, Node
 from hpcdl.native.backends.base import HostArray
 
 
@@ -28,18 +28,18 @@ def elastic_strength(settings: EasgdSettings, workers: int) -> float:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Elastic(Strategy):
-    def centre(self, state: HostArray, codec: Float32Codec, members: int) -> Centre:
+class Elastic(AsyncStrategy):
+    def centre(self, state: HostArray, codec: Float32Codec, members: int) -> AsyncCentre:
         return ElasticCentre(state, codec, members, self.alpha)
 
     def node(self, workers: int, codec: Float32Codec, outbox: HostArray) -> Node:
         return ElasticNode(self.centre(outbox, codec.uncompressed(), workers), codec, outbox)
 
-    def describe(self) -> str:
+    def describe(self, workers: int) -> str:
         return f"alpha {self.alpha:.3g}"
 
 
-class ElasticCentre(Centre):
+class ElasticCentre(AsyncCentre):
     def __init__(self, state: HostArray, codec: Float32Codec, members: int, alpha: float) -> None:
         super().__init__(state, codec, members)
         self._alpha = alpha
@@ -52,9 +52,6 @@ class ElasticCentre(Centre):
     def _exchange(self, parameters: HostArray, payload: HostArray, base: HostArray) -> None:
         self._codec.elastic_move(parameters, payload, self._alpha, base)
 
-    def _end_round(self, parameters: HostArray, moves: HostArray) -> None:
-        self._ops.add(parameters, moves, -1.0)
-
 
 class ElasticNode(Node):
     """The server's pull moves the node's centre at once, and each worker at its next exchange.
@@ -62,7 +59,7 @@ class ElasticNode(Node):
     If it moved the centre alone, the workers would just drag that back.
     """
 
-    def __init__(self, centre: Centre, codec: Float32Codec, outbox: HostArray) -> None:
+    def __init__(self, centre: AsyncCentre, codec: Float32Codec, outbox: HostArray) -> None:
         super().__init__(centre, codec, outbox)
         self._moves_due: dict[int, HostArray] = {}  # workers that are due the same share a buffer
         self._buffers = [codec.ops.zeros((codec.split,)) for _ in range(centre.members + 1)]

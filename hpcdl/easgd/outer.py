@@ -1,14 +1,14 @@
 """An optimiser for the centre, in place of the elastic.
 
 The centre takes its members' mean change as a gradient for Nesterov's SGD, and they restart from
-it. In rounds, that is DiLoCo.
+it. This is the form in which no worker waits for another.
 """
 
 from dataclasses import dataclass
 from typing import ClassVar
 
 from hpcdl.easgd.compression import Float32Codec
-from hpcdl.easgd.strategy import Centre, Member, Node, Replica, Strategy
+from hpcdl.easgd.pushes import AsyncCentre, AsyncStrategy, Node
 from hpcdl.native.backends.base import HostArray
 from hpcdl.native.backends.reference.exchanges import OuterStep
 
@@ -17,27 +17,24 @@ REPEATED = 1 / 3
 
 
 @dataclass(frozen=True, kw_only=True)
-class Outer(Strategy):
+class Outer(AsyncStrategy):
     keeps_copies: ClassVar[bool] = True
 
     lr: float = 1.0
     momentum: float = 0.0
 
-    def centre(self, state: HostArray, codec: Float32Codec, members: int) -> Centre:
+    def centre(self, state: HostArray, codec: Float32Codec, members: int) -> AsyncCentre:
         return NesterovCentre(state, codec, members, self.lr, self.momentum)
-
-    def member(self, replica: Replica, codec: Float32Codec, outbox: HostArray) -> Member:
-        return RestartingMember(replica, codec, outbox, self.alpha)
 
     def node(self, workers: int, codec: Float32Codec, outbox: HostArray) -> Node:
         """Only the server has momentum. A node's centre adds up its workers' mean change."""
         return Node(NesterovCentre(outbox, codec.uncompressed(), workers), codec, outbox)
 
-    def describe(self) -> str:
+    def describe(self, workers: int) -> str:
         return f"outer rate {self.lr:.3g} and momentum {self.momentum:.3g}"
 
 
-class NesterovCentre(Centre):
+class NesterovCentre(AsyncCentre):
     def __init__(
         self,
         state: HostArray,
@@ -63,16 +60,3 @@ class NesterovCentre(Centre):
         rates = share * self._rate, share * self._velocity_rate
         step = OuterStep(*rates, 1 - self._momentum**share, REPEATED, kept=(1 - share) / 2)
         self._codec.outer_step(parameters, self.velocity, payload, base, step)
-
-    def _end_round(self, parameters: HostArray, moves: HostArray) -> None:
-        self._ops.add(parameters, moves, -self._rate / self.members)
-        if self.velocity is not None:
-            self.velocity *= self._momentum
-            self._ops.add(self.velocity, moves, (self._momentum - 1) / self.members)
-            self._ops.add(parameters, self.velocity, self._velocity_rate)
-
-
-class RestartingMember(Member):
-    def begin_round(self, payload: HostArray) -> None:
-        super().begin_round(payload)
-        self.replica.load(self._centre)

@@ -1,4 +1,4 @@
-"""Chooses the strategy, and suits the rate, warm-up and tau to the workers and the run's length.
+"""Suits the rate, warm-up, tau and the strategy's settings to the workers and the run's length.
 
 More workers act like a larger batch: each takes fewer steps, and their mean has less noise. The
 link has its say in the engine's scheduler, which raises tau as far as these rules allow.
@@ -9,10 +9,15 @@ from typing import NamedTuple
 
 from hpcdl.config import Config, EasgdSettings, ScheduleSettings, SettingError
 from hpcdl.easgd.elastic import Elastic, elastic_strength
+from hpcdl.easgd.equalising import Matrix
+from hpcdl.easgd.gradients import Gradients
 from hpcdl.easgd.outer import Outer
+from hpcdl.easgd.rounds import MOMENTUM, ElasticRounds, Rounds
 from hpcdl.easgd.strategy import Strategy
 
 USUAL_TAU, LONGEST_LONE_TAU = 4, 4096
+LONGEST_ROUND, SLOW_LINK_STRETCH = 64, 1.5
+LONGEST_GRADIENT_LEASE, REPEATABLE_GRADIENT_LEASE = 256, 16  # steps
 MOST_GROWTH = 8  # each worker must still be stable at the rate on its own
 LONGEST_WARMUP = 0.4
 MOST_OUTER_GAIN = 5
@@ -52,27 +57,38 @@ def scale_schedule(schedule: ScheduleSettings, workers: int) -> tuple[float, flo
     return math.sqrt(growth), max(schedule.warmup, min(schedule.warmup * growth, LONGEST_WARMUP))
 
 
+def round_tau(steps: int, has_slow_link: bool = False) -> int:
+    """A longer run bears longer rounds, and still gets more of them."""
+    tau = math.sqrt(steps) / 4.2 * (SLOW_LINK_STRETCH if has_slow_link else 1)
+    return min(max(round(tau), 1), LONGEST_ROUND)
+
+
 def scale_settings(
     config: Config,
     workers: int,
     steps_per_epoch: int,
     targets: int = 0,
     is_module: bool = False,
+    matrices: tuple[Matrix, ...] = (),
+    has_slow_link: bool = False,
 ) -> ScaledSettings:
     """The settings that a run really uses.
 
     Args:
-        config: The settings as the user gave them.
+        config: The settings, with an `easgd.mode` other than "auto".
         workers: How many ranks train.
         steps_per_epoch: The optimiser steps of all workers together.
         targets: The number of targets, if it is a regression.
         is_module: Whether the model is PyTorch's.
+        matrices: The model's, for rounds to equalise.
+        has_slow_link: Whether rounds should be as long as their quality allows.
 
     Raises:
         SettingError: If the exchange settings contradict each other, or would diverge.
     """
-    steps = config.train.epochs * steps_per_epoch // workers
-    gain, warmup = scale_schedule(config.schedule, workers)
+    sharing = 1 if config.batch.total else workers  # with a fixed batch, workers change nothing
+    steps = config.train.epochs * steps_per_epoch // sharing
+    gain, warmup = scale_schedule(config.schedule, sharing)
     # On a squared error SGD diverges above a fixed rate, however little noise there is.
     optimizer, easgd = config.optimizer, config.easgd
     lr = optimizer.lr * gain
@@ -88,25 +104,37 @@ def scale_settings(
         )
     has_outer = has_outer and workers > 1  # a lone worker is only copied
     tau, longest_tau = _taus(config, workers, steps, OUTER if has_outer else ELASTIC, is_module)
-    strategy = _outer(easgd, workers, steps, tau) if has_outer else _elastic(easgd, workers)
+    strategy: Strategy
+    if workers > 1 and easgd.mode == "gradients":
+        if easgd.tau == "auto":
+            is_fixed = config.train.repeatable
+            tau = REPEATABLE_GRADIENT_LEASE if is_fixed else 1
+            longest_tau = tau if is_fixed else LONGEST_GRADIENT_LEASE
+        return ScaledSettings(lr, warmup, tau, steps, longest_tau, False, steps, Gradients())
+    if workers > 1 and easgd.mode == "rounds":
+        if easgd.tau == "auto":
+            tau = longest_tau = round_tau(steps, has_slow_link and not config.train.repeatable)
+        momentum = MOMENTUM if easgd.outer_momentum is None else easgd.outer_momentum
+        strategy = Rounds(lr=easgd.outer_lr, momentum=momentum, matrices=matrices)
+    elif has_outer:
+        kind = Rounds if easgd.mode == "sync" else Outer
+        strategy = kind(lr=easgd.outer_lr or 1.0, momentum=_momentum(easgd, workers, steps, tau))
+    elif workers > 1 and easgd.mode == "sync":
+        strategy = ElasticRounds(alpha=elastic_strength(easgd, workers))
+    else:
+        strategy = Elastic(alpha=elastic_strength(easgd, workers))
     overlap = _overlap(config, workers, tau)
     return ScaledSettings(lr, warmup, tau, steps // tau, longest_tau, overlap, steps, strategy)
 
 
-def _elastic(easgd: EasgdSettings, workers: int) -> Elastic:
-    in_rounds = easgd.mode == "sync" and workers > 1
-    return Elastic(in_rounds=in_rounds, alpha=elastic_strength(easgd, workers))
-
-
-def _outer(easgd: EasgdSettings, workers: int, steps: int, tau: int) -> Outer:
+def _momentum(easgd: EasgdSettings, workers: int, steps: int, tau: int) -> float:
     """Momentum lengthens the centre's step by 1 / (1 - momentum), and takes as many rounds to turn.
 
     Averaging the workers' noise shortens it by up to the root of their number. A short run has no
     time to turn.
     """
     gain = max(min(math.sqrt(workers), MOST_OUTER_GAIN, steps / 16, steps / tau / 3), 1)
-    momentum = 1 - 1 / gain if easgd.outer_momentum is None else easgd.outer_momentum
-    return Outer(in_rounds=easgd.mode == "sync", lr=easgd.outer_lr or 1.0, momentum=momentum)
+    return 1 - 1 / gain if easgd.outer_momentum is None else easgd.outer_momentum
 
 
 def _taus(
@@ -130,7 +158,7 @@ def _taus(
 def _overlap(config: Config, workers: int, tau: int) -> bool | None:
     """A pull that comes a lease late acts like a longer tau, and a strong one overshoots."""
     easgd = config.easgd
-    if workers == 1 or easgd.mode == "sync":
+    if workers == 1 or easgd.mode in ("sync", "rounds"):
         return False
     if easgd.overlap is not None:
         return easgd.overlap
@@ -140,7 +168,7 @@ def _overlap(config: Config, workers: int, tau: int) -> bool | None:
 
 def shortage(scaled: ScaledSettings, workers: int) -> str | None:
     """What to tell a user whose run is too short for its workers, or for its tau."""
-    if workers == 1:
+    if workers == 1 or isinstance(scaled.strategy, Gradients):
         return None
     if scaled.steps < ENOUGH_STEPS:
         most = max(scaled.steps * workers // ENOUGH_STEPS, 1)
@@ -149,7 +177,7 @@ def shortage(scaled: ScaledSettings, workers: int) -> str | None:
             f"steps. With more than {most}, they cost accuracy. Use fewer workers, lower "
             "batch.size, or raise train.epochs."
         )
-    least = (OUTER if isinstance(scaled.strategy, Outer) else ELASTIC).least
+    least = (ELASTIC if isinstance(scaled.strategy, Elastic | ElasticRounds) else OUTER).least
     if scaled.exchanges < least:
         return (
             f"Each worker gets only about {scaled.exchanges} exchanges, and below {least} the "

@@ -7,9 +7,10 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
+from msgspec.structs import replace as changed
 
 from hpcdl.checkpoint.fingerprint import FINGERPRINT, Fingerprint
 from hpcdl.checkpoint.model import ModelSpec
@@ -19,7 +20,10 @@ from hpcdl.config import Config, to_toml
 from hpcdl.data.dataset import Dataset
 from hpcdl.data.manifest import Schema
 from hpcdl.data.plans import Plan, Steps, plan_for
+from hpcdl.easgd.choice import Choice, Workload, choose
 from hpcdl.easgd.compression import CODECS, Float32Codec
+from hpcdl.easgd.equalising import matrices_of
+from hpcdl.easgd.pushes import AsyncStrategy
 from hpcdl.easgd.scaling_rules import ScaledSettings, scale_settings
 from hpcdl.engine.protocol.messages import Split
 from hpcdl.engine.protocol.scoring import Metrics
@@ -95,6 +99,13 @@ class Part:
         return dataset.select(np.flatnonzero(np.unpackbits(self.chosen)))
 
 
+class Traits(NamedTuple):
+    """What the choice of a strategy needs to know of a model."""
+
+    caveat: str | None = None  # why rounds are not known to suit it
+    least_flops: float = 0.0  # of training on one sample
+
+
 @dataclass(frozen=True)
 class Job:
     config: Config  # with every default filled in
@@ -117,6 +128,9 @@ class Job:
     frozen_from: bytes | None = None  # the file that has a module's frozen parameters
     optimizers_from: list[bytes] = field(default_factory=list)  # a file for each worker
     saves_at_end: bool = True
+    nodes: tuple[tuple[int, ...], ...] = ()  # each one's ranks
+    link_gigabits: float = math.inf  # between them
+    traits: Traits = field(default_factory=Traits)
 
     @property
     def folder(self) -> Path:
@@ -142,12 +156,37 @@ class Job:
 
     def steps(self) -> Steps:
         """What the server leases."""
-        return Steps(self.plan(), self.config.batch.accumulate)
+        return Steps(self.plan(), self.config.batch.per_step)
+
+    @property
+    def has_lanes(self) -> bool:
+        """Whether a batch continues the recordings of the one before it."""
+        return self.config.batch.batcher in ("recordings", "stream")
+
+    def choice(self) -> Choice:
+        return choose(self.config, self._workload())
 
     def scaled_settings(self) -> ScaledSettings:
+        work, config = self._workload(), self.config
+        config = changed(config, easgd=changed(config.easgd, mode=choose(config, work).mode))
         steps, targets = self.steps().spans(0)[-1].stop, self.spec.schema.regressed
-        is_module = self.spec.module is not None
-        return scale_settings(self.config, len(self.workers), steps, targets, is_module)
+        model = targets, not work.is_native, work.matrices
+        return scale_settings(config, work.workers, steps, *model, work.has_slow_link)
+
+    def _workload(self) -> Workload:
+        steps, workers = self.steps().spans(0)[-1].stop, len(self.workers)
+        samples = self.train.samples / steps
+        return Workload(
+            workers,
+            steps=self.config.train.epochs * steps // workers,
+            matrices=matrices_of(self.layout),
+            flops_per_step=samples * max(self.flops_per_sample, self.traits.least_flops),
+            is_native=self.spec.module is None,
+            caveat="the model is being fine-tuned"
+            if self.spec.trained_on[1:]
+            else self.traits.caveat,
+            link_gigabits=self.link_gigabits,
+        )
 
     def hub_of(self, rank: int) -> int:
         """The rank that this one pushes to: its leader, or the server."""
@@ -161,12 +200,15 @@ class Job:
     def codec(self, hub: int = 0) -> Float32Codec:
         """Compression is for the network, and so not for a lone worker or within a node."""
         compresses = hub == 0 and len(self.workers) > 1
-        kind, layout = CODECS[self.config.easgd.wire if compresses else "float32"], self.layout
+        kind, layout = CODECS[self.choice().wire if compresses else "float32"], self.layout
         return kind(host_backend(), layout.size, layout.parameter_size, layout.exact_size)
 
     def copies_bytes(self) -> int:
-        """What the server keeps of its members' parameters, outside rounds."""
-        has_copies = self.scaled_settings().strategy.keeps_copies or self.codec().sends_changes
+        """What the server keeps of its members' parameters."""
+        strategy = self.scaled_settings().strategy
+        if not isinstance(strategy, AsyncStrategy):
+            return 0
+        has_copies = strategy.keeps_copies or self.codec().sends_changes
         return 4 * self.layout.parameter_size * self.members if has_copies else 0
 
     def open_scored(self, cleanup: ExitStack) -> dict[Split, Dataset]:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from hpcdl.easgd.outer import Outer
+from hpcdl.easgd.rounds import ElasticRounds, Rounds, outer_rate
 from hpcdl.easgd.scaling_rules import ScaledSettings, shortage
 from hpcdl.engine.job import Job
 from hpcdl.monitor.utilization import Placement, describe_placements
@@ -14,13 +15,16 @@ def start_event(job: Job) -> dict[str, Any]:
     """Its fields, which docs/formats.md lists."""
     fields = job.scaled_settings()._asdict()
     strategy, parts = fields.pop("strategy"), [("train", job.train), *job.scored.items()]
-    is_outer = isinstance(strategy, Outer)
+    outer = None
+    if isinstance(strategy, Outer | Rounds) and not isinstance(strategy, ElasticRounds):
+        outer = {"lr": strategy.lr or outer_rate(len(job.workers)), "momentum": strategy.momentum}
     return fields | {
         **({"lr": None, "warmup": None} if job.script else {}),
         "datasets": {name: part.path for name, part in parts if part.path},
         "samples": {name: part.samples for name, part in parts if part.samples},
-        "alpha": strategy.alpha,
-        "outer": {"lr": strategy.lr, "momentum": strategy.momentum} if is_outer else None,
+        **job.choice()._asdict(),
+        "alpha": getattr(strategy, "alpha", 1.0),
+        "outer": outer,
         "metric": job.config.validation.metric,
         "tester": job.tester,
         "warnings": job.warnings,
@@ -53,17 +57,21 @@ def _rate_line(job: Job, scaled: ScaledSettings) -> str:
 
 
 def _workers_line(job: Job, scaled: ScaledSettings) -> str:
-    easgd, leaders = job.config.easgd, len(job.node_workers)
-    if len(job.workers) == 1:
+    (mode, wire, reason), count = job.choice(), len(job.workers)
+    if count == 1:
         return "1 worker, which the centre copies"
-    workers, tau = f"{len(job.workers)} workers", f"tau {scaled.tau}"
-    if leaders:
+    workers, tau = f"{count} workers", f"tau {scaled.tau}"
+    if leaders := len(job.node_workers):
         workers += f" under {leaders} leaders" if leaders > 1 else " under 1 leader"
     if scaled.longest_tau > scaled.tau:
         tau += f" to {scaled.longest_tau}"
-    facts = [workers, f"{easgd.mode} EASGD", tau, scaled.strategy.describe()]
+    settings = scaled.strategy.describe(count)
+    if mode == "gradients":
+        facts = [workers, f"gradients {settings}"]
+    else:
+        facts = [workers, mode if mode == "rounds" else f"{mode} EASGD", tau, settings]
     if scaled.overlap is not False:
         facts.append("overlapped" if scaled.overlap else "overlapped if they wait")
-    if easgd.wire != "float32":
-        facts.append(f"in {easgd.wire}")
-    return ", ".join(facts)
+    if wire != "float32":
+        facts.append(f"in {wire}")
+    return ", ".join([*facts, f"since {reason}"] if reason else facts)

@@ -11,7 +11,8 @@ from hpcdl.engine.job import Job
 from hpcdl.engine.program import Outcome, Program, RankRun
 from hpcdl.engine.protocol.messages import Failed, Stop
 from hpcdl.engine.protocol.server import Server
-from hpcdl.engine.server_loop import new_server, serve
+from hpcdl.engine.roles import new_server
+from hpcdl.engine.server_loop import serve
 from hpcdl.engine.single_process import run_alone
 from hpcdl.engine.transport.serialization import pack, unpack_all
 from hpcdl.engine.transport.server import MpiTransport
@@ -41,9 +42,10 @@ def run_rank(program: Program, launch: Launch, quiet: bool) -> RankRun:
 
 
 def _run_server(world: World, program: Program, cleanup: ExitStack, quiet: bool) -> RankRun:
+    gigabits = world.link_gigabits()
     try:
         cleanup.enter_context(limit_threads(1))
-        job, start = program.start(world.nodes)
+        job, start = program.start(world.nodes, gigabits)
     except HpcdlError as error:
         failure = Failed.of(error)
         world.share(0)
@@ -54,13 +56,11 @@ def _run_server(world: World, program: Program, cleanup: ExitStack, quiet: bool)
     del start  # its state may be large
     everyone = world.tree(world.share(job.config.easgd.base))
     everyone.broadcast(pack(job))
-    transport = MpiTransport(
-        world, workers_tree(world, job, everyone), job.layout, job.codec().for_sums
-    )
+    transport = MpiTransport(world, workers_tree(world, job, everyone), job.layout)
     world.open_mailboxes(None, job.layout.size)
     world.on_this_node({})
 
-    reports = list(unpack_all(everyone.gather(b"", None), Placement | Failed))
+    reports = list(unpack_all(everyone.gather(b""), Placement | Failed))
     reports.sort(key=lambda report: report.rank)
     try:
         if failures := [report for report in reports if isinstance(report, Failed)]:
@@ -93,12 +93,12 @@ def _end(world: World, transport: MpiTransport, server: Server, job: Job, outcom
     if job.script and not failure:  # each rank continues with the rest of its script
         stop = Stop(None, outcome.summary, stop.saves)
         waiting -= {membership.leader_of.get(rank) for rank in stuck}  # which may be stuck itself
-        has_gaps = membership.lost or transport.dead or not server.has_tree
+        has_gaps = membership.lost or transport.dead
         centre = server.centre.state
         payloads = dict.fromkeys(waiting if has_gaps else waiting & {job.tester}, centre)
         if not has_gaps:
             transport.hand_out(centre)
-    is_littered = not (server.has_tree or transport.dead)  # MPICH cannot end with messages unread
+    is_littered = server.has_unread_messages and not transport.dead  # MPICH could not end
     may_leave = not server.fault and (payloads or not stuck)
     if not (may_leave and transport.dismiss(waiting, stop, payloads)) or stuck or is_littered:
         world.abandon(failure.exit_status if failure else 0)

@@ -45,14 +45,14 @@ class Run:
         """An error that hpcdl can explain fails the run in good order. Any other ends the job."""
         self._steps = iter(())
         is_reported = False
-        if isinstance(error, HpcdlError) and self._worker and self._worker.lease:
+        if isinstance(error, HpcdlError) and self._worker and self._worker.leases:
             self._worker.fail(error)
             is_reported = True
         elif error and self._is_running:
             self._rank_run.throw(error)
         # After `break`, this rank stays to exchange and to score, until the others are done.
         while self._is_running:
-            if self._worker and self._worker.lease:
+            if self._worker and self._worker.leases:
                 self._worker.leave()
             self._advance()
         if is_reported and self.outcome and self.outcome.failure:

@@ -15,13 +15,10 @@ from hpcdl.checkpoint.model import Frozen, NamedArrays, save_model
 from hpcdl.checkpoint.saver import Saver
 from hpcdl.engine.job import Callback, Job, is_yes
 from hpcdl.engine.overview import first_lines, start_event
-from hpcdl.engine.program import Outcome, RankRun, StartingPoint
-from hpcdl.engine.protocol.actions import Action, Broadcast, LeaveTree, Send
-from hpcdl.engine.protocol.ledger import Ledger
-from hpcdl.engine.protocol.membership import Membership
-from hpcdl.engine.protocol.messages import Failed, Incoming, Order
-from hpcdl.engine.protocol.scheduler import Scheduler
-from hpcdl.engine.protocol.scoring import CentreSnapshot, Evaluated, Scoring
+from hpcdl.engine.program import Outcome, RankRun
+from hpcdl.engine.protocol.actions import Action, Broadcast, Send
+from hpcdl.engine.protocol.messages import Failed, Incoming, Order, Reply
+from hpcdl.engine.protocol.scoring import CentreSnapshot, Evaluated
 from hpcdl.engine.protocol.server import Server
 from hpcdl.engine.protocol.worker import Worker
 from hpcdl.errors import HpcdlError, Interrupted, WriteError
@@ -34,7 +31,6 @@ from hpcdl.monitor.utilization import Placement
 from hpcdl.monitor.writer import Patience
 from hpcdl.mpi.waiting import Stopwatch, Unreachable
 from hpcdl.native.backends.base import HostArray
-from hpcdl.state import host_memory
 
 TICK_SECONDS = 0.1
 DRAIN_SECONDS = 20.0  # well within the warning that a Slurm job gets
@@ -47,7 +43,7 @@ class Transport(Protocol):
     def exchanged_bytes(self) -> int:
         """Of all payloads that it has sent and received."""
 
-    def send(self, rank: int, order: Order, payload: HostArray | None) -> None: ...
+    def send(self, rank: int, order: Order | Reply, payload: HostArray | None) -> None: ...
 
     def broadcast(self, order: Order, payload: HostArray) -> None: ...
 
@@ -65,37 +61,8 @@ class Transport(Protocol):
     def check_ranks(self, owing: Collection[int]) -> None:
         """Does that too, and has `receive` report the ranks that were silent for too long."""
 
-    def leave_tree(self, ranks: Iterable[int]) -> None:
-        """Has these workers give up any broadcast. None will follow."""
-
     def private_state(self) -> NamedArrays:
         """What a checkpoint should keep of the workers: nothing, unless this is one process."""
-
-
-def new_server(job: Job, start: StartingPoint) -> Server:
-    config, scaled, progress = job.config, job.scaled_settings(), start.progress
-    left = progress.ledger if progress else None
-    ledger = Ledger(job.steps(), config.train.epochs, scaled.tau, left)
-    membership = Membership(job.workers, job.tester, job.node_workers)
-    local_exchanges = config.easgd.local_exchanges
-    server = Server(
-        scaled.strategy.centre(start.state, job.codec(), job.members),
-        Scheduler(ledger, membership, scaled.overlap, local_exchanges, scaled.longest_tau),
-        Scoring(
-            sizes={split: part.items for split, part in job.scored.items()},
-            piece=job.piece,
-            to_metrics=job.metrics,
-            selection_score=job.selection_score,
-            patience=config.validation.patience,
-        ),
-        in_rounds=scaled.strategy.in_rounds,
-        score_every=config.validation.every,
-        is_large=job.layout.is_large,
-        may_leave_rounds=job.copies_bytes() < host_memory() / 2,
-    )
-    if progress:
-        server.restore(progress)
-    return server
 
 
 def serve(
@@ -139,6 +106,7 @@ class _Loop:
         self._saver = Saver(job.folder, self._checkpoint, every, logger.say, trace, patience)
         self._preemption = Preemption(settings.deadline_seconds, settings.margin_seconds)
         self._next_tick = self._drained_for = 0.0
+        self._exchange = job.choice()._asdict()
         self._earlier_bytes = server.exchanged_bytes
 
     def run(self, placements: Sequence[Placement]) -> RankRun:
@@ -186,7 +154,7 @@ class _Loop:
 
     def _serve_one(self) -> Generator[Worker, None, None]:
         server, began = self._server, time.monotonic()
-        turn = next(iter(server.membership.owed)) if self._job.config.train.repeatable else None
+        turn = server.turn if self._job.config.train.repeatable else None
         yield from self._transport.leases()
         called = self._transport.wait(TICK_SECONDS, turn)
         now = time.monotonic()
@@ -201,6 +169,7 @@ class _Loop:
         server, seconds = self._server, self._stopwatch.lap()
         self._next_tick = time.monotonic() + TICK_SECONDS
         self._transport.check_ranks(server.membership.owed)
+        self._perform(server.tick(seconds))
         self._logger.tick(server)
         if self._trace:
             self._trace.flush()
@@ -217,18 +186,14 @@ class _Loop:
                     self._transport.send(action.rank, action.order, action.payload)
                 case Broadcast():
                     self._transport.broadcast(action.order, action.payload)
-                case LeaveTree():
-                    self._transport.leave_tree(action.ranks)
-                    self._logger.say(
-                        "Warning: rounds need every worker, so the others continue asynchronously."
-                    )
                 case _:
                     self._logger.report(action)
                     if isinstance(action, Evaluated) and action.is_best:
                         self._save_model("best", action.snapshot)
                     if isinstance(action, Evaluated) and action.split == "valid":
                         self._call_back(action)
-        self._server.exchanged_bytes = self._earlier_bytes + self._transport.exchanged_bytes
+        since_start = self._transport.exchanged_bytes + self._server.relayed_bytes
+        self._server.exchanged_bytes = self._earlier_bytes + since_start
 
     def _call_back(self, result: Evaluated) -> None:
         facts = {"epochs": result.snapshot.epochs, "best": result.is_best}
@@ -284,7 +249,8 @@ class _Loop:
         self._server.ledger.checkpoints += 1
         private = self._transport.private_state() if with_workers else ()
         frozen = tuple if job.script else self._frozen  # a script makes its own at each start
-        return Checkpoint(job.spec, job.layout, job.identity(), progress, private, frozen)
+        stored = job.spec, job.layout, job.identity(), progress, private, frozen
+        return Checkpoint(*stored, self._exchange)
 
 
 def _stopped(server: Server, is_script: bool) -> Failed | None:

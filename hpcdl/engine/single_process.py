@@ -1,14 +1,24 @@
 """A run in one process: the server and one worker, with no MPI."""
 
-from collections.abc import Collection, Iterable, Iterator
+import math
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack
 
 from hpcdl.checkpoint.model import NamedArrays
-from hpcdl.engine.program import JobLearner, Program, RankRun, new_worker
+from hpcdl.engine.program import JobLearner, Program, RankRun
 from hpcdl.engine.protocol.actions import Answer
-from hpcdl.engine.protocol.messages import Gathered, Incoming, Lease, Order, Score, replies_in
+from hpcdl.engine.protocol.messages import (
+    Gathered,
+    Incoming,
+    Lease,
+    Order,
+    Reply,
+    Score,
+    replies_in,
+)
 from hpcdl.engine.protocol.worker import Worker
-from hpcdl.engine.server_loop import new_server, serve
+from hpcdl.engine.roles import new_server, new_worker
+from hpcdl.engine.server_loop import serve
 from hpcdl.launch.cores import allowed_cores
 from hpcdl.mpi.heartbeat import heartbeat
 from hpcdl.native.backends.base import HostArray
@@ -21,7 +31,8 @@ class _LocalTransport:
         self._worker, self._learner = worker, learner
         self._answer: Answer | None = None
 
-    def send(self, rank: int, order: Order, payload: HostArray | None) -> None:
+    def send(self, rank: int, order: Order | Reply, payload: HostArray | None) -> None:
+        assert isinstance(order, Order)
         self._order, self._was_broadcast, self._answer = order, False, None
         if not isinstance(order, Lease | Score):  # work is left for `leases`, so reports go first
             self._worker.receive(order, payload)
@@ -40,13 +51,10 @@ class _LocalTransport:
     def check_ranks(self, owing: Collection[int]) -> None:
         """However slow, this worker is there."""
 
-    def leave_tree(self, ranks: Iterable[int]) -> None:
-        pass
-
     def leases(self) -> Iterator[Worker]:
         if not self._answer:
             self._worker.receive(self._order, None)
-            if self._worker.lease:
+            if self._worker.leases:
                 yield self._worker
             self._answer = self._worker.answer()
 
@@ -60,7 +68,7 @@ class _LocalTransport:
 
 
 def run_alone(program: Program, quiet: bool) -> RankRun:
-    job, start = program.start([[0]])
+    job, start = program.start([[0]], math.inf)
     server, frozen = new_server(job, start), start.frozen
     del start  # its state may be large
     with ExitStack() as cleanup:

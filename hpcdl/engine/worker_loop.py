@@ -7,19 +7,14 @@ from contextlib import ExitStack, closing
 
 from hpcdl.checkpoint.optimizers import save_optimizer
 from hpcdl.engine.job import Job
-from hpcdl.engine.program import (
-    JobLearner,
-    LearnerFactory,
-    Outcome,
-    RankRun,
-    new_leader,
-    new_worker,
-)
+from hpcdl.engine.program import JobLearner, LearnerFactory, Outcome, RankRun
+from hpcdl.engine.protocol.asynchronous import AsyncWorker
 from hpcdl.engine.protocol.messages import Failed
 from hpcdl.engine.protocol.worker import Worker
+from hpcdl.engine.roles import new_leader, new_worker
 from hpcdl.engine.transport.serialization import pack, unpack
 from hpcdl.engine.transport.server import Crashed
-from hpcdl.engine.transport.worker import LeaderClient, WorkerClient
+from hpcdl.engine.transport.worker import AsyncClient, LeaderClient, LockstepClient, WorkerClient
 from hpcdl.errors import HpcdlError
 from hpcdl.launch.cores import allowed_cores, limit_threads
 from hpcdl.mpi.heartbeat import heartbeat
@@ -31,6 +26,7 @@ CRASH_SECONDS = 4  # that a crashed worker gives the server to record the failur
 
 
 def run_worker(world: World, new_learner: LearnerFactory, cleanup: ExitStack) -> RankRun:
+    world.link_gigabits()
     base = world.share()
     everyone = world.tree(base or 2)
     if not base:
@@ -42,7 +38,7 @@ def run_worker(world: World, new_learner: LearnerFactory, cleanup: ExitStack) ->
         client, learner, report = _open(world, job, tree, new_learner, cleanup)
     except HpcdlError as error:
         report = pack(Failed.of(error, world.rank, f"{world.name}: "))
-    everyone.gather(report, None)
+    everyone.gather(report)
     if refusal := _refusal(everyone):
         return Outcome(refusal)
 
@@ -103,8 +99,10 @@ def _open(
         return LeaderClient(world, tree, new_leader(job, rank, mailbox)), None, b""
     cores = {rank: cores for each in neighbours for rank, cores in each.items()}
     worker, learner, placement = new_worker(job, new_learner, rank, cores, cleanup, mailbox)
-    client = WorkerClient(world, tree, worker, hub, job.config.train.repeatable)
-    return client, learner, pack(placement)
+    if isinstance(worker, AsyncWorker):
+        client = AsyncClient(world, tree, worker, hub, job.config.train.repeatable)
+        return client, learner, pack(placement)
+    return LockstepClient(world, tree, worker), learner, pack(placement)
 
 
 def _refusal(everyone: Tree) -> Failed | None:

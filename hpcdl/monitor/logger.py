@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 
 from hpcdl.config import TrainSettings
-from hpcdl.engine.protocol.actions import Committed, Lost, Report, Returned
+from hpcdl.engine.protocol.actions import Committed, Late, Lost, Report, Returned
 from hpcdl.engine.protocol.messages import Failed, Incoming, Push, Scored, replies_in
 from hpcdl.engine.protocol.scoring import Evaluated, Metrics, Total
 from hpcdl.engine.protocol.server import Server
@@ -108,6 +108,7 @@ class Logger:
     def start(self, server: Server, **fields: Any) -> None:
         self._epochs = int(server.ledger.epochs_committed)
         self._warnings, self._criterion = [*fields["warnings"]], fields["metric"]
+        self._exchange = {key: fields[key] for key in ("mode", "wire")}
         self._earlier_seconds = server.train_seconds
         self._since_event = _Interval(server.train_seconds)
         self._since_line = _Interval(server.train_seconds)
@@ -144,6 +145,9 @@ class Logger:
             case Lost(rank, how):
                 self.event("lost", rank=rank, how=how)
                 self.say(f"Warning: {self._name(rank)} {how}. What it was leased is taken back.")
+            case Late(rank):
+                self.event("late", rank=rank)
+                self.say(f"Note: {self._name(rank)} missed a round. Its batches are leased again.")
             case Returned(rank):
                 self.event("returned", rank=rank)
                 self.say(f"{self._name(rank)} is back. Its late work is dropped, and it goes on.")
@@ -177,7 +181,7 @@ class Logger:
             self._write_load(server)
 
     def _write_load(self, server: Server) -> None:
-        in_force = {"tau": server.ledger.tau, "overlap": server.scheduler.overlaps}
+        in_force = {"tau": server.ledger.tau, "overlap": server.overlaps}
         self.event("load", seconds=server.train_seconds, **in_force, **self.utilization.fields())
         self.utilization = Utilization(list(self._hosts))
 
@@ -300,6 +304,7 @@ class Logger:
             "version": VERSION,
             "status": status,
             "workers": len(self._workers),
+            **self._exchange,
             "device": self._device,
             "precision": self._precision,
             "samples": server.samples,

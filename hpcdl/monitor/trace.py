@@ -14,7 +14,7 @@ from typing import Any
 
 import msgspec
 
-from hpcdl.engine.protocol.actions import Action, Broadcast, Lost, Send
+from hpcdl.engine.protocol.actions import Action, Lost, Send
 from hpcdl.engine.protocol.messages import (
     Incoming,
     Lease,
@@ -54,12 +54,10 @@ class Trace:
     def note(self, action: Action) -> None:
         """Just before it is performed."""
         match action:
-            case Send(rank, Lease() | Score()):
+            case Send(rank, Lease() | Round() | Score()):
                 self._ask([rank])
             case Send(_, NodeLeases(leases)):
                 self._ask(rank for rank, _ in leases)
-            case Broadcast(Round(by_rank)):
-                self._ask(by_rank)
             case Lost(rank, how):
                 self._asked[rank].clear()
                 self._add("i", rank, how, ts=self._microseconds(time.monotonic()))

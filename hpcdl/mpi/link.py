@@ -17,7 +17,7 @@ from mpi4py import MPI
 from hpcdl.mpi.waiting import Stopwatch, Unreachable, nap, wait_until
 from hpcdl.native.backends.base import HostArray
 
-HEADER, GRANT, CHUNK, PING, LEAVE_TREE = range(5)  # tags
+HEADER, GRANT, CHUNK, PING = range(4)  # tags
 CHUNK_BYTES = 1 << 20  # far below MPI's limit of 2 GiB, and small enough to pipeline
 SPIN_SECONDS, ANSWER_SECONDS = 1e-3, 0.05
 # The server may itself be waiting that long for a worker, and then saves before it ends the job.
@@ -32,8 +32,8 @@ T = TypeVar("T")
 _given_up: list[object] = []  # their memory must live on, as MPI may yet use it
 
 
-class TreeLeft(Exception):
-    """The server has given up on the tree, in which this rank was waiting."""
+def give_up(*unfinished: object) -> None:
+    _given_up.extend(unfinished)
 
 
 def chunks(payload: HostArray) -> Iterator[HostArray]:
@@ -185,12 +185,7 @@ class Link:
         return self.comm.Isend(chunk, self.rank, CHUNK)
 
     def receive_chunk(self, chunk: HostArray) -> None:
-        try:
-            self.finish([request := self.comm.Irecv(chunk, self.rank, CHUNK)])
-        except TreeLeft:  # or it could land in memory that has another use by then
-            request.Cancel()
-            wait_until(request.Test)
-            raise
+        self.finish([self.comm.Irecv(chunk, self.rank, CHUNK)])
 
     def finish(self, requests: Sequence[MPI.Request]) -> None:
         self._complete(requests, give_way)
@@ -198,7 +193,7 @@ class Link:
     def _complete(self, requests: Sequence[MPI.Request], pause: Callable[[float], None]) -> None:
         try:
             self.wait_until(lambda: MPI.Request.Testall(requests), pause)
-        except (Unreachable, TreeLeft):
+        except Unreachable:
             _given_up.extend(requests)
             raise
 
@@ -219,14 +214,12 @@ class Watchdog:
 
     def __init__(self, comm: MPI.Comm) -> None:
         self.silent_seconds = math.inf
-        self._comm, self._has_left_tree = comm, False
+        self._comm = comm
         self._since_ping, self._pinged = Stopwatch(), False
 
     def __call__(self, waited: float, link: Link) -> None:
         if waited > ANSWER_SECONDS and not self._comm.rank:
             self.answer_pings()
-        elif waited > ANSWER_SECONDS and link.comm is not self._comm and self.has_left_tree():
-            raise TreeLeft
         if waited <= self.silent_seconds:
             return
         if not self._comm.rank:
@@ -238,12 +231,6 @@ class Watchdog:
         return Unreachable(
             f"rank {link.world_rank}{below} was silent for {self.silent_seconds:g} s"
         )
-
-    def has_left_tree(self) -> bool:
-        if not self._has_left_tree and self._comm.Iprobe(0, LEAVE_TREE):
-            self._comm.Recv(bytearray(), 0, LEAVE_TREE)
-            self._has_left_tree = True
-        return self._has_left_tree
 
     def answer_pings(self) -> None:
         while rank := next_caller(self._comm, PING):

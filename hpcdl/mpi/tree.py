@@ -1,12 +1,9 @@
-"""Broadcast and sum over a tree of fan-out `base`: first across the nodes, then within each.
+"""Broadcast and gather over a tree of fan-out `base`: first across the nodes, then within each.
 
 A payload therefore enters each node once. It moves in chunks, and a rank passes one on while the
 next arrives.
 """
 
-from typing import Protocol
-
-import numpy as np
 from mpi4py import MPI
 
 from hpcdl.mpi.link import Link, Watch, chunks, unwatched
@@ -28,18 +25,6 @@ def split_levels(comm: MPI.Intracomm) -> list[MPI.Comm]:
     return [firsts, node] if node.rank == 0 else [node]
 
 
-class SumCodec(Protocol):
-    """Narrows the sums that go up the tree."""
-
-    @property
-    def room(self) -> HostArray:
-        """For one payload."""
-
-    def pack_sum(self, total: HostArray) -> HostArray: ...
-
-    def add_sum(self, payload: HostArray, total: HostArray) -> None: ...
-
-
 class Tree:
     """Its root is rank 0 of the top level."""
 
@@ -51,7 +36,6 @@ class Tree:
             for level in levels
             for child in children_of(level.rank, level.size, base)
         ]
-        self.gathered_bytes = 0  # of the payloads from its children
 
     def broadcast(self, header: bytes, payload: HostArray | None = None) -> None:
         """On the root."""
@@ -85,58 +69,9 @@ class Tree:
         """One that has not yet begun to answer."""
         return next((child for child in self.children if not child.has_header()), None)
 
-    def gather(
-        self,
-        header: bytes,
-        payload: HostArray | None,
-        total: HostArray | None = None,
-        codec: SumCodec | None = None,
-    ) -> bytes:
-        """Joins the ranks' headers end to end, and sums their payloads, in a fixed order.
-
-        The sum is left in `total`, which may be `payload` itself. Both are whole on the root.
-        """
-        senders = []
-        for child in self.children:
-            child_header, floats = child.receive_header()
-            header += child_header
-            senders += [child] if floats else []
-            self.gathered_bytes += 4 * floats
-        if payload is None and not senders:
-            total = None
-        else:
-            assert total is not None
+    def gather(self, header: bytes) -> bytes:
+        """Joins the ranks' headers end to end, in a fixed order. The root gets them all."""
+        header += b"".join(child.receive_header()[0] for child in self.children)
         if self.parent:
-            self.parent.send_header(
-                header, 0 if total is None else len(codec.room if codec else total)
-            )
-        if total is not None:
-            if payload is not total:
-                total[...] = 0 if payload is None else payload
-            self._pass_up_coded(total, senders, codec) if codec else self._pass_up(total, senders)
+            self.parent.send_header(header)
         return header
-
-    def _pass_up_coded(self, total: HostArray, senders: list[Link], codec: SumCodec) -> None:
-        for child in senders:
-            child.receive_payload(codec.room)
-            codec.add_sum(codec.room, total)
-        if self.parent:
-            payload = codec.pack_sum(total)
-            self.parent.await_grant()
-            self.parent.deliver(payload)
-
-    def _pass_up(self, total: HostArray, senders: list[Link]) -> None:
-        if self.parent:
-            self.parent.await_grant()
-        for child in senders:
-            child.grant()
-        scratch = np.empty_like(next(chunks(total)))
-        sends = []
-        for chunk in chunks(total):
-            for child in senders:
-                child.receive_chunk(scratch[: len(chunk)])
-                chunk += scratch[: len(chunk)]
-            if self.parent:
-                sends.append(self.parent.start_chunk(chunk))
-        if self.parent:
-            self.parent.finish(sends)

@@ -2,6 +2,7 @@
 
 import atexit
 import ctypes
+import math
 import os
 import signal
 import socket
@@ -20,7 +21,7 @@ from mpi4py import MPI
 from hpcdl.errors import HpcdlError, Interrupted, UserError
 from hpcdl.mpi.heartbeat import ABORTING, AFTER, ENDING, JOINING, heartbeat
 from hpcdl.mpi.launcher import Launch, current_team, srun_plugin, under_ulfm
-from hpcdl.mpi.link import LEAVE_TREE, Link, Watchdog
+from hpcdl.mpi.link import Link, Watchdog
 from hpcdl.mpi.liveness import monitor_here
 from hpcdl.mpi.mailbox import Address, new_mailbox, open_mailbox
 from hpcdl.mpi.tree import Tree, split_levels
@@ -30,6 +31,7 @@ from hpcdl.native.backends.base import HostArray
 ABORT_SECONDS = 2.0
 NEWS_SECONDS = 1.0  # for the news of a death to reach every rank
 LEAVING_TAG = 32001
+PROBE_FLOATS, PROBE_SECONDS = (1 << 16, 1 << 18, 1 << 20, 1 << 22), 0.02
 OUTPUT_SECONDS = 0.3  # for the launcher to forward a last message before an abort
 # mpi4py's own start and end keep the GIL while they wait, which would stop the heartbeat.
 _library = ctypes.CDLL(MPI.__file__)
@@ -165,7 +167,6 @@ class World:
         self.nodes: list[list[int]] = (node[0] == self.rank and self._levels[0].gather(node)) or []
 
     def close(self) -> None:
-        World.has_lost_ranks |= bool(self.rank and self.watchdog.has_left_tree())
         while self._communicators and not World.has_lost_ranks:
             self._communicators.pop().Free()
         heartbeat.report(phase=AFTER, bears_losses=World.has_lost_ranks)
@@ -186,10 +187,39 @@ class World:
         World.has_lost_ranks |= dead.size > 0
         return set(dead.Translate_ranks(None, self.exchanges.group))
 
-    def leave_tree(self, rank: int) -> None:
-        """Tells that rank to. Messages stay behind in the tree, so it cannot be freed."""
-        World.has_lost_ranks = True
-        self.exchanges.Send(b"", rank, LEAVE_TREE)
+    def link_gigabits(self) -> float:
+        """On rank 0, the speed of its link to the last node. Every rank calls this."""
+        firsts = self._levels[0]
+        if len(self._levels) == 1 or firsts.size == 1 or 0 < firsts.rank < firsts.size - 1:
+            return math.inf
+        link = Link(firsts, firsts.size - 1 - firsts.rank)
+        probe = np.zeros(PROBE_FLOATS[-1], np.float32)
+        if firsts.rank:
+            while link.receive(probe)[0]:
+                link.send(b"")
+            return math.inf
+
+        def timed(floats: int) -> float:
+            began = time.perf_counter()
+            link.send(b"probe", probe[:floats])
+            link.receive_header()
+            return time.perf_counter() - began
+
+        for floats in PROBE_FLOATS:
+            # One try may also open the connection, or find the other rank off its core.
+            if (seconds := min(timed(floats) for _ in range(3))) > PROBE_SECONDS:
+                break
+        link.send(b"")
+        return 32 * floats / seconds / 1e9
+
+    def subset(self, ranks: Sequence[int]) -> MPI.Comm:
+        """A communicator of these, in this order. Only they call it."""
+        return self.keep([self.exchanges.Create_group(self.exchanges.group.Incl(ranks))])[0]
+
+    def keep(self, communicators: list[MPI.Comm]) -> list[MPI.Comm]:
+        """Has `close` free them."""
+        self._communicators += communicators
+        return communicators
 
     def link(self, rank: int) -> Link:
         return Link(self.exchanges, rank, self.watchdog, self._mailboxes.get(rank))

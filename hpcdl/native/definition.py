@@ -10,7 +10,7 @@ from msgspec.structs import replace as changed
 from hpcdl.checkpoint.fingerprint import Fingerprint
 from hpcdl.checkpoint.model import Frozen, Model, ModelSpec
 from hpcdl.config import Config, Device, SettingError
-from hpcdl.engine.job import Job
+from hpcdl.engine.job import Job, Traits
 from hpcdl.engine.program import LocalRank
 from hpcdl.errors import UserError
 from hpcdl.native.backends import open_backend
@@ -51,6 +51,9 @@ class NativeDefinition:
     def output_steps(self, lengths: HostArray, needed: HostArray) -> HostArray:
         steps: HostArray = self._architecture.chain.output_steps(lengths)
         return steps
+
+    def traits(self) -> Traits:
+        return Traits()
 
     def initial_state(self, seed: int) -> HostArray:
         return self._architecture.initial_state(seed)

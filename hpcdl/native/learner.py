@@ -6,11 +6,13 @@ from contextlib import ExitStack
 import numpy as np
 
 from hpcdl.checkpoint.model import NamedArrays
-from hpcdl.easgd.strategy import GradientHook
+from hpcdl.easgd.gradients import GradientMember
 from hpcdl.engine.job import Job
 from hpcdl.engine.program import Hardware, LocalRank
 from hpcdl.engine.protocol.messages import Split
+from hpcdl.engine.protocol.pacing import MOST_STRETCH
 from hpcdl.engine.protocol.worker import BatchResult, Step, Tally
+from hpcdl.native.averaging import NativeAverager
 from hpcdl.native.backends import choose_precision, open_backend
 from hpcdl.native.backends.base import Array, HostArray
 from hpcdl.native.inference import NativeInference
@@ -32,7 +34,7 @@ class NativeLearner(ConfigLearner):
         self._trains_in_tf32 = config.train.tf32
         self.hardware = Hardware(ops.device, ops.description, ops.hardware_id, local.threads)
         self.notices = ops.notices
-        self._gradient_hook: GradientHook | None = None
+        self._averager: NativeAverager | None = None
         self._taken: list[BatchResult] = []  # whose losses are yet to come
         # Scores are always computed in float32, so that they do not depend on the hardware.
         precision = choose_precision(config.train.precision if local.trains else "float32", ops)
@@ -45,29 +47,33 @@ class NativeLearner(ConfigLearner):
             self.state = self._inference.network.state
         if local.trains:
             plan, self._feed = job.plan(), Feed(job, cleanup, gathers=False)
-            self._batcher, count = self._feed.batcher, config.batch.accumulate
-            batches = min(job.scaled_settings().longest_tau * count, plan.longest_span)
+            self._batcher, count = self._feed.batcher, config.batch.per_step
+            in_run = 2 * config.train.epochs * plan.spans(0)[-1].stop  # epochs may differ a little
+            batches = min(MOST_STRETCH * job.scaled_settings().longest_tau * count, in_run)
             arguments = spec, config.optimizer, ops, Capacity(plan.lanes, plan.steps), batches
             self._trainer = Trainer(
                 *arguments, precision, config.loss, config.train.freeze, count > 1
             )
             self.state = self._trainer.network.state
+            if config.batch.total:
+                self._averager = NativeAverager(self._trainer.network, None)
 
     def replica(self, outbox: HostArray) -> ArrayReplica:
         self._replica = ArrayReplica(self.ops, self.state, self._layout.parameter_size)
         return self._replica
 
-    def add_gradient_hook(self, hook: GradientHook) -> None:
-        self._gradient_hook = hook
+    def averager(self, member: GradientMember) -> NativeAverager:
+        self._averager = NativeAverager(self._trainer.network, member)
+        return self._averager
 
     def train(self, step: Step) -> None:
-        trainer, rate, hook = self._trainer, self._rate(step), self._gradient_hook
+        trainer, rate = self._trainer, self._rate(step)
         self.ops.allows_tf32 = self._trains_in_tf32
         with np.errstate(all="ignore"):  # NaN is reported once, with its step
             if step.has_new_weights:
                 trainer.network.round_parameters()
-            if trainer.accumulates or hook:
-                trainer.step_over(step.batches, shares(step.batches), rate, hook)
+            if trainer.accumulates or self._averager:
+                trainer.step_over(step.batches, shares(step.batches), rate, self._averager)
             else:
                 trainer.step(step.batches[0], rate)
         self._taken += [BatchResult(each.samples, None, rate) for each in step.batches]

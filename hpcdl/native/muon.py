@@ -11,10 +11,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from hpcdl.native.backends.base import Array, Backend, Shape
+from hpcdl.native.backends.base import NEWTON_SCHULZ, Array, Backend, Shape
 
 NEWTON_SCHULZ_STEPS = 5
-NEWTON_SCHULZ = 3.4445, -4.775, 2.0315  # moves singular values to about 0.7 to 1.2
 
 
 def muon_gain(rows: int, columns: int) -> float:

@@ -1,5 +1,6 @@
 """A native model's state as a worker's `Replica`."""
 
+from hpcdl.easgd.equalising import Equalise, Equaliser
 from hpcdl.native.backends.base import Array, Backend, HostArray
 
 
@@ -8,6 +9,7 @@ class ArrayReplica:
 
     def __init__(self, ops: Backend, state: Array, parameter_size: int) -> None:
         self._ops, self._state, self._split = ops, state, parameter_size
+        self.equalise: Equalise = Equaliser(ops)
         self._state_mirror = ops.transfer(state)
         self._payload = ops.zeros(state.shape)
         self._payload_mirror = ops.transfer(self._payload)

@@ -16,7 +16,7 @@ from hpcdl.checkpoint.model import ModelSpec
 from hpcdl.config import LossSettings, OptimizerSettings, Precision
 from hpcdl.data.batchers import Batch, Picks
 from hpcdl.data.scaling import Scaling
-from hpcdl.easgd.strategy import GradientHook
+from hpcdl.native.averaging import NativeAverager
 from hpcdl.native.backends.base import Array, Backend, HostArray, Pick, StepScalars
 from hpcdl.native.layers.base import Capacity
 from hpcdl.native.network import Network
@@ -54,6 +54,7 @@ class Trainer:
         arrays = network.parameters, network.gradients, network.rounded
         matrices, fixed = architecture.hidden_matrices(), architecture.parameters_of(frozen)
         self.optimizer = Optimizer(settings, ops, *arrays, matrices, fixed)
+        self._scalars = ops.mirror(self.optimizer.scalars)
         self._total = ops.zeros(network.parameters.shape) if accumulates else None
         targets = self._task.new_targets(ops, network.output_capacity)
         scaling_size = max(spec.input_scaling.mean.size, *spec.schema.shape[-1:], 1)
@@ -80,25 +81,32 @@ class Trainer:
         batches: Sequence[Batch],
         shares: Sequence[float],
         rate: float,
-        hook: GradientHook | None = None,
+        averager: NativeAverager | None = None,
     ) -> None:
-        """Like `step`, but with the update apart from the backward passes, and `hook` between.
+        """Like `step`, but with the update apart from the backward passes, and the average between.
 
-        There may be several batches if it `accumulates`. Each has a loss of its own.
+        There may be several batches if it `accumulates`, each with a loss of its own. With an
+        `averager` there may be none.
         """
         ops, gradients = self._ops, self.network.gradients
         scalars = self.optimizer.next_scalars(rate)
+        if averager:
+            averager.begin_step()
         for batch, share in zip(batches, shares, strict=True):
             self._add(batch, scalars)
             self._launch(updates=False)
-            if self.accumulates:
+            if len(batches) > 1:
                 ops.add(self._total, gradients, share)
-        if self.accumulates:
+            if averager:
+                averager.end_batch(share)
+        if len(batches) > 1:
             ops.copy(gradients, self._total)
             ops.add(self._total, gradients, -1)
-        if hook:
-            hook([gradients])
-        self.optimizer.step(self._queue.slots[0][1])
+        if averager:
+            averager.average()
+        if not batches:  # the scalars go to the device with a batch
+            self._scalars.write(np.array(scalars))
+        self.optimizer.step(self._queue.slots[0][1] if batches else None)
 
     def _add(self, batch: Batch, step: StepScalars) -> None:
         picks, rows = batch.x, self.network.padded_rows(len(batch.x))

@@ -33,6 +33,7 @@ FREE_KEYS = (
 )
 # The recipes took these values when the outer optimiser came. Older studies may resume with them.
 RETUNED = {"easgd.tau": "auto", "schedule.tuned_for": 2}
+AUTOMATIC = "easgd.mode", "easgd.wire", "easgd.outer_lr"
 # A key, a value that earlier releases stored for it, and what that value means now.
 RESPELT = [("easgd.tau", None, "auto"), ("easgd.wire", "bfloat16", "int8")]
 
@@ -93,6 +94,8 @@ def join(folder: Path, wanted: Study) -> None:
 
 def check_identity(folder: Path, noun: str, wanted: dict[str, Any], stored: dict[str, Any]) -> None:
     """Refuses to add runs of other settings or data to a study or a sweep."""
+    if "batch.total" not in stored:  # before "auto", whose keys a config or recipe now leaves unset
+        wanted = {k: v for k, v in wanted.items() if k not in AUTOMATIC or v not in ("auto", None)}
     stored = NEWER_KEYS | stored
     for key in filter(stored.__contains__, wanted):  # a newer release may have more keys
         now, then = (json.dumps(_respelt(key, each[key])) for each in (wanted, stored))

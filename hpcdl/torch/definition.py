@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from hpcdl.checkpoint.fingerprint import Fingerprint
 from hpcdl.checkpoint.model import Frozen, Model, ModelSpec, read_group
 from hpcdl.config import Config, Device, SettingError
-from hpcdl.engine.job import Job
+from hpcdl.engine.job import Job, Traits
 from hpcdl.engine.program import LocalRank
 from hpcdl.errors import UserError, some
 from hpcdl.native.backends.base import HostArray, Shape
@@ -29,6 +29,7 @@ from hpcdl.torch.learner import check_same
 from hpcdl.torch.objectives import Loss, ModuleSchema, own_metrics, with_options
 from hpcdl.torch.tensors import ModuleTensors, evaluating
 from hpcdl.torch.trainer import ModuleTrainer
+from hpcdl.torch.traits import traits_of
 from hpcdl.training.evaluator import Evaluator, OwnMetric
 
 PROBE_FRAMES = 256  # of the utterance that a model is first tried on
@@ -81,6 +82,9 @@ class ModuleDefinition:
         for length in np.unique(lengths[steps < 1.25 * needed + 4]):
             steps[lengths == length] = self._frames(length)
         return steps
+
+    def traits(self) -> Traits:
+        return traits_of(self._tensors)
 
     def initial_state(self, seed: int) -> HostArray:
         return self._tensors.state()

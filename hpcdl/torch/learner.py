@@ -9,9 +9,11 @@ from torch.optim import Optimizer
 
 from hpcdl.checkpoint.fingerprint import Fingerprint, first_difference
 from hpcdl.checkpoint.model import NamedArrays
+from hpcdl.easgd.gradients import GradientMember
 from hpcdl.engine.job import Job
 from hpcdl.errors import UserError
 from hpcdl.native.backends.base import HostArray
+from hpcdl.torch.averaging import ModuleAverager
 from hpcdl.torch.devices import hardware_of
 from hpcdl.torch.numerics import deterministic
 from hpcdl.torch.optimizer_state import OptimizerState, from_arrays, to_arrays
@@ -26,7 +28,8 @@ class ModuleLearner(ABC):
         if job.config.train.repeatable:
             cleanup.enter_context(deterministic())
         self._tensors, self._cleanup = tensors, cleanup
-        self._optimizers = OptimizerState(optimizers, tensors)
+        self._optimizers, self._state = optimizers, OptimizerState(optimizers, tensors)
+        self._averager: ModuleAverager | None = None
         self.hardware = hardware_of(tensors.device)
         self.notices: list[str] = []
 
@@ -34,18 +37,27 @@ class ModuleLearner(ABC):
         self._replica = replica_of(self._tensors, outbox, self._cleanup)
         return self._replica
 
+    def averager(self, member: GradientMember) -> ModuleAverager:
+        self._averager = ModuleAverager(self._tensors, self._optimizers, member, self._cleanup)
+        return self._averager
+
+    def arm(self, ends_step: bool) -> None:
+        """Before each batch. Gradients that are still being accumulated need no average yet."""
+        if self._averager:
+            self._averager.is_armed = ends_step
+
     def load_snapshot(self, state: HostArray) -> None:
         self._replica.hold(state)
 
     def private_state(self) -> NamedArrays:
         try:
-            yield from to_arrays({"optimizers": self._optimizers.tree(), **self._more_state()})
+            yield from to_arrays({"optimizers": self._state.tree(), **self._more_state()})
         except UserError as error:  # the centre must be saved all the same
             self.notices.append(f"{error}, which cannot be saved. It will start afresh.")
 
     def restore_private_state(self, state: dict[str, HostArray]) -> None:
         tree = from_arrays(state)
-        self._optimizers.restore(tree["optimizers"])
+        self._state.restore(tree["optimizers"])
         self._restore_more(tree)
 
     @abstractmethod

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import lru_cache
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -23,10 +23,19 @@ from hpcdl.native.backends.base import HostArray
 from hpcdl.torch.batches import Portion
 from hpcdl.torch.tensors import sums
 
-Key: TypeAlias = tuple[int, int]  # an epoch, and a batch of its plan
 _Request: TypeAlias = tuple[int, list[list[int]]]  # a seed, and each portion's samples
 
 PROBES = 8  # samples that are compared between ranks
+
+
+class Key(NamedTuple):
+    """One worker's part of a step, which has the batches `start` to `stop` of an epoch's plan."""
+
+    epoch: int
+    start: int
+    stop: int
+    part: int = 0
+    parts: int = 1
 
 
 def check_dataset(dataset: Any) -> None:
@@ -46,28 +55,42 @@ def check_dataset(dataset: Any) -> None:
 class Order:
     """The samples of each batch of a plan, in `portions` that are trained one after the other."""
 
-    def __init__(self, plan: SamplePlan, portions: int) -> None:
-        self._plan, self._portions = plan, portions
+    def __init__(self, plan: SamplePlan, portions: int, is_total: bool = False) -> None:
+        """If it `is_total`, a batch of the plan is a whole step, for any number of workers."""
+        self._plan, self._portions, self._is_total = plan, portions, is_total
         # The last batch borrows from the one before, as batchnorm fails on a lone sample.
-        self._least = portions * min(plan.lanes // portions // 2, 2)
+        self._least = (
+            plan.lanes // 2 if is_total else portions * min(plan.lanes // portions // 2, 2)
+        )
         self._pool = lru_cache(maxsize=3)(self._shuffled)
 
-    def request(self, epoch: int, batch: int) -> _Request:
-        plan, start, stop = self._plan, self._start(batch), self._start(batch + 1)
-        pool, first = divmod(start, plan.pool_batches * plan.lanes)
-        samples = self._pool(epoch, pool)[first : first + stop - start]
-        if len(samples) < stop - start:  # it has borrowed from the pool before its own
-            samples = np.append(samples, self._pool(epoch, pool + 1))
-        portions = np.array_split(samples, self._portions) if self._portions > 1 else [samples]
-        seed = zlib.crc32(f"{plan.seed} {epoch} {batch}".encode())
-        return seed, [each.tolist() for each in portions if len(each)]
+    def request(self, key: Key) -> _Request:
+        """A worker for which the step has no samples is given one of another's."""
+        samples = self._samples(key)
+        own = np.array_split(samples, key.parts)[key.part] if key.parts > 1 else samples
+        portions = np.array_split(own, self._portions) if self._portions > 1 else [own]
+        seed = zlib.crc32(f"{self._plan.seed} {key.epoch} {key.start}".encode()) ^ key.part
+        return seed, [each.tolist() for each in portions if len(each)] or [samples[:1].tolist()]
 
-    def after(self, key: Key, upcoming: Key | None) -> Key:
-        """The batch that this worker most likely gets next."""
-        epoch, batch = key[0], key[1] + 1
-        if batch < self._plan.batches and batch % self._plan.pool_batches:
-            return epoch, batch
-        return upcoming or ((epoch, batch) if batch < self._plan.batches else (epoch + 1, 0))
+    def is_repeat(self, key: Key) -> bool:
+        return key.part >= self._start(key.stop) - self._start(key.start)
+
+    def after(self, key: Key, upcoming: tuple[int, int] | None) -> Key:
+        """What this worker most likely gets next."""
+        plan, epoch, start = self._plan, key.epoch, key.stop
+        if start == plan.batches or start % plan.pool_batches == 0:
+            epoch, start = upcoming or ((epoch, start) if start < plan.batches else (epoch + 1, 0))
+        pool_end = min(start - start % plan.pool_batches + plan.pool_batches, plan.batches)
+        stop = min(start + (1 if self._is_total else key.parts), pool_end)
+        return key._replace(epoch=epoch, start=start, stop=stop)
+
+    def _samples(self, key: Key) -> HostArray:
+        plan, start, stop = self._plan, self._start(key.start), self._start(key.stop)
+        pool, first = divmod(start, plan.pool_batches * plan.lanes)
+        samples = self._pool(key.epoch, pool)[first : first + stop - start]
+        if missing := stop - start - len(samples):  # it has borrowed from the pool before its own
+            samples = np.append(samples, self._pool(key.epoch, pool + 1)[:missing])
+        return samples
 
     def _start(self, batch: int) -> int:
         plan = self._plan
@@ -91,7 +114,7 @@ class Loader:
         self._reader = _Reader(dataset, collate or default_collate)
         self._asked: deque[Key | None] = deque()
         self._next: Key | None = None
-        self._upcoming: Key | None = None
+        self._upcoming: tuple[int, int] | None = None
         self._loaded: Iterator[list[Any]] | None = None
         if processes:
             loader: DataLoader[Any] = DataLoader(
@@ -111,8 +134,10 @@ class Loader:
         self._order = order
 
     def portions(self, lease: Lease, batch: int) -> list[Portion]:
-        key = lease.epoch, batch
-        _, samples = self._order.request(*key)
+        key = Key(lease.epoch, batch, batch + 1)
+        if lease.parts:
+            key = Key(lease.epoch, lease.start, lease.stop, lease.part, lease.parts)
+        _, samples = self._order.request(key)
         if self._loaded is None:
             batches = self._reader.read(samples)
         else:
@@ -122,7 +147,8 @@ class Loader:
             batches = next(self._loaded)
             while self._asked.popleft() != key:
                 batches = next(self._loaded)
-        return [Portion(one, len(its)) for one, its in zip(batches, samples, strict=True)]
+        counts = [0] if self._order.is_repeat(key) else [*map(len, samples)]
+        return [Portion(*each) for each in zip(batches, counts, strict=True)]
 
     def close(self) -> None:
         if self._loaded is not None:
@@ -132,7 +158,7 @@ class Loader:
         while True:
             self._asked.append(key := self._next)
             self._next = key and self._order.after(key, self._upcoming)
-            yield self._order.request(*key) if key else (0, [])
+            yield self._order.request(key) if key else (0, [])
 
 
 class _Reader:
@@ -155,6 +181,12 @@ def _detach(_: int) -> None:
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     end_with_parent()  # or a launcher would wait for it, after its rank was killed
+
+
+def first_sample(dataset: Any) -> Any:
+    """Reading it leaves the generators of random numbers as they are."""
+    with _seeded(0):
+        return dataset[0]
 
 
 def dataset_fingerprint(dataset: Any) -> Fingerprint:

@@ -56,7 +56,7 @@ def elastic(
         model: The plain module, without a DDP wrapper. After the loop it holds the final weights.
         optimizer: Its optimiser, or a list of them.
         dataset: A map-style PyTorch dataset, or the path of an hpcdl dataset.
-        batch_size: The samples in one worker's batch.
+        batch_size: The samples in one worker's batch, unless "batch.total" is set.
         epochs: The passes over the data, by all workers together.
         out: The run's folder. If it holds a checkpoint, the run resumes from that.
         collate_fn: As for a `DataLoader`.
@@ -137,7 +137,10 @@ class Run:
             raise UserError("call `run.rate` inside the loop over `run`.")
         if self._schedule is None or self._schedule[0] != schedule:
             settings = parse_table(ScheduleSettings, {"tuned_for": 2} | schedule, "schedule.")
-            gain, warmup = scale_schedule(settings, len(self._learner.job.workers))
+            job = self._learner.job
+            gain, warmup = scale_schedule(
+                settings, 1 if job.config.batch.total else len(job.workers)
+            )
             self._schedule = schedule, gain, changed(settings, warmup=warmup)
         _, gain, settings = self._schedule
         return peak * gain * rate_factor(settings, self.progress)
@@ -164,6 +167,7 @@ class Run:
             for number, portion in enumerate(step.batches, 1):
                 self.lengths, self.reset, self.weights = portion[2:]
                 self.ends_step = number == len(step.batches)
+                self._learner.arm(self.ends_step)
                 self._learner.log.begin_batch(portion.samples, number == 1, self.ends_step)
                 yield portion.batch
         self._conclude()

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
-from hpcdl.native.backends.base import LEAST_MUON_NORM
-from hpcdl.native.muon import NEWTON_SCHULZ, NEWTON_SCHULZ_STEPS, hidden_matrices, muon_gain
+from hpcdl.native.backends.base import LEAST_MUON_NORM, NEWTON_SCHULZ
+from hpcdl.native.muon import NEWTON_SCHULZ_STEPS, hidden_matrices, muon_gain
 from hpcdl.torch.devices import has_bfloat16
 
 
@@ -119,9 +119,14 @@ def _orthogonal(x: Tensor, dtype: torch.dtype) -> Tensor:
     """Of a batch of matrices."""
     if x.shape[1] > x.shape[2]:
         return _orthogonal(x.mT, dtype).mT
-    a, b, c = NEWTON_SCHULZ
     x = (x / x.norm(dim=(1, 2), keepdim=True).clamp(min=LEAST_MUON_NORM)).to(dtype)
-    for _ in range(NEWTON_SCHULZ_STEPS):
+    return newton_schulz(x, NEWTON_SCHULZ_STEPS)
+
+
+def newton_schulz(x: Tensor, iterations: int) -> Tensor:
+    """Of a batch of wide matrices, whose singular values are at most 1."""
+    a, b, c = NEWTON_SCHULZ
+    for _ in range(iterations):
         gram = x @ x.mT
         x = x.baddbmm(gram.baddbmm(gram, gram, beta=b, alpha=c), x, beta=a)
     return x

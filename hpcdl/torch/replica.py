@@ -1,15 +1,19 @@
 """A module as a worker's `Replica`. On the host it needs no memory but the worker's outbox."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from hpcdl.easgd.equalising import ITERATIONS, Equalise, Equaliser, Matrix
+from hpcdl.native.backends import host_backend
 from hpcdl.native.backends.base import HostArray
+from hpcdl.torch.muon import newton_schulz
 from hpcdl.torch.tensors import ModuleTensors, evaluating
 
+TINY = 1e-37
 PIECE = 1 << 22  # floats in one copy to or from a GPU, so that a batch's can get in between
 
 
@@ -22,6 +26,7 @@ class ModuleReplica:
         self._tensors, self.inbox, self._host = tensors, outbox, torch.from_numpy(outbox)
         self._flat = self._host if flat is None else flat
         self._views = tensors.views(self._flat)
+        self.equalise: Equalise = Equaliser(host_backend())
         self._parameter_views = [self._views[name] for name in tensors.parameter_names]
 
     def load(self, state: HostArray) -> None:
@@ -106,6 +111,19 @@ class StagedReplica(ModuleReplica):
         # Blocking, so that a rank that waits for its GPU sleeps instead of spinning.
         self._used, self._copied = streams.Event(), streams.Event(blocking=True)
         self._mark_used()
+        self.equalise = self._equalise_on_device
+
+    def _equalise_on_device(self, change: HostArray, matrices: Iterable[Matrix]) -> None:
+        flat = torch.from_numpy(change).to(self._device)
+        with torch.autocast(self._device.type, enabled=False):
+            for matrix in (each.view(flat) for each in matrices):
+                x = matrix.T if matrix.shape[0] > matrix.shape[1] else matrix
+                unit = x / x.abs().max().clamp(min=TINY)
+                unit = unit / (unit @ unit.T).norm().sqrt().clamp(min=TINY)
+                orthogonal = newton_schulz(unit[None], ITERATIONS)[0]
+                mean = (x * orthogonal).sum() / orthogonal.square().sum().clamp(min=TINY)
+                x.copy_(orthogonal * mean)
+        torch.from_numpy(change).copy_(flat)
 
     def is_downloaded(self) -> bool:
         return bool(self._copied.query())

@@ -26,7 +26,7 @@ from hpcdl.data.dataset import Dataset
 from hpcdl.data.fitting import fit_inputs
 from hpcdl.data.manifest import Schema
 from hpcdl.data.scaling import Scaling
-from hpcdl.engine.job import NOT_FOR_SCRIPTS, Job, Nodes, Part
+from hpcdl.engine.job import NOT_FOR_SCRIPTS, Job, Nodes, Part, Traits
 from hpcdl.engine.program import StartingPoint
 from hpcdl.engine.protocol.messages import Split
 from hpcdl.errors import Finished, UserError, some
@@ -34,8 +34,9 @@ from hpcdl.launch.supervised import given_settings
 from hpcdl.monitor.records import read_summary
 from hpcdl.native.backends.base import HostArray
 from hpcdl.state import StateLayout
-from hpcdl.torch.loader import check_dataset, dataset_fingerprint
+from hpcdl.torch.loader import check_dataset, dataset_fingerprint, first_sample
 from hpcdl.torch.tensors import ModuleTensors, sums
+from hpcdl.torch.traits import traits_of
 from hpcdl.training.builder import Inputs, build_job, find_start
 from hpcdl.training.setup import import_warnings, open_checked, spec_of, with_batcher
 
@@ -91,6 +92,10 @@ class Script:
     def describe(self) -> list[str]:
         return self.tensors.describe()
 
+    def traits(self) -> Traits:
+        sample = None if self.is_stored else first_sample(self.dataset)
+        return traits_of(self.tensors, self.optimizers, sample)
+
     def initial_state(self, seed: int) -> HostArray:
         return self.tensors.state()
 
@@ -123,7 +128,7 @@ class Script:
         with Dataset(self.dataset) as dataset:
             return facts | {"the dataset's checksum": dataset.fingerprint()[:12]}
 
-    def start(self, nodes: Nodes) -> tuple[Job, StartingPoint]:
+    def start(self, nodes: Nodes, gigabits: float) -> tuple[Job, StartingPoint]:
         """Builds the job on rank 0.
 
         Raises:
@@ -133,10 +138,11 @@ class Script:
         module = self.tensors.spec(ModuleSpec(None))
         try:
             config = self._config({**self.overrides, **given_settings()})
-            job = build_job(self._inputs(config, module), nodes, self.out, resume=True)
+            job = build_job(self._inputs(config, module), nodes, gigabits, self.out, resume=True)
         except SettingError as error:
             raise UserError(f"elastic: {error}") from error
-        job = replace(job, script=self._checksum(job.config, job.fingerprint))
+        checksum = self._checksum(job.config, job.fingerprint)
+        job = replace(job, script=checksum, notices=[*self._notices(job)])
         summary = read_summary(self.out) or {}
         if is_final(summary) and summary.get("script") == job.script:
             raise Finished(f"{self.out} is finished, so the model just gets its final weights.")
@@ -153,8 +159,8 @@ class Script:
         settings = config.validation
         if not self.validate and (settings.patience or settings.tester or settings.metric):
             raise SettingError("validation", "keys need the argument `validate`.")
-        batch = changed(config.batch, size=config.batch.size * int(self.accumulate))
-        return changed(config, batch=batch)
+        size = config.batch.total or config.batch.size * int(self.accumulate)
+        return changed(config, batch=changed(config.batch, size=size))
 
     def _inputs(self, config: Config, module: ModuleSpec) -> Inputs:
         identity = Scaling.identity()
@@ -171,14 +177,16 @@ class Script:
             train, warnings = Part(len(self.dataset), len(self.dataset)), []
         spec = replace(spec, module=module, target_scaling=identity)
         scored: dict[Split, Part] = {"valid": Part(0, 1)} if self.validate else {}
-        return Inputs(config, self, spec, train, scored, list(self._notices()), warnings)
+        return Inputs(config, self, spec, train, scored, [], warnings)
 
-    def _notices(self) -> Iterable[str]:
+    def _notices(self, job: Job) -> Iterable[str]:
         groups = [group for each in self.optimizers for group in each.param_groups]
         if any("initial_lr" in group for group in groups):
+            is_shared = job.choice().mode == "gradients"
+            own = "" if is_shared else "counts only its own worker's steps, and "
             yield (
-                "A learning-rate scheduler counts only its own worker's steps, and begins again at "
-                "a restart. Set the rate from run.progress instead."
+                f"A learning-rate scheduler {own}begins again at a restart. Set the rate from "
+                "run.progress instead."
             )
         if any(each.dtype == torch.float64 for each in self.tensors.parameters()):
             yield "The model has float64 parameters, which the centre holds in float32."

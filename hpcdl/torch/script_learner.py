@@ -8,11 +8,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.optim import Optimizer
 
 from hpcdl.checkpoint.fingerprint import first_difference
 from hpcdl.data.plans import SamplePlan
-from hpcdl.easgd.strategy import GradientHook
 from hpcdl.engine.job import Job
 from hpcdl.engine.protocol.messages import Lease, Split
 from hpcdl.engine.protocol.worker import BatchResult, Tally
@@ -45,25 +43,25 @@ class ScriptLearner(ModuleLearner):
         if loader:
             plan = job.plan()
             assert isinstance(plan, SamplePlan)
-            loader.follow(Order(plan, script.accumulate))
+            loader.follow(Order(plan, script.accumulate, bool(job.config.batch.total)))
         else:
             self._feed = Feed(job, cleanup)
 
-    def add_gradient_hook(self, hook: GradientHook) -> None:
-        def before_step(optimizer: Optimizer, *_: object) -> None:
-            parameters = (each for group in optimizer.param_groups for each in group["params"])
-            hook([each.grad for each in parameters if each.grad is not None])
-
-        for optimizer in self._script.optimizers:
-            self._cleanup.callback(optimizer.register_step_pre_hook(before_step).remove)
-
     def batches(self, lease: Lease, step: int) -> list[Portion]:
+        """In a shared step the loop must run, so a worker with no samples repeats another's."""
         if step == lease.start:
             self._begin_lease(lease)
         if self._loader:
             return self._loader.portions(lease, step)
-        (batch,) = self._feed.batches(lease, step)
-        return in_portions(as_tensors(batch, self.job.spec.schema), self._script.accumulate)
+        # Each batch is cut up among the workers that it falls to.
+        indices, parts = self._feed.indices(lease, step), lease.parts or 1
+        place, number = divmod(lease.part, len(indices))
+        sharers = len(range(number, parts, len(indices)))
+        batch = self._feed.batcher.batch(lease.epoch, indices[number])
+        self._feed.read_ahead(lease, step)
+        tensors = as_tensors(batch, self.job.spec.schema)
+        portions = in_portions(tensors, sharers * self._script.accumulate)
+        return portions[place::sharers] or [portions[0]._replace(samples=0)]
 
     def cut_step_short(self) -> bool:
         return self.log.cut_step_short()
@@ -114,18 +112,8 @@ class ScriptLearner(ModuleLearner):
 
 def _seed_for(lease: Lease) -> int:
     """From the script's seed and a worker's first lease, which no other worker has."""
-    names = [
-        "epoch",
-        "start",
-        "stop",
-        "step",
-        "progress",
-        "progress_per_batch",
-        "upcoming",
-        "checkpoints",
-    ]
-    fields = ", ".join(f"{name}={getattr(lease, name)!r}" for name in names)
-    return zlib.crc32(f"{torch.initial_seed()} Lease({fields})".encode())
+    place = lease.epoch, lease.start, lease.part
+    return zlib.crc32(f"{torch.initial_seed()} {place}".encode())
 
 
 def _as_metrics(result: Any) -> dict[str, float]:

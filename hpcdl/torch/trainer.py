@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from hpcdl.config import OptimizerSettings
 from hpcdl.data.batchers import Batch
-from hpcdl.easgd.strategy import GradientHook
 from hpcdl.engine.job import Job
 from hpcdl.engine.program import LocalRank
 from hpcdl.engine.protocol.messages import Split
@@ -51,7 +50,6 @@ class ModuleTrainer(ModuleLearner, ConfigLearner):
         self._optimizer = _new_optimizer(config.optimizer, module, getattr(torch, self.precision))
         ModuleLearner.__init__(self, tensors, [self._optimizer], job, cleanup)
         ConfigLearner.__init__(self, job)
-        self._gradient_hook: GradientHook | None = None
         self._taken: list[BatchResult] = []
         self._losses: list[Tensor | float] = []  # of those, and perhaps still on a GPU
         self._schema, self._clip = spec.schema, config.optimizer.clip_norm
@@ -64,14 +62,14 @@ class ModuleTrainer(ModuleLearner, ConfigLearner):
             self._feed = Feed(job, cleanup)
             self._batcher = self._feed.batcher
 
-    def add_gradient_hook(self, hook: GradientHook) -> None:
-        self._gradient_hook = hook
-
     def train(self, step: Step) -> None:
         self._optimizer.zero_grad()
-        losses = [*map(self._backward, step.batches, shares(step.batches))]
-        if self._gradient_hook:
-            self._gradient_hook([each.grad for each in self._parameters if each.grad is not None])
+        losses = []
+        for batch, share in zip(step.batches, shares(step.batches), strict=True):
+            self.arm(ends_step=batch is step.batches[-1])
+            losses.append(self._backward(batch, share))
+        if self._averager and not step.batches:
+            self._averager.average_now()
         if self._clip:
             torch.nn.utils.clip_grad_norm_(self._parameters, self._clip)
         self._optimizer.param_groups[0]["lr"] = rate = self._rate(step)

@@ -43,7 +43,7 @@ class Roles(NamedTuple):
     node_workers: dict[int, tuple[int, ...]]
 
 
-def build_job(inputs: Inputs, nodes: Nodes, out: Path, resume: bool) -> Job:
+def build_job(inputs: Inputs, nodes: Nodes, gigabits: float, out: Path, resume: bool) -> Job:
     """Gives each rank its role. It writes nothing.
 
     Raises:
@@ -51,7 +51,7 @@ def build_job(inputs: Inputs, nodes: Nodes, out: Path, resume: bool) -> Job:
     """
     config = inputs.config
     if config.easgd.mode == "hierarchical" and config.train.repeatable:
-        raise SettingError("train.repeatable", 'needs an easgd.mode of "async" or "sync".')
+        raise SettingError("train.repeatable", 'needs an easgd.mode other than "hierarchical".')
     if config.train.tensorboard:
         import_extra("tensorboardX", "tensorboard")
     job = Job(
@@ -69,7 +69,15 @@ def build_job(inputs: Inputs, nodes: Nodes, out: Path, resume: bool) -> Job:
         out=bytes(out),
         resume=resume,
         fingerprint=inputs.model.fingerprint(),
+        nodes=tuple(map(tuple, nodes)),
+        link_gigabits=gigabits,
+        traits=inputs.model.traits(),
     )
+    if config.batch.total and job.has_lanes:
+        raise SettingError(
+            "batch.total",
+            "is not for recordings, where each batch continues the one before. Unset it.",
+        )
     job.scaled_settings()  # which refuses a strategy that would diverge
     return job
 
@@ -123,11 +131,11 @@ def _with_provenance(job: Job) -> Job:
 def check_server_memory(job: Job) -> None:
     """Refuses a job whose copies of the members' parameters would not fit on rank 0."""
     needed, memory = job.copies_bytes(), host_memory()
-    if job.config.easgd.mode != "sync" and needed > memory:
+    if needed > memory:
         raise UserError(
             f"the server would keep the parameters of {job.members} ranks, which takes "
             f"{needed / 2**30:,.1f} GiB, and there are {memory / 2**30:,.1f}. Set easgd.mode to "
-            '"hierarchical" or "sync", or use fewer workers.'
+            '"rounds" or "hierarchical", or use fewer workers.'
         )
 
 

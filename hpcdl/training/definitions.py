@@ -8,7 +8,7 @@ from typing import Protocol
 from hpcdl.checkpoint.fingerprint import Fingerprint
 from hpcdl.checkpoint.model import Frozen, Model, ModelSpec
 from hpcdl.config import Config, Device, SettingError
-from hpcdl.engine.job import Job
+from hpcdl.engine.job import Job, Traits
 from hpcdl.engine.program import JobLearner, LocalRank
 from hpcdl.engine.protocol.worker import Step
 from hpcdl.errors import UserError, suggest
@@ -26,6 +26,8 @@ class Weights(Protocol):
 
     def describe(self) -> list[str]:
         """The table of its layers."""
+
+    def traits(self) -> Traits: ...
 
     def initial_state(self, seed: int) -> HostArray: ...
 

@@ -21,13 +21,27 @@ class Feed:
         self.batcher, self._steps = cleanup.enter_context(closing(batcher)), job.steps()
 
     def batches(self, lease: Lease, step: int) -> list[Batch]:
-        """At a lease's last step, it also starts to read the pool of the next lease."""
-        batches = [
-            self.batcher.batch(lease.epoch, i) for i in self._steps.batches(lease.epoch, step)
-        ]
-        if lease.upcoming and step == lease.stop - 1:
-            self.batcher.prefetch(lease.upcoming[0], self._steps.batches(*lease.upcoming).start)
+        """Of a shared step, this worker's part."""
+        indices = self.indices(lease, step)
+        if lease.parts:
+            first, stop = (
+                -(-len(indices) * n // lease.parts) for n in (lease.part, lease.part + 1)
+            )
+            indices = indices[first:stop]
+        batches = [self.batcher.batch(lease.epoch, index) for index in indices]
+        self.read_ahead(lease, step)
         return batches
+
+    def indices(self, lease: Lease, step: int) -> range:
+        """The batches of a step, whoever trains on them."""
+        last = lease.stop - 1 if lease.parts else step
+        first, last_batches = (self._steps.batches(lease.epoch, each) for each in (step, last))
+        return range(first.start, last_batches.stop)
+
+    def read_ahead(self, lease: Lease, step: int) -> None:
+        """At a lease's last step, starts to read the pool of the next lease."""
+        if lease.upcoming and step == lease.start + lease.count - 1:
+            self.batcher.prefetch(lease.upcoming[0], self._steps.batches(*lease.upcoming).start)
 
 
 class ConfigLearner(ABC):

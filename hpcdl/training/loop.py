@@ -22,8 +22,8 @@ def run(request: Request, quiet: bool) -> dict[str, Any] | None:
     """
     learners: list[StepLearner] = []  # the server and the leaders get none
 
-    def start(nodes: Nodes) -> tuple[Job, StartingPoint]:
-        return starting_point(request, prepare(request, sum(map(len, nodes)), nodes))
+    def start(nodes: Nodes, gigabits: float) -> tuple[Job, StartingPoint]:
+        return starting_point(request, prepare(request, sum(map(len, nodes)), nodes, gigabits))
 
     def new_learner(job: Job, local: LocalRank, cleanup: ExitStack) -> JobLearner:
         learners.append(definition_of(job.spec).new_learner(job, local, cleanup))

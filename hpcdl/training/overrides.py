@@ -35,6 +35,7 @@ def without_effect(
         ),
         (kind != "recordings", f"on {kind}", ["batch.length", "batch.segment"]),
         (kind != "utterances", f"on {kind}", ["decode.beam"]),
+        (bool(config.batch.total), "with batch.total", ["batch.accumulate"]),
         (has_valid, "with --valid", ["validation.fraction"]),
     ]
     for applies, reason, keys in cases:

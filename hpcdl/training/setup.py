@@ -1,5 +1,6 @@
 """Checks a config and its datasets on rank 0, and gives them to the builder of jobs."""
 
+import math
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -37,13 +38,16 @@ from hpcdl.training.overrides import without_alternatives, without_effect
 from hpcdl.training.request import Request
 
 
-def prepare(request: Request, ranks: int, nodes: Nodes | None = None) -> Job:
+def prepare(
+    request: Request, ranks: int, nodes: Nodes | None = None, gigabits: float = math.inf
+) -> Job:
     """Turns a request into a job. It writes nothing.
 
     Args:
         request: What the user asked for.
         ranks: How many ranks the run has.
         nodes: The ranks of each node. Without it, all count as being on one.
+        gigabits: The speed of the link between the nodes.
 
     Raises:
         UserError: For anything that is wrong with the config, the data or the run's folder.
@@ -55,7 +59,7 @@ def prepare(request: Request, ranks: int, nodes: Nodes | None = None) -> Job:
         with ExitStack() as datasets:
             config = without_alternatives(config, request.overrides.keys())
             inputs = _checked_inputs(request, config, datasets)
-        job = build_job(inputs, nodes or [range(ranks)], request.out, request.resume)
+        job = build_job(inputs, nodes or [range(ranks)], gigabits, request.out, request.resume)
     except SettingError as error:
         raise error.located(request.config, request.overrides) from error
     return replace(job, saves_at_end=not request.is_in_study)
@@ -108,7 +112,9 @@ def _checked_inputs(request: Request, config: Config, datasets: ExitStack) -> In
         )
     notices = [*without_effect(config, request.overrides.keys(), schema, bool(request.valid))]
     definition = definition_of(spec_of(config, train))
-    config = _with_metric(definition.resolved(with_batcher(config, schema)), definition)
+    config = _with_metric(
+        definition.resolved(with_batcher(_dividing_total(config), schema)), definition
+    )
     own_metrics, needs_all_outputs = definition.own_metrics()
     notices += weights_by_position(config, schema.classes or target_names(schema))
     notices += about_labels(config, train, scored)
@@ -179,6 +185,20 @@ def with_batcher(config: Config, schema: Schema) -> Config:
     batcher = choose_batcher(config.batch.batcher, schema.kind)
     check_augmentation(config.augment, schema)
     return changed(config, batch=changed(config.batch, batcher=batcher))
+
+
+def _dividing_total(config: Config) -> Config:
+    """Lowers batch.size to a divisor of batch.total. Whole batches are what workers share."""
+    total, size = config.batch.total, config.batch.size
+    if not total:
+        return config
+    divisor = next(each for each in range(min(size, total), 0, -1) if total % each == 0)
+    if 4 * divisor < min(size, total):
+        raise SettingError(
+            "batch.total",
+            f"is {total}, which has no divisor near batch.size. Make it a multiple of {size}.",
+        )
+    return changed(config, batch=changed(config.batch, size=divisor))
 
 
 def _without_short(

@@ -42,10 +42,10 @@ def test_a_change_is_sent_to_half_a_level_of_its_block_and_the_rest_whole(ops, r
     state = start + np.append(random.uniform(-1, 1, split) * sizes, np.ones(16)).astype(np.float32)
     sender, receiver = wire(ops, len(start), split), wire(ReferenceBackend(), len(start), split)
     sender.start(start)
-    receiver.start(start)
     payload = sender.pack(outbox := state.copy(), outbox)  # in place, as a module's worker does
     assert payload.nbytes == split * wire.bits // 8 + 4 * (-(-split // 256) + 16)
-    errors = np.abs(receiver.follow(payload, outbox) - state)
+    receiver.read_push(payload, start[:split], into=(received := np.empty(split, np.float32)))
+    errors = np.abs(np.append(received, receiver.rest(payload)) - state)
     assert (errors[:split] <= sizes / (2**wire.bits - 2) + 1e-4).all()
     assert not errors[split:].any()
 

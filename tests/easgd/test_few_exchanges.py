@@ -82,8 +82,12 @@ def test_resnet_learns_with_cutout_and_smoothed_labels(tmp_path, random):
 
 
 def test_alpha_for_one_run_brings_the_elastic_back(data, tmp_path):
-    assert isinstance(prepared(data, tmp_path, {}).scaled_settings().strategy, Outer)
-    job = prepared(data, tmp_path, {"easgd.alpha": 0.3})
+    config = {"layers": [{"type": "connected"}], "easgd": {"mode": "async", "outer_lr": 1}}
+    plain, job = (
+        prepare(Request(config, data / "train", tmp_path, overrides=keys), 3)
+        for keys in ({}, {"easgd.alpha": 0.3})
+    )
+    assert isinstance(plain.scaled_settings().strategy, Outer)
     assert job.scaled_settings().strategy == Elastic(alpha=0.3)
 
 
@@ -101,18 +105,24 @@ def test_settings_that_cannot_work_are_refused(data, tmp_path, overrides, messag
 
 
 def test_a_server_with_no_room_for_its_copies_is_refused(data, tmp_path, monkeypatch):
-    job = prepared(data, tmp_path, {}, ranks=9)
+    job = prepared(data, tmp_path, {"easgd.mode": "async", "easgd.wire": "int4"}, ranks=9)
     monkeypatch.setattr("hpcdl.training.builder.host_memory", lambda: 4 * 7 * job.layout.size)
     with pytest.raises(api.UserError, match="parameters of 8 ranks"):
         check_server_memory(job)
-    check_server_memory(prepared(data, tmp_path, {"easgd.mode": "hierarchical"}, ranks=9))
+    check_server_memory(prepared(data, tmp_path, {"easgd.mode": "rounds", "easgd.wire": "int4"}, 9))
 
 
 def test_submit_says_that_a_run_is_too_short_before_it_is_queued(data, tmp_path):
     arguments = "--data", data / "train", "--out=run", "--time=5", "--workers-per-node=4"
     before = "from hpcdl.cluster import submission\nsubmission.submit = lambda job: exit(9)"
     result = hpcdl(
-        "submit", "mlp", *arguments, "--set=train.epochs=25", cwd=tmp_path, before=before
+        "submit",
+        "mlp",
+        *arguments,
+        "--set=train.epochs=25",
+        "--set=easgd.mode=async",
+        cwd=tmp_path,
+        before=before,
     )
     assert result.returncode == 9
     assert (

@@ -11,7 +11,7 @@ from hpcdl.training.request import Request
 from hpcdl.training.setup import prepare
 from tests.support import events, succeeded, summary, train, write_dataset
 
-MLP = recipe_path("mlp")
+MLP, ASYNC = recipe_path("mlp"), {"easgd.mode": "async"}
 
 
 @pytest.mark.parametrize(
@@ -31,9 +31,9 @@ MLP = recipe_path("mlp")
     ],
 )
 def test_rate_warmup_and_tau_follow_the_workers(workers, batches, settings, expected):
-    assert scale_settings(load_config(MLP, settings), workers, batches)[:3] == pytest.approx(
-        expected
-    )
+    assert scale_settings(load_config(MLP, ASYNC | settings), workers, batches)[
+        :3
+    ] == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(
@@ -84,13 +84,13 @@ def test_sgd_on_a_squared_error_is_held_to_its_rate_for_each_target(
     ],
 )
 def test_tau_and_overlap_adapt_only_where_they_may(workers, settings, longest_tau, overlap):
-    scaled = scale_settings(load_config(MLP, settings), workers, 469)
+    scaled = scale_settings(load_config(MLP, ASYNC | settings), workers, 469)
     assert (scaled.longest_tau, scaled.overlap) == (longest_tau, overlap)
 
 
 def test_too_few_exchanges_are_told_with_a_cure_that_is_left():
     def told(workers, **settings):
-        return shortage(scale_settings(load_config(MLP, settings), workers, 469), workers)
+        return shortage(scale_settings(load_config(MLP, ASYNC | settings), workers, 469), workers)
 
     assert told(16) is None
     assert told(1, **{"easgd.tau": 1000}) is None
@@ -115,17 +115,18 @@ def test_too_few_exchanges_are_told_with_a_cure_that_is_left():
 def test_the_centres_momentum_follows_the_workers_and_the_runs_length(
     workers, settings, tau, longest_tau, outer
 ):
-    scaled = scale_settings(load_config(recipe_path("mlp-muon"), settings), workers, 469)
+    config = load_config(recipe_path("mlp-muon"), ASYNC | {"easgd.outer_lr": 1} | settings)
+    scaled = scale_settings(config, workers, 469)
     expected = Outer(lr=outer[0], momentum=pytest.approx(outer[1])) if outer else Elastic(alpha=0.5)
     assert (scaled.tau, scaled.longest_tau, scaled.strategy) == (tau, longest_tau, expected)
 
 
 @pytest.mark.parametrize("recipe", recipes())
 def test_every_recipe_follows_the_rule(recipe):
-    config = load_config(recipe_path(recipe), {})
+    config = load_config(recipe_path(recipe), ASYNC)
     few, many = (scale_settings(config, workers, 9) for workers in (2, 8))
     assert (few.lr, many.lr) == (config.optimizer.lr, 2 * config.optimizer.lr)
-    assert many.tau < few.tau or recipe == "cifar"  # which is the textbook's set-up
+    assert many.tau < few.tau
 
 
 def test_tau_is_automatic_by_default_and_starts_low_but_may_grow():

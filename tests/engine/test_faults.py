@@ -119,17 +119,35 @@ def test_a_run_that_loses_its_only_worker_restarts(data, tmp_path):
     assert events(tmp_path / "run", "start")[1]["from_epoch"] == 0.5
 
 
+@pytest.mark.parametrize("mode", ["rounds", "gradients"])
 @pytest.mark.parametrize("fault", [FREEZE, DIE], ids=["frozen", "killed"])
-def test_rounds_that_lose_a_worker_go_on_asynchronously(data, tmp_path, request, fault):
+def test_workers_in_lockstep_continue_without_a_lost_one(data, tmp_path, request, fault, mode):
     if fault == DIE:
         request.getfixturevalue("ulfm")
-    settings = IMPATIENT, "easgd.mode=sync", "easgd.base=2", "easgd.wire=int8", "train.epochs=9"
-    hit = f"if rank == 1 and count == 9: {fault}"  # which is the parent of ranks 3 and 4
-    result = run([*scripted(data, tmp_path, hit, *settings), "-n5", "--restarts=0"])
-    assert "the others continue asynchronously" in finished(result, tmp_path / "run", 9009)
+    settings = IMPATIENT, f"easgd.mode={mode}", "easgd.base=2", "easgd.wire=int8", "train.epochs=9"
+    hit = f"if rank == 1 and count == 9: {fault}"  # which is the parent of rank 3
+    result = run([*scripted(data, tmp_path, hit, *settings), "-n4", "--restarts=0"])
+    assert f"rank 1 on {HOST}" in finished(result, tmp_path / "run", 9009)
     assert summary(tmp_path / "run")["lost_ranks"] == [1]
     assert summary(tmp_path / "run")["test"]["accuracy"] > 0.9
     assert all_ranks_end(tmp_path)
+
+
+def test_a_worker_that_wakes_averages_gradients_again_and_changes_nothing(data, tmp_path):
+    settings = (
+        "easgd.mode=gradients",
+        "batch.total=96",
+        "optimizer.name=sgd",
+        "optimizer.momentum=0",
+    )
+    succeeded(train(data, tmp_path / "alone", *settings))
+    events_so_far = f"open('{tmp_path}/run/events.jsonl').read()"
+    hit = f"""while (rank, count) == (1, 9) and '"lost"' not in {events_so_far}: time.sleep(0.05)
+            time.sleep(0 if '"returned"' in {events_so_far} else 0.03)"""
+    result = run([*mpiexec_command(4), *scripted(data, tmp_path, hit, *settings, IMPATIENT)])
+    assert f"rank 1 on {HOST} is back" in finished(result, tmp_path / "run")
+    alone, together = (load_model(tmp_path / each / "final.h5").state for each in ("alone", "run"))
+    np.testing.assert_allclose(together, alone, atol=1e-5)
 
 
 @pytest.mark.parametrize(("victim", "lost"), [(3, {3}), (1, {2, 3})], ids=["worker", "leader"])

@@ -9,14 +9,21 @@ from hypothesis import strategies as st
 
 from hpcdl.config import EasgdSettings
 from hpcdl.data.plans import SamplePlan
-from hpcdl.easgd.compression import Float32Codec
 from hpcdl.easgd.elastic import elastic_strength
-from hpcdl.easgd.strategy import Centre
+from hpcdl.easgd.rounds import Rounds
+from hpcdl.engine.protocol.gradients import Sharing
 from hpcdl.engine.protocol.messages import Lease, Score
 from hpcdl.engine.protocol.scoring import Evaluated
 from hpcdl.errors import UserError
-from hpcdl.native.backends.reference import ReferenceBackend
 from tests.simulator import Simulation
+
+STRATEGIES = (
+    {},
+    {"synchronous": True},
+    {"rounds": Rounds()},
+    {"sharing": Sharing(None)},
+    {"sharing": Sharing(None, apart=True)},
+)
 
 
 def plan(batches, pool=10**6):
@@ -37,7 +44,7 @@ def evaluations(simulation, split):
     workers=st.integers(1, 9),
     epochs=st.integers(1, 3),
     tau=st.integers(1, 7),
-    synchronous=st.booleans(),
+    strategy=st.sampled_from(STRATEGIES),
     tester=st.booleans(),
     overlap=st.none() | st.booleans(),
     team=st.integers(0, 4),
@@ -46,11 +53,13 @@ def evaluations(simulation, split):
     score_every=st.integers(0, 3),
     seed=st.integers(0, 1000),
 )
-def test_every_batch_counts_once_whatever_the_delays(batches, pool, workers, seed, **options):
+def test_every_batch_counts_once_whatever_the_delays(
+    batches, pool, workers, seed, strategy, **options
+):
+    options |= strategy
     sizes, random = {"valid": 2500, "test": 7}, np.random.default_rng(seed)
-    options["team"] *= not options["synchronous"]
     simulation = Simulation(plan(batches, pool), workers, climb, alpha=0.1, sizes=sizes, **options)
-    simulation.run(lambda rank, order: random.lognormal(sigma=2))
+    simulation.run(lambda rank, order: random.lognormal(sigma=2) / 1e4)  # so that none is late
 
     trained = sorted(each for learner in simulation.learners.values() for each in learner.trained)
     assert trained == [(e, b) for e in range(options["epochs"]) for b in range(batches)]
@@ -221,7 +230,9 @@ def run_fault_schedule(seed, seen):
             tau=int(random.integers(1, 5)),
             alpha=0.1,
             tester=random.random() < 0.3,
-            **random.choice([{"synchronous": True}, {}, {"team": int(random.integers(1, 4))}]),
+            **random.choice(
+                [*STRATEGIES, STRATEGIES[2], *[{"team": int(random.integers(1, 4))}] * 3]
+            ),
             overlap=random.random() < 0.5,
             sizes=sizes,
             progress=progress,
@@ -242,14 +253,14 @@ def run_fault_schedule(seed, seen):
     assert {k: v.metrics["samples"] for k, v in server.scoring.latest.items()} == sizes, seed
 
 
-@pytest.mark.parametrize("first_seed", range(0, 1600, 400))
-def test_crashes_deaths_stalls_late_pushes_and_restarts_lose_nothing(first_seed):
+def test_crashes_deaths_stalls_late_pushes_and_restarts_lose_nothing():
     seen = Counter()
-    for seed in range(first_seed, first_seed + 400):
+    for seed in range(1600):
         run_fault_schedule(seed, seen)
-    assert seen["finished"] == 400
+    assert seen["finished"] == 1600
     faults = "crashed", "halted", "died", "was silent for 20 s", "Returned", "lost its leader"
-    assert min(seen[each] for each in faults) > 30, seen
+    faults += ("Late",)
+    assert min(seen[each] for each in faults) > 120, seen
 
 
 def test_a_late_push_never_reaches_the_centre():
@@ -282,19 +293,6 @@ def test_early_stopping_and_the_best_model_survive_a_restart(messages):
     progress = before.server.progress()
     server = Simulation(plan(10), 1, rise_then_fall, progress=progress, **options).run().server
     assert (server.samples, server.chosen.state, server.chosen.epochs) == (50, [20], 2)
-
-
-def test_a_centre_needs_only_its_two_rules():
-    class Doubling(Centre):
-        def _exchange(self, parameters, payload, base):
-            parameters[...] = 2 * payload[:1]
-
-        def _end_round(self, parameters, moves):
-            parameters[...] = 3 * moves
-
-    centre = Doubling(np.zeros(2), Float32Codec(ReferenceBackend(), 2, 1), 2)
-    assert centre.absorb_push(np.float32([1, 5])) and centre.state.tolist() == [2, 5]
-    assert centre.absorb_round(np.float32([1, 8]), 2) and centre.state.tolist() == [3, 4]
 
 
 def test_a_step_knows_how_many_samples_came_before_it():

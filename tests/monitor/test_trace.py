@@ -35,7 +35,7 @@ def trained(track):
 
 @pytest.mark.parametrize(
     ("mode", "ranks", "exchange"),
-    [("async", 3, "push"), ("sync", 3, "gathered"), ("hierarchical", 4, "relayed")],
+    [("async", 3, "push"), ("rounds", 3, "summed"), ("hierarchical", 4, "relayed")],
 )
 def test_the_trace_shows_all_that_each_rank_did(data, tmp_path, mode, ranks, exchange):
     options = "--data", data / "train", "--valid", data / "valid", "--out", tmp_path, "--trace"

@@ -20,10 +20,8 @@ def check(tree, rank, size):
     else:
         assert tree.relay(inbox) == b"down"
         assert (inbox == VALUES).all()
-    headers = tree.gather(bytes([rank]), VALUES * rank if rank else None, total=inbox)
-    if rank == 0:
-        assert sorted(headers) == list(range(size))
-        assert size == 1 or (inbox == VALUES * sum(range(size))).all()
+    headers = tree.gather(bytes([rank]))
+    assert rank or sorted(headers) == list(range(size))
 
 
 def main(nodes):

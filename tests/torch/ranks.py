@@ -20,12 +20,13 @@ folder, data, device = Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3]
 rank = current_launch().rank
 on = hpcdl.torch.device() if device == "cuda" else "cpu"
 ROUTES = {
-    "async": {},
+    "async": {"easgd.mode": "async"},
+    "gradients": {},
+    "rounds": {"easgd.mode": "rounds", "easgd.wire": "int4"},
     "overlapped": {"easgd.overlap": True, "easgd.wire": "int8"},
     "sync": {"easgd.mode": "sync"},
     "hierarchical": {"easgd.mode": "hierarchical", "easgd.wire": "int8"},
-    "outer": {"easgd.outer_lr": 1.0, "easgd.wire": "int4"},
-    "outer-sync": {"easgd.outer_lr": 1.0, "easgd.wire": "int8", "easgd.mode": "sync"},
+    "outer": {"easgd.mode": "async", "easgd.outer_lr": 1.0, "easgd.wire": "int4"},
     "tester": {"validation.tester": True},
 }
 
@@ -72,7 +73,7 @@ for name, keys in ROUTES.items():
         epochs=99,
         after=lambda n: (rank, n) == (2, 5),
     )
-record("again", "async", overrides={}, validate=accuracy, epochs=6)
+record("again", "async", overrides=ROUTES["async"], validate=accuracy, epochs=6)
 record("continue", before=lambda count, model: rank == 1 or count % 2)
 record("nan", before=at(2, 1, lambda model: model.gain.data.fill_(torch.nan)), epochs=99)
 

@@ -271,7 +271,7 @@ seen, config = [], {"layers": [{"type": "sine", "start": 0.5}, {"type": "connect
 options = {"valid": sys.argv[1], "ranks": 3, "quiet": True, "overrides": {"train.epochs": 99}}
 stop = lambda each: seen.append(each["epochs"]) or len(seen) == 2
 summary = hpcdl.train(config, sys.argv[1], "run", callback=stop, **options)
-print(summary["workers"], summary["stopped_early"], seen[0] < seen[1] <= seen[-1] < 9)
+print(summary["workers"], summary["stopped_early"], seen[:2], len(seen), seen[-1] <= 3)
 try:
     hpcdl.train(config, "nothing", "other", **options)
 except hpcdl.UserError as error:
@@ -279,7 +279,9 @@ except hpcdl.UserError as error:
 """
     )
     lines = succeeded(python(program, data / "train", cwd=tmp_path)).splitlines()
-    assert lines[:2] == ["began", "2 True True"] and "nothing does not exist" in lines[2]
+    assert (
+        lines[:2] == ["began", "2 True [1.0, 2.0] 3 True"] and "nothing does not exist" in lines[2]
+    )
     assert [each.name for each in tmp_path.iterdir()] == ["run"]
 
 

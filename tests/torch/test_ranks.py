@@ -16,7 +16,7 @@ from hpcdl.native.stored import load_model
 from tests.support import ROOT, events, hpcdl, refusal, run, succeeded, summary
 from tests.torch.models import HUGE
 
-ROUTES = "async", "overlapped", "sync", "hierarchical", "outer", "outer-sync", "tester"
+ROUTES = "async", "overlapped", "sync", "hierarchical", "outer", "rounds", "gradients", "tester"
 PATH = {"PYTHONPATH": f"{ROOT}:{os.environ.get('PYTHONPATH', '')}".rstrip(":")}
 
 

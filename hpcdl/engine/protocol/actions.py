@@ -18,7 +18,7 @@ class Answer(NamedTuple):
 @dataclass(frozen=True)
 class Send:
     rank: int
-    order: Order
+    order: Order | Reply
     payload: HostArray | None = None
 
 
@@ -30,15 +30,7 @@ class Broadcast:
     payload: HostArray
 
 
-@dataclass(frozen=True)
-class LeaveTree:
-    """It has a gap, so these workers must give up any broadcast."""
-
-    ranks: list[int]
-
-
-@dataclass(frozen=True)
-class Committed:
+class Committed(NamedTuple):
     push: Push
     epochs: float  # the run's totals, with this push
     samples: int
@@ -56,5 +48,10 @@ class Returned:
     rank: int
 
 
-Report: TypeAlias = Committed | Evaluated | Lost | Returned
-Action: TypeAlias = Send | Broadcast | LeaveTree | Report
+@dataclass(frozen=True)
+class Late:
+    rank: int
+
+
+Report: TypeAlias = Committed | Evaluated | Lost | Returned | Late
+Action: TypeAlias = Send | Broadcast | Report

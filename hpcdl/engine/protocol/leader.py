@@ -3,7 +3,7 @@
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 
-from hpcdl.easgd.strategy import Node
+from hpcdl.easgd.pushes import Node
 from hpcdl.engine.protocol.actions import Answer, Send
 from hpcdl.engine.protocol.messages import (
     Awake,

@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeAlias
 
 from msgspec import Struct
 
+from hpcdl.easgd.equalising import Matrix
 from hpcdl.errors import Finished, HpcdlError, Interrupted, UserError
 
 Split = Literal["valid", "test"]
@@ -24,7 +25,7 @@ class Ready(Message, frozen=True):
 
 
 class Push(Message, frozen=True):
-    """Commits the rank's oldest lease. Payload: its state, or in a round its elastic move."""
+    """Reports the rank's oldest lease, or its `Round`. Payload, for a lease: its state."""
 
     rank: int
     samples: int
@@ -36,6 +37,7 @@ class Push(Message, frozen=True):
     idle_seconds: float = 0.0  # between its last work and this lease
     gpu_seconds: float = 0.0  # that the card itself computed
     notices: tuple[str, ...] = ()  # from its back end, since its last reply
+    sent_bytes: int = 0  # to and from its peers
     # The rest comes only from a user's loop.
     logged: dict[str, float] = {}  # means
     skipped: int = 0  # samples whose batches it skipped
@@ -77,11 +79,29 @@ class Awake(Message, frozen=True):
     rank: int
 
 
-Reply: TypeAlias = Ready | Awake | Push | Scored | Failed
+class Waiting(Message, frozen=True):
+    """The rank lives, and has long been waiting for its peers."""
+
+    rank: int
+
+
+class Summed(Message, frozen=True):
+    """Payload: the sum of the changes of this rank and those below it, or else its state."""
+
+    rank: int
+
+
+class Equalised(Message, frozen=True):
+    """Answers `Equalise`, with the result as its payload."""
+
+    rank: int
+
+
+Reply: TypeAlias = Ready | Awake | Waiting | Push | Summed | Equalised | Scored | Failed
 
 
 class Gathered(Message, frozen=True):
-    """Every worker's reply to a broadcast. Payload: the sum of theirs."""
+    """Every worker's reply to a broadcast."""
 
     replies: list[Reply]
 
@@ -120,6 +140,14 @@ class Lease(Message, frozen=True):
     upcoming: tuple[int, int] | None  # the epoch and batch at which its next span starts
     checkpoints: int = 0  # begun since the start; at a new one, a worker saves its optimiser
     samples: int = 0  # that the whole run has committed
+    # If `parts` is not 0, all its batches make one step, of which this worker has that part.
+    part: int = 0
+    parts: int = 0
+
+    @property
+    def count(self) -> int:
+        """Of optimiser steps."""
+        return 1 if self.parts else self.stop - self.start
 
     def progress_at(self, batch: int) -> float:
         """In mid-batch, so that neither the first rate nor the last is 0."""
@@ -148,13 +176,33 @@ class Revoke(Message, frozen=True):
 
 
 class Round(Message, frozen=True):
-    """A synchronous round. Payload: the centre."""
+    """A worker's leases, while all others train on theirs."""
 
-    leases: dict[int, Lease]
+    leases: list[Lease]
+    peers: list[int] = []  # the ranks that average their gradients, if those have changed
+    source: int | None = None  # the place among them of the one whose optimiser they must copy
+
+
+class Sum(Message, frozen=True):
+    """A worker's place in the tree, up which it must now send `Summed`."""
+
+    parent: int
+    children: list[int]
+    is_first: bool  # the tensors that have no average come from this one
+
+
+class Equalise(Message, frozen=True):
+    """Payload: the part of a round's sum that has these matrices."""
+
+    matrices: list[Matrix]
+
+
+class Update(Message, frozen=True):
+    """Goes down a round's tree. Payload, unless the sum was not finite: the centre's step."""
 
 
 class Snapshot(Message, frozen=True):
-    """Payload: the state to score from now on. Only a broadcast one needs a reply."""
+    """Payload, unless the worker holds it: the state to score. A broadcast one needs a reply."""
 
     broadcast: bool
 
@@ -175,7 +223,8 @@ class Stop(Message, frozen=True):
     saves: bool = False  # the run can be resumed, so workers save their optimisers first
 
 
-Order: TypeAlias = Start | Lease | Pull | NodeLeases | Revoke | Round | Snapshot | Score | Stop
+_OfRounds: TypeAlias = Round | Sum | Summed | Equalise | Update
+Order: TypeAlias = Start | Lease | Pull | NodeLeases | Revoke | _OfRounds | Snapshot | Score | Stop
 Incoming: TypeAlias = Reply | Gathered | Relayed | Gone  # to the server
 
 

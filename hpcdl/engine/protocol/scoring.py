@@ -90,7 +90,14 @@ class Scoring:
         to_metrics: ToMetrics,
         selection_score: Callable[[Metrics], float],
         patience: int = 0,
+        every: int = 0,
+        is_large: bool = False,
     ) -> None:
+        """A score is due `every` so many exchanges, or else once an epoch.
+
+        If the model `is_large`, the server keeps only the best snapshot and the one being scored.
+        """
+        self.every, self.is_large = every, is_large
         self.sizes, self._to_metrics, self._selection_score = sizes, to_metrics, selection_score
         self._piece = piece
         self._running: _Evaluation | None = None

@@ -4,6 +4,7 @@ MPI, the one-process mode and the tests' simulator all drive this same code. The
 the actions in order, before it receives again, because a payload may be the one that came in.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from weakref import WeakValueDictionary
@@ -13,25 +14,22 @@ from hpcdl.engine.protocol.actions import (
     Action,
     Broadcast,
     Committed,
-    LeaveTree,
     Lost,
     Report,
     Returned,
     Send,
 )
-from hpcdl.engine.protocol.ledger import LedgerState
-from hpcdl.engine.protocol.membership import TREE
+from hpcdl.engine.protocol.ledger import Ledger, LedgerState
+from hpcdl.engine.protocol.membership import TREE, Membership
 from hpcdl.engine.protocol.messages import (
     Awake,
     Failed,
     Gathered,
     Gone,
     Incoming,
-    Pull,
+    Lease,
     Push,
-    Relayed,
     Revoke,
-    Round,
     Scored,
     Snapshot,
     Split,
@@ -39,7 +37,6 @@ from hpcdl.engine.protocol.messages import (
     diverged,
     replies_in,
 )
-from hpcdl.engine.protocol.scheduler import Scheduler
 from hpcdl.engine.protocol.scoring import CentreSnapshot, Evaluated, Scoring
 from hpcdl.native.backends.base import HostArray
 
@@ -59,25 +56,18 @@ class Progress:
     velocity: HostArray | None = None  # of the centre's optimiser
 
 
-class Server:
+class Server(ABC):
+    """Membership, scoring and the run's end. A subclass leases the training, and commits it."""
+
     def __init__(
-        self,
-        centre: Centre,
-        scheduler: Scheduler,
-        scoring: Scoring,
-        in_rounds: bool = False,
-        score_every: int = 0,
-        is_large: bool = False,
-        may_leave_rounds: bool = True,
+        self, centre: Centre, ledger: Ledger, membership: Membership, scoring: Scoring
     ) -> None:
-        """If the model `is_large`, it keeps only the best snapshot and the one being scored."""
-        self.centre, self.scheduler, self.scoring = centre, scheduler, scoring
-        self.ledger = scheduler.ledger
-        self.membership = membership = scheduler.membership
-        self._score_every, self._is_large = score_every, is_large
-        self._in_rounds = in_rounds
-        self._may_leave_rounds, self.has_tree = may_leave_rounds, True
-        self._recalled: set[int] = set()  # from a round, and yet to answer
+        self.centre, self.ledger, self.membership, self.scoring = (
+            centre,
+            ledger,
+            membership,
+            scoring,
+        )
         self._snapshot_on = WeakValueDictionary[int, CentreSnapshot]()
         self._first_lease_time: float | None = None
         self._unscored: list[Split] = [s for s in ("valid", "test") if s in scoring.sizes]
@@ -87,7 +77,9 @@ class Server:
         )
         self.skipped = self.exchanges = 0
         self.exchanged_bytes = 0  # its caller counts them
-        self.train_seconds = self._earlier_seconds = 0.0
+        self.relayed_bytes = 0  # of those, the ones since its start that went between workers
+        self.has_unread_messages = False  # between workers, so that MPI cannot end in good order
+        self.train_seconds = self._earlier_seconds = self._seconds = 0.0
         self.final: CentreSnapshot | None = None
         self.failure: Failed | None = None
         self.interruption: str | None = None  # what asked the run to stop
@@ -95,6 +87,25 @@ class Server:
         self.has_timed_out = False  # whether that fault is a silence, which may be mere slowness
         self.left_by: int | None = None  # the first rank whose user's loop ended early
         self.done = False
+
+    @abstractmethod
+    def _lease(self, ranks: set[int]) -> Iterable[Action]:
+        """Gives out training. These workers are free for it."""
+
+    @abstractmethod
+    def _take(
+        self, message: Incoming, pushes: list[Push], payload: HostArray | None
+    ) -> Iterable[Action]:
+        """Does what a message means for the exchange. `pushes` are those in it that count."""
+
+    @property
+    def overlaps(self) -> bool:
+        return False
+
+    @property
+    def turn(self) -> int:
+        """The rank to hear next, in a run that must repeat."""
+        return next(iter(self.membership.owed))
 
     @property
     def samples(self) -> int:
@@ -113,7 +124,7 @@ class Server:
         scoring, velocity = self.scoring, self.centre.velocity
         unscored = [each for each in scoring.unfinished() if each is not self.final]
         return Progress(
-            self.snapshot(copies=not self._is_large),
+            self.snapshot(copies=not scoring.is_large),
             self.ledger.state(),
             self.train_seconds,
             scoring.best,
@@ -121,7 +132,7 @@ class Server:
             unscored,
             self.skipped,
             self.exchanged_bytes,
-            velocity if velocity is None or self._is_large else velocity.copy(),
+            velocity if velocity is None or scoring.is_large else velocity.copy(),
         )
 
     def restore(self, progress: Progress) -> None:
@@ -138,10 +149,8 @@ class Server:
             self.scoring.request("valid", snapshot)
 
     def start(self) -> list[Action]:
-        if self._in_rounds:
-            self.centre.start_rounds()
-        else:
-            self.centre.start(self.membership.members)
+        self._marked = self._marks()
+        self.centre.start(self.membership.members)
         self.membership.ask(TREE)
         return [Broadcast(Start(), self.centre.state)]
 
@@ -153,6 +162,10 @@ class Server:
         """Ends the run at once. `progress` still holds every commit."""
         self.fault, self.done = fault, True
 
+    def tick(self, seconds: float) -> list[Action]:
+        """So much time has passed."""
+        return []
+
     def handle(self, message: Incoming, payload: HostArray | None, now: float) -> list[Action]:
         if isinstance(message, Gone):
             self.has_timed_out = message.timed_out
@@ -162,39 +175,22 @@ class Server:
         if sender in membership.lost:
             return self._hear_from_lost(sender, message)
         if isinstance(message, Awake):
-            return self._restart(sender) if sender in self._recalled else []
-        if sender in self._recalled or (sender == TREE and not self.has_tree):
             return []
         replies = [reply for reply in replies_in(message) if reply.rank not in membership.lost]
         for rank in [TREE] if sender == TREE else [reply.rank for reply in replies]:
             membership.heard(rank)
         if self._first_lease_time is None:
             self._first_lease_time = now
-        seconds = self._earlier_seconds + now - self._first_lease_time
+        self._seconds = self._earlier_seconds + now - self._first_lease_time
         failures = (reply for reply in replies if isinstance(reply, Failed))
         self.failure = self.failure or next(failures, None)
 
-        actions: list[Action] = []
         pushes = [reply for reply in replies if isinstance(reply, Push)]
-        absorbed = bool(pushes) and not self.failure and self._absorb(pushes, payload, sender)
-        if isinstance(message, Relayed) and sender not in membership.members:
-            self.centre.start([sender])  # all its workers were lost, so its centre is stale
-            actions += [Send(sender, Start(), self.centre.state)]
-        elif isinstance(message, Push | Relayed):
-            if not pushes and payload is not None:  # a leader's, from workers that are lost by now
-                self.centre.skip_push(payload, sender)
-            actions += [
-                Send(sender, Pull(), payload if absorbed and not self.centre.copies else None)
-            ]
-        # Its link to its leader is clear. It must clear the one to the server too.
-        woken = (reply.rank for reply in replies_in(message) if isinstance(reply, Awake))
-        actions += [Send(rank, Revoke(rank)) for rank in woken]
-        if absorbed:
-            actions += self._commit(pushes, seconds)
+        actions = list(self._take(message, pushes, payload))
         if isinstance(message, Scored):
             result = self.scoring.commit(message)
             actions += [result] if result else []
-        actions += self._assign(pushed=(push.rank for push in pushes))
+        actions += () if self.done else self._assign(pushed=(push.rank for push in pushes))
         # Reports go last, so that no worker waits for a log to be written.
         return sorted(actions, key=lambda action: isinstance(action, Report))
 
@@ -205,7 +201,8 @@ class Server:
 
     def _give_up_on(self, rank: int, how: str) -> list[Action]:
         if rank == TREE:
-            return self._without_tree(how) if self.has_tree else []
+            self.halt(how)
+            return []
         if workers := self.membership.node_workers.get(rank):
             return self._lose(workers, f"lost its leader, rank {rank}, which {how}")
         return self._lose([rank], how)
@@ -214,42 +211,25 @@ class Server:
         membership = self.membership
         if not (ranks := [rank for rank in ranks if rank not in membership.lost]):
             return []
-        # The tree has a fixed place for each worker.
-        needs_tree = TREE in membership.owed or self._in_rounds
         for rank in ranks:
             membership.lose(rank)
-            self._recalled.discard(rank)
             self.ledger.release(rank)
             self.scoring.release(rank)
         self.centre.members = len(membership.members)
         orders: list[Action] = [
             Send(membership.leader_of[r], Revoke(r)) for r in ranks if r in membership.leader_of
         ]
-        if workers := membership.workers.intersection(ranks):
-            if not membership.live_workers:
-                self.halt(f"rank {min(workers)} {how}")
-            elif needs_tree:
-                orders += self._without_tree(f"rank {min(workers)} {how}")
+        for rank in sorted(membership.workers.intersection(ranks)):
+            # A broadcast's tree has a fixed place for each worker.
+            if not membership.live_workers or TREE in membership.owed:
+                self.halt(self.fault or f"rank {rank} {how}")
+            orders += [] if self.done else self._after_loss(rank, how)
         orders += [] if self.done else self._assign()
         return [*([] if self.done else orders), *(Lost(rank, how) for rank in ranks)]
 
-    def _without_tree(self, fault: str) -> list[Action]:
-        """Rounds continue as asynchronous exchanges, with each worker that still answers."""
-        membership = self.membership
-        if not (self._in_rounds and self._may_leave_rounds) or self.interruption or self.failure:
-            if TREE in membership.owed or not self.final:
-                self.halt(fault)
-            return []
-        self._in_rounds = self.has_tree = False
-        self._recalled = membership.live_workers
-        membership.forget(TREE)
-        for rank in self._recalled:
-            membership.forget(rank)
-            membership.ask(rank)
-            self.ledger.release(rank)
-            self.scoring.release(rank)
-        recalls = (Send(rank, Revoke(rank)) for rank in sorted(self._recalled))
-        return [LeaveTree(sorted(membership.workers)), *recalls]
+    def _after_loss(self, rank: int, how: str) -> Iterable[Action]:
+        """The worker's own leases have been taken back already."""
+        return ()
 
     def _hear_from_lost(self, rank: int, message: Incoming) -> list[Action]:
         """Another rank has its leases by now, so its reply is dropped and it starts afresh."""
@@ -266,45 +246,36 @@ class Server:
         return [*self._assign(), Returned(rank)]
 
     def _restart(self, rank: int) -> list[Action]:
-        self._recalled.discard(rank)
         self._snapshot_on.pop(rank, None)
         self.membership.forget(rank)
         self.membership.ask(rank)
         self.centre.start({rank} & self.membership.members)
         return [Send(rank, Start(), self.centre.state)]
 
-    def _absorb(self, pushes: list[Push], payload: HostArray | None, sender: int) -> bool:
-        assert payload is not None
-        centre, first = self.centre, pushes[0]
-        if (
-            centre.absorb_round(payload, len(pushes))
-            if self._in_rounds
-            else centre.absorb_push(payload, sender)
-        ):
-            return True
-        last_step = self.ledger.lease_of(first.rank).last_step
-        self.failure = diverged(first.rank, last_step, "a weight", first.rate)
-        return False
+    def _diverge(self, push: Push, lease: Lease) -> None:
+        self.failure = diverged(push.rank, lease.last_step, "a weight", push.rate)
 
-    def _commit(self, pushes: list[Push], seconds: float) -> Iterator[Committed]:
-        marks = self._marks()
-        self.exchanges += 1
-        self.train_seconds = seconds
-        for push in pushes:
-            self.ledger.commit(push.rank, push.unused or 0)
-            self.scheduler.note(push)
-            self.ledger.samples += push.samples
-            self.skipped += push.skipped
-            if push.unused is not None:
-                self.left_by = self.left_by or push.rank
-            yield Committed(push, float(self.ledger.epochs_committed), self.samples, seconds)
-        has_room = not (self._is_large and self.scoring.busy)
-        if self._marks() > marks and self._watched and has_room and not self.ledger.finished:
+    def _count(self, push: Push, epochs: float | None = None) -> Committed:
+        """Once the ledger has committed its leases."""
+        self.train_seconds = self._seconds
+        self.ledger.samples += push.samples
+        self.skipped += push.skipped
+        if push.unused is not None:
+            self.left_by = self.left_by or push.rank
+        epochs = float(self.ledger.epochs_committed) if epochs is None else epochs
+        return Committed(push, epochs, self.samples, self._seconds)
+
+    def _end_exchange(self, exchanges: int = 1) -> None:
+        """Asks for a score of the centre, if one is due."""
+        self.exchanges += exchanges
+        before, self._marked = self._marked, self._marks()
+        has_room = not (self.scoring.is_large and self.scoring.busy)
+        if self._marked > before and self._watched and has_room and not self.ledger.finished:
             self.scoring.request(self._watched[0], self.snapshot())
 
     def _marks(self) -> int:
         """How many times a score has been due."""
-        every = self._score_every
+        every = self.scoring.every
         return self.exchanges // every if every else int(self.ledger.epochs_committed)
 
     def _assign(self, pushed: Iterable[int] = ()) -> Iterator[Action]:
@@ -319,32 +290,29 @@ class Server:
         if self.final and not self.scoring.busy:
             yield from self._conclude(self.final)
             return
-        trainers = (membership.idle & membership.workers).union(pushed)
-        for rank in sorted(membership.idle):
+        free = self._free_ranks()
+        trainers = (free & membership.workers).union(pushed)
+        for rank in sorted(free):
             may_score = membership.live_tester in (None, rank) or self.final
             if may_score and (snapshot := self.scoring.offered):
                 yield from self._lease_scoring(rank, snapshot)
                 trainers.discard(rank)
         for rank in trainers:  # its next payload may overwrite the snapshot
             self._snapshot_on.pop(rank, None)
-        if not self._in_rounds:
-            yield from self.scheduler.assign(sorted(trainers - self._wanted_for_scoring()))
-        elif membership.workers <= membership.idle and not self.final:
-            offers = {rank: self.ledger.lease(rank) for rank in sorted(membership.workers)}
-            leases = {rank: lease for rank, lease in offers.items() if lease}
-            membership.ask(TREE)
-            yield Broadcast(Round(leases), self.centre.round_payload())
+        yield from self._lease(trainers)
 
-    def _wanted_for_scoring(self) -> set[int]:
-        """A worker that is always given its next lease in advance would never become idle."""
-        if self.membership.live_tester or not self.scoring.offered:
-            return set()
-        return set(sorted(self.membership.live_workers)[: self.scoring.pieces])
+    def _free_ranks(self) -> set[int]:
+        return self.membership.idle
+
+    def _holds(self, rank: int, snapshot: CentreSnapshot) -> bool:
+        """Whether the rank has that state without being sent it."""
+        return False
 
     def _lease_scoring(self, rank: int, snapshot: CentreSnapshot) -> Iterator[Action]:
         if self._snapshot_on.get(rank) is not snapshot:
             self._snapshot_on[rank] = snapshot
-            yield Send(rank, Snapshot(broadcast=False), snapshot.state)
+            payload = None if self._holds(rank, snapshot) else snapshot.state
+            yield Send(rank, Snapshot(broadcast=False), payload)
         self.membership.ask(rank)
         yield Send(rank, self.scoring.lease(rank))
 
@@ -357,7 +325,8 @@ class Server:
             split = self._unscored.pop(0)
             snapshot = final if split == "valid" else self.chosen or final
             self.scoring.request(split, snapshot)
-            if membership.lost or not self.has_tree:  # each is sent the snapshot with its lease
+            is_held = any(self._holds(rank, snapshot) for rank in membership.workers)
+            if membership.lost or is_held:  # each that needs the snapshot gets it with its lease
                 yield from self._assign()
                 return
             self._snapshot_on.update(dict.fromkeys(membership.workers, snapshot))

@@ -2,28 +2,27 @@
 
 import math
 import time
+from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from hpcdl.easgd.compression import Float32Codec
-from hpcdl.easgd.strategy import GradientHook, Replica, Strategy
-from hpcdl.engine.protocol.actions import Answer
+from hpcdl.easgd.gradients import Averager, GradientMember
+from hpcdl.easgd.strategy import Member, Replica
+from hpcdl.engine.protocol.actions import Answer, Send
 from hpcdl.engine.protocol.messages import (
     Awake,
     Examples,
     Failed,
     Lease,
     Order,
-    Pull,
     Push,
     Ready,
     Reply,
     Revoke,
-    Round,
     Score,
     Scored,
     Snapshot,
@@ -35,13 +34,11 @@ from hpcdl.engine.protocol.messages import (
 from hpcdl.errors import HpcdlError
 from hpcdl.native.backends.base import HostArray
 
-Poll: TypeAlias = Callable[[], tuple[Order, HostArray | None] | None]  # a pull, if it has come
-
 
 class Step(NamedTuple):
     """One optimiser step that a training loop must take."""
 
-    batches: list[Any]  # several, if their gradients are accumulated; each has `samples`
+    batches: list[Any]  # each has `samples`; a worker may have no part in a shared step
     epoch: int
     progress: float  # the share of the run that is done
     samples: int  # that all workers had committed at this lease's start, and this one took since
@@ -74,7 +71,13 @@ class Learner(Protocol):
     def replica(self, outbox: HostArray) -> Replica:
         """It is called once, and may use `outbox` as its own memory on the host."""
 
-    def add_gradient_hook(self, hook: GradientHook) -> None: ...
+    def averager(self, member: GradientMember) -> Averager:
+        """From now on, it has the member average its gradients before each optimiser step."""
+
+    def private_state(self) -> Iterable[tuple[str, HostArray]]:
+        """What a worker has beyond the centre. The arrays are valid until its next step."""
+
+    def restore_private_state(self, state: dict[str, HostArray]) -> None: ...
 
     def batches(self, lease: Lease, step: int) -> list[Any]: ...
 
@@ -90,135 +93,119 @@ class Learner(Protocol):
     def score(self, split: Split, start: int, stop: int) -> Tally: ...
 
 
-class _Trained(NamedTuple):
-    """A lease that a GPU may still be working on."""
+class Trained(NamedTuple):
+    """Leases that a GPU may still be working on."""
 
-    lease: Lease
+    first_step: int
+    last_step: int
     results: Iterable[BatchResult]
     host_seconds: float
     data_seconds: float
     unused: int | None
 
 
-class Worker:
-    """For each order, `receive` it, take the `steps` of any lease that it brings, and `answer`.
+class Worker(ABC):
+    """For each order, `receive` it, take the `steps` of any leases that it brings, and `answer`.
 
-    A second lease may come before the pull for the first push. The later a pull is applied, the
-    more accuracy it costs, so `poll` is asked between steps. The second push waits for that pull,
-    or the centre would see the same distance twice.
-
-    Given a way to `send`, it does not wait for a push to leave the GPU either: `answer` returns
-    nothing, and the push goes in `send_push`, or between the steps of the next lease.
+    A subclass adds the orders of its exchange.
     """
 
-    def __init__(
-        self,
-        rank: int,
-        learner: Learner,
-        strategy: Strategy,
-        codec: Float32Codec,
-        outbox: HostArray,
-    ) -> None:
-        self._rank, self._learner, self.replica = rank, learner, learner.replica(outbox)
-        self.member = strategy.member(self.replica, codec, outbox)
-        if self.member.gradient_hook:
-            learner.add_gradient_hook(self.member.gradient_hook)
-        self.lease: Lease | None = None  # that it must train on before it answers
-        self.awaits_pull = False
-        self.poll: Poll = lambda: None
-        self.send: Callable[[Answer], None] | None = None
-        self._unsent: Reply | _Trained | None = None
-        self._leaving: Push | _Trained | None = None  # its payload is being copied to the host
-        self._round: Round | None = None
+    def __init__(self, rank: int, learner: Learner, member: Member) -> None:
+        self._rank, self._learner, self.member, self.replica = rank, learner, member, member.replica
+        self.leases: list[Lease] = []  # that it must train on before it answers
+        self.sends: list[Send] = []  # to other ranks, before it answers
+        self._unsent: Reply | None = None
         self._notices_sent = len(learner.notices)
         self._idle_since = time.perf_counter()
 
+    @property
+    def awaited(self) -> int:
+        """The rank that it listens to, beside the server."""
+        return 0
+
     def receive(self, order: Order, payload: HostArray | None) -> None:
+        self._steps_begun = 0
         with self._reporting_errors():
             self._unsent = self._obey(order, payload) or self._unsent
         self._began, self._data_seconds = time.perf_counter(), 0.0
-        self._steps_begun = 0
 
     def steps(self) -> Iterator[Step]:
-        """The steps of its lease. Every training loop, hpcdl's or a user's, gets them from here."""
-        lease = self.lease
-        assert lease
-        samples = lease.samples
+        """Every training loop, hpcdl's or a user's, gets the steps of its leases from here."""
+        samples = self.leases[0].samples
+        places = [(each, each.start + n) for each in self.leases for n in range(each.count)]
         try:
-            for index in range(lease.start, lease.stop):
-                has_new_weights = self._between_steps() or index == lease.start
+            for lease, index in places:
+                has_new_weights = self._before_step() or not self._steps_begun
                 asked = time.perf_counter()
                 batches = self._learner.batches(lease, index)
                 self._data_seconds += time.perf_counter() - asked
                 self._steps_begun += 1
+                self._note_batches(own := sum(each.samples for each in batches))
                 yield Step(batches, lease.epoch, lease.progress_at(index), samples, has_new_weights)
-                samples += sum(each.samples for each in batches)
-            self._end_lease(unused=None)
+                samples += own
+                if self._after_step():
+                    break
+            self._end_leases(unused=None)
         except HpcdlError as error:
             self.fail(error)
 
     def leave(self) -> None:
-        """Hands back the rest of its lease, since its loop has been left. That ends the run."""
-        assert self.lease
+        """Hands back the rest of its leases, since its loop has been left. That ends the run."""
         done = self._steps_begun
         if done and not self._learner.cut_step_short():
             done -= 1
-        self._end_lease(unused=self.lease.stop - self.lease.start - done)
+        self._end_leases(unused=sum(each.count for each in self.leases) - done)
 
     def fail(self, error: HpcdlError) -> None:
         """Answers with this error, in place of the work that was ordered."""
-        self._unsent = Failed.of(error, self._rank, f"rank {self._rank}: ")
-        self.lease = self._round = None
+        self._unsent, self.leases = Failed.of(error, self._rank, f"rank {self._rank}: "), []
 
     def answer(self) -> Answer | None:
-        if self._round:
-            with self._reporting_errors():
-                return self._end_round(self._round)
-        self.send_push()
-        if self.awaits_pull or not self._unsent:
-            return None
         reply, self._unsent = self._unsent, None
-        if not isinstance(reply, Push | _Trained):
-            return Answer(reply)
-        self.awaits_pull, self._leaving = True, reply
-        self.replica.download()
-        return None if self.send else self._take_push()
-
-    @property
-    def is_downloading(self) -> bool:
-        return self._leaving is not None and not self.replica.is_downloaded()
-
-    def send_push(self) -> None:
-        """Sends a push that `answer` has left, once it is on the host."""
-        if self._leaving and self.send:
-            self.send(self._take_push())
+        return Answer(reply) if reply else None
 
     def _obey(self, order: Order, payload: HostArray | None) -> Reply | None:
         match order:
             case Start():
                 assert payload is not None
-                self.member.start(payload)
-                self.awaits_pull, self._idle_since = False, time.perf_counter()
+                self._start(payload)
                 return Ready(self._rank)
             case Revoke():
                 return Awake(self._rank)
-            case Lease():
-                self.lease = order
-            case Round():
-                assert payload is not None
-                self.member.begin_round(payload)
-                self._round, self.lease = order, order.leases.get(self._rank)
-            case Pull():
-                self.awaits_pull = False
-                if payload is not None:
-                    self.member.pull(payload)
             case Snapshot():
-                assert payload is not None
-                self._learner.load_snapshot(payload)
+                self._learner.load_snapshot(self._own_centre() if payload is None else payload)
                 return Ready(self._rank) if order.broadcast else None
             case Score():
                 return self._score(order)
         return None
+
+    def _start(self, state: HostArray) -> None:
+        self.member.start(state)
+        self._idle_since = time.perf_counter()
+
+    def _own_centre(self) -> HostArray:
+        raise NotImplementedError("only a worker in lockstep holds the centre")
+
+    def _before_step(self) -> bool:
+        """Returns whether the weights have changed."""
+        return False
+
+    def _note_batches(self, samples: int) -> None:  # noqa: B027
+        pass
+
+    def _after_step(self) -> bool:
+        """Returns whether to leave out the remaining steps."""
+        return False
+
+    def _end_leases(self, unused: int | None) -> None:
+        leases, self.leases, results = self.leases, [], self._learner.results()
+        steps, seconds = (leases[0].step, leases[-1].last_step), time.perf_counter() - self._began
+        with np.errstate(all="ignore"):
+            self._end_training(Trained(*steps, results, seconds, self._data_seconds, unused))
+
+    @abstractmethod
+    def _end_training(self, trained: Trained) -> None:
+        """Prepares the answer to the leases."""
 
     def _score(self, order: Score) -> Scored:
         began = time.perf_counter()
@@ -227,49 +214,11 @@ class Worker:
         seconds, notices = self._idle_since - began, self._new_notices()
         return Scored(self._rank, counts.tobytes(), examples, seconds, notices, sums, ranking)
 
-    def _between_steps(self) -> bool:
-        """Returns whether a pull has changed the state."""
-        if not self.is_downloading:
-            self.send_push()
-        pull = self.poll() if self.awaits_pull and not self._leaving else None
-        if pull:
-            self._obey(*pull)
-        return pull is not None
-
-    def _end_lease(self, unused: int | None) -> None:
-        lease = self.lease
-        assert lease
-        self.lease, results = None, self._learner.results()
-        seconds = time.perf_counter() - self._began
-        trained = _Trained(lease, results, seconds, self._data_seconds, unused)
-        self._unsent = trained if self.send and not self._round else self._report(trained)
-
-    def _take_push(self) -> Answer:
-        leaving, self._leaving = self._leaving, None
-        reply = self._report(leaving) if isinstance(leaving, _Trained) else leaving
-        assert reply
-        payload = self.member.push()
-        if isinstance(reply, Failed):
-            self.awaits_pull = False
-            return Answer(reply)
-        return Answer(reply, payload)
-
-    def _end_round(self, order: Round) -> Answer:
-        """A worker that had no lease in the round still makes its move."""
-        reply, self._unsent, self._round = self._unsent or Ready(self._rank), None, None
-        assert not isinstance(reply, _Trained)
-        lease = order.leases.get(self._rank)
-        share = self.member.end_round(bool(lease), self._rank == min(order.leases, default=None))
-        if lease and isinstance(reply, Push) and not math.isfinite(share.sum()):
-            # The server sees only the sum, and could not tell whose fault it is.
-            reply = diverged(self._rank, lease.last_step, "a weight", reply.rate)
-        return Answer(reply, share)
-
-    def _report(self, trained: _Trained) -> Push | Failed:
+    def _report(self, trained: Trained) -> Push | Failed:
         results = list(trained.results)
         for index, result in enumerate(results):
             if result.loss is not None and not math.isfinite(result.loss):
-                return diverged(self._rank, trained.lease.step + index, "the loss", result.rate)
+                return diverged(self._rank, trained.first_step + index, "the loss", result.rate)
         gpu_seconds = sum(each.gpu_seconds for each in results)
         busy, now = max(trained.host_seconds, gpu_seconds), time.perf_counter()
         idle, self._idle_since = max(now - self._idle_since - busy, 0), now

@@ -13,6 +13,8 @@ import numpy as np
 
 from hpcdl.engine.protocol.membership import TREE
 from hpcdl.engine.protocol.messages import (
+    Equalise,
+    Equalised,
     Gathered,
     Gone,
     Incoming,
@@ -23,13 +25,14 @@ from hpcdl.engine.protocol.messages import (
     Reply,
     Snapshot,
     Stop,
+    Update,
     replies_in,
 )
 from hpcdl.engine.transport.serialization import pack, unpack, unpack_all
 from hpcdl.errors import HpcdlError
 from hpcdl.mpi.link import Transfer, TransportError, give_way, next_caller
 from hpcdl.mpi.mailbox import unmap
-from hpcdl.mpi.tree import SumCodec, Tree
+from hpcdl.mpi.tree import Tree
 from hpcdl.mpi.waiting import Stopwatch, Unreachable, nap
 from hpcdl.mpi.world import World
 from hpcdl.native.backends import host_backend
@@ -55,13 +58,10 @@ class _Arrival:
 
 
 class MpiTransport:
-    def __init__(
-        self, world: World, tree: Tree | None, layout: StateLayout, codec: SumCodec | None = None
-    ) -> None:
+    def __init__(self, world: World, tree: Tree | None, layout: StateLayout) -> None:
         assert tree
-        self._world, self._tree, self._codec, self._layout = world, tree, codec, layout
+        self._world, self._tree, self._layout = world, tree, layout
         self._inboxes = [self._new_inbox() for _ in range(1 if layout.is_large else INBOXES)]
-        self._round_sum = self._new_inbox()
         self._arrivals: list[_Arrival] = []
         self._departures: dict[int, deque[Transfer]] = {}  # by rank, as messages keep their order
         self._silences: dict[int, Stopwatch] = {}  # of each rank that the server waits for
@@ -74,17 +74,17 @@ class MpiTransport:
 
     @property
     def exchanged_bytes(self) -> int:
-        return self._bytes + self._tree.gathered_bytes
+        return self._bytes
 
-    def send(self, rank: int, order: Order, payload: HostArray | None) -> None:
+    def send(self, rank: int, order: Order | Reply, payload: HostArray | None) -> None:
         link = self._world.link(rank)
         if rank not in self._cut_off and rank not in self.dead:
-            self._bytes += 0 if payload is None else payload.nbytes
+            self._count(order, payload)
             self._departures.setdefault(rank, deque()).append(link.sending(pack(order), payload))
             self._advance()
         if self._layout.is_large and link.mailbox is not None:
             unmap(link.mailbox)
-        if payload is not None and not isinstance(order, Pull | Snapshot):
+        if payload is not None and not isinstance(order, Pull | Snapshot | Equalise | Update):
             self._flush([rank])  # it is the centre itself, which the next message may move
 
     def broadcast(self, order: Order, payload: HostArray) -> None:
@@ -115,13 +115,12 @@ class MpiTransport:
     def receive(self) -> tuple[Incoming, HostArray | None]:
         if not self._unreported and (arrival := self._next):
             self._arrivals.remove(arrival)
-            self._bytes += 0 if arrival.payload is None else arrival.payload.nbytes
+            self._count(arrival.message, arrival.payload)
             return arrival.message, arrival.payload
         if not self._unreported:
             self._is_gathering = False
             with self._noting_deaths(), self._noting_tree_stall():
-                replies = self._tree.gather(b"", None, self._round_sum, self._codec)
-                return Gathered(list(unpack_all(replies, Reply))), self._round_sum
+                return Gathered(list(unpack_all(self._tree.gather(b""), Reply))), None
         return self._unreported.pop(0), None
 
     def keep_alive(self) -> None:
@@ -150,12 +149,6 @@ class MpiTransport:
             else:
                 self._unreported.append(Gone(rank, how, timed_out=True))
 
-    def leave_tree(self, ranks: Iterable[int]) -> None:
-        self._is_gathering = False
-        for rank in ranks:
-            with self._noting_deaths():
-                self._world.leave_tree(rank)
-
     def hand_out(self, state: HostArray) -> None:
         """Leaves the state in the inbox of each rank in the tree. All must be idle."""
         self.broadcast(Snapshot(broadcast=True), state)
@@ -177,6 +170,11 @@ class MpiTransport:
                 except Unreachable:
                     self._cut_off.add(rank)
         return not self._cut_off - self.dead
+
+    def _count(self, message: Message, payload: HostArray | None) -> None:
+        """What is sent to be equalised never leaves the node, and is no part of the exchange."""
+        if payload is not None and not isinstance(message, Equalise | Equalised):
+            self._bytes += payload.nbytes
 
     def _has_message(self, turn: int | None) -> bool:
         """Moves all transfers on, and chooses the message that `receive` will return."""

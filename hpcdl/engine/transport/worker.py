@@ -1,6 +1,7 @@
 """The other ranks' end: it takes orders, hands them to a worker or a leader, and sends replies."""
 
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from queue import SimpleQueue
@@ -9,11 +10,14 @@ from typing import TypeAlias
 import numpy as np
 
 from hpcdl.engine.protocol.actions import Answer, Send
+from hpcdl.engine.protocol.asynchronous import AsyncWorker
+from hpcdl.engine.protocol.gradients import GradientWorker
 from hpcdl.engine.protocol.leader import Leader
-from hpcdl.engine.protocol.messages import Lease, Order, Pull, Reply, Start, Stop
+from hpcdl.engine.protocol.messages import Lease, Order, Pull, Reply, Start, Stop, Waiting
 from hpcdl.engine.protocol.worker import Worker
 from hpcdl.engine.transport.serialization import pack, unpack
-from hpcdl.mpi.link import Link, TransportError, TreeLeft, next_caller
+from hpcdl.mpi.link import Link, TransportError, next_caller
+from hpcdl.mpi.peers import Peers
 from hpcdl.mpi.tree import Tree
 from hpcdl.mpi.waiting import Unreachable
 from hpcdl.mpi.world import World
@@ -38,8 +42,6 @@ class _Client:
     def _surviving_deaths(self) -> Iterator[None]:
         try:
             yield
-        except TreeLeft:
-            self._tree = None
         except TransportError as error:  # under ULFM
             self._dead = self._world.dead_ranks()
             if not self._dead or 0 in self._dead:
@@ -48,30 +50,21 @@ class _Client:
 
     def _calling_parent(self) -> Link | None:
         parent = self._tree.parent if self._tree else None
-        is_calling = parent and parent.has_header() and not self._world.watchdog.has_left_tree()
-        return parent if is_calling else None
+        return parent if parent and parent.has_header() else None
 
 
-class WorkerClient(_Client):
+class WorkerClient(_Client, ABC):
     """Iterating gives each lease to train on. The exchanges, and all else, happen in between.
 
-    Leases and pulls come from its hub, which is the server or its leader. Broadcasts come down the
-    tree, and the rest from rank 0. At the end, `acknowledge`.
+    Broadcasts come down the tree. At the end, `acknowledge`.
     """
 
-    def __init__(
-        self, world: World, tree: Tree | None, worker: Worker, hub: int, repeatable: bool
-    ) -> None:
+    def __init__(self, world: World, tree: Tree | None, worker: Worker) -> None:
         super().__init__(world, tree)
-        self.worker, self._hub = worker, world.link(hub) if hub else self._server
-        self.inbox = worker.replica.inbox
-        self._links = list(dict.fromkeys([self._hub, self._server]))
-        self._uplink = Uplink(self._hub, worker.replica.inbox, world.allows_threads)
-        if not repeatable:
-            worker.poll = self._early_pull
-            worker.send = self._send if worker.replica.is_on_gpu else None
+        self.worker, self.inbox = worker, worker.replica.inbox
 
     def __iter__(self) -> Iterator[Lease]:
+        worker = self.worker
         while True:
             with self._surviving_deaths():
                 caller = self._next_caller()
@@ -79,11 +72,76 @@ class WorkerClient(_Client):
                 if isinstance(order, Stop):
                     self.stop = order
                     return
-                self.worker.receive(order, payload)
-                if self.worker.lease:
-                    yield self.worker.lease
-                if answer := self.worker.answer():
+                worker.receive(order, payload)
+                if worker.leases:
+                    yield worker.leases[0]
+                while worker.sends:
+                    send = worker.sends.pop(0)
+                    self._world.link(send.rank).send(pack(send.order), send.payload)
+                if answer := worker.answer():
                     self._reply(caller, answer)
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    @abstractmethod
+    def _next_caller(self) -> Link: ...
+
+    def _receive(self, caller: Link) -> _Received:
+        if self._tree and caller is self._tree.parent:
+            return unpack(self._tree.relay(self.inbox), Order), self.inbox
+        header, payload = caller.receive(self.inbox)
+        return unpack(header, Order), payload
+
+    def _reply(self, caller: Link, answer: Answer) -> None:
+        if self._tree and caller is self._tree.parent:
+            self._tree.gather(pack(answer.reply))
+        else:
+            self._server.send(pack(answer.reply))
+
+
+class LockstepClient(WorkerClient):
+    """Orders come from the server, and in a round's sum also from other workers."""
+
+    def __init__(self, world: World, tree: Tree | None, worker: Worker) -> None:
+        super().__init__(world, tree, worker)
+        self._peers: Peers | None = None
+        if isinstance(worker, GradientWorker):
+            worker.join = self._join
+
+    def close(self) -> None:
+        if self._peers and isinstance(self.worker, GradientWorker):
+            self._peers.close()
+            self.worker.member.close()
+
+    def _next_caller(self) -> Link:
+        ranks = {0, self.worker.awaited} - self._dead
+        links = [self._world.link(rank) for rank in sorted(ranks)]
+        return self._server.wait_until(
+            lambda: next(filter(Link.has_header, links), None) or self._calling_parent()
+        )
+
+    def _join(self, ranks: Sequence[int]) -> Peers:
+        waiting = pack(Waiting(self._world.rank))
+        self._peers = Peers.of(self._world, ranks, lambda: self._server.send(waiting))
+        return self._peers
+
+
+class AsyncClient(WorkerClient):
+    """Leases and pulls come from its hub, which is the server or its leader."""
+
+    worker: AsyncWorker
+
+    def __init__(
+        self, world: World, tree: Tree | None, worker: AsyncWorker, hub: int, repeatable: bool
+    ) -> None:
+        super().__init__(world, tree, worker)
+        self._hub = world.link(hub) if hub else self._server
+        self._links = list(dict.fromkeys([self._hub, self._server]))
+        self._uplink = Uplink(self._hub, worker.replica.inbox, world.allows_threads)
+        if not repeatable:
+            worker.poll = self._early_pull
+            worker.send = self._send if worker.replica.is_on_gpu else None
 
     def close(self) -> None:
         """Waits for the exchange that is under way."""
@@ -104,22 +162,13 @@ class WorkerClient(_Client):
         )
 
     def _receive(self, caller: Link) -> _Received:
-        inbox = self.worker.replica.inbox
-        if caller is self._hub:
-            return self._uplink.receive()
-        if self._tree and caller is self._tree.parent:
-            return unpack(self._tree.relay(inbox), Order), inbox
-        header, payload = caller.receive(inbox)
-        return unpack(header, Order), payload
+        return self._uplink.receive() if caller is self._hub else super()._receive(caller)
 
     def _reply(self, caller: Link, answer: Answer) -> None:
         if caller is self._hub:
             self._uplink.send(answer)
-        elif self._tree and caller is self._tree.parent:
-            inbox, codec = self.worker.replica.inbox, self.worker.member.codec.for_sums
-            self._tree.gather(pack(answer.reply), answer.payload, inbox, codec)
         else:
-            caller.send(pack(answer.reply))
+            super()._reply(caller, answer)
 
     def _send(self, answer: Answer) -> None:
         with self._surviving_deaths():
@@ -225,7 +274,7 @@ class LeaderClient(_Client):
                 tree, caller = self._tree, self._server.wait_until(self._caller)
                 if tree and caller is tree.parent:
                     self._leader.handle(unpack(tree.relay(self.inbox), Order), self.inbox)
-                    tree.gather(b"", None)
+                    tree.gather(b"")
                     continue
                 header, payload = caller.receive(self.inbox)
                 message: Order | Reply = unpack(header, Order | Reply)

@@ -33,6 +33,7 @@ BFLOAT16 = np.dtype([("bfloat16", np.uint16)])
 
 NORM_MOMENTUM = 0.1
 NORM_EPSILON = 1e-5
+NEWTON_SCHULZ = 3.4445, -4.775, 2.0315  # moves singular values to about 0.7 to 1.2
 LEAST_MUON_NORM = 1e-7
 
 

@@ -1,0 +1,110 @@
+"""Replaces a matrix's singular values by their mean, so that it changes in all directions alike.
+
+Workers agree on a few directions, which dominate their mean change. Equalising shortens those, so
+that the centre can take a longer step in the rest. The idea is from the IsoLoCo paper.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from hpcdl.native.backends.base import NEWTON_SCHULZ, Array, Backend, HostArray, Mirror
+from hpcdl.state import StateLayout
+
+ITERATIONS = 3  # of Newton-Schulz; five, or an exact SVD, train no better
+
+
+class Matrix(NamedTuple):
+    """A tensor of a flat state, seen as its first axis by the rest."""
+
+    start: int
+    rows: int
+    columns: int
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.rows * self.columns
+
+    @property
+    def flops(self) -> int:
+        """Of equalising it."""
+        side, length = sorted([self.rows, self.columns])
+        return ITERATIONS * side * side * (3 * length + side)
+
+    def view(self, flat: Array) -> Array:
+        return flat[self.start : self.stop].reshape(self.rows, self.columns)
+
+
+Equalise: TypeAlias = Callable[[HostArray, Iterable[Matrix]], None]  # in place
+
+
+def matrices_of(layout: StateLayout) -> tuple[Matrix, ...]:
+    """The parameters that have more than one row and column. Axes of length 1 are ignored."""
+    tensors = (layout.tensors[name] for name in layout.parameters)
+    sides = ((start, [side for side in shape if side != 1]) for start, shape in tensors)
+    return tuple(
+        Matrix(start, shape[0], math.prod(shape[1:]))
+        for start, shape in sides
+        if len(shape) > 1 and all(shape)
+    )
+
+
+def share_out(matrices: Sequence[Matrix], shares: int) -> list[list[Matrix]]:
+    """Cuts them into at most so many stretches of about equal work."""
+    total, done = sum(each.flops for each in matrices), 0
+    stretches: dict[int, list[Matrix]] = {}
+    for each in matrices:
+        stretches.setdefault(shares * (2 * done + each.flops) // (2 * total), []).append(each)
+        done += each.flops
+    return list(stretches.values())
+
+
+class _Room(NamedTuple):
+    x: Array
+    spare: Array
+    gram: Array
+    factor: Array
+    x_mirror: Mirror
+    gram_mirror: Mirror
+
+
+class Equaliser:
+    """Does the products on a back end's device."""
+
+    def __init__(self, ops: Backend) -> None:
+        self._ops, self._room = ops, cache(self._new_room)
+
+    def __call__(self, change: HostArray, matrices: Iterable[Matrix]) -> None:
+        for matrix in (each.view(change) for each in matrices):
+            if largest := max(matrix.max(), -matrix.min()):  # squares of tiny values would vanish
+                orthogonal = self._orthogonal(matrix / largest)
+                mean = np.vdot(matrix, orthogonal) / np.vdot(orthogonal, orthogonal)
+                np.multiply(orthogonal, mean, out=matrix)
+
+    def _orthogonal(self, matrix: HostArray) -> HostArray:
+        ops, is_tall = self._ops, matrix.shape[0] > matrix.shape[1]
+        room = self._room(*matrix.shape)
+        x, spare, gram, factor = room[:4]
+        room.x_mirror.write(matrix)
+        for iteration in range(ITERATIONS):
+            ops.gram(x, gram, is_tall)
+            # The Gram matrix's norm bounds the largest singular value, which must start below 1.
+            bound = 1.0 if iteration else math.sqrt(np.linalg.norm(room.gram_mirror.read()))
+            ops.gram(gram, factor)
+            a, b, c = NEWTON_SCHULZ
+            ops.matrix_quadratic(gram, factor, a / bound, b / bound**3, c / bound**5)
+            ops.batched_matmul(*((x, factor) if is_tall else (factor, x)), spare)
+            x, spare = spare, x
+        if x is not room.x:
+            ops.copy(room.x, x)
+        result: HostArray = room.x_mirror.read()[0]
+        return result
+
+    def _new_room(self, rows: int, columns: int) -> _Room:
+        ops, side = self._ops, min(rows, columns)
+        x, spare = (ops.zeros((1, rows, columns)) for _ in range(2))
+        gram, factor = (ops.zeros((1, side, side)) for _ in range(2))
+        return _Room(x, spare, gram, factor, ops.mirror(x), ops.mirror(gram))

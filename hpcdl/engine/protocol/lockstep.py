@@ -1,0 +1,65 @@
+"""What rounds and averaged gradients share: the server leases to all live workers at once."""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+
+from hpcdl.easgd.strategy import Centre
+from hpcdl.engine.protocol.actions import Action, Committed, Send
+from hpcdl.engine.protocol.ledger import Ledger
+from hpcdl.engine.protocol.membership import Membership
+from hpcdl.engine.protocol.messages import Lease, Push, Start
+from hpcdl.engine.protocol.scoring import CentreSnapshot, Scoring
+from hpcdl.engine.protocol.server import Server
+
+
+class LockstepServer(Server):
+    """Between two rounds every worker holds the centre, unless it is stale."""
+
+    def __init__(
+        self, centre: Centre, ledger: Ledger, membership: Membership, scoring: Scoring
+    ) -> None:
+        super().__init__(centre, ledger, membership, scoring)
+        self._round: dict[int, list[Lease]] = {}  # of each worker that is in the one under way
+        self._pushes: dict[int, Push] = {}
+        self._stale: set[int] = set()  # they have missed a round, and are sent the centre next
+
+    @abstractmethod
+    def _begin_round(self, ranks: list[int]) -> Iterator[Action]: ...
+
+    def _free_ranks(self) -> set[int]:
+        return self.membership.idle - self._round.keys()
+
+    def _holds(self, rank: int, snapshot: CentreSnapshot) -> bool:
+        is_current = snapshot.number == self.exchanges and not self._round
+        return is_current and rank in self.membership.workers - self._stale
+
+    def _absent(self) -> set[int]:
+        """Live workers that a round does not wait for."""
+        return set()
+
+    def _lease(self, ranks: set[int]) -> Iterator[Action]:
+        present = self.membership.live_workers - self._absent()
+        if self._round or self.ledger.all_leased or not present or not present <= ranks:
+            return
+        for rank in (stale := sorted(present & self._stale)):
+            self._stale.remove(rank)
+            self.membership.ask(rank)
+            yield Send(rank, Start(), self.centre.state)
+        if not stale:
+            self._pushes = {}
+            yield from self._begin_round(sorted(present))
+
+    def _restart(self, rank: int) -> list[Action]:
+        """The centre may yet move, so a worker is sent it only as the next round begins."""
+        if rank not in self.membership.workers:
+            return super()._restart(rank)
+        self._stale.add(rank)
+        self._snapshot_on.pop(rank, None)
+        self.membership.forget(rank)
+        self.membership.idle.add(rank)
+        return list(self._assign())
+
+    def _counted(self, epochs_before: float) -> list[Committed]:
+        """Only the last shows the round's epochs, so that the log sees all of its samples."""
+        counted = [self._count(push, epochs_before) for _, push in sorted(self._pushes.items())]
+        return [*counted[:-1], counted[-1]._replace(epochs=float(self.ledger.epochs_committed))]

@@ -1,0 +1,144 @@
+"""Builds a rank's state machine for the job's strategy: the server, a worker or a leader."""
+
+import os
+import socket
+from contextlib import ExitStack
+from pathlib import Path
+
+from hpcdl.checkpoint.optimizers import read_optimizer
+from hpcdl.easgd.compression import Float32Codec
+from hpcdl.easgd.gradients import GradientMember
+from hpcdl.easgd.pushes import AsyncCentre, AsyncMember, AsyncStrategy
+from hpcdl.easgd.rounds import RoundCentre, RoundMember
+from hpcdl.easgd.strategy import Strategy
+from hpcdl.engine.job import Job
+from hpcdl.engine.program import JobLearner, LearnerFactory, LocalRank, StartingPoint
+from hpcdl.engine.protocol.asynchronous import AsyncServer, AsyncWorker
+from hpcdl.engine.protocol.gradients import GradientServer, GradientWorker, Sharing
+from hpcdl.engine.protocol.leader import Leader
+from hpcdl.engine.protocol.ledger import Ledger
+from hpcdl.engine.protocol.membership import Membership
+from hpcdl.engine.protocol.pacing import Pace
+from hpcdl.engine.protocol.rounds import RoundServer, RoundWorker
+from hpcdl.engine.protocol.scheduler import Scheduler
+from hpcdl.engine.protocol.scoring import Scoring
+from hpcdl.engine.protocol.server import Server
+from hpcdl.engine.protocol.worker import Learner, Worker
+from hpcdl.errors import UserError
+from hpcdl.launch.cores import limit_threads, thread_count
+from hpcdl.monitor.utilization import Placement
+from hpcdl.mpi.launcher import current_team
+from hpcdl.native.backends import host_backend
+from hpcdl.native.backends.base import HostArray
+
+
+def new_server(job: Job, start: StartingPoint) -> Server:
+    config, scaled, progress = job.config, job.scaled_settings(), start.progress
+    left = progress.ledger if progress else None
+    ledger = Ledger(job.steps(), config.train.epochs, scaled.tau, left)
+    membership = Membership(job.workers, job.tester, job.node_workers)
+    centre = scaled.strategy.centre(start.state, job.codec(), job.members)
+    scoring = Scoring(
+        sizes={split: part.items for split, part in job.scored.items()},
+        piece=job.piece,
+        to_metrics=job.metrics,
+        selection_score=job.selection_score,
+        patience=config.validation.patience,
+        every=config.validation.every,
+        is_large=job.layout.is_large,
+    )
+    server: Server
+    if isinstance(centre, AsyncCentre):
+        limits = config.easgd.local_exchanges, scaled.longest_tau
+        server = AsyncServer(
+            centre, Scheduler(ledger, membership, scaled.overlap, *limits), scoring
+        )
+    elif isinstance(centre, RoundCentre):
+        pace = Pace(adapts=job.choice().mode == "rounds" and not config.train.repeatable)
+        server = RoundServer(
+            centre, ledger, membership, scoring, job.nodes, config.easgd.base, pace
+        )
+    else:
+        # A worker must report in good time, even if it has waited for a lost one.
+        longest = scaled.longest_tau, config.faults.silent_seconds / 4
+        server = GradientServer(centre, ledger, membership, scoring, _sharing(job), *longest)
+    if progress:
+        server.restore(progress)
+    return server
+
+
+def _sharing(job: Job) -> Sharing:
+    batch = job.config.batch
+    if batch.total:
+        return Sharing(batches=1)
+    if job.train.path and (job.has_lanes or len(job.steps().spans(0)) > 1):
+        return Sharing(batches=None, apart=True)
+    if not job.script:
+        return Sharing(batches=None)
+    # A script's loop must run on every worker, and batchnorm fails on a lone sample.
+    samples = 2 if job.layout.size > job.layout.parameter_size else 1
+    last = (job.train.items - 1) % batch.size + 1
+    return Sharing(None, False, lambda workers: 1 - (last - samples * workers) // batch.size)
+
+
+def new_worker(
+    job: Job,
+    new_learner: LearnerFactory,
+    rank: int,
+    cores_on_node: dict[int, list[int]],
+    cleanup: ExitStack,
+    mailbox: HostArray | None = None,
+) -> tuple[Worker, JobLearner, Placement]:
+    """Puts a worker on its device, with its share of the cores.
+
+    `cores_on_node` covers this node's ranks except server and leader, which take no GPU.
+    """
+    own = rank
+    if team := current_team.get():  # it shares the node with other runs
+        own, cores_on_node = team.rank_in_job, team.cores_on_node
+    share = thread_count(cores_on_node[own], [*cores_on_node.values()])
+    threads = job.config.train.threads or share
+    cleanup.enter_context(limit_threads(threads))
+    local = LocalRank(sorted(cores_on_node).index(own), threads, trains=rank != job.tester)
+    try:
+        learner = new_learner(job, local, cleanup)
+        strategy, codec = job.scaled_settings().strategy, job.codec(job.hub_of(rank))
+        worker = worker_for(strategy, rank, learner, codec, _outbox(job, mailbox))
+    except MemoryError as error:
+        refusal = UserError(
+            f"the model and its batch do not fit in memory ({error}). "
+            "Lower batch.size or the layers' sizes."
+        )
+        refusal.blames_settings = True
+        raise refusal from error
+    if local.trains and job.optimizers_from:
+        path = Path(os.fsdecode(job.optimizers_from[job.workers.index(rank)]))
+        try:
+            learner.restore_private_state(read_optimizer(path))
+        except UserError as error:
+            learner.notices.append(f"The optimiser of rank {rank} starts afresh: {error}.")
+    where = rank, socket.gethostname(), *learner.hardware
+    return worker, learner, Placement(*where, list(learner.notices), learner.precision)
+
+
+def worker_for(
+    strategy: Strategy, rank: int, learner: Learner, codec: Float32Codec, outbox: HostArray
+) -> Worker:
+    member = strategy.member(learner.replica(outbox), codec, outbox)
+    if isinstance(member, RoundMember):
+        return RoundWorker(rank, learner, member)
+    if isinstance(member, GradientMember):
+        return GradientWorker(rank, learner, member)
+    assert isinstance(member, AsyncMember)
+    return AsyncWorker(rank, learner, member)
+
+
+def new_leader(job: Job, rank: int, mailbox: HostArray | None = None) -> Leader:
+    workers, strategy = job.node_workers[rank], job.scaled_settings().strategy
+    assert isinstance(strategy, AsyncStrategy)
+    node = strategy.node(len(workers), job.codec(), _outbox(job, mailbox))
+    return Leader(rank, workers, node, job.config.easgd.local_exchanges)
+
+
+def _outbox(job: Job, mailbox: HostArray | None) -> HostArray:
+    return host_backend().zeros((job.layout.size,)) if mailbox is None else mailbox
