@@ -19,7 +19,7 @@ LEAST_RATE, MOST_RATE = 1 - MOMENTUM, 2.1  # with the least, the centre keeps pa
 
 def outer_rate(workers: float) -> float:
     """The mean of more changes has less noise, and so bears a longer step."""
-    return min(max(0.3 + 0.5 * math.log2(workers), LEAST_RATE), MOST_RATE)
+    return min(max(0.4 + 0.4 * math.log2(workers), LEAST_RATE), MOST_RATE)
 
 
 @dataclass(frozen=True, kw_only=True)
