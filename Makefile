@@ -63,7 +63,7 @@ gpu-rehearsal: cuda-standin
 	env $$($(BIN)/python -m tests.cuda_standin) $(MAKE) gpu-check
 
 benchmark: $(VENV)/.test-tools
-	for name in against_ddp slow_link slow_worker step one_worker reading large_dataset faults sweep scaling; do \
+	for name in against_ddp step one_worker reading large_dataset faults sweep scaling; do \
 	    $(BIN)/python benchmarks/$$name.py || exit 1; \
 	done
 	$(BIN)/python benchmarks/scaling.py --check

@@ -1,6 +1,5 @@
 """What exchanges cost in the simulator: the real code's measured time, and bytes over links."""
 
-import math
 import statistics
 import sys
 import time
@@ -13,13 +12,23 @@ import numpy as np
 
 from hpcdl.data.plans import SamplePlan
 from hpcdl.easgd.compression import CODECS
-from hpcdl.engine.protocol.messages import Lease, Pull, Push, Relayed, Round, replies_in
-from hpcdl.mpi.link import CHUNK_BYTES
+from hpcdl.easgd.rounds import Rounds
+from hpcdl.engine.protocol.messages import (
+    Lease,
+    Pull,
+    Push,
+    Relayed,
+    Round,
+    Sum,
+    Summed,
+    replies_in,
+)
 from hpcdl.native.backends import host_backend
 
 sys.path.append(str(Path(__file__).parents[1]))
 from tests.simulator import SERVER, Simulation
 
+BITS = {"float32": 32, "int8": 8.125, "int4": 4.125}
 Seconds = dict[tuple[str, type], float]  # that a role takes over a kind of message
 
 
@@ -30,8 +39,8 @@ class Mode(NamedTuple):
 
     def simulation(self, plan: Any, workers: int, per_node: int, **options: Any) -> Simulation:
         """Its workers' steps do nothing."""
-        team = per_node if self.name == "hierarchical" else 0
-        options |= {"team": team, "synchronous": self.name == "sync", "wire": CODECS[self.wire]}
+        options |= {"team": 0 if self.name == "async" else per_node, "wire": CODECS[self.wire]}
+        options["rounds"] = Rounds() if self.name == "rounds" else None
         options = {"start": np.ones(16), "ops": host_backend()} | options
         options["outer"] = (1.0, 0.5) if self.has_outer else None
         return Simulation(plan, workers, lambda *batch: None, **options)
@@ -100,7 +109,6 @@ class Costs:
     workers: int
     per_node: int
     gigabits: float
-    base: int
 
     def serving(self, hub: int, message: Any) -> float:
         seconds = self.measured.seconds[self.mode]
@@ -109,32 +117,20 @@ class Costs:
             return own + self._round_trip(hub) * isinstance(message, Pull)
         own = seconds.get(("server", type(message)), 0.0)
         own += self.measured.bookkeeping * (len(replies_in(message)) - 1)
+        if self.mode.name == "rounds":
+            return own + (self.sending(message.rank, hub) if isinstance(message, Summed) else 0)
         return own + (self._round_trip(message.rank) if isinstance(message, Push | Relayed) else 0)
 
-    def pulling(self, rank: int) -> float:
-        seconds = self.measured.seconds[self.mode]
-        return seconds["worker", Lease] + seconds["worker", Pull]
+    def exchanging(self, rank: int, order: Any) -> float:
+        """What a worker does at a lease's start and end is counted with the order that follows."""
+        seconds, kinds = self.measured.seconds[self.mode], {Pull: Lease, Sum: Round}
+        return seconds["worker", type(order)] + seconds.get(("worker", kinds.get(type(order))), 0)
 
-    def broadcasting(self, order: Any) -> float:
-        """The root is the busiest. Chunks are pipelined, so each further level adds only one."""
-        if not isinstance(order, Round):
-            return 0.0
-        plain = self.measured.seconds[Mode("async")]
-        copying, adding = plain["worker", Lease], plain["worker", Pull]
-        nodes, neighbours = (
-            math.ceil(self.workers / self.per_node),
-            min(self.workers, self.per_node),
-        )
-        remote, local = min(nodes - 1, self.base), min(neighbours, self.base)
-        root = remote * (self._link_seconds() + adding) + local * (2 * copying + adding)
-        levels = self._depth(nodes) + self._depth(1 + neighbours)
-        chunks = math.ceil(4 * self.measured.floats / CHUNK_BYTES)
-        return (
-            root * (1 + (levels - 1) / chunks) + self.measured.seconds[self.mode]["worker", Round]
-        )
-
-    def _depth(self, size: int) -> int:
-        return 0 if size <= 1 else 1 + self._depth((size - 2) // self.base + 1)
+    def sending(self, sender: int, receiver: int) -> float:
+        """Within a node it costs a copy, as a push to the mailbox does."""
+        nodes = {max(rank - 1, 0) // self.per_node for rank in (sender, receiver)}
+        copying = self.measured.seconds[Mode("async")]["worker", Lease] * BITS[self.mode.wire] / 32
+        return self._link_seconds() / 2 if len(nodes) > 1 else copying
 
     def _round_trip(self, rank: int) -> float:
         """To the server. Within its node a push lies in shared memory."""
@@ -143,5 +139,5 @@ class Costs:
         return self._link_seconds() if node else 0.0
 
     def _link_seconds(self) -> float:
-        bits = {"float32": 32, "int8": 8.125, "int4": 4.125}[self.mode.wire] * self.measured.floats
+        bits = BITS[self.mode.wire] * self.measured.floats
         return 2 * bits / (self.gigabits * 1e9)

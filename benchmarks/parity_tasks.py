@@ -1,10 +1,11 @@
-"""Short trainings for parity.py. Each learning rate is the best of a few for DDP on eight workers.
+"""Short trainings for parity.py. Where rounds run, the rate is DDP's best of three on eight workers.
 
 The data are Debian's dict-gcide and dataset-fashion-mnist. A model maps rows to their loss.
 """
 
 import gzip
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,6 +29,7 @@ class Task(NamedTuple):
     epochs: int = 1
 
 
+@cache
 def text_rows(count: int) -> tuple[Tensor, Tensor]:
     """Rows to train on, and 2,048 from a later part of the dictionary."""
     with gzip.open(DICTIONARY) as file:
@@ -38,6 +40,7 @@ def text_rows(count: int) -> tuple[Tensor, Tensor]:
     return rows[order[:count]], rows[-8192::4]
 
 
+@cache
 def image_rows() -> tuple[Tensor, Tensor]:
     """50,000 and 10,000 of the training images, each with its label in the last column."""
     images, labels = (
@@ -56,6 +59,21 @@ class NextLetter(nn.Module):
     def forward(self, rows: Tensor) -> Tensor:
         hidden, _ = self.body(self.letters(rows[:, :-1]))
         return functional.cross_entropy(self.out(hidden).mT, rows[:, 1:])
+
+
+class Attending(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.places = nn.Parameter(torch.randn(WINDOW - 1, width))
+        options = {"dropout": 0.0, "batch_first": True, "norm_first": True}
+        layers = (nn.TransformerEncoderLayer(width, 4, 4 * width, **options) for _ in range(2))
+        self.layers, self.norm = nn.ModuleList(layers), nn.LayerNorm(width)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, None]:
+        x, mask = x + self.places, nn.Transformer.generate_square_subsequent_mask(WINDOW - 1)
+        for layer in self.layers:
+            x = layer(x, mask, is_causal=True)
+        return self.norm(x), None
 
 
 class Classifier(nn.Sequential):
@@ -96,8 +114,12 @@ class Trigrams(nn.Module):
         return functional.cross_entropy(self.table(pairs).mT, rows[:, 2:])
 
 
+def transformer() -> Task:
+    return Task(NextLetter(Attending(64), 64), *text_rows(19_200), 8, 0.02)
+
+
 def recurrent() -> Task:
-    return Task(NextLetter(nn.LSTM(96, 96, batch_first=True), 96), *text_rows(19_200), 8, 0.02)
+    return Task(NextLetter(nn.LSTM(96, 96, batch_first=True), 96), *text_rows(19_200), 8, 0.04)
 
 
 def batchnorm() -> Task:
@@ -125,7 +147,7 @@ def regression() -> Task:
     y = (x @ mixing / 4).sin().sum(1, keepdim=True) / 4
     rows = torch.cat([y + 0.1 * torch.randn(y.shape, generator=generator), x], 1)
     layers = nn.Linear(16, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 1)
-    return Task(Regressor(*layers), rows[:64_000], rows[64_000:], 16, 0.01)
+    return Task(Regressor(*layers), rows[:64_000], rows[64_000:], 16, 0.02)
 
 
 def lora() -> Task:
@@ -138,5 +160,6 @@ def embeddings() -> Task:
 
 
 TASKS: dict[str, Callable[[], Task]] = {
-    each.__name__: each for each in (recurrent, batchnorm, epochs, regression, lora, embeddings)
+    each.__name__: each
+    for each in (transformer, recurrent, batchnorm, epochs, regression, lora, embeddings)
 }

@@ -1,7 +1,7 @@
 """Trains a recipe on public data under `mpiexec` on the CPU, and prints its score.
 
 \b
-fashion         SOURCE holds Fashion-MNIST's four IDX files
+fashion         SOURCE holds Fashion-MNIST's four IDX files; `mlp-muon` takes the same
 teacher         SOURCE is any folder, as the data is generated
 an4             SOURCE is the an4 folder of github.com/cmusphinx/an4
 digits          SOURCE is the recordings folder of the Free Spoken Digit Dataset
@@ -59,9 +59,9 @@ class Bench:
         hpcdl("import", "audio", self.scratch / f"{split}.csv", "-o", self.scratch / split)
 
 
-def fashion(source: Path, bench: Bench) -> dict[str, Any]:
+def fashion(source: Path, bench: Bench, recipe: str = "mlp") -> dict[str, Any]:
     import_fashion_mnist(source, bench.scratch)[1].rename(bench.scratch / "test")
-    return bench.train("mlp")
+    return bench.train(recipe)
 
 
 def teacher(source: Path, bench: Bench) -> dict[str, Any]:
@@ -122,7 +122,10 @@ def sleep_features(source: Path, bench: Bench) -> dict[str, Any]:
 
 
 STUDIES = {study.__name__: study for study in (fashion, teacher, an4, digits, cifar)}
-STUDIES |= {"resnet": partial(cifar, recipe="resnet")}
+STUDIES |= {
+    "resnet": partial(cifar, recipe="resnet"),
+    "mlp-muon": partial(fashion, recipe="mlp-muon"),
+}
 STUDIES |= {"sleep-features": sleep_features, "sleep": sleep_features}
 
 

@@ -24,13 +24,12 @@ from hpcdl.data.manifest import Schema
 from hpcdl.data.plans import SamplePlan
 from hpcdl.data.scaling import Scaling
 from hpcdl.easgd.scaling_rules import scale_settings
-from hpcdl.engine.protocol.messages import Lease, Round
 from hpcdl.mpi.launcher import hpcdl_command
 from hpcdl.native.stored import architecture_of
 from hpcdl.recipes import recipe_path
-from hpcdl.training.overrides import without_alternatives
 
 sys.path.append(str(Path(__file__).parents[1]))
+from tests.simulator import steps_in
 from tests.support import succeeded
 from tests.testbed import Hosts, three_hosts
 
@@ -39,12 +38,12 @@ WORKERS = [2**power for power in range(1, 11)]
 MODES = {
     "flat": Mode("async"),
     "flat, 8-bit": Mode("async", "int8"),
-    "tree": Mode("sync"),
+    "rounds, 4-bit": Mode("rounds", "int4"),
     "hierarchical": Mode("hierarchical"),
     "outer, 4-bit": Mode("hierarchical", "int4", has_outer=True),
 }
-TAU, ALPHA = 10, 0.05  # rounds of twelve would refuse the recipe's alpha
-OUTER = {"easgd.outer_lr": 1.0, "easgd.tau": "auto"}
+TAU = 10
+OUTER = {"easgd.outer_lr": 1.0}
 CHECK_STEP, CHECK_GIGABITS = 0.02, 2
 
 # Two cores cannot compute for many workers, but can carry their exchanges.
@@ -70,12 +69,11 @@ NativeLearner.train, NativeLearner.results = train, results
 
 def settings(mode: Mode, epochs: int) -> dict[str, Any]:
     keys = {"easgd.mode": mode.name, "easgd.wire": mode.wire, "train.epochs": epochs}
-    return keys | (OUTER if mode.has_outer else {"easgd.tau": TAU, "easgd.alpha": ALPHA})
+    return keys | (OUTER if mode.has_outer else {"easgd.tau": TAU})
 
 
 def cifar(overrides: dict[str, Any]) -> tuple[Config, SamplePlan]:
     config = load_config(recipe_path("cifar"), overrides)
-    config = without_alternatives(config, overrides.keys())
     return config, SamplePlan(IMAGES, math.prod(SHAPE), config.batch.size, seed=0)
 
 
@@ -89,8 +87,7 @@ def simulated(costs: Costs, step: float, epochs: int) -> float:
     scaled = scale_settings(config, costs.workers, plan.batches)
 
     def delay(rank: int, order: Any) -> float:
-        lease = order.leases.get(rank) if isinstance(order, Round) else order
-        return step * (lease.stop - lease.start) if isinstance(lease, Lease) else 0.0
+        return step * steps_in(order)
 
     options = {"tau": scaled.tau, "longest_tau": scaled.longest_tau, "overlap": scaled.overlap}
     cluster = costs.mode.simulation(plan, costs.workers, costs.per_node, epochs=epochs, **options)
@@ -109,7 +106,7 @@ def real(hosts: Hosts, mode: Mode, per_node: int) -> float:
     return float(cifar({})[1].batches * CHECK_STEP / summary["workers"] / summary["train_seconds"])
 
 
-def check(measured: Measured, base: int) -> None:
+def check(measured: Measured) -> None:
     print(f"Three hosts at {CHECK_GIGABITS} Gbit; a step sleeps for {1000 * CHECK_STEP:g} ms")
     with tempfile.TemporaryDirectory() as scratch, three_hosts(Path(scratch)) as hosts:
         hosts.limit_links(CHECK_GIGABITS)
@@ -119,7 +116,7 @@ def check(measured: Measured, base: int) -> None:
             writer.append(images, np.arange(IMAGES) % CLASSES)
         for name, mode in MODES.items():
             for per_node in 1, 2, 4:
-                costs = Costs(measured, mode, 3 * per_node, per_node, CHECK_GIGABITS, base)
+                costs = Costs(measured, mode, 3 * per_node, per_node, CHECK_GIGABITS)
                 print(
                     f"{name:14}{costs.workers:3} workers: real {real(hosts, mode, per_node):.2f}, "
                     f"simulated {simulated(costs, CHECK_STEP, 1):.2f}",
@@ -157,7 +154,7 @@ def main(
     checks: bool,
     plot: Path | None,
 ) -> None:
-    (config, plan), measured = cifar({}), Measured.here(state_size(), [*MODES.values()])
+    (_, plan), measured = cifar({}), Measured.here(state_size(), [*MODES.values()])
     print(f"{processor()}; a state of {4e-6 * measured.floats:.1f} MB. Measured, in ms:")
     print(f"{'bookkeeping':14}{1000 * measured.bookkeeping:.3f} a lease")
     for name, mode in MODES.items():
@@ -165,10 +162,10 @@ def main(
         times = (f"{role} {kind.__name__} {1000 * each:.1f}" for (role, kind), each in large)
         print(f"{name:14}{', '.join(times)}")
     if checks:
-        return check(measured, config.easgd.base)
+        return check(measured)
 
     def efficiency(mode: Mode, workers: int, milliseconds: float) -> float:
-        costs = Costs(measured, mode, workers, per_node, gigabits, config.easgd.base)
+        costs = Costs(measured, mode, workers, per_node, gigabits)
         epochs = math.ceil(workers * leases * TAU / plan.batches)
         return simulated(costs, milliseconds / 1000, epochs)
 

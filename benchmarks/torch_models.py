@@ -11,6 +11,7 @@ import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +19,8 @@ import click
 import numpy as np
 from common import processor, spread
 from faults import kill_ranks
+from matplotlib.figure import Figure
 
-from hpcdl.config import ScheduleSettings
-from hpcdl.easgd.scaling_rules import scale_schedule
 from hpcdl.mpi.launcher import hpcdl_command, mpiexec_command
 
 sys.path.append(str(Path(__file__).parents[1]))
@@ -28,7 +28,14 @@ from tests.support import run, succeeded
 from tests.testbed import Hosts, three_hosts
 
 GCIDE = Path("/usr/share/dictd/gcide.dict.dz")  # Debian's dict-gcide
-NARROW_WIRE = {"easgd.wire": "int8"}
+# Each one's program, the share of DDP's samples to try first, and its options.
+SIDES: dict[str, tuple[str, float, dict[str, Any]]] = {
+    "hpcdl": ("elastic", 0.75, {}),
+    "hpcdl on one host": ("elastic", 0.75, {"hosts": None}),
+    "hpcdl with Muon": ("elastic", 0.4, {"muon": True, "gain": 2}),
+    "DDP with PowerSGD": ("ddp", 1.0, {"powersgd": 8}),
+    "DDP with Muon": ("ddp", 0.4, {"muon": True, "gain": 2}),
+}
 STATE_BYTES = 16 * 2795 * 2796 * 4
 RANK = Path(__file__).with_name("torch_rank.py")
 
@@ -84,12 +91,12 @@ def main() -> None:
 
 @main.command()
 @click.argument("cifar", type=Path)
-@click.option("--megabits", default=0, help="Of a slow link, on which both send 16 bits.")
+@click.option("--megabits", default=0, help="Of a slow link, on which DDP sends 16 bits.")
 @click.option("--pairs", default=3)
 def resnet(cifar: Path, megabits: int, pairs: int) -> None:
     """One epoch of the ResNet example. CIFAR has the folders train and test."""
     options = {"work": "resnet", "data": str(cifar.absolute()), "batch": 32}
-    options |= {"compress": True, "overrides": NARROW_WIRE} if megabits else {}
+    options |= {"compress": bool(megabits)}
     with slow_link(megabits) as hosts:
         sides = ("elastic", "ddp")
         runs = [[train(s, hosts, seed=seed, **options) for s in sides] for seed in range(pairs)]
@@ -97,49 +104,60 @@ def resnet(cifar: Path, megabits: int, pairs: int) -> None:
 
 
 @main.command()
-@click.option("--megabits", default=100)
-@click.option("--windows", default=3200, help="That hpcdl trains on.")
-@click.option("--batch", "batches", multiple=True, default=(8, 32), help="For DDP to try.")
-def transformer(megabits: int, windows: int, batches: tuple[int, ...]) -> None:
-    """The time that DDP needs to reach hpcdl's validation loss, between two of its whole runs."""
+@click.option("--megabits", default=100, help="Of the link. With 0, there is one host.")
+@click.option("--slowness", default=1.0, help="Of the second worker.")
+@click.option("--windows", default=3200, help="On which plain DDP sets the loss to reach.")
+@click.option("--side", "names", type=click.Choice(list(SIDES)), multiple=True, default=list(SIDES))
+@click.option("--plot", type=Path, help="A picture to write.")
+def transformer(
+    megabits: int, slowness: float, windows: int, names: tuple[str, ...], plot: Path | None
+) -> None:
+    """The time to DDP's final loss, between two whole runs that end on either side of it."""
     with tempfile.NamedTemporaryFile() as text, slow_link(megabits) as hosts:
         text.write(gzip.decompress(GCIDE.read_bytes()))
-        options = {"work": "transformer", "data": text.name, "compress": True}
-        ours = train("elastic", hosts, batch=8, windows=windows, overrides=NARROW_WIRE, **options)
-        best = np.inf
-        for batch in batches:
-            best = min(best, time_to(ours["score"], best, hosts, windows, batch=batch, **options))
-    print(f"DDP needs {best:.0f} s, {best / ours['seconds']:.2f} times as long")
+        usual = {"work": "transformer", "data": text.name, "batch": 8, "slowness": slowness}
+        usual |= {"compress": bool(megabits), "hosts": hosts}
+        goal = train("ddp", windows=windows, **usual)
+        curves = {"DDP": [goal]}
+        for name in names:
+            side, share, options = SIDES[name]
+            curves[name] = around(goal["score"], side, int(share * windows), usual | options)
+            ends = sorted((each["score"], each["seconds"]) for each in curves[name][-2:])
+            seconds = np.interp(goal["score"], *np.transpose(ends))
+            print(f"{name}: {seconds:.1f} s, {goal['seconds'] / seconds:.2f} times sooner than DDP")
+    if plot:
+        draw(curves, plot)
 
 
-def time_to(loss: float, limit: float, hosts: Hosts | None, size: int, **options: Any) -> float:
-    """Halves or doubles DDP's run until two lie on either side. It gives up after `limit`."""
+def around(loss: float, side: str, windows: int, options: dict[str, Any]) -> list[dict[str, Any]]:
     runs: list[dict[str, Any]] = []
     while len({each["score"] <= loss for each in runs}) < 2:
-        runs.append(last := train("ddp", hosts, windows=size, **options))
-        if last["score"] > loss and last["seconds"] > limit:
-            return np.inf
-        size = size // 2 if last["score"] <= loss else size * 2
-    losses, seconds = np.transpose(sorted((each["score"], each["seconds"]) for each in runs[-2:]))
-    return float(np.exp(np.interp(loss, losses, np.log(seconds))))
+        runs.append(train(side, windows=windows, **options))
+        windows = windows * 3 // 4 if runs[-1]["score"] <= loss else windows * 4 // 3
+    return runs
+
+
+def draw(curves: dict[str, list[dict[str, Any]]], path: Path) -> None:
+    axes = Figure(figsize=(6, 3.5), layout="constrained").subplots()
+    axes.axhline(curves["DDP"][0]["score"], color="grey", linestyle=":")
+    for name, runs in curves.items():
+        axes.plot(*([each[key] for each in runs] for key in ("seconds", "score")), "o-", label=name)
+    axes.set(xlabel="seconds of a whole run", ylabel="final validation loss", xlim=0)
+    axes.legend(frameon=False)
+    axes.figure.savefig(path, dpi=110)
 
 
 @main.command()
-@click.option("--workers", default=8)
-@click.option("--tau", default=50)
-@click.option("--windows", default=20_000)
-@click.option("--muon", is_flag=True, help="With the centre's optimiser, and twice the rate.")
-def rare(workers: int, tau: int, windows: int, muon: bool) -> None:
-    """The transformer's loss with rare exchanges, beside averaged gradients in one process."""
+@click.option("--work", type=click.Choice(["small", "transformer"]), default="transformer")
+@click.option("--pairs", default=5)
+def gradients(work: str, pairs: int) -> None:
+    """Averaged gradients on one host, beside DDP, whose arithmetic they share."""
     with tempfile.NamedTemporaryFile() as text:
         text.write(gzip.decompress(GCIDE.read_bytes()))
-        options = {"work": "transformer", "data": text.name, "windows": windows, "muon": muon}
-        options["gain"] = (1 + muon) * scale_schedule(ScheduleSettings(tuned_for=2), workers)[0]
-        overrides = {"easgd.tau": tau, "easgd.wire": "int8"}
-        overrides |= {"easgd.outer_lr": 1.0} if muon else {}
-        ours = train("elastic", ranks=workers + 1, batch=8, overrides=overrides, **options)
-        theirs = train("bare", batch=8 * workers, **options)
-    print(f"hpcdl's loss is {ours['score'] / theirs['score'] - 1:+.1%} from averaged gradients'")
+        options = {"work": work, "data": text.name, "windows": 1000}
+        options |= {"batch": 32 if work == "small" else 8, "overrides": {"easgd.mode": "gradients"}}
+        runs = [[train(side, **options) for side in ("elastic", "ddp")] for _ in range(pairs)]
+    compare(*map(list, zip(*runs, strict=True)))
 
 
 @main.command()
@@ -156,15 +174,15 @@ def lone(work: str, pairs: int) -> None:
 
 
 @main.command()
-@click.option("--workers", multiple=True, default=(2, 4))
+@click.option("--workers", multiple=True, default=(2,))
 def memory(workers: tuple[int, ...]) -> None:
     """Peak resident memory with a state of 500 MB, while validating and checkpointing."""
     options = {"work": "large", "batch": 4}
     bare = train("bare", **options)["peak"] / STATE_BYTES
     print(f"the bare loop: {bare:.2f} states")
     often = {"easgd.tau": 2, "checkpoint.every_seconds": 8, "validation.every": 2}
-    for count, more in (workers[0], {"easgd.mode": "sync"}), *((n, {}) for n in workers):
-        overrides = often | more | (NARROW_WIRE if count == workers[0] and not more else {})
+    for count, mode in product(workers, ("gradients", "rounds", "async")):
+        overrides = often | {"easgd.mode": mode}
         result = train("elastic", ranks=count + 1, validate=True, overrides=overrides, **options)
         server, worker = (each / STATE_BYTES for each in (result["peak"], max(result["peaks"])))
         print(f"{count} workers, {overrides}: server {server:.2f}, worker {worker - bare:+.2f}")

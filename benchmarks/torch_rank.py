@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import distributed, nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState, powerSGD_hook
 from torch.utils.data import DataLoader, DistributedSampler
 
 import hpcdl.torch
@@ -32,6 +33,7 @@ class Work(NamedTuple):
     rate: Callable[[float], float]
     score: Callable[[], float]
     clip: float = 0.0
+    slowness: float = 1.0  # by which its computing is drawn out
 
 
 def resnet(data: str, **_: Any) -> Work:
@@ -87,8 +89,11 @@ def small(**_: Any) -> Work:
 def step(work: Work, net: nn.Module, batch: Any, progress: float, narrow: bool) -> torch.Tensor:
     work.optimizer.param_groups[0]["lr"] = work.rate(progress)
     work.optimizer.zero_grad()
+    began = time.perf_counter()
     with torch.autocast("cpu", torch.bfloat16, narrow):
         loss = work.loss(net, batch)
+    if work.slowness > 1:  # a step is three times its forward pass, and DDP waits in the rest
+        time.sleep(3 * (work.slowness - 1) * (time.perf_counter() - began))
     loss.backward()
     if work.clip:
         nn.utils.clip_grad_norm_(work.model.parameters(), work.clip)
@@ -120,7 +125,10 @@ def ddp(work: Work, batch: int, narrow: bool, **options: Any) -> dict | None:
     parallel = nn.parallel.DistributedDataParallel(
         work.model, gradient_as_bucket_view=True, static_graph=True, forward_sync_buffers=False
     )
-    if options.get("compress"):
+    if rank := options.get("powersgd"):
+        state = PowerSGDState(None, matrix_approximation_rank=rank, start_powerSGD_iter=2)
+        parallel.register_comm_hook(state, powerSGD_hook)
+    elif options.get("compress"):
         parallel.register_comm_hook(None, fp16_compress_hook)
     sampler = DistributedSampler(work.dataset, seed=options["seed"])
     for each, progress in plain_steps(DataLoader(work.dataset, batch, sampler=sampler)):
@@ -136,6 +144,8 @@ def main(options: dict[str, Any]) -> None:
     if options["side"] == "ddp":
         rank, place = options["rank"], f"file://{options['out']}.rendezvous"
         distributed.init_process_group("gloo", place, rank=rank, world_size=2)
+    is_last = options["rank"] == 1 if options["side"] == "ddp" else current_launch().rank == 2
+    work = work._replace(slowness=options.get("slowness", 1) if is_last else 1)
     if options.get("pids"):
         Path(options["pids"], f"pid{current_launch().rank}").write_text(str(os.getpid()))
     began, side = time.perf_counter(), globals()[options["side"]]

@@ -14,7 +14,7 @@ from hpcdl.native.backends.cuda.compiler import Nvrtc
 from hpcdl.native.backends.reference import ReferenceBackend
 from tests.bfloat16 import paired_backend
 from tests.cuda_standin import build
-from tests.support import lacking, write_small_job
+from tests.support import ROOT, lacking, write_small_job
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -33,6 +33,13 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["HPCDL_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_starts():
+    paths = str(ROOT / "tests/startup"), os.environ.get("PYTHONPATH")
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its threads spin as NumPy is imported
 
 
 @pytest.fixture(scope="session")

@@ -303,7 +303,7 @@ class Simulation(Cluster):
         ops = ops or ReferenceBackend(np.float64 if wire is Float32Codec else np.float32)
         strategy = Outer(lr=outer[0], momentum=outer[1]) if outer else Elastic(alpha=alpha)
         if synchronous and workers > 1:
-            diloco = outer and Rounds(lr=outer[0], momentum=outer[1])
+            diloco = outer and Rounds(lr=outer[0], momentum=outer[1], is_paced=False)
             strategy = diloco or ElasticRounds(alpha=alpha)
         strategy = Gradients() if sharing else rounds or strategy
         ranks, size = range(1, workers + 1 + tester), len(start) - statistics
@@ -342,7 +342,7 @@ class Simulation(Cluster):
             server = GradientServer(*parts, sharing, max(longest_tau, tau), math.inf)
         elif isinstance(strategy, Rounds):
             nodes = [[SERVER, *nodes[0]], *nodes[1:]]
-            server = RoundServer(*parts, nodes, FAN_OUT, Pace(adapts=bool(rounds)))
+            server = RoundServer(*parts, nodes, FAN_OUT, Pace(centre.is_paced))
         else:
             scheduler = Scheduler(ledger, membership, overlap, local_exchanges, longest_tau)
             server = AsyncServer(centre, scheduler, scoring)

@@ -13,7 +13,7 @@ from hpcdl.easgd.scaling_rules import round_tau
 SLOW_GIGABITS = 5.0
 NARROWEST_WIRE = {"rounds": "int4", "gradients": "int4"}  # and "int8" for the other modes
 # The range in which rounds have been measured.
-LEAST_STEPS, MOST_WORKERS, MOST_EPOCHS, LEAST_MATRICES, LEAST_SIDE = 140, 32, 5, 2, 16
+LEAST_STEPS, MOST_WORKERS, MOST_EPOCHS, LEAST_MATRICES, LEAST_SIDE = 75, 32, 12, 2, 16
 MOST_OUTER_SHARE = 0.1  # of the training's arithmetic, where the link gives no reason for more
 STEP_OVERHEAD_FLOPS = 5e7  # what a core could do in the millisecond that any step takes
 LEAST_ELASTIC_STEPS = 1000

@@ -29,6 +29,7 @@ class Rounds(Strategy):
     lr: float | None = None  # None follows the number of workers in each round
     momentum: float = MOMENTUM
     matrices: tuple[Matrix, ...] = ()
+    is_paced: bool = True  # workers may take different numbers of steps, over the same rates
 
     def centre(self, state: HostArray, codec: Float32Codec, members: int) -> "RoundCentre":
         return RoundCentre(state, codec, members, self)
@@ -45,7 +46,7 @@ class RoundCentre(Centre):
 
     def __init__(self, state: HostArray, codec: Float32Codec, members: int, rule: Rounds) -> None:
         super().__init__(state, codec, members)
-        self._rule, self.matrices = rule, rule.matrices
+        self._rule, self.matrices, self.is_paced = rule, rule.matrices, rule.is_paced
         self.total: HostArray = self._ops.zeros(state.shape)
         # A running mean of the changes, where SGD keeps a sum.
         self.velocity = self._ops.zeros((self._split,)) if rule.momentum else None
@@ -145,6 +146,7 @@ class ElasticRounds(Rounds):
 
     alpha: float
     momentum: float = 0.0
+    is_paced: bool = False
 
     def centre(self, state: HostArray, codec: Float32Codec, members: int) -> RoundCentre:
         return _ElasticCentre(state, codec, members, self)

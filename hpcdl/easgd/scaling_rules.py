@@ -5,6 +5,7 @@ link has its say in the engine's scheduler, which raises tau as far as these rul
 """
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 from hpcdl.config import Config, EasgdSettings, ScheduleSettings, SettingError
@@ -117,7 +118,7 @@ def scale_settings(
         momentum = MOMENTUM if easgd.outer_momentum is None else easgd.outer_momentum
         strategy = Rounds(lr=easgd.outer_lr, momentum=momentum, matrices=matrices)
     elif has_outer:
-        kind = Rounds if easgd.mode == "sync" else Outer
+        kind = partial(Rounds, is_paced=False) if easgd.mode == "sync" else Outer
         strategy = kind(lr=easgd.outer_lr or 1.0, momentum=_momentum(easgd, workers, steps, tau))
     elif workers > 1 and easgd.mode == "sync":
         strategy = ElasticRounds(alpha=elastic_strength(easgd, workers))

@@ -54,7 +54,7 @@ def new_server(job: Job, start: StartingPoint) -> Server:
             centre, Scheduler(ledger, membership, scaled.overlap, *limits), scoring
         )
     elif isinstance(centre, RoundCentre):
-        pace = Pace(adapts=job.choice().mode == "rounds" and not config.train.repeatable)
+        pace = Pace(adapts=centre.is_paced and not config.train.repeatable)
         server = RoundServer(
             centre, ledger, membership, scoring, job.nodes, config.easgd.base, pace
         )

@@ -77,6 +77,7 @@ def test_through_4_2_and_7_workers_every_batch_counts_once(data, tmp_path):
     assert len(list((run / "checkpoints").iterdir())) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("commit", [3, 8, 24], ids=["mid-epoch", "epoch's end", "run's end"])
 def test_one_process_resumes_bit_for_bit(data, tmp_path, commit):
     settings, options = ["optimizer.name=adamw", "optimizer.lr=0.01"], {"splits": ["valid"]}
@@ -129,6 +130,7 @@ def test_recurrent_state_and_dropout_resume_bit_for_bit_after_a_kill(tmp_path, r
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "before",
     [
@@ -187,6 +189,7 @@ def stopped(stopped_once, tmp_path):
     return shutil.copytree(stopped_once, tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_sigkill_during_a_checkpoint_leaves_the_one_before(data, stopped):
     before = signal_at("hpcdl.files:flush_to_disk", "SIGKILL", call=2)  # the first is the config
     assert (
@@ -197,6 +200,7 @@ def test_sigkill_during_a_checkpoint_leaves_the_one_before(data, stopped):
     assert not list(stopped.rglob("*.partial"))
 
 
+@pytest.mark.slow
 def test_a_full_disk_during_a_checkpoint_leaves_the_one_before(data, stopped):
     result = train(data, stopped, resume=True, before=FULL_DISK + at_commit(2))
     assert "The checkpoint before it still holds" in result.stdout
@@ -230,6 +234,7 @@ def test_a_changed_model_or_dataset_is_refused_by_name(data, stopped, tmp_path):
     finished(train(other, stopped, "optimizer.lr=0.01", "easgd.tau=7", resume=True), stopped)
 
 
+@pytest.mark.slow
 def test_a_folder_in_use_or_finished_is_refused(data, stopped):
     def contents():
         return {path: path.read_bytes() for path in stopped.rglob("*") if path.is_file()}
@@ -246,6 +251,7 @@ def test_a_folder_in_use_or_finished_is_refused(data, stopped):
     assert contents() == before
 
 
+@pytest.mark.slow
 def test_a_run_that_diverged_goes_on_at_a_lower_rate(data, tmp_path):
     refusal(
         train(data, tmp_path, before=on_batch("if count == 40: batch.x.mean[:] = np.nan")), status=1

@@ -84,7 +84,7 @@ def test_resnet_learns_with_cutout_and_smoothed_labels(tmp_path, random):
 def test_alpha_for_one_run_brings_the_elastic_back(data, tmp_path):
     config = {"layers": [{"type": "connected"}], "easgd": {"mode": "async", "outer_lr": 1}}
     plain, job = (
-        prepare(Request(config, data / "train", tmp_path, overrides=keys), 3)
+        prepare(Request(config, data / "train", tmp_path, None, None, keys), 3)
         for keys in ({}, {"easgd.alpha": 0.3})
     )
     assert isinstance(plain.scaled_settings().strategy, Outer)

@@ -111,6 +111,7 @@ def test_a_late_push_is_dropped_and_its_rank_goes_on(data, tmp_path, overlap, ro
     assert summary(tmp_path)["worker_samples"]["2"] > 0
 
 
+@pytest.mark.slow
 def test_a_run_that_loses_its_only_worker_restarts(data, tmp_path):
     fault = f"if count == 20 and starts() == 1: {FREEZE}"
     result = run([*scripted(data, tmp_path, fault, IMPATIENT), "-n2"])
@@ -150,6 +151,7 @@ def test_a_worker_that_wakes_averages_gradients_again_and_changes_nothing(data, 
     np.testing.assert_allclose(together, alone, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("victim", "lost"), [(3, {3}), (1, {2, 3})], ids=["worker", "leader"])
 def test_a_hierarchy_takes_back_a_rank_that_wakes(data, tmp_path, victim, lost):
     nap = f"os.system('kill -STOP %d; sleep 3; kill -CONT %d' % ((pid({victim}),) * 2))"
@@ -164,6 +166,7 @@ def test_a_hierarchy_takes_back_a_rank_that_wakes(data, tmp_path, victim, lost):
     assert summary(folder)["test"]["accuracy"] > 0.9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("victim", "lost"), [(3, [3]), (1, [2, 3])], ids=["worker", "leader"])
 @pytest.mark.parametrize("fault", ["SIGSTOP", "SIGKILL"])
 def test_a_hierarchy_carries_on_without_a_rank(data, tmp_path, request, victim, lost, fault):
@@ -181,8 +184,13 @@ def test_a_hierarchy_carries_on_without_a_rank(data, tmp_path, request, victim, 
     assert all_ranks_end(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_killed_server_is_restarted_from_its_checkpoint(data, tmp_path):
-    fault = "if count == 20 and starts() < 3: time.sleep(0.3); os.kill(pid(0), 9); time.sleep(1)"
+    saves = f"open('{tmp_path}/run/train.log').read().count('checkpoint at')"
+    fault = f"""if count == 12 and starts() < 3:
+                enough = {saves} + 3  # so that one has begun after this worker's last push
+                while {saves} < enough: time.sleep(0.02)
+                os.kill(pid(0), 9); time.sleep(1)"""
     result = run([*scripted(data, tmp_path, fault, ALWAYS), "-n3"])
     finished(result, tmp_path / "run")
     first, second, third = (each["from_epoch"] for each in events(tmp_path / "run", "start"))
@@ -219,12 +227,14 @@ def test_workers_do_not_outlive_a_frozen_server(data, tmp_path):
     assert all_ranks_end(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_long_wait_for_a_live_server_is_no_fault(data, tmp_path):
     settings = "faults.silent_seconds=1", "validation.tester=true", "validation.every=1000"
     command = scripted(data, tmp_path, "time.sleep(0.05)", *settings)  # the tester idles for 5 s
     finished(run([*mpiexec_command(3), *command]), tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_a_suspended_job_finds_no_rank_silent_on_waking(data, tmp_path):
     sleep = "kill -STOP %d %d %d; sleep 4; kill -CONT %d; sleep 0.3; kill -CONT %d %d"
     fault = f"if rank == 1 and count == 5: os.system('{sleep}' % (*map(pid, [0, 1, 2] * 2),))"
@@ -233,6 +243,7 @@ def test_a_suspended_job_finds_no_rank_silent_on_waking(data, tmp_path):
     assert not events(tmp_path / "run", "lost")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGINT", "SIGKILL"])
 def test_a_signal_to_the_whole_of_train_n_ends_every_rank(data, tmp_path, name):
     command = [*map(str, scripted(data, tmp_path, "pass", "train.epochs=1000000")), "-n3"]
@@ -281,6 +292,7 @@ def test_ulfm_workers_do_not_outlive_a_killed_server(data, tmp_path, ulfm):
     assert all_ranks_end(tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("setting", ["validation.every=3", "validation.tester=true"])
 def test_a_repeatable_run_gives_the_same_bits_whoever_is_slow(data, tmp_path, setting):
     for slow in 1, 2:

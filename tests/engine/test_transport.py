@@ -10,6 +10,7 @@ from tests.support import succeeded, summary, train
 pytestmark = pytest.mark.mpi
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ["", NO_MAILBOXES], ids=["mailbox", "MPI"])
 def test_an_exchange_happens_while_its_worker_trains(data, tmp_path, route):
     # Rank 1 stays inside its second lease until the server has committed its first.
@@ -45,6 +46,7 @@ def test_an_exchange_happens_while_its_worker_trains(data, tmp_path, route):
     assert (tmp_path / "pulled1-5").exists()  # before the lease's next step, not at its end
 
 
+@pytest.mark.slow
 def test_every_route_of_a_push_gives_the_same_bits(data, tmp_path):
     no_threads = """
         from hpcdl.mpi.launcher import load_mpi
@@ -61,6 +63,7 @@ def test_every_route_of_a_push_gives_the_same_bits(data, tmp_path):
     assert len({load_model(tmp_path / name / "final.h5").state.tobytes() for name in routes}) == 1
 
 
+@pytest.mark.slow
 def test_a_push_within_a_node_is_not_sent(data, tmp_path):
     before = """
         from hpcdl.mpi.launcher import load_mpi
@@ -74,6 +77,7 @@ def test_a_push_within_a_node_is_not_sent(data, tmp_path):
     assert sent.returncode and "'NoneType' object is not callable" in sent.stderr
 
 
+@pytest.mark.slow
 def test_large_payloads_go_in_chunks(data, tmp_path):
     before = """
         from hpcdl.mpi.launcher import load_mpi

@@ -133,6 +133,7 @@ def test_python_can_train_twice_under_one_mpiexec(two_runs):
     assert two_runs[1] == "2\n2\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("argument", "words", "ranks"),
     [
@@ -172,6 +173,7 @@ def test_an_exception_ends_the_job_though_a_prefetch_thread_lives(data, tmp_path
     assert "ZeroDivisionError" in summary(tmp_path / "run")["error"]
 
 
+@pytest.mark.slow
 def test_an_exception_in_the_server_ends_the_job(data, tmp_path):
     before = "from hpcdl.engine.protocol.ledger import Ledger; Ledger.commit = None"
     result = train(data, tmp_path, ranks=2, before=before)
@@ -255,6 +257,7 @@ def test_batchnorm_statistics_reach_the_centre(data, two_runs, mode):
         np.testing.assert_allclose(actual, expected, rtol=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ranks", "mode"), [(None, "async"), (3, "async"), (3, "sync")])
 def test_nan_on_one_worker_is_named_and_kept_out_of_the_centre(data, tmp_path, ranks, mode):
     before = on_batch("if rank != 1 and count == 6: batch.x.mean[:] = np.nan")

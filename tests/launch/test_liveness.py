@@ -104,6 +104,7 @@ def test_slow_work_in_start_up_is_no_fault(data, tmp_path):
     assert "Restart" not in result.stderr
 
 
+@pytest.mark.slow
 def test_a_server_that_stalls_once_leaves_no_message_behind(data, tmp_path):
     stall = """
         import itertools, time
@@ -120,6 +121,7 @@ def test_a_server_that_stalls_once_leaves_no_message_behind(data, tmp_path):
     assert (tmp_path / "study/predictions.csv").exists()
 
 
+@pytest.mark.slow
 def test_a_job_that_another_has_overtaken_does_not_take_its_status(data, tmp_path):
     other = hpcdl_command("train", f"{data}/small.toml", f"--data={data}/train", "--out=run")
     overtake = f"import subprocess; subprocess.run({other}, env={{}}, check=True)"

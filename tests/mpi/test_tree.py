@@ -10,7 +10,7 @@ from tests.support import ROOT, run, succeeded
 
 @pytest.mark.parametrize(("ranks", "nodes"), [(40, 7), (10, 1), (10, 10)])
 @pytest.mark.mpi
-def test_broadcast_and_sum_hold_for_every_size_and_base(ranks, nodes):
+def test_broadcast_and_gather_hold_for_every_size_and_base(ranks, nodes):
     if mpi_vendor() != "MPICH":  # no other can pretend to have nodes; test_slurm.py has real ones
         ranks, nodes = min(ranks, 13), 1
     command = [sys.executable, "-m", "mpi4py", ROOT / "tests/mpi/tree_program.py", nodes]

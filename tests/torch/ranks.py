@@ -60,6 +60,10 @@ def record(name, out=None, change=lambda model: None, **options):
     (folder / f"{name}.{rank}.json").write_text(json.dumps(facts))
 
 
+def refuse(model):
+    raise hpcdl.UserError("the loop gives up")
+
+
 def at(who, when, action):
     return lambda count, model: (rank, count) == (who, when) and action(model) and False
 
@@ -75,7 +79,10 @@ for name, keys in ROUTES.items():
     )
 record("again", "async", overrides=ROUTES["async"], validate=accuracy, epochs=6)
 record("continue", before=lambda count, model: rank == 1 or count % 2)
-record("nan", before=at(2, 1, lambda model: model.gain.data.fill_(torch.nan)), epochs=99)
+for name in "async", "rounds", "gradients":
+    spoil = at(2, 1, lambda model: model.gain.data.fill_(torch.nan))
+    record(f"nan-{name}", before=spoil, epochs=99, overrides=ROUTES[name])
+record("refusal", before=at(3, 4, refuse))
 
 record("other-data", dataset=points(seed=int(rank == 3)))
 record("other-length", dataset=points(203 + (rank == 2)))

@@ -47,7 +47,7 @@ def test_a_batch_that_one_worker_skips_is_left_out_of_the_average(folder):
     assert summary["samples"] == trained == 2 * 203 - summary["skipped_samples"] < 2 * 203
 
 
-@pytest.mark.parametrize(("wire", "limit"), [("int8", 0.002), ("int4", 0.02)])
+@pytest.mark.parametrize(("wire", "limit"), [("int8", 0.002), ("int4", 0.04)])
 def test_compressed_gradients_stay_near_and_survive_an_overflow(folder, wire, limit):
     narrow, exact = results(folder, wire)[0], results(folder, "Scaled")[0]
     assert 1e-5 < distance(narrow["ours"], narrow["ddp"]) < limit

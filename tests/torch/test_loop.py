@@ -21,7 +21,7 @@ from hpcdl.data.plans import SamplePlan
 from hpcdl.export.formats import export
 from hpcdl.study.inspection import inspect
 from hpcdl.torch import Muon, elastic
-from hpcdl.torch.loader import Order
+from hpcdl.torch.loader import Key, Order
 from tests.support import blobs, events, extra, summary, write_dataset
 from tests.torch.models import HUGE, Awkward, accuracy, fit, points, small, step
 
@@ -352,7 +352,8 @@ def test_validate_must_give_named_numbers(tmp_path):
 def test_an_epoch_of_several_pools_has_each_sample_once(count):
     plan = SamplePlan(count, 1, 8, seed=0, pool_bytes=16)
     order = Order(plan, 2)
-    portions = [each for batch in range(plan.batches) for each in order.request(1, batch)[1]]
+    keys = (Key(1, batch, batch + 1) for batch in range(plan.batches))
+    portions = [each for key in keys for each in order.request(key)[1]]
     assert sorted(sum(portions, [])) == list(range(count))  # noqa: RUF017
     assert all(min(2, count) <= len(each) <= 4 for each in portions)
 

@@ -79,9 +79,15 @@ def test_continue_commits_only_what_was_trained(ranks):
     assert result["worker_samples"]["1"] == 0
 
 
-def test_nan_is_named_on_every_rank_and_kept_out(ranks):
-    assert all("1 a weight became NaN or infinite on rank 2" in e["error"] for e in ranks("nan"))
-    assert np.isfinite(load_model(ranks.folder / "nan/last.h5").state).all()
+@pytest.mark.parametrize(("route", "where"), [("async", "2"), ("rounds", "2"), ("gradients", "")])
+def test_nan_is_named_on_every_rank_and_kept_out(ranks, route, where):
+    errors = [each["error"] for each in ranks(f"nan-{route}")]
+    assert all(f"1 a weight became NaN or infinite on rank {where}" in each for each in errors)
+    assert np.isfinite(load_model(ranks.folder / f"nan-{route}/last.h5").state).all()
+
+
+def test_an_error_on_one_worker_frees_the_others_from_their_average(ranks):
+    assert {each["error"] for each in ranks("refusal")} == {"2 rank 3: the loop gives up"}
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 import torch
 
+from hpcdl.easgd.equalising import Equaliser, Matrix
+from hpcdl.native.backends.reference import ReferenceBackend
 from hpcdl.torch.replica import StagedReplica, replica_of
 from hpcdl.torch.tensors import ModuleTensors
 from tests.torch.models import HUGE, Awkward, small
@@ -63,6 +65,14 @@ def test_each_move_is_that_of_the_flat_state(replica, random):
     assert torch.equal(tensors.module.frozen.weight, frozen)
     assert tensors.layout.values(state, "calls").tolist() == [HUGE, -3]
     assert not {"frozen.weight", "second.weight", "cache"} & tensors.layout.tensors.keys()
+
+
+def test_a_change_is_equalised_as_on_the_host(replica, random):
+    matrices = Matrix(0, 9, 30), Matrix(272, 20, 6), Matrix(400, 4, 4)
+    change = np.append(random.normal(size=400), np.zeros(16)).astype(np.float32)
+    Equaliser(ReferenceBackend())(expected := change.copy(), matrices)
+    replica[0].equalise(change, matrices)
+    np.testing.assert_allclose(change, expected, atol=1e-4)
 
 
 def test_a_snapshot_is_shown_and_the_weights_come_back(replica, random):

@@ -104,7 +104,8 @@ class RoundServer(LockstepServer):
         for rank, leases in self._round.items():
             if leases:
                 self.membership.ask(rank)
-                yield Send(rank, Round(_spread(leases, progress, ledger.progress)))
+                spread = _spread(leases, progress, ledger.progress)
+                yield Send(rank, Round(spread if self.centre.is_paced else leases))
 
     def _take(
         self, message: Incoming, pushes: list[Push], payload: HostArray | None

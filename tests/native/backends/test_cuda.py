@@ -440,21 +440,21 @@ def test_bfloat16_on_three_ranks_with_pushes_that_leave_between_steps(
     count_them = f"""
         import time
         from hpcdl.native.replica import ArrayReplica
-        from hpcdl.engine.protocol.worker import Worker
+        from hpcdl.engine.protocol.asynchronous import AsyncWorker as Worker
         def download(self, plain=ArrayReplica.download):
             global done_at
             done_at = time.monotonic() + 0.1  # if no lease follows
             plain(self)
         def is_downloaded(self):
             return time.monotonic() > done_at
-        def noting(self, plain=Worker._between_steps):
+        def noting(self, plain=Worker._before_step):
             global done_at
             was_leaving, changed, done_at = self._leaving, plain(self), 0
             if was_leaving and not self._leaving:
                 open({str(tmp_path / "overlapped")!r}, "w").close()
             return changed
         ArrayReplica.download, ArrayReplica.is_downloaded = download, is_downloaded
-        Worker._between_steps = noting
+        Worker._before_step = noting
     """
     settings = "train.device=cuda", "train.precision=auto", "easgd.overlap=true", "easgd.tau=6"
     options = {"splits": ["test"], "ranks": 3, "env": cuda_environment, "before": count_them}
@@ -466,8 +466,19 @@ def test_bfloat16_on_three_ranks_with_pushes_that_leave_between_steps(
     assert (tmp_path / "overlapped").exists()
 
 
+@pytest.mark.parametrize("mode", ["gradients", "rounds"])
+def test_workers_in_lockstep_give_the_weights_of_the_cpu(cuda_environment, data, tmp_path, mode):
+    helpers = "from hpcdl.engine.protocol import rounds\nrounds.LEAST_SHARED_FLOPS = 1"
+    for device in "cpu", "cuda":
+        settings = "train.epochs=1", "train.repeatable=true", "batch.size=48", f"easgd.mode={mode}"
+        options = {"ranks": 3, "env": cuda_environment, "before": helpers}
+        succeeded(train(data, tmp_path / device, *settings, f"train.device={device}", **options))
+    ours, expected = (load_model(tmp_path / each / "final.h5").state for each in ("cuda", "cpu"))
+    assert_close(ours, expected, 1e-3)
+
+
 COPY_ENDS_AS_THE_LEASE_COMES = """
-    from hpcdl.engine.protocol.worker import Worker
+    from hpcdl.engine.protocol.asynchronous import AsyncWorker as Worker
     from hpcdl.engine.transport.worker import Uplink
     def has_come(self, kind, plain=Uplink.has_come):
         Worker.is_downloading = False
