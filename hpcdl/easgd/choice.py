@@ -36,7 +36,8 @@ class Workload(NamedTuple):
     def outer_share(self) -> float:
         """The outer step's arithmetic, against that of a round's training."""
         training = (self.flops_per_step + STEP_OVERHEAD_FLOPS) * self.workers
-        return sum(each.flops for each in self.matrices) / (training * round_tau(self.steps))
+        tau = round_tau(self.steps, self.workers)
+        return sum(each.flops for each in self.matrices) / (training * tau)
 
 
 class Choice(NamedTuple):

@@ -1,7 +1,10 @@
-"""Replaces a matrix's singular values by their mean, so that it changes in all directions alike.
+"""Makes a matrix's singular values equal, so that it changes in all directions alike.
 
 Workers agree on a few directions, which dominate their mean change. Equalising shortens those, so
 that the centre can take a longer step in the rest. The idea is from the IsoLoCo paper.
+
+The matrix keeps its norm. The mean singular value would shorten a wide layer's step far more than
+a narrow one's, so that no outer rate suited both.
 """
 
 import math
@@ -80,9 +83,9 @@ class Equaliser:
     def __call__(self, change: HostArray, matrices: Iterable[Matrix]) -> None:
         for matrix in (each.view(change) for each in matrices):
             if largest := max(matrix.max(), -matrix.min()):  # squares of tiny values would vanish
-                orthogonal = self._orthogonal(matrix / largest)
-                mean = np.vdot(matrix, orthogonal) / np.vdot(orthogonal, orthogonal)
-                np.multiply(orthogonal, mean, out=matrix)
+                orthogonal = self._orthogonal(unit := matrix / largest)
+                length = largest * (np.linalg.norm(unit) / np.linalg.norm(orthogonal))
+                np.multiply(orthogonal, length, out=matrix)
 
     def _orthogonal(self, matrix: HostArray) -> HostArray:
         ops, is_tall = self._ops, matrix.shape[0] > matrix.shape[1]

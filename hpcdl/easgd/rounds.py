@@ -13,13 +13,12 @@ from hpcdl.easgd.equalising import Matrix
 from hpcdl.easgd.strategy import Centre, Member, Replica, Strategy
 from hpcdl.native.backends.base import HostArray
 
-MOMENTUM = 0.5
-LEAST_RATE, MOST_RATE = 1 - MOMENTUM, 2.1  # with the least, the centre keeps pace with one worker
+MOMENTUM, MOST_RATE = 0.5, 1.8
 
 
 def outer_rate(workers: float) -> float:
     """The mean of more changes has less noise, and so bears a longer step."""
-    return min(max(0.4 + 0.4 * math.log2(workers), LEAST_RATE), MOST_RATE)
+    return min(0.55 + 0.25 * math.log2(workers), MOST_RATE)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,7 +80,7 @@ class RoundCentre(Centre):
     def _to_step(self, total: HostArray, workers: float) -> None:
         """Nesterov's step for the mean change."""
         rate, momentum = self._rule.lr or outer_rate(workers), self._rule.momentum
-        # What is not equalised keeps its full length, and would overshoot at a higher rate.
+        # What is not equalised would overshoot at a higher rate.
         if self.matrices and rate > 1:
             stops = [*(each.start for each in self.matrices), len(total)]
             for start, stop in zip([0, *(e.stop for e in self.matrices)], stops, strict=True):

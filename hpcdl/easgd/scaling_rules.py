@@ -17,7 +17,7 @@ from hpcdl.easgd.rounds import MOMENTUM, ElasticRounds, Rounds
 from hpcdl.easgd.strategy import Strategy
 
 USUAL_TAU, LONGEST_LONE_TAU = 4, 4096
-LONGEST_ROUND, SLOW_LINK_STRETCH = 64, 1.5
+LONGEST_ROUND = 64
 LONGEST_GRADIENT_LEASE, REPEATABLE_GRADIENT_LEASE = 256, 16  # steps
 MOST_GROWTH = 8  # each worker must still be stable at the rate on its own
 LONGEST_WARMUP = 0.4
@@ -58,10 +58,13 @@ def scale_schedule(schedule: ScheduleSettings, workers: int) -> tuple[float, flo
     return math.sqrt(growth), max(schedule.warmup, min(schedule.warmup * growth, LONGEST_WARMUP))
 
 
-def round_tau(steps: int, has_slow_link: bool = False) -> int:
-    """A longer run bears longer rounds, and still gets more of them."""
-    tau = math.sqrt(steps) / 4.2 * (SLOW_LINK_STRETCH if has_slow_link else 1)
-    return min(max(round(tau), 1), LONGEST_ROUND)
+def round_tau(steps: int, workers: int, has_slow_link: bool = False) -> int:
+    """A longer run bears longer rounds, and still gets more of them.
+
+    So do few workers. On a slow link, most of the lead over averaged gradients is spent on time.
+    """
+    stretch = max(8 / workers, 1.5) if has_slow_link else max(math.sqrt(8 / workers), 1)
+    return min(max(round(0.21 * math.sqrt(steps) * stretch), 1), LONGEST_ROUND)
 
 
 def scale_settings(
@@ -114,7 +117,8 @@ def scale_settings(
         return ScaledSettings(lr, warmup, tau, steps, longest_tau, False, steps, Gradients())
     if workers > 1 and easgd.mode == "rounds":
         if easgd.tau == "auto":
-            tau = longest_tau = round_tau(steps, has_slow_link and not config.train.repeatable)
+            is_stretched = has_slow_link and not config.train.repeatable
+            tau = longest_tau = round_tau(steps, workers, is_stretched)
         momentum = MOMENTUM if easgd.outer_momentum is None else easgd.outer_momentum
         strategy = Rounds(lr=easgd.outer_lr, momentum=momentum, matrices=matrices)
     elif has_outer:

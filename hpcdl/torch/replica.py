@@ -118,11 +118,10 @@ class StagedReplica(ModuleReplica):
         with torch.autocast(self._device.type, enabled=False):
             for matrix in (each.view(flat) for each in matrices):
                 x = matrix.T if matrix.shape[0] > matrix.shape[1] else matrix
-                unit = x / x.abs().max().clamp(min=TINY)
-                unit = unit / (unit @ unit.T).norm().sqrt().clamp(min=TINY)
-                orthogonal = newton_schulz(unit[None], ITERATIONS)[0]
-                mean = (x * orthogonal).sum() / orthogonal.square().sum().clamp(min=TINY)
-                x.copy_(orthogonal * mean)
+                unit = x / (largest := x.abs().max()).clamp(min=TINY)
+                bound = (unit @ unit.T).norm().sqrt().clamp(min=TINY)
+                orthogonal = newton_schulz(unit[None] / bound, ITERATIONS)[0]
+                x.copy_(orthogonal * (largest * unit.norm() / orthogonal.norm().clamp(min=TINY)))
         torch.from_numpy(change).copy_(flat)
 
     def is_downloaded(self) -> bool:

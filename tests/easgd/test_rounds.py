@@ -36,7 +36,8 @@ def test_equalising_keeps_the_directions_and_levels_their_lengths(ops, random, s
     Equaliser(ops)(change, [place := Matrix(16, *shape), Matrix(place.stop, 4, 8)])
     after = u.T @ (place.view(change) / size) @ v.T
     assert_close(after, np.diag(np.diag(after)), 2e-3)
-    np.testing.assert_allclose(np.diag(after), values.mean(), rtol=0.45)
+    np.testing.assert_allclose(np.diag(after), np.sqrt(np.mean(values**2)), rtol=0.45)
+    assert np.linalg.norm(after) == pytest.approx(np.linalg.norm(values), rel=1e-4)
     assert (change[:16] == 1).all() and not change[place.stop :].any()
 
 
