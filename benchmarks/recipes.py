@@ -51,6 +51,7 @@ class Bench:
         arguments = "--data", data, "--out", run, scoring, *self.ranks
         hpcdl("train", recipe, *arguments, *options, *self.options)
         summary = json.loads((run / "summary.json").read_text())
+        print(f"{summary['workers']} workers, {summary['mode']}, {summary['precision']}")
         return summary["valid" if self.validate else "test"] | {"seconds": summary["train_seconds"]}
 
     def import_audio(self, split: str, rows: Iterable[tuple[Path, str, str]]) -> None:

@@ -154,7 +154,7 @@ def gradients(work: str, pairs: int) -> None:
     """Averaged gradients on one host, beside DDP, whose arithmetic they share."""
     with tempfile.NamedTemporaryFile() as text:
         text.write(gzip.decompress(GCIDE.read_bytes()))
-        options = {"work": work, "data": text.name, "windows": 1000}
+        options = {"work": work, "data": text.name, "windows": 3200}
         options |= {"batch": 32 if work == "small" else 8, "overrides": {"easgd.mode": "gradients"}}
         runs = [[train(side, **options) for side in ("elastic", "ddp")] for _ in range(pairs)]
     compare(*map(list, zip(*runs, strict=True)))

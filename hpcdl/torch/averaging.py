@@ -39,13 +39,17 @@ class _Bucket:
 
 
 class ModuleAverager:
-    """Set `is_armed` for the backward passes whose result the optimiser will use."""
+    """Set `is_armed` for the backward passes whose result the optimiser will use.
+
+    Unless it `overlaps`, every bucket waits for the end of the pass.
+    """
 
     def __init__(
         self,
         tensors: ModuleTensors,
         optimizers: Sequence[Optimizer],
         member: GradientMember,
+        overlaps: bool,
         cleanup: ExitStack,
     ) -> None:
         self._member, self._device, self.is_armed = member, tensors.device, False
@@ -53,6 +57,7 @@ class ModuleAverager:
         self._parameters = [tensors[name] for name in reversed(tensors.parameter_names)]
         floats = min(max(tensors.layout.parameter_size // BUCKETS, LEAST_BUCKET), MOST_BUCKET)
         self._buckets = [_Bucket(each, self._device) for each in _cut(self._parameters, floats)]
+        self._overlaps = overlaps and len(self._buckets) > 1
         self._bucket_of = [n for n, each in enumerate(self._buckets) for _ in each.parameters]
         self._used = np.zeros(len(self._parameters), bool)  # since the last average
         self._missing: list[int] | None = None  # gradients of each bucket, during a pass
@@ -107,6 +112,8 @@ class ModuleAverager:
             self._begin()
             torch.autograd.Variable._execution_engine.queue_callback(self._finish)
         assert self._missing
+        if not self._overlaps:
+            return
         if index in self._seen:  # as under reentrant checkpointing
             self._must_repeat |= self._bucket_of[index] < self._launched
             return
@@ -124,10 +131,10 @@ class ModuleAverager:
 
     def _begin(self) -> None:
         self._missing, self._seen = [len(each.parameters) for each in self._buckets], set()
-        if len(self._buckets) > 1 and not self._group:
-            self._member.in_background(self._member.begin_average)
-        else:
+        if self._group:
             self._member.begin_average()
+        elif self._overlaps:
+            self._member.in_background(self._member.begin_average)
 
     def _launch(self, overlaps: bool) -> None:
         key, member = self._launched, self._member
@@ -165,6 +172,8 @@ class ModuleAverager:
     def _finish(self) -> None:
         if self._missing is None:
             return
+        if not (self._group or self._overlaps):
+            self._member.begin_average()
         while (facts := self._exchange())[-1]:
             pass
         used, sparse = np.split(facts[:-1], 2)
@@ -211,8 +220,10 @@ def _cut(parameters: Sequence[Tensor], floats: int) -> list[list[Tensor]]:
 
 def _assign(parameter: Tensor, mean: Tensor, is_sparse: bool) -> None:
     mean = torch.view_as_complex(mean.clone()) if parameter.is_complex() else mean
-    if is_sparse:
-        parameter.grad = mean.to(parameter).to_sparse(1)
+    if is_sparse:  # `to_sparse` takes hundreds of times as long
+        rows = mean.reshape(len(mean), -1).any(1).nonzero().T
+        values = mean[rows[0]].to(parameter)
+        parameter.grad = torch.sparse_coo_tensor(rows, values, mean.shape, check_invariants=False)
     elif parameter.grad is None:
         parameter.grad = torch.empty_like(parameter).copy_(mean)
     else:

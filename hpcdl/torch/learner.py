@@ -30,6 +30,7 @@ class ModuleLearner(ABC):
         self._tensors, self._cleanup = tensors, cleanup
         self._optimizers, self._state = optimizers, OptimizerState(optimizers, tensors)
         self._averager: ModuleAverager | None = None
+        self._spans_nodes = len(job.nodes) > 1
         self.hardware = hardware_of(tensors.device)
         self.notices: list[str] = []
 
@@ -38,7 +39,11 @@ class ModuleLearner(ABC):
         return self._replica
 
     def averager(self, member: GradientMember) -> ModuleAverager:
-        self._averager = ModuleAverager(self._tensors, self._optimizers, member, self._cleanup)
+        # Between one node's CPUs a sum is all computing, and a thread for it would slow the pass.
+        overlaps = self._spans_nodes or self._tensors.device.type != "cpu"
+        self._averager = ModuleAverager(
+            self._tensors, self._optimizers, member, overlaps, self._cleanup
+        )
         return self._averager
 
     def arm(self, ends_step: bool) -> None:

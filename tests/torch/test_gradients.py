@@ -17,7 +17,8 @@ pytestmark = pytest.mark.mpi
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("like-ddp")
     command = *mpiexec_command(4), sys.executable, "-m", "tests.torch.like_ddp", folder
-    # MPICH then takes the ranks for two nodes, so that compressed sums have two levels.
+    # MPICH then takes the ranks for two nodes, so that sums overlap with the backward pass, and
+    # compressed ones have two levels. Under Open MPI they are on one node.
     succeeded(run(command, {"MPIR_CVAR_NUM_CLIQUES": "2"}, cwd=ROOT, timeout=200))
     return folder
 
