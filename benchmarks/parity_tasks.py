@@ -1,4 +1,4 @@
-"""Short trainings for parity.py. Where rounds run, the rate is DDP's best of three on eight workers.
+"""Short trainings for parity.py. Where rounds run, the rate is DDP's best of three, on 8 workers.
 
 The data are Debian's dict-gcide and dataset-fashion-mnist. A model maps rows to their loss.
 """

@@ -140,7 +140,8 @@ def main(study: str, source: Path, validate: bool, settings: tuple[str, ...], wo
     with tempfile.TemporaryDirectory() as scratch:
         bench = Bench(Path(scratch), [f"--set={each}" for each in settings], validate, workers)
         result = STUDIES[study](source, bench)
-    scores = ", ".join(f"{k} {v:.4g}" for k, v in result.items() if isinstance(v, float))
+    overall = {k: v for k, v in result.items() if isinstance(v, float) and ":" not in k}
+    scores = ", ".join(f"{k} {v:.4g}" for k, v in overall.items())
     split = "validation" if validate else "test"
     print(f"{study} on {processor()}, {result['samples']:,} {split} samples: {scores}", *settings)
 

@@ -62,7 +62,8 @@ def train(side: str, hosts: Hosts | None = None, ranks: int = 3, **options: Any)
     lines = [json.loads(line) for line in printed.splitlines() if line.startswith("{")]
     result = next(each for each in lines if "seconds" in each)
     shown = {key: options[key] for key in ("seed", "batch", "windows") if key in options}
-    print(f"  {result.get('mode', side)} {shown}: {result['seconds']:.1f} s, score {result['score']:.4f}", flush=True)
+    name = result.get("mode", side)
+    print(f"  {name} {shown}: {result['seconds']:.1f} s, score {result['score']:.4f}", flush=True)
     return result | {"peaks": [each["peak"] for each in lines if each is not result]}
 
 
