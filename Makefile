@@ -21,7 +21,7 @@ test-openmpi: $(VENV)/.test-tools $(OPENMPI)
 	MPI4PY_LIBMPI=$(OPENMPI)/lib/libmpi.so.40 $(PYTEST) -m "mpi or slow"
 
 # They go in front of the environment's own, which saves a second build of the kernels.
-QUICK_TESTS := tests/config tests/data/test_account.py tests/data/test_importers.py \
+QUICK_TESTS := tests/config tests/data/test_import_report.py tests/data/test_importers.py \
     tests/data/test_media.py tests/checkpoint/test_formats.py tests/study/test_identity.py \
     tests/monitor/test_tensorboard.py tests/launch/test_launch.py::test_n_starts_mpiexec \
     tests/export/test_export.py::test_onnx_runtime_agrees_at_any_batch_size_and_length \

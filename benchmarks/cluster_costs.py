@@ -39,7 +39,7 @@ class Mode(NamedTuple):
 
     def simulation(self, plan: Any, workers: int, per_node: int, **options: Any) -> Simulation:
         """Its workers' steps do nothing."""
-        options |= {"team": 0 if self.name == "async" else per_node, "wire": CODECS[self.wire]}
+        options |= {"per_node": 0 if self.name == "async" else per_node, "wire": CODECS[self.wire]}
         options["rounds"] = Rounds() if self.name == "rounds" else None
         options = {"start": np.ones(16), "ops": host_backend()} | options
         options["outer"] = (1.0, 0.5) if self.has_outer else None

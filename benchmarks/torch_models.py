@@ -11,7 +11,7 @@ import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from itertools import product
+from itertools import pairwise, product
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from common import processor, spread
 from faults import kill_ranks
 from matplotlib.figure import Figure
 
+from hpcdl.easgd.scaling_rules import round_tau
 from hpcdl.mpi.launcher import hpcdl_command, mpiexec_command
 
 sys.path.append(str(Path(__file__).parents[1]))
@@ -172,6 +173,30 @@ def lone(work: str, pairs: int) -> None:
         options["batch"] = 32 if work == "small" else 8
         runs = [[train(s, ranks=1, **options) for s in ("elastic", "bare")] for _ in range(pairs)]
     compare(*map(list, zip(*runs, strict=True)))
+
+
+@main.command()
+@click.option("--steps", default=2000, help="For each worker, in the run whose tau is assumed.")
+def outer(steps: int) -> None:
+    """The time between two rounds, against that of a step, for 3 and 99 million weights."""
+    for work in "transformer", "wide":
+        with tempfile.TemporaryDirectory() as scratch:
+            Path(scratch, "text").write_bytes(gzip.decompress(GCIDE.read_bytes()))
+            overrides = {"easgd.mode": "rounds", "easgd.tau": 2, "train.trace": True}
+            options = {"data": f"{scratch}/text", "out": f"{scratch}/run", "overrides": overrides}
+            train("elastic", work=work, batch=8, windows=6 * 2 * 2 * 8, **options)
+            events = json.loads(Path(scratch, "run", "trace.json").read_text())
+        leases = sorted((e for e in events if e["name"] == "train"), key=lambda e: e["ts"])
+        rounds = [leases[at : at + 2] for at in range(2, len(leases), 2)]  # the first warms up
+        gaps = [
+            min(e["ts"] for e in after) - max(e["ts"] + e["dur"] for e in before)
+            for before, after in pairwise(rounds)
+        ]
+        gap = np.median(gaps) / 1e6
+        step = np.median([8 * e["dur"] / e["args"]["samples"] for e in leases[2:]]) / 1e6
+        tau = round_tau(steps, workers=2)
+        share = gap / (gap + tau * step)
+        print(f"{work}: {gap:.2f} s between rounds, {step:.2f} s a step, {share:.1%} at tau {tau}")
 
 
 @main.command()

@@ -62,6 +62,14 @@ def transformer(data: str, windows: int, muon: bool = False, gain: float = 1, **
     return Work(model, optimizer, train, loss, lambda at: gain * example.rate(at), score, clip=1.0)
 
 
+def wide(**options: Any) -> Work:
+    """The transformer, with 99 million weights."""
+    import train_transformer as example
+
+    example.WIDTH, example.HEADS, example.DEPTH = 768, 12, 14
+    return transformer(**options)._replace(score=lambda: 0.0)
+
+
 def large(**_: Any) -> Work:
     """500 MB of weights."""
     model = nn.Sequential(*(nn.Linear(2795, 2795) for _ in range(16)))

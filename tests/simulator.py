@@ -289,7 +289,7 @@ class ToyLearner:
 
 
 class Simulation(Cluster):
-    """A cluster of toy learners. With a `team` size, they are grouped into nodes.
+    """A cluster of toy learners. With `per_node`, they are grouped into nodes.
 
     It is asynchronous, unless it is `synchronous`, or has a rule for `rounds`, or a way of
     `sharing` steps. An asynchronous node has a leader.
@@ -297,7 +297,7 @@ class Simulation(Cluster):
 
     def __init__(self, plan, workers, step, *, start=(0.0,), statistics=0, epochs=1, tau=1,
                  alpha=0.5, tester=False, sizes=None, patience=0, progress=None,
-                 silent_seconds=math.inf, overlap=False, team=0, local_exchanges=1,
+                 silent_seconds=math.inf, overlap=False, per_node=0, local_exchanges=1,
                  longest_tau=0, wire=Float32Codec, ops=None, outer=None, score_every=0,
                  synchronous=False, rounds=None, sharing=None):  # fmt: skip
         ops = ops or ReferenceBackend(np.float64 if wire is Float32Codec else np.float32)
@@ -307,16 +307,19 @@ class Simulation(Cluster):
             strategy = diloco or ElasticRounds(alpha=alpha)
         strategy = Gradients() if sharing else rounds or strategy
         ranks, size = range(1, workers + 1 + tester), len(start) - statistics
-        nodes = [ranks[:workers][at:][: team or None] for at in range(0, workers, team or workers)]
-        has_leaders = team and isinstance(strategy, Elastic | Outer)
-        teams = dict(enumerate(nodes, len(ranks) + 1)) if has_leaders else {}
+        nodes = [
+            ranks[:workers][at:][: per_node or None]
+            for at in range(0, workers, per_node or workers)
+        ]
+        has_leaders = per_node and isinstance(strategy, Elastic | Outer)
+        node_workers = dict(enumerate(nodes, len(ranks) + 1)) if has_leaders else {}
 
         def ends(form):
             return form(ops, len(start), size), ops.zeros((len(start),))
 
         self.learners = {rank: ToyLearner(ops, rank, size, statistics, step) for rank in ranks}
         members = {
-            rank: worker_for(strategy, rank, learner, *ends(Float32Codec if teams else wire))
+            rank: worker_for(strategy, rank, learner, *ends(Float32Codec if node_workers else wire))
             for rank, learner in self.learners.items()
         }
         for each in (each for each in members.values() if isinstance(each, GradientWorker)):
@@ -324,7 +327,7 @@ class Simulation(Cluster):
             each.member.copy_from = lambda source, arrays: None
         leaders = {
             rank: Leader(rank, members, strategy.node(len(members), *ends(wire)), local_exchanges)
-            for rank, members in teams.items()
+            for rank, members in node_workers.items()
         }
         scoring = Scoring(
             sizes or {},
@@ -334,7 +337,7 @@ class Simulation(Cluster):
             patience,
             score_every,
         )
-        membership = Membership(ranks[:workers], ranks[-1] if tester else None, teams)
+        membership = Membership(ranks[:workers], ranks[-1] if tester else None, node_workers)
         centre = strategy.centre(np.array(start), ends(wire)[0], len(membership.members))
         ledger = Ledger(plan, epochs, tau, progress.ledger if progress else None)
         parts = centre, ledger, membership, scoring

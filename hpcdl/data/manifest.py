@@ -115,7 +115,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
     groups: tuple[str, ...]
     sources: tuple[Source, ...]
     shards: tuple[Shard, ...]
-    account: ImportReport = msgspec.field(default_factory=ImportReport)
+    import_report: ImportReport = msgspec.field(default_factory=ImportReport, name="account")
     weighted: bool = False  # each row has a weight
 
 

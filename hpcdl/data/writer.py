@@ -349,7 +349,7 @@ class ShardWriter:
             groups=tuple(self._groups.numbers),
             sources=tuple(self._sources),
             shards=shards,
-            account=self.import_report,
+            import_report=self.import_report,
             weighted="weight" in buffers,
         )
 

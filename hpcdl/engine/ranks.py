@@ -74,7 +74,7 @@ def _run_server(world: World, program: Program, cleanup: ExitStack, quiet: bool)
 
     world.watchdog.silent_seconds = job.config.faults.silent_seconds
     with lock:
-        heartbeat.report_run(job.folder, bears_losses=True)
+        heartbeat.report_run(job.folder, survives_losses=True)
         program.has_begun(job)
         outcome = yield from serve(server, job, frozen, transport, reports, quiet, program.callback)
     _end(world, transport, server, job, outcome)

@@ -27,7 +27,7 @@ from hpcdl.engine.protocol.worker import Learner, Worker
 from hpcdl.errors import UserError
 from hpcdl.launch.cores import limit_threads, thread_count
 from hpcdl.monitor.utilization import Placement
-from hpcdl.mpi.launcher import current_team
+from hpcdl.mpi.launcher import current_run_group
 from hpcdl.native.backends import host_backend
 from hpcdl.native.backends.base import HostArray
 
@@ -94,8 +94,8 @@ def new_worker(
     `cores_on_node` covers this node's ranks except server and leader, which take no GPU.
     """
     own = rank
-    if team := current_team.get():  # it shares the node with other runs
-        own, cores_on_node = team.rank_in_job, team.cores_on_node
+    if group := current_run_group.get():  # it shares the node with other runs
+        own, cores_on_node = group.rank_in_job, group.cores_on_node
     share = thread_count(cores_on_node[own], [*cores_on_node.values()])
     threads = job.config.train.threads or share
     cleanup.enter_context(limit_threads(threads))

@@ -27,7 +27,7 @@ from hpcdl.mpi.launcher import (
     RunGroup,
     check_ranks_per_run,
     current_launch,
-    current_team,
+    current_run_group,
     load_mpi,
     run_launch,
 )
@@ -218,8 +218,8 @@ def _claim(claims: Path, number: int) -> bool:
 @contextmanager
 def _member_of(group: RunGroup, folder: Path) -> Iterator[None]:
     heartbeat.report(run=bytes(folder.absolute()))
-    token = current_team.set(group)
+    token = current_run_group.set(group)
     try:
         yield
     finally:
-        current_team.reset(token)
+        current_run_group.reset(token)

@@ -31,6 +31,6 @@ def settings_text(overrides: Mapping[str, Any]) -> str:
     return json.dumps(overrides)
 
 
-def given_settings() -> dict[str, Any]:
+def launcher_overrides() -> dict[str, Any]:
     """In a script: the --set options of the `hpcdl run` or `hpcdl submit` that started it."""
     return dict(json.loads(os.environ.get(SETTINGS_VARIABLE, "{}")))

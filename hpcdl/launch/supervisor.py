@@ -220,7 +220,7 @@ class _Attempt:
         if not self._is_script:
             return True
         statuses = {beat.status for beat in beats}
-        survives_losses = any(beat.bears_losses for beat in beats)
+        survives_losses = any(beat.survives_losses for beat in beats)
         return statuses == {0} or (survives_losses and HpcdlError.exit_status not in statuses)
 
     def _verdict_of_launcher(self, status: int) -> int | None:

@@ -18,7 +18,7 @@ from typing import Any, NoReturn
 from msgspec import Struct, json
 from msgspec.structs import replace
 
-from hpcdl.mpi.launcher import QUIET_RANK_SECONDS, current_launch, current_team, under_ulfm
+from hpcdl.mpi.launcher import QUIET_RANK_SECONDS, current_launch, current_run_group, under_ulfm
 from hpcdl.mpi.waiting import Stopwatch
 
 ADDRESS_VARIABLE = "HPCDL_SUPERVISOR"
@@ -43,7 +43,7 @@ class Beat(Struct, frozen=True):
     run: bytes | None = None  # the folder of the run that it serves, or of its runs side by side
     # Only rank 0 sets the remaining fields.
     silent_seconds: float = 300.0
-    bears_losses: bool = False  # the server can continue without a rank that goes silent
+    survives_losses: bool = False  # the server can continue without a rank that goes silent
 
     @property
     def name(self) -> str:
@@ -54,7 +54,7 @@ class Beat(Struct, frozen=True):
 
     def limit(self, silent_seconds: float) -> float:
         """How long this rank may be silent before it counts as frozen."""
-        factor = SERVER_PATIENCE if self.bears_losses else 1
+        factor = SERVER_PATIENCE if self.survives_losses else 1
         return max(silent_seconds * factor, MIN_SILENT_SECONDS)
 
 
@@ -98,11 +98,11 @@ class Heartbeat:
             if self._socket:
                 self._socket.sendall(json.encode(self.beat) + b"\n")
 
-    def report_run(self, folder: Path, bears_losses: bool = False) -> None:
+    def report_run(self, folder: Path, survives_losses: bool = False) -> None:
         """Reports that training began. With runs side by side, a lost rank restarts them all."""
         self.report(phase="training")
-        if not current_team.get():
-            self.report(run=bytes(folder.absolute()), bears_losses=bears_losses)
+        if not current_run_group.get():
+            self.report(run=bytes(folder.absolute()), survives_losses=survives_losses)
 
     def report_exit(self, status: int | None = None) -> None:
         """The first status reported is kept. The default is that of any uncaught exception."""

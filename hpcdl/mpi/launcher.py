@@ -55,12 +55,12 @@ class RunGroup(NamedTuple):
     cores_on_node: dict[int, list[int]]  # for each of the job's ranks here that computes
 
 
-current_team: ContextVar[RunGroup | None] = ContextVar("current_team", default=None)
+current_run_group: ContextVar[RunGroup | None] = ContextVar("current_run_group", default=None)
 
 
 def run_launch() -> Launch:
     """This rank's place in its run, which may use only some of the job's ranks."""
-    return group.launch if (group := current_team.get()) else current_launch()
+    return group.launch if (group := current_run_group.get()) else current_launch()
 
 
 def _in_interactive_shell() -> bool:

@@ -20,7 +20,7 @@ from mpi4py import MPI
 
 from hpcdl.errors import HpcdlError, Interrupted, UserError
 from hpcdl.mpi.heartbeat import ABORTING, AFTER, ENDING, JOINING, heartbeat
-from hpcdl.mpi.launcher import Launch, current_team, srun_plugin, under_ulfm
+from hpcdl.mpi.launcher import Launch, current_run_group, srun_plugin, under_ulfm
 from hpcdl.mpi.link import Link, Watchdog
 from hpcdl.mpi.liveness import monitor_here
 from hpcdl.mpi.mailbox import Address, new_mailbox, open_mailbox
@@ -135,13 +135,13 @@ class World:
             self.abandon(Interrupted.exit_status)
             heartbeat.report(fault="the run before has lost ranks")
             raise Interrupted("stopped, as this job has lost ranks. Run it again to resume.")
-        if not (team := current_team.get()):
+        if not (group := current_run_group.get()):
             _initialise(launch)
-        ranks = team.communicator if team else MPI.COMM_WORLD
+        ranks = group.communicator if group else MPI.COMM_WORLD
         self.rank, self.size = ranks.rank, ranks.size
         self.name = f"rank {MPI.COMM_WORLD.rank} on {socket.gethostname()}"
         with self.ending_on_crash():
-            if not team:
+            if not group:
                 self._find_monitor()
             self._join(ranks)
         heartbeat.report(phase="waiting for rank 0" if self.rank else "checking config and data")
@@ -169,7 +169,7 @@ class World:
     def close(self) -> None:
         while self._communicators and not World.has_lost_ranks:
             self._communicators.pop().Free()
-        heartbeat.report(phase=AFTER, bears_losses=World.has_lost_ranks)
+        heartbeat.report(phase=AFTER, survives_losses=World.has_lost_ranks)
 
     def abandon(self, status: int) -> None:
         """Instead of `close`, if a rank is stuck: MPI_Finalize would wait for it for ever."""

@@ -20,7 +20,7 @@ from hpcdl.monitor.records import read_summary
 from hpcdl.mpi.launcher import current_launch
 from hpcdl.study import folder
 from hpcdl.study.folder import PREDICTIONS, SCORES, Study, is_scored, is_study, run_folder
-from hpcdl.study.inspection import spelt_alike
+from hpcdl.study.inspection import similar_spellings
 from hpcdl.study.predictions import predictions_file
 from hpcdl.study.records import write_record
 from hpcdl.study.results import result_of
@@ -192,7 +192,7 @@ class _Folds:
 
     def _notes(self) -> list[str]:
         units = self._splits.units
-        notes = spelt_alike("groups", units.dataset.manifest.groups)
+        notes = similar_spellings("groups", units.dataset.manifest.groups)
         if untested := np.flatnonzero((self._splits.sides != Side.TEST).all(axis=0)).tolist():
             names = some(str(units.names[each]) for each in untested)
             notes.append(f"Note: no fold tests these {units.noun}: {names}.")

@@ -59,7 +59,7 @@ def inspect_dataset(path: Path, checksums: bool = False) -> tuple[dict[str, Any]
         counts = zip(schema.classes, manifest.class_counts, strict=True)
         classes = some(f"{name} ({count:,})" for name, count in counts)
         lines.append(f"task: {schema.task} into {len(schema.classes)} classes: {classes}")
-        lines += spelt_alike("classes", schema.classes)
+        lines += similar_spellings("classes", schema.classes)
     elif schema.task == "transcribe":
         lines.append(f"task: transcribe, with the alphabet {''.join(schema.classes)!r}")
     else:
@@ -73,21 +73,23 @@ def inspect_dataset(path: Path, checksums: bool = False) -> tuple[dict[str, Any]
         lines.append(f"imported with: {', '.join(settings)}")
     for title, names in (("features", schema.features), ("groups", manifest.groups)):
         lines += [f"{len(names)} {title}: {some(names)}"] if names else []
-    lines += spelt_alike("groups", manifest.groups)
-    lines += spelt_alike("categories", [*schema.indicators])
-    lines += spelt_alike("labels", schema.targets) if schema.task == "multilabel" else []
+    lines += similar_spellings("groups", manifest.groups)
+    lines += similar_spellings("categories", [*schema.indicators])
+    lines += similar_spellings("labels", schema.targets) if schema.task == "multilabel" else []
     for title, units in ("inputs", schema.units), ("targets", schema.target_units):
         lines += [f"{title} in: {some(unit or '?' for unit in units)}"] if units else []
-    if read := ", ".join(f"{what} {count:,}" for what, count in manifest.account.read.items()):
+    if read := ", ".join(
+        f"{what} {count:,}" for what, count in manifest.import_report.read.items()
+    ):
         lines += [f"read: {read}", f"kept: {contents}"]
         if schema.task == "classify" and (unscored := manifest.rows - sum(manifest.class_counts)):
             lines[-1] += f", of which {unscored:,} are not scored"
-    lines += manifest.account.lines()
+    lines += manifest.import_report.lines()
     lines += ["every checksum matches"] if checksums else []
     return facts, list(map(printable, lines))
 
 
-def spelt_alike(kind: str, names: Sequence[str]) -> list[str]:
+def similar_spellings(kind: str, names: Sequence[str]) -> list[str]:
     keys = [normalize("NFKC", name).casefold().rstrip(".") for name in names]
     counts = Counter(keys)
     alike = [name for name, key in zip(names, keys, strict=True) if counts[key] > 1]

@@ -30,7 +30,7 @@ from hpcdl.engine.job import NOT_FOR_SCRIPTS, Job, Nodes, Part, Traits
 from hpcdl.engine.program import StartingPoint
 from hpcdl.engine.protocol.messages import Split
 from hpcdl.errors import Finished, UserError, some
-from hpcdl.launch.supervised import given_settings
+from hpcdl.launch.supervised import launcher_overrides
 from hpcdl.monitor.records import read_summary
 from hpcdl.native.backends.base import HostArray
 from hpcdl.state import StateLayout
@@ -137,7 +137,7 @@ class Script:
         """
         module = self.tensors.spec(ModuleSpec(None))
         try:
-            config = self._config({**self.overrides, **given_settings()})
+            config = self._config({**self.overrides, **launcher_overrides()})
             job = build_job(self._inputs(config, module), nodes, gigabits, self.out, resume=True)
         except SettingError as error:
             raise UserError(f"elastic: {error}") from error

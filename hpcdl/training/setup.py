@@ -143,7 +143,7 @@ def _checked_inputs(request: Request, config: Config, datasets: ExitStack) -> In
 
 def import_warnings(*datasets: Dataset) -> list[str]:
     """Whoever trains may not be who imported, and `ShardWriter` prints nothing."""
-    found = ((d.path, each) for d in datasets for each in d.manifest.account.warnings())
+    found = ((d.path, each) for d in datasets for each in d.manifest.import_report.warnings())
     warnings = [f"{path} was imported with {each}" for path, each in found]
     warnings += (
         f"{each.path} has categories that the training data lacks, which count as none of those "

@@ -18,7 +18,7 @@ from hpcdl.data.importers.images import import_images
 from hpcdl.data.importers.like import import_like
 from hpcdl.data.plans import SamplePlan
 from hpcdl.data.scaling import Scaling
-from tests.data.test_account import SET, from_table, import_report, in_scratch, lines  # noqa: F401
+from tests.data.test_import_report import SET, from_table, import_report, in_scratch, lines  # noqa: F401
 from tests.data.test_importers import import_npz
 from tests.data.test_media import save, stored, write_night
 from tests.support import write_dataset

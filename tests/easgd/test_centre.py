@@ -20,7 +20,7 @@ MODES = {
     "async": {},
     "overlap": {"overlap": True},
     "sync": {"synchronous": True},
-    "teams": {"team": 2},
+    "leaders": {"per_node": 2},
 }
 each_mode = pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
 OUTER = 1.0, 0.5
@@ -150,10 +150,12 @@ def test_with_an_outer_optimiser_no_one_waits_for_a_slow_worker():
     assert simulation.server.train_seconds <= 1300 / 13 + 4
 
 
-@pytest.mark.parametrize("team", [0, 2])
+@pytest.mark.parametrize("per_node", [0, 2])
 @pytest.mark.parametrize("outer", [None, OUTER])
 @pytest.mark.parametrize("lost", [{2}, {1, 2}, {1, 2, 3}])
-def test_both_ends_keep_the_same_base_when_workers_are_lost_or_come_back(random, team, outer, lost):
+def test_both_ends_keep_the_same_base_when_workers_are_lost_or_come_back(
+    random, per_node, outer, lost
+):
     target, stalled = random.normal(size=16), set()
 
     def delay(rank, order):
@@ -162,7 +164,7 @@ def test_both_ends_keep_the_same_base_when_workers_are_lost_or_come_back(random,
             return 30
         return random.lognormal(sigma=0.3)
 
-    options = {"wire": Int4Codec, "team": team, "outer": outer, "silent_seconds": 10}
+    options = {"wire": Int4Codec, "per_node": per_node, "outer": outer, "silent_seconds": 10}
     simulation = Simulation(
         plan(900), 4, towards(target, 0.1), start=np.zeros(16), **options, ops=host_backend()
     )

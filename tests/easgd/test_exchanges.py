@@ -39,14 +39,14 @@ def test_overlap_hides_the_exchanges():
     assert (seconds(False), seconds(True)) == pytest.approx((280, 200), abs=2)
 
 
-@pytest.mark.parametrize("team", [0, 2])
+@pytest.mark.parametrize("per_node", [0, 2])
 @pytest.mark.parametrize(("cost", "overlaps"), [(0.01, False), (0.2, True)])
-def test_overlap_begins_by_itself_if_workers_wait(team, cost, overlaps):
+def test_overlap_begins_by_itself_if_workers_wait(per_node, cost, overlaps):
     class SlowHubs(Free):
         def serving(self, hub, message):
             return cost * isinstance(message, Push)
 
-    simulation = Simulation(plan(1000), 4, climb, overlap=None, team=team, longest_tau=9)
+    simulation = Simulation(plan(1000), 4, climb, overlap=None, per_node=per_node, longest_tau=9)
     server = simulation.run(costs=SlowHubs()).server
     assert (server.scheduler.overlaps, server.ledger.tau) == (overlaps, 1)
     assert server.train_seconds < 1.03 * 250
@@ -76,7 +76,7 @@ def test_the_8_bit_wire_quarters_the_parameters_and_keeps_the_statistics():
 
 
 @pytest.mark.parametrize(
-    "options", [{"wire": Int8Codec}, {"overlap": True}, {"team": 2, "overlap": True}]
+    "options", [{"wire": Int8Codec}, {"overlap": True}, {"per_node": 2, "overlap": True}]
 )
 @pytest.mark.filterwarnings("ignore:invalid value")
 def test_a_push_that_is_not_finite_is_kept_out_on_any_route(options):
@@ -109,7 +109,7 @@ def test_tau_stays_within_its_limit():
     assert max(lease_lengths(simulation.run(a_second_a_step, costs=SlowServer(9.0)))) == 5
 
 
-@pytest.mark.parametrize("options", [{"overlap": True}, {"team": 3, "local_exchanges": 3}])
+@pytest.mark.parametrize("options", [{"overlap": True}, {"per_node": 3, "local_exchanges": 3}])
 def test_workers_with_leases_in_hand_still_score_each_epoch(options):
     simulation = Simulation(plan(200), 6, climb, epochs=4, sizes={"valid": 1500}, **options).run()
     assert [round(each.snapshot.epochs) for each in evaluations(simulation, "valid")] == [
@@ -124,14 +124,14 @@ def test_workers_with_leases_in_hand_still_score_each_epoch(options):
 
 @pytest.mark.parametrize("local_exchanges", [1, 3])
 def test_leaders_relieve_the_server(local_exchanges):
-    options = {"team": 4, "local_exchanges": local_exchanges, "overlap": True}
+    options = {"per_node": 4, "local_exchanges": local_exchanges, "overlap": True}
     server = Simulation(plan(4800), 16, climb, **options).run(costs=SlowServer(0.2)).server
     assert server.exchanges == pytest.approx(4800 / 4 / local_exchanges, rel=0.1)
     assert server.train_seconds == pytest.approx(4800 / 16, rel=0.03)  # one server would need 960
 
 
 def test_teams_train_on_while_their_leaders_queue_for_a_busy_server():
-    simulation = Simulation(plan(16_000), 16, climb, team=2)
+    simulation = Simulation(plan(16_000), 16, climb, per_node=2)
     server = simulation.run(a_second_a_step, costs=SlowServer(0.7)).server
     assert server.train_seconds == pytest.approx(1000, rel=0.05)  # a turn comes every 5.6 steps
 
@@ -147,14 +147,14 @@ def test_the_servers_pull_moves_a_whole_node():
     def step(learner, epoch, batch):  # the first node jumps once, and no one else moves
         learner.state += 90 * (learner.rank <= 8 and len(learner.trained) == 1)
 
-    simulation = Simulation(plan(16 * 30), 16, step, start=(0.0, 0.0), team=8).run()
+    simulation = Simulation(plan(16 * 30), 16, step, start=(0.0, 0.0), per_node=8).run()
     # That node's nine states settle at 80. The two nodes and the centre then weigh the same.
     for each in simulation.server.centre, *simulation.learners.values():
         np.testing.assert_allclose(each.state, 80 / 3, rtol=0.01)
 
 
 def test_a_slow_worker_does_not_hold_up_its_team():
-    simulation = Simulation(plan(2000), 4, climb, team=2, overlap=True)
+    simulation = Simulation(plan(2000), 4, climb, per_node=2, overlap=True)
     simulation.run(lambda rank, order: 10.0 if rank == 2 else 1.0)
     assert simulation.server.train_seconds <= 2000 / 3.1 + 30
 
@@ -166,7 +166,7 @@ def test_a_late_push_never_reaches_a_local_centre():
     def delay(rank, order):
         return 30 if rank == 2 and isinstance(order, Lease) else 1
 
-    simulation = Simulation(plan(300), 4, step, team=2, silent_seconds=10).run(delay)
+    simulation = Simulation(plan(300), 4, step, per_node=2, silent_seconds=10).run(delay)
     assert {each.rank for each in simulation.losses} == {2}
     assert len(simulation.losses) > 1  # as it is taken back, and is too slow again
     assert simulation.server.samples == 300

@@ -64,7 +64,7 @@ def test_the_centre_takes_nesterovs_step_for_the_equalised_mean(random, monkeypa
         learner.state += 0.3 * (targets[batch] - learner.state)
 
     rule = Rounds(lr=1.5, momentum=0.6, matrices=matrices)
-    options = {"start": np.zeros(64), "tau": 2, "team": 5, "ops": host_backend()}
+    options = {"start": np.zeros(64), "tau": 2, "per_node": 5, "ops": host_backend()}
     simulation = Simulation(plan(72), 12, step, rounds=rule, **options).run()
     centre = torch.zeros(64, requires_grad=True)
     oracle = torch.optim.SGD([centre], lr=1.5, momentum=0.6, nesterov=True)

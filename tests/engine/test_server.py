@@ -47,7 +47,7 @@ def evaluations(simulation, split):
     strategy=st.sampled_from(STRATEGIES),
     tester=st.booleans(),
     overlap=st.none() | st.booleans(),
-    team=st.integers(0, 4),
+    per_node=st.integers(0, 4),
     local_exchanges=st.integers(1, 3),
     longest_tau=st.integers(1, 9),
     score_every=st.integers(0, 3),
@@ -231,7 +231,7 @@ def run_fault_schedule(seed, seen):
             alpha=0.1,
             tester=random.random() < 0.3,
             **random.choice(
-                [*STRATEGIES, STRATEGIES[2], *[{"team": int(random.integers(1, 4))}] * 3]
+                [*STRATEGIES, STRATEGIES[2], *[{"per_node": int(random.integers(1, 4))}] * 3]
             ),
             overlap=random.random() < 0.5,
             sizes=sizes,

@@ -40,7 +40,7 @@ SET = Path("set")
 
 
 def import_report(path=SET):
-    return Dataset(path).manifest.account
+    return Dataset(path).manifest.import_report
 
 
 def lines(path=SET):
