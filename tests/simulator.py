@@ -307,10 +307,8 @@ class Simulation(Cluster):
             strategy = diloco or ElasticRounds(alpha=alpha)
         strategy = Gradients() if sharing else rounds or strategy
         ranks, size = range(1, workers + 1 + tester), len(start) - statistics
-        nodes = [
-            ranks[:workers][at:][: per_node or None]
-            for at in range(0, workers, per_node or workers)
-        ]
+        width = per_node or workers
+        nodes = [ranks[:workers][at : at + width] for at in range(0, workers, width)]
         has_leaders = per_node and isinstance(strategy, Elastic | Outer)
         node_workers = dict(enumerate(nodes, len(ranks) + 1)) if has_leaders else {}
 

@@ -78,13 +78,12 @@ def inspect_dataset(path: Path, checksums: bool = False) -> tuple[dict[str, Any]
     lines += similar_spellings("labels", schema.targets) if schema.task == "multilabel" else []
     for title, units in ("inputs", schema.units), ("targets", schema.target_units):
         lines += [f"{title} in: {some(unit or '?' for unit in units)}"] if units else []
-    if read := ", ".join(
-        f"{what} {count:,}" for what, count in manifest.import_report.read.items()
-    ):
+    report = manifest.import_report
+    if read := ", ".join(f"{what} {count:,}" for what, count in report.read.items()):
         lines += [f"read: {read}", f"kept: {contents}"]
         if schema.task == "classify" and (unscored := manifest.rows - sum(manifest.class_counts)):
             lines[-1] += f", of which {unscored:,} are not scored"
-    lines += manifest.import_report.lines()
+    lines += report.lines()
     lines += ["every checksum matches"] if checksums else []
     return facts, list(map(printable, lines))
 

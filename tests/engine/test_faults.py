@@ -20,11 +20,11 @@ IMPATIENT = "faults.silent_seconds=2"
 FREEZE, DIE = (f"os.kill(os.getpid(), {each.value})" for each in (signal.SIGSTOP, signal.SIGKILL))
 DAWDLE = "time.sleep(0.01)"  # so that no worker gets all the leases
 HOST = os.uname().nodename
-TWO_TEAMS = """
+TWO_NODES = """
     from hpcdl.training import builder
-    def two_teams(config, nodes, has_scoring, plain=builder.assign_roles):
+    def two_nodes(config, nodes, has_scoring, plain=builder.assign_roles):
         return plain(config, [[0, 1, 2, 3], [4, 5]], has_scoring)
-    builder.assign_roles = two_teams
+    builder.assign_roles = two_nodes
 """
 
 
@@ -159,7 +159,7 @@ def test_a_hierarchy_takes_back_a_rank_that_wakes(data, tmp_path, victim, lost):
     hit = f"{nap} if (rank, count) == (3, 6) else time.sleep(0.005 if {is_back} else 0.1)"
     command = scripted(data, tmp_path, hit, HIERARCHICAL, IMPATIENT, "train.epochs=9")
     with (tmp_path / "fault.py").open("a") as file:
-        file.write(textwrap.dedent(TWO_TEAMS))
+        file.write(textwrap.dedent(TWO_NODES))
     finished(run([*mpiexec_command(6), *command]), folder := tmp_path / "run", 9009)
     assert {each["rank"] for each in events(folder, "returned")} == lost
     assert summary(folder)["lost_ranks"] == [] and summary(folder)["worker_samples"]["3"] > 500
@@ -177,7 +177,7 @@ def test_a_hierarchy_carries_on_without_a_rank(data, tmp_path, request, victim, 
     hit = f"{strike} if rank == 3 and count == 6 else {DAWDLE}"
     command = scripted(data, tmp_path, hit, HIERARCHICAL, IMPATIENT, "train.epochs=9")
     with (tmp_path / "fault.py").open("a") as file:
-        file.write(textwrap.dedent(TWO_TEAMS))
+        file.write(textwrap.dedent(TWO_NODES))
     finished(run([*launcher, *command]), tmp_path / "run", 9009)
     assert summary(tmp_path / "run")["lost_ranks"] == lost
     assert summary(tmp_path / "run")["test"]["accuracy"] > 0.9

@@ -16,7 +16,7 @@ from tests.trials import Trial
 
 pytestmark = pytest.mark.mpi
 # A function that a worker calls as it opens its device, and one that rank 0 calls before that.
-OPENING, CHECKING = "hpcdl.engine.program._outbox", "hpcdl.training.setup.fit_inputs"
+OPENING, CHECKING = "hpcdl.engine.roles._outbox", "hpcdl.training.setup.fit_inputs"
 SOON = (
     "\nimport hpcdl.mpi.heartbeat as beats\nbeats.MIN_SILENT_SECONDS, beats.BEAT_SECONDS = 3, 0.5\n"
 )
