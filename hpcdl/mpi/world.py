@@ -214,7 +214,13 @@ class World:
 
     def subset(self, ranks: Sequence[int]) -> MPI.Comm:
         """A communicator of these, in this order. Only they call it."""
-        return self.keep([self.exchanges.Create_group(self.exchanges.group.Incl(ranks))])[0]
+        group = self.exchanges.group.Incl(ranks)
+        if not under_ulfm():
+            return self.keep([self.exchanges.Create_group(group)])[0]
+        # There a communicator with a dead rank can make no other, so this one has no parent.
+        name = f"hpcdl{hash(tuple(group.Translate_ranks(None, MPI.COMM_WORLD.group)))}"
+        made = MPI.Intracomm.Create_from_group(group, name, errhandler=MPI.ERRORS_RETURN)
+        return self.keep([made])[0]
 
     def keep(self, communicators: list[MPI.Comm]) -> list[MPI.Comm]:
         """Has `close` free them."""

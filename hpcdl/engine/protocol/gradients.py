@@ -188,9 +188,9 @@ class GradientWorker(Worker):
     def _obey(self, order: Order, payload: HostArray | None) -> Reply | None:
         match order:
             case Round():
-                self.leases = order.leases
-                if order.peers:
+                if order.peers:  # this fails if one of them dies, and then nothing is trained
                     self._regroup(order.peers, order.source)
+                self.leases = order.leases
             case Sum():
                 self.sends.append(Send(0, Summed(self._rank), self.member.centre()))
         return super()._obey(order, payload)
