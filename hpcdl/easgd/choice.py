@@ -13,7 +13,9 @@ from hpcdl.easgd.scaling_rules import round_tau
 SLOW_GIGABITS = 5.0
 NARROWEST_WIRE = {"rounds": "int4", "gradients": "int4"}  # and "int8" for the other modes
 # The range in which rounds have been measured.
-LEAST_STEPS, MOST_WORKERS, MOST_EPOCHS, LEAST_MATRICES, LEAST_SIDE = 75, 32, 12, 2, 16
+LEAST_STEPS, MOST_WORKERS, LEAST_MATRICES, LEAST_SIDE = 75, 32, 2, 16
+# Rounds fit the training data faster, and so overfit sooner. CTC is slow to fit, and still gains.
+MOST_EPOCHS, MOST_CTC_EPOCHS = 3, 30
 MOST_OUTER_SHARE = 0.1  # of the training's arithmetic, where the link gives no reason for more
 STEP_OVERHEAD_FLOPS = 5e7  # what a core could do in the millisecond that any step takes
 LEAST_ELASTIC_STEPS = 1000
@@ -27,6 +29,7 @@ class Workload(NamedTuple):
     is_native: bool
     caveat: str | None  # what sets the model or its optimiser apart from those measured
     link_gigabits: float
+    is_ctc: bool = False
 
     @property
     def has_slow_link(self) -> bool:
@@ -88,6 +91,8 @@ def _auto_mode(config: Config, work: Workload) -> tuple[str, str]:
         return "rounds", "easgd.tau is set"
     if caveat:
         return "gradients", caveat
+    if config.train.epochs > (most := MOST_CTC_EPOCHS if work.is_ctc else MOST_EPOCHS):
+        return "gradients", f"rounds could overfit in more than {most} epochs"
     if is_costly and not work.has_slow_link and easgd.wire in ("auto", "float32"):
         return "gradients", "the link is fast, and an outer step would take long beside these steps"
     return "rounds", f"the model trains from scratch, for {work.steps:,} steps on each worker"
@@ -102,6 +107,5 @@ def _caveat(config: Config, work: Workload) -> str | None:
         (wide < LEAST_MATRICES, "the model has few hidden matrices"),
         (work.steps < LEAST_STEPS, f"each worker takes only {work.steps} steps"),
         (work.workers > MOST_WORKERS, f"there are more than {MOST_WORKERS} workers"),
-        (config.train.epochs > MOST_EPOCHS, f"there are more than {MOST_EPOCHS} epochs"),
     ]
     return next((reason for applies, reason in cases if applies), None)

@@ -186,6 +186,7 @@ class Job:
             if self.spec.trained_on[1:]
             else self.traits.caveat,
             link_gigabits=self.link_gigabits,
+            is_ctc=self.spec.schema.task == "transcribe",
         )
 
     def hub_of(self, rank: int) -> int:

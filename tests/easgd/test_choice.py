@@ -36,7 +36,10 @@ SHORT_STEPS = {"workers": 2, "steps": 1200, "matrices": WIDE, "is_native": True}
         ({}, SHORT_STEPS, "async", "float32", "two workers"),
         ({}, SHORT_STEPS | {"workers": 3}, "gradients", "float32", "outer step"),
         ({"optimizer.name": "muon"}, {}, "gradients", "float32", "Muon"),
-        ({"train.epochs": 50}, {}, "gradients", "float32", "epochs"),
+        ({"train.epochs": 4}, {}, "gradients", "float32", "overfit in more than 3 epochs"),
+        ({"train.epochs": 30}, {"is_ctc": True}, "rounds", "float32", "from scratch"),
+        ({"train.epochs": 31}, {"is_ctc": True}, "gradients", "float32", "more than 30 epochs"),
+        ({"train.epochs": 50}, SHORT_STEPS, "async", "float32", "two workers"),
         ({"batch.total": 64}, {"link_gigabits": 1}, "gradients", "float32", "batch.total"),
         ({"train.repeatable": True}, {"link_gigabits": 1}, "rounds", "float32", "from scratch"),
         ({"easgd.alpha": 0.1}, {}, "async", "float32", "easgd.alpha"),
@@ -47,7 +50,7 @@ SHORT_STEPS = {"workers": 2, "steps": 1200, "matrices": WIDE, "is_native": True}
     ],
 )
 def test_the_choice_follows_the_run(keys, facts, mode, wire, words):
-    choice = choose(load_config({}, keys), USUAL._replace(**facts))
+    choice = choose(load_config({}, {"train.epochs": 3} | keys), USUAL._replace(**facts))
     assert (choice.mode, choice.wire) == (mode, wire) and words in choice.reason
 
 
