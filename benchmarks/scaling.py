@@ -1,4 +1,4 @@
-"""How `cifar` scales from 2 to 1,024 workers. Simulated, with costs measured on this machine.
+"""How `cifar` scales from 4 to 256 workers. Simulated, with costs measured on this machine.
 
 Efficiency is the share of the run's time that the workers spend on training steps. `--check`
 compares the simulator with real runs on three hosts, which are network namespaces and need root.
@@ -34,7 +34,7 @@ from tests.support import succeeded
 from tests.testbed import Hosts, three_hosts
 
 IMAGES, SHAPE, CLASSES = 50_000, (32, 32, 3), 10  # CIFAR-10's
-WORKERS = [2**power for power in range(1, 11)]
+WORKERS = 4, 16, 64, 256
 MODES = {
     "flat": Mode("async"),
     "flat, 8-bit": Mode("async", "int8"),
@@ -131,7 +131,7 @@ def draw(studies: dict[float, dict[str, list[float]]], path: Path) -> None:
         for name, efficiencies in curves.items():
             axes.semilogx(WORKERS, efficiencies, marker=".", label=name, base=2)
         axes.set(title=f"a step of {milliseconds:g} ms", xlabel="workers", ylim=(0, 1.03))
-        axes.set_xticks(WORKERS[1::2], map(str, WORKERS[1::2]))
+        axes.set_xticks(WORKERS, map(str, WORKERS))
     panels[0].set_ylabel("efficiency, simulated")
     panels[0].legend(frameon=False)
     figure.savefig(path, dpi=110)
