@@ -24,6 +24,8 @@ import numpy as np
 from common import hpcdl, import_fashion_mnist, processor
 from sklearn.metrics import accuracy_score, cohen_kappa_score, f1_score
 
+from hpcdl.tasks.base import as_detail
+
 WORDS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 FOLDS = 5
 HOLD_OUT = "--set=validation.fraction=0.12"
@@ -140,7 +142,7 @@ def main(study: str, source: Path, validate: bool, settings: tuple[str, ...], wo
     with tempfile.TemporaryDirectory() as scratch:
         bench = Bench(Path(scratch), [f"--set={each}" for each in settings], validate, workers)
         result = STUDIES[study](source, bench)
-    overall = {k: v for k, v in result.items() if isinstance(v, float) and ":" not in k}
+    overall = {k: v for k, v in result.items() if isinstance(v, float) and not as_detail(k)}
     scores = ", ".join(f"{k} {v:.4g}" for k, v in overall.items())
     split = "validation" if validate else "test"
     print(f"{study} on {processor()}, {result['samples']:,} {split} samples: {scores}", *settings)

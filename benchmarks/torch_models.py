@@ -69,6 +69,14 @@ def train(side: str, hosts: Hosts | None = None, ranks: int = 3, **options: Any)
 
 
 @contextmanager
+def dictionary() -> Iterator[str]:
+    """The path of its unpacked text."""
+    with tempfile.NamedTemporaryFile() as text:
+        Path(text.name).write_bytes(gzip.decompress(GCIDE.read_bytes()))
+        yield text.name
+
+
+@contextmanager
 def slow_link(megabits: int) -> Iterator[Hosts | None]:
     if not megabits:
         yield None
@@ -115,9 +123,8 @@ def transformer(
     megabits: int, slowness: float, windows: int, names: tuple[str, ...], plot: Path | None
 ) -> None:
     """The time to DDP's final loss, between two whole runs that end on either side of it."""
-    with tempfile.NamedTemporaryFile() as text, slow_link(megabits) as hosts:
-        text.write(gzip.decompress(GCIDE.read_bytes()))
-        usual = {"work": "transformer", "data": text.name, "batch": 8, "slowness": slowness}
+    with dictionary() as text, slow_link(megabits) as hosts:
+        usual = {"work": "transformer", "data": text, "batch": 8, "slowness": slowness}
         usual |= {"compress": bool(megabits), "hosts": hosts}
         goal = train("ddp", windows=windows, **usual)
         curves = {"DDP": [goal]}
@@ -154,9 +161,8 @@ def draw(curves: dict[str, list[dict[str, Any]]], path: Path) -> None:
 @click.option("--pairs", default=5)
 def gradients(work: str, pairs: int) -> None:
     """Averaged gradients on one host, beside DDP, whose arithmetic they share."""
-    with tempfile.NamedTemporaryFile() as text:
-        text.write(gzip.decompress(GCIDE.read_bytes()))
-        options = {"work": work, "data": text.name, "windows": 3200}
+    with dictionary() as text:
+        options = {"work": work, "data": text, "windows": 3200}
         options |= {"batch": 32 if work == "small" else 8, "overrides": {"easgd.mode": "gradients"}}
         runs = [[train(side, **options) for side in ("elastic", "ddp")] for _ in range(pairs)]
     compare(*map(list, zip(*runs, strict=True)))
@@ -167,9 +173,8 @@ def gradients(work: str, pairs: int) -> None:
 @click.option("--pairs", default=5)
 def lone(work: str, pairs: int) -> None:
     """One process, beside the same loop over a DataLoader."""
-    with tempfile.NamedTemporaryFile() as text:
-        text.write(gzip.decompress(GCIDE.read_bytes()))
-        options = {"work": work, "data": text.name, "windows": 1000}
+    with dictionary() as text:
+        options = {"work": work, "data": text, "windows": 1000}
         options["batch"] = 32 if work == "small" else 8
         runs = [[train(s, ranks=1, **options) for s in ("elastic", "bare")] for _ in range(pairs)]
     compare(*map(list, zip(*runs, strict=True)))
@@ -180,10 +185,9 @@ def lone(work: str, pairs: int) -> None:
 def outer(steps: int) -> None:
     """The time between two rounds, against that of a step, for 3 and 99 million weights."""
     for work in "transformer", "wide":
-        with tempfile.TemporaryDirectory() as scratch:
-            Path(scratch, "text").write_bytes(gzip.decompress(GCIDE.read_bytes()))
+        with dictionary() as text, tempfile.TemporaryDirectory() as scratch:
             overrides = {"easgd.mode": "rounds", "easgd.tau": 2, "train.trace": True}
-            options = {"data": f"{scratch}/text", "out": f"{scratch}/run", "overrides": overrides}
+            options = {"data": text, "out": f"{scratch}/run", "overrides": overrides}
             train("elastic", work=work, batch=8, windows=6 * 2 * 2 * 8, **options)
             events = json.loads(Path(scratch, "run", "trace.json").read_text())
         leases = sorted((e for e in events if e["name"] == "train"), key=lambda e: e["ts"])

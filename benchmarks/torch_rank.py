@@ -67,7 +67,7 @@ def wide(**options: Any) -> Work:
     import train_transformer as example
 
     example.WIDTH, example.HEADS, example.DEPTH = 768, 12, 14
-    return transformer(**options)._replace(score=lambda: 0.0)
+    return transformer(**options)
 
 
 def large(**_: Any) -> Work:
