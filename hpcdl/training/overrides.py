@@ -23,7 +23,7 @@ def without_effect(
     config: Config, given: Set[str], schema: Schema, has_valid: bool
 ) -> Iterator[str]:
     """Notes of `given` keys that do nothing. A file may keep keys for other uses, unremarked."""
-    name, kind = config.optimizer.name, schema.kind
+    name, kind, mode = config.optimizer.name, schema.kind, config.easgd.mode
     cases = [
         (name.startswith("adam"), f"with {name}", ["optimizer.momentum"]),
         (name != "sgd", f"with {name}", ["optimizer.nesterov"]),
@@ -36,6 +36,8 @@ def without_effect(
         (kind != "recordings", f"on {kind}", ["batch.length", "batch.segment"]),
         (kind != "utterances", f"on {kind}", ["decode.beam"]),
         (bool(config.batch.total), "with batch.total", ["batch.accumulate"]),
+        (mode in ("rounds", "gradients"), f"with {mode}", ["easgd.alpha", "easgd.overlap"]),
+        (mode == "gradients", f"with {mode}", ["easgd.outer_lr", "easgd.outer_momentum"]),
         (has_valid, "with --valid", ["validation.fraction"]),
     ]
     for applies, reason, keys in cases:

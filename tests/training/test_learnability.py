@@ -111,6 +111,9 @@ def test_a_key_from_set_that_has_no_effect_says_so(data):
         data / "train", {"optimizer.name": "adam", "optimizer.momentum": 0.5}
     ).notices
     assert notices == ["optimizer.momentum has no effect with adam."]
+    for key, mode in ("easgd.alpha", "rounds"), ("easgd.outer_lr", "gradients"):
+        notices = prepared(data / "train", {"easgd.mode": mode, key: 0.5}).notices
+        assert notices == [f"{key} has no effect with {mode}."]
 
 
 def test_numpy_scalars_serve_as_settings(data):
