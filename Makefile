@@ -79,7 +79,7 @@ $(VENV)/.installed: $(BUILD_INPUTS) | $(BIN)/python
 	touch $@
 
 $(VENV)/.test-tools: $(BUILD_INPUTS) | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[all,mpich,test,lint]" torch==2.13.0
+	$(BIN)/python -m pip install --quiet --editable ".[all,lightning,transformers,mpich,test,lint]" torch==2.13.0
 	touch $@ $(VENV)/.installed
 
 $(OPENMPI): | $(BIN)/python

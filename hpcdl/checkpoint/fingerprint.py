@@ -8,6 +8,7 @@ Fingerprint: TypeAlias = dict[str, str | list[float] | int | None]
 
 FINGERPRINT = "fingerprint"  # its key in a run's identity
 FROZEN = "the frozen "  # before a frozen tensor's name
+IF_RECORDED = "all of "  # before the name of a fact that earlier releases did not record
 TOLERANCE = 1e-3  # other processors, and other numbers of threads, round differently
 
 

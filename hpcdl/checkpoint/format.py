@@ -12,12 +12,14 @@ import numpy as np
 from hpcdl.checkpoint.fingerprint import FINGERPRINT, FROZEN
 from hpcdl.checkpoint.hdf5 import new_file
 from hpcdl.checkpoint.model import (
+    CHECKPOINT_FORMAT,
     Frozen,
     Model,
     ModelSpec,
     NamedArrays,
     read_model,
     read_spec,
+    write_frozen,
     write_model,
     write_tensors,
 )
@@ -29,7 +31,7 @@ from hpcdl.files import check_version
 from hpcdl.native.backends.base import HostArray
 from hpcdl.state import StateLayout
 
-FORMAT, VERSION = "hpcdl-checkpoint", 5
+FORMAT, VERSION = CHECKPOINT_FORMAT, 6
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,17 @@ class Checkpoint:
     private_state: NamedArrays = ()
     frozen: Frozen = tuple
     exchange: Mapping[str, str] = field(default_factory=dict)  # the mode, the wire and the reason
+    worker_files: int = 0  # that a script's workers write for it
+
+    @property
+    def is_of_script(self) -> bool:
+        return self.spec.module is not None and self.spec.module.name is None
+
+    @property
+    def when(self) -> str:
+        centre = self.progress.centre
+        in_steps = self.identity.get("train.steps")
+        return f"step {centre.steps:,}" if in_steps else f"epoch {centre.epochs:.2f}"
 
 
 class _Facts(msgspec.Struct, omit_defaults=True):
@@ -79,17 +92,18 @@ def save_checkpoint(checkpoint: Checkpoint, path: Path, when_written: Callable[[
     )
     with new_file(path, sealed=True, when_written=when_written) as file:
         file.attrs.update(format=FORMAT, version=VERSION, **checkpoint.exchange)
+        file.attrs["worker_files"] = checkpoint.worker_files
         file["progress"] = msgspec.json.encode(facts).decode()
         for name, each in snapshots.items():
             group = file.create_group(name)
             write_model(as_model(checkpoint.spec, checkpoint.layout, each), group)
-            group.attrs["exchanges"] = each.number
+            group.attrs.update(exchanges=each.number, steps=each.steps)
         if (velocity := progress.velocity) is not None:
             layout = checkpoint.layout
             write_tensors(
                 ((k, layout.view(velocity, k)) for k in layout.parameters), file, "velocity"
             )
-        write_tensors(checkpoint.frozen(), file, "frozen")
+        write_frozen(checkpoint.frozen, file)
         for name, values in checkpoint.private_state:
             file[f"worker/{name}"] = values
 
@@ -126,7 +140,8 @@ def _frozen_sums(facts: _Facts) -> dict[str, list[float]]:
 def _read(file: h5py.File, facts: _Facts, spec: ModelSpec, layout: StateLayout) -> Checkpoint:
     def snapshot(name: str) -> CentreSnapshot:
         model, exchanges = read_model(file[name], spec, layout), int(file[name].attrs["exchanges"])
-        return CentreSnapshot(exchanges, model.epochs, model.samples, model.state)
+        steps = int(file[name].attrs.get("steps", 0))
+        return CentreSnapshot(exchanges, model.epochs, model.samples, model.state, steps)
 
     best = (
         Evaluated("valid", snapshot("best"), facts.best_metrics, True, [])

@@ -13,6 +13,7 @@ from hpcdl.files import explained, written_whole
 from hpcdl.native.backends.base import HostArray
 
 USER_BLOCK = 512  # bytes that HDF5 leaves to us; they begin with the SHA-256 of the rest
+SIGNATURE = b"\x89HDF"
 
 
 class _Draft(io.FileIO):
@@ -57,6 +58,11 @@ def new_file(
         finally:
             if draft.error:
                 raise draft.error
+
+
+def is_sealed(path: Path) -> bool:
+    with explained("read", path), path.open("rb") as raw:
+        return raw.read(USER_BLOCK + len(SIGNATURE))[USER_BLOCK:] == SIGNATURE
 
 
 def is_whole(path: Path) -> bool:

@@ -1,7 +1,7 @@
 """A model, and its HDF5 file. docs/formats.md describes the file."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -11,7 +11,7 @@ import h5py
 import msgspec
 import numpy as np
 
-from hpcdl.checkpoint.hdf5 import arrays_in, new_file
+from hpcdl.checkpoint.hdf5 import arrays_in, is_sealed, is_whole, new_file
 from hpcdl.config import SettingError
 from hpcdl.data.alignment import align, ordered_like
 from hpcdl.data.manifest import Schema
@@ -24,12 +24,31 @@ from hpcdl.state import StateLayout
 from hpcdl.tasks import Task, task_of
 
 FORMAT = "hpcdl-model"
-VERSION = 3
+VERSION = 4
+CHECKPOINT_FORMAT, FROZEN_FORMAT, FROZEN_FILE = "hpcdl-checkpoint", "hpcdl-frozen", "frozen.h5"
 MOST_COMPRESSION = 1032  # deflate's best, in case a tool has repacked the file
 
 
 NamedArrays: TypeAlias = Iterable[tuple[str, HostArray]]
 Frozen: TypeAlias = Callable[[], NamedArrays]  # a module's frozen parameters, one at a time
+
+
+@dataclass(frozen=True)
+class SharedFrozen:
+    """`Frozen` parameters that lie in a run's frozen.h5, so that its other files only name them."""
+
+    path: Path
+    checksum: str
+
+    def __call__(self) -> NamedArrays:
+        return read_group(self.path, "frozen")
+
+
+class AdapterSpec(msgspec.Struct, frozen=True):
+    """A PEFT adapter, as `save_pretrained` would write it."""
+
+    config: dict[str, Any]
+    tensors: dict[str, str]  # the stored name of each
 
 
 class ModuleSpec(msgspec.Struct, frozen=True):
@@ -41,6 +60,9 @@ class ModuleSpec(msgspec.Struct, frozen=True):
     dtypes: dict[str, str] = {}  # of each tensor in its state dict
     aliases: dict[str, str] = {}  # the first name of each that is tied to an earlier one
     frozen: tuple[str, ...] = ()  # as train.freeze names them
+    # The stored name and the type of each key of its `state_dict`, if that has been overridden.
+    exported: dict[str, tuple[str, str]] | None = None
+    adapter: AdapterSpec | None = None
 
 
 @dataclass(frozen=True)
@@ -97,11 +119,56 @@ class Model:
         yield from ((name, self.layout.values(self.state, name)) for name in self.layout.tensors)
         yield from self.frozen()
 
+    def state_as(self, layout: StateLayout) -> HostArray:
+        """In another layout of the same tensors. Which buffers are averaged has changed."""
+        if layout == self.layout:
+            return self.state
+        state = np.zeros(layout.size, np.float32)
+        try:
+            for name in layout.tensors | self.layout.tensors:
+                layout.assign(state, name, self.layout.values(self.state, name))
+        except (KeyError, ValueError) as error:
+            raise UserError(f"does not fit this model ({error}).") from error
+        return state
+
 
 def save_model(model: Model, path: Path) -> None:
     with new_file(path) as file:
         write_model(model, file)
-        write_tensors(model.frozen(), file, "frozen")
+        write_frozen(model.frozen, file)
+
+
+def write_frozen(frozen: Frozen, file: h5py.Group) -> None:
+    if isinstance(frozen, SharedFrozen):
+        file.attrs["frozen"] = frozen.checksum
+    else:
+        write_tensors(frozen(), file, "frozen")
+
+
+def share_frozen(frozen: Frozen, shared: SharedFrozen) -> None:
+    """Writes the file, unless an earlier start of the run has."""
+    with suppress(UserError):
+        if _frozen_checksum(shared.path) == shared.checksum:
+            return
+    with new_file(shared.path) as file:
+        file.attrs.update(format=FROZEN_FORMAT, version=1, checksum=shared.checksum)
+        write_tensors(frozen(), file, "frozen")
+
+
+def _frozen_checksum(path: Path) -> str | None:
+    with _opened(path) as file:
+        checksum: str | None = file.attrs.get("checksum")
+        return checksum
+
+
+def _frozen_file(path: Path, checksum: str) -> Path:
+    """Beside the file, or one folder up, as for a checkpoint."""
+    for each in (folder / FROZEN_FILE for folder in path.resolve().parents[:2]):
+        if each.is_file() and _frozen_checksum(each) == checksum:
+            return each
+    raise UserError(
+        f"{path} has its frozen parameters in its run's {FROZEN_FILE}. Put that file beside it."
+    )
 
 
 def write_model(model: Model, file: h5py.Group) -> None:
@@ -131,8 +198,11 @@ def write_tensors(tensors: NamedArrays, file: h5py.Group, group: str) -> None:
 
 
 def read_model_file(path: Path, layout_of: Callable[[ModelSpec], StateLayout]) -> Model:
-    """`layout_of` is asked only about hpcdl's own layers."""
-    with _opened(path) as file:
+    """A model, or a checkpoint's centre. `layout_of` is asked only about hpcdl's own layers."""
+    if is_sealed(path) and not is_whole(path):
+        raise UserError(f"{path} is damaged.")
+    with _opened(path) as whole:
+        file = whole["centre"] if whole.attrs.get("format") == CHECKPOINT_FORMAT else whole
         if file.attrs.get("format") != FORMAT:
             raise UserError(f"{path} is not an hpcdl model. Give a run's folder.")
         check_version(path, int(file.attrs["version"]), VERSION)
@@ -147,7 +217,10 @@ def read_model_file(path: Path, layout_of: Callable[[ModelSpec], StateLayout]) -
 def read_group(path: Path, group: str) -> NamedArrays:
     """Of a model or a checkpoint, which need not have it."""
     with _opened(path) as file:
-        yield from arrays_in(file[group]) if group in file else ()
+        if group == "frozen" and "frozen" in file.attrs:
+            yield from read_group(_frozen_file(path, file.attrs["frozen"]), group)
+        elif group in file:
+            yield from arrays_in(file[group])
 
 
 def _stored_layout(file: h5py.Group) -> StateLayout:

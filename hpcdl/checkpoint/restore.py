@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from hpcdl.checkpoint.fingerprint import FINGERPRINT, first_difference
+from hpcdl.checkpoint.fingerprint import FINGERPRINT, IF_RECORDED, first_difference
 from hpcdl.checkpoint.format import Checkpoint, load_checkpoint
 from hpcdl.checkpoint.hdf5 import is_whole
 from hpcdl.config import Config, flat_settings
@@ -14,8 +14,9 @@ from hpcdl.state import StateLayout
 
 # They decide the model, the epochs' plans, or what makes a model the best.
 FIXED_TABLES = ("data", "batch", "decode", "model")
+BUDGETS = "train.epochs", "train.steps"  # which may only grow
 FIXED_KEYS = (
-    "train.epochs",  # which may only grow
+    *BUDGETS,
     "train.freeze",
     "train.seed",
     "augment.skip",
@@ -26,6 +27,7 @@ FIXED_KEYS = (
 )
 # Runs and studies that do not record one of these had this value.
 NEWER_KEYS: dict[str, Any] = {"batch.accumulate": 1, "batch.total": None, "train.freeze": []}
+NEWER_KEYS |= {"train.steps": None}
 
 
 def identity(config: Config, train: str, valid: str | None) -> dict[str, Any]:
@@ -45,8 +47,7 @@ def restore(
     for path in paths:
         if is_whole(path):
             checkpoint = load_checkpoint(path, layout, partial(refuse_changes, identity))
-            epochs = checkpoint.progress.centre.epochs
-            return path, checkpoint, [*notices, f"Resuming from {path}, at epoch {epochs:.2f}."]
+            return path, checkpoint, [*notices, f"Resuming from {path}, at {checkpoint.when}."]
         notices.append(f"{path} is damaged, so the one before it is used.")
     raise UserError(
         f"every checkpoint is damaged: {some(map(str, paths))}. Restore one, or start a new "
@@ -62,11 +63,16 @@ def changed_error(difference: str) -> UserError:
 
 
 def refuse_changes(now: dict[str, Any], then: dict[str, Any]) -> None:
-    if difference := first_difference(now.get(FINGERPRINT, {}), then.get(FINGERPRINT, {})):
+    facts, earlier = now.get(FINGERPRINT, {}), then.get(FINGERPRINT, {})
+    facts = {k: v for k, v in facts.items() if k in earlier or not k.startswith(IF_RECORDED)}
+    if difference := first_difference(facts, earlier):
         raise changed_error(difference)
     then = NEWER_KEYS | then
+    if "validate" in facts and not then["validation.mode"]:  # a script may have been asked for it
+        then["validation.mode"] = now["validation.mode"]
     for key in (key for key in now | then if key != FINGERPRINT):
-        if now.get(key) != then.get(key) and not (key == "train.epochs" and now[key] > then[key]):
+        has_grown = key in BUDGETS and now[key] and then[key] and now[key] > then[key]
+        if now.get(key) != then.get(key) and not has_grown:
             change = f"is {json.dumps(now.get(key))}, but was {json.dumps(then.get(key))}"
             raise UserError(
                 f"the run cannot be resumed: {key} {'is other data' if key[0] == '-' else change}. "

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from hpcdl.checkpoint.lock import LOCK, FolderLock
+from hpcdl.checkpoint.model import FROZEN_FILE
 from hpcdl.errors import UserError
 from hpcdl.files import explained, flush_to_disk, refuse_occupied, written_whole
 from hpcdl.monitor.records import CONFIG, EVENTS, SUMMARY, History, is_run, read_summary
@@ -19,15 +20,16 @@ def is_final(summary: dict[str, Any]) -> bool:
     return summary.get("status") == "finished" and "left_by" not in summary
 
 
-def check_folder(path: Path, resume: bool, epochs: int = 0) -> None:
-    """Refuses a folder that this job may not write to. More `epochs` extend a finished run."""
+def check_folder(path: Path, resume: bool, budget: int = 0) -> None:
+    """Refuses a folder that this job may not write to. A larger `budget` extends a finished run."""
     if not (path / LOCK).exists():
         refuse_occupied(path)
     elif is_final(read_summary(path) or {}):
-        if not resume or epochs <= _planned_epochs(path):
+        planned, unit = planned_budget(path)
+        if not resume or budget <= planned:
             raise UserError(
                 f"{path} already exists, and holds a finished run. Choose another --out, or extend "
-                f"it with --resume and a train.epochs above {_planned_epochs(path)}."
+                f"it with --resume and a train.{unit}s above {planned}."
             )
     elif not resume:
         raise UserError(
@@ -35,25 +37,28 @@ def check_folder(path: Path, resume: bool, epochs: int = 0) -> None:
         )
 
 
-def _planned_epochs(run: Path) -> int:
-    """Not by its config, which the user may have edited to extend it."""
+def planned_budget(run: Path) -> tuple[int, str]:
+    """A count, and "epoch" or "step". Its config may have been edited to extend it."""
     starts = History(run).events("start")
-    return int(starts[-1]["epochs"] if starts else (read_summary(run) or {})["epochs"])
+    facts = starts[-1] if starts else read_summary(run) or {}
+    return (facts["of_steps"], "step") if facts.get("of_steps") else (int(facts["epochs"]), "epoch")
 
 
-def kept_folder(run: Path, epochs: int) -> Path:
-    return run / f"after-epoch-{epochs}"
+def kept_folder(run: Path) -> Path:
+    """Where a finished run keeps its models when it is extended."""
+    count, unit = planned_budget(run)
+    return run / f"after-{unit}-{count}"
 
 
 def last_finished(run: Path) -> Path | None:
     """The run itself, or else what it kept when it was last extended."""
     if is_final(read_summary(run) or {}):
         return run
-    return max(filter(is_run, run.glob("after-epoch-*")), key=_planned_epochs, default=None)
+    return max(filter(is_run, run.glob("after-*-*")), key=planned_budget, default=None)
 
 
 def _keep_finished(run: Path) -> None:
-    if not (kept := kept_folder(run, _planned_epochs(run))).exists():
+    if not (kept := kept_folder(run)).exists():
         with written_whole(kept) as draft:
             draft.mkdir()
             for name in SUMMARY, CONFIG, EVENTS, "best.h5", "final.h5":
@@ -61,11 +66,11 @@ def _keep_finished(run: Path) -> None:
 
 
 @contextmanager
-def _claimed(path: Path, config_text: str, resume: bool, epochs: int) -> Iterator[None]:
-    check_folder(path, resume, epochs)
+def _claimed(path: Path, config_text: str, resume: bool, budget: int) -> Iterator[None]:
+    check_folder(path, resume, budget)
     with closing(FolderLock(path)):
         if is_run(path):  # another job may have had it meanwhile
-            check_folder(path, resume, epochs)
+            check_folder(path, resume, budget)
         stale = [SUMMARY, "last.h5"]
         if last_finished(path) == path:
             _keep_finished(path)
@@ -78,9 +83,9 @@ def _claimed(path: Path, config_text: str, resume: bool, epochs: int) -> Iterato
         yield
 
 
-def claim_folder(path: Path, config_text: str, resume: bool, epochs: int = 0) -> ExitStack:
+def claim_folder(path: Path, config_text: str, resume: bool, budget: int = 0) -> ExitStack:
     """Makes it ready, and returns its lock, which holds until it is closed or the job dies."""
-    (lock := ExitStack()).enter_context(_claimed(path, config_text, resume, epochs))
+    (lock := ExitStack()).enter_context(_claimed(path, config_text, resume, budget))
     return lock
 
 
@@ -100,6 +105,10 @@ def model_path(run: Path, name: str) -> Path:
     return run / f"{name}.h5"
 
 
+def model_paths(run: Path) -> list[Path]:
+    return sorted(path for path in run.glob("*.h5") if path.name != FROZEN_FILE)
+
+
 def find_model(run: Path, which: str) -> Path:
     if run.is_file():
         return run
@@ -111,7 +120,7 @@ def find_model(run: Path, which: str) -> Path:
         raise UserError(f"{run} {state}. Give the folder that `hpcdl train --out` wrote.")
     summary = read_summary(run)
     state = f"its status is {summary.get('status')}" if summary else "it has not ended"
-    saved = " or ".join(map(str, sorted(run.glob("*.h5"))))
+    saved = " or ".join(map(str, model_paths(run)))
     raise UserError(
         f"{run} has no {which} model: {state}." + (f" You can give {saved}." if saved else "")
     )

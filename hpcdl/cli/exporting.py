@@ -34,10 +34,14 @@ divisor = click.option(
 @click.command()
 @click.argument("run", type=PATH)
 @click.option(
-    "--format", type=click.Choice(["onnx", "darknet", "npz", "safetensors"]), required=True
+    "--format", type=click.Choice(["onnx", "darknet", "npz", "safetensors", "peft"]), required=True
 )
 @click.option(
-    "-o", "--out", type=PATH, required=True, help="The file to write. For Darknet, omit the suffix."
+    "-o",
+    "--out",
+    type=PATH,
+    required=True,
+    help="The file to write. For Darknet, omit the suffix. For PEFT, a folder.",
 )
 @which
 @click.option("--force", is_flag=True, help="Overwrite existing files.")
@@ -47,7 +51,10 @@ divisor = click.option(
 @divisor
 @plugin
 def export(**options: Any) -> None:
-    """Write a run's model for ONNX Runtime, Darknet or PyTorch."""
+    """Write a run's model for ONNX Runtime, Darknet, PyTorch or PEFT.
+
+    RUN may also be a model's file, or one of the run's checkpoints.
+    """
     from hpcdl.export import formats
 
     for name, format in FORMAT_OF.items():

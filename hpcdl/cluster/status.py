@@ -95,18 +95,20 @@ def _progress(run: Path) -> dict[str, Any]:
     trained = [each for each in loads if any(worker["samples"] for worker in each["workers"])]
     # The last interval of a run that has ended is very short, or has only scoring in it.
     load = loads[-1:] if "end" not in newest else trained[-2:]
-    seconds_left = None
-    if progress and epochs:
-        seconds_left = progress["seconds"] * (start["epochs"] / epochs - 1)
+    step, of_steps = progress.get("step", start.get("from_step")), start.get("of_steps")
+    share = step / of_steps if of_steps else epochs / start["epochs"]
+    seconds_left = progress["seconds"] * (1 / share - 1) if progress and share else None
+    unit = "step" if of_steps else "epochs"
     return {
         "starts": len(starts),
         "epochs": epochs,
         "of_epochs": start["epochs"],
+        **({"step": step, "of_steps": of_steps} if of_steps else {}),
         "samples": newest.get("end", progress).get("samples"),
         "loss": progress.get("loss"),
         "seconds_left": seconds_left,
         "seconds_since_news": time.time() - recent[-1]["time"],
-        "best": {key: best[-1][key] for key in ("epochs", "metrics")} if best else None,
+        "best": {key: best[-1][key] for key in (unit, "metrics")} if best else None,
         "checkpoint": str(checkpoints[0]) if checkpoints else None,
         **({"slurm_job": start["slurm_job"]} if start["slurm_job"] and "end" not in newest else {}),
         **(_rates(start, recent, load) if load else {}),
@@ -143,6 +145,8 @@ def describe(status: dict[str, Any]) -> list[str]:
         facts["note"] = reason
     if "epochs" in status:
         parts = [f"epoch {status['epochs']:.2f}/{status['of_epochs']}"]
+        if "step" in status:
+            parts = [f"step {status['step']:,}/{status['of_steps']:,}"]
         if status["seconds_left"] is not None:
             parts.append(f"{status['samples']:,} samples")
             if status["loss"] is not None:
@@ -154,7 +158,8 @@ def describe(status: dict[str, Any]) -> list[str]:
             f"{status['starts']}, last event {duration(status['seconds_since_news'])} ago"
         )
         if best := status["best"]:
-            facts["best"] = f"at epoch {best['epochs']:.1f}  {metrics_line(best['metrics'])}"
+            when = f"step {best['step']:,}" if "step" in best else f"epoch {best['epochs']:.1f}"
+            facts["best"] = f"at {when}  {metrics_line(best['metrics'])}"
         facts["checkpoint"] = status["checkpoint"] or "none"
     if "server_busy" in status:
         facts["server"] = f"{status['server_busy']:.0%} busy"

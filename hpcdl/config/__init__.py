@@ -28,4 +28,5 @@ from hpcdl.config.settings import (
     Settings,
     SlurmSettings,
     TrainSettings,
+    ValidationSettings,
 )

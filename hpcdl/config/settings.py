@@ -21,6 +21,7 @@ class Settings(Struct, frozen=True):
 
 class TrainSettings(Settings, frozen=True):
     epochs: Count = 5  # passes over the data, by all workers together
+    steps: Count | None = None  # optimiser steps, as DDP counts them, in place of `epochs`
     seed: Annotated[int, Meta(ge=0, lt=2**31)] = 0  # of first weights, order and augmentation
     device: Device = "auto"  # "auto" takes a GPU if there is one
     threads: CountOrZero = 0  # per worker; 0 follows the cores that the rank has
@@ -31,6 +32,11 @@ class TrainSettings(Settings, frozen=True):
     precision: Precision = "float32"  # "auto", as in the recipes, is bfloat16 where there is that
     # Layers to leave as they are: their positions, or a PyTorch model's names, as "encoder.*".
     freeze: tuple[CountOrZero | str, ...] = ()
+
+    @property
+    def budget(self) -> int:
+        """In steps or in epochs."""
+        return self.steps or self.epochs
 
 
 class DataSettings(Settings, frozen=True):
@@ -125,7 +131,9 @@ class EasgdSettings(Settings, frozen=True):
 
 class ValidationSettings(Settings, frozen=True):
     fraction: Fraction = 0.0  # of the training data, held out when there is no --valid
-    every: CountOrZero = 0  # exchanges between scores of the centre; 0 is once an epoch
+    # Exchanges between scores of the centre, or steps if train.steps is set. 0 is once an epoch.
+    every: CountOrZero = 0
+    every_steps: CountOrZero = 0  # steps between scores, in place of `every`
     tester: bool = False  # the last rank scores and does not train
     metric: str | None = None  # chooses the best model, as "auroc" or "mae:price"
     mode: Literal["min", "max"] | None = None  # which is better, of a metric of your own
@@ -134,6 +142,7 @@ class ValidationSettings(Settings, frozen=True):
 
 class CheckpointSettings(Settings, frozen=True):
     every_seconds: Positive = 300.0  # between checkpoints
+    keep: Count | Literal["all"] = 2  # how many of the newest stay
     deadline_seconds: PositiveOrZero = 0.0  # stop so long after the command began; 0 is never
     margin_seconds: PositiveOrZero = 60.0  # stop so long before a Slurm job's end
 

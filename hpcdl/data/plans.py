@@ -2,7 +2,8 @@
 
 import bisect
 import math
-from functools import lru_cache
+from collections.abc import Callable
+from functools import cache, lru_cache
 from itertools import accumulate, pairwise
 from typing import NamedTuple, Protocol
 
@@ -17,7 +18,12 @@ BLOCKS_PER_POOL = 256
 LENGTH_BLUR = 0.25
 
 
-class Plan(Protocol):
+class Spans(Protocol):
+    def spans(self, epoch: int) -> list[range]:
+        """Return the epoch's batches, in spans that are best trained by one worker each."""
+
+
+class Plan(Spans, Protocol):
     """The batches of each epoch, as a pure function of seed, epoch, dataset and batch shape.
 
     A span is a run of batches that all draw on one pool of rows, which fits in memory.
@@ -27,9 +33,6 @@ class Plan(Protocol):
     lanes: int  # the largest batch is lanes by steps
     steps: int
     longest_span: int
-
-    def spans(self, epoch: int) -> list[range]:
-        """Return the epoch's batches, in spans that are best trained by one worker each."""
 
     def pool_of(self, epoch: int, batch: int) -> tuple[int, int]:
         """Return the arguments with which `rows` gives the pool of this batch."""
@@ -223,10 +226,20 @@ class WindowPlan:
         return Windows(items.repeat(counts), start, length, within == 0)
 
 
+class CountedPlan:
+    """Of batches that someone else puts together, so that only their number is known."""
+
+    def __init__(self, batches: Callable[[int], int]) -> None:
+        self._batches = cache(batches)
+
+    def spans(self, epoch: int) -> list[range]:
+        return [range(self._batches(epoch))]
+
+
 class Steps:
     """Groups a plan's batches into optimiser steps of up to `count` batches from one span."""
 
-    def __init__(self, plan: Plan, count: int) -> None:
+    def __init__(self, plan: Spans, count: int) -> None:
         self.plan, self.count = plan, count
         self._layout = lru_cache(maxsize=3)(self._lay_out)
 

@@ -30,6 +30,7 @@ class Workload(NamedTuple):
     caveat: str | None  # what sets the model or its optimiser apart from those measured
     link_gigabits: float
     is_ctc: bool = False
+    epochs: float | None = None  # if the config does not give them
 
     @property
     def has_slow_link(self) -> bool:
@@ -91,7 +92,8 @@ def _auto_mode(config: Config, work: Workload) -> tuple[str, str]:
         return "rounds", "easgd.tau is set"
     if caveat:
         return "gradients", caveat
-    if config.train.epochs > (most := MOST_CTC_EPOCHS if work.is_ctc else MOST_EPOCHS):
+    most = MOST_CTC_EPOCHS if work.is_ctc else MOST_EPOCHS
+    if (work.epochs or config.train.epochs) > most:
         return "gradients", f"rounds could overfit in more than {most} epochs"
     if is_costly and not work.has_slow_link and easgd.wire in ("auto", "float32"):
         return "gradients", "the link is fast, and an outer step would take long beside these steps"

@@ -31,6 +31,9 @@ class Peers(Protocol):
     size: int
     allows_threads: bool
 
+    def tell_server(self) -> None:
+        """That this rank lives, though it is taking long."""
+
     def sum(self, values: HostArray) -> HostArray: ...
 
     def gather(self, row: HostArray) -> HostArray:
@@ -67,6 +70,7 @@ class Roll(NamedTuple):
     averages: int = 0
     leaves: int = 0
     fails: int = 0
+    shared_bytes: int = 0
 
 
 class StepEnd(NamedTuple):
@@ -172,14 +176,22 @@ class GradientMember(Member):
         is_last = fails or self.is_alone or any(each.leaves for each in rolls)
         return StepEnd(max(done)[0] > 0, is_last, fails, source)
 
+    def share(self, data: bytes) -> list[bytes]:
+        """Between two averages: each peer's data, or no bytes from one that is not sharing."""
+        sizes = self.gather(np.array(Roll(shared_bytes=len(data)), np.int64))[:, -1].copy()
+        rows = self.gather(np.frombuffer(data.ljust(sizes.max(), b"\0"), np.uint8))
+        return [row[:size].tobytes() for row, size in zip(rows, sizes, strict=False)]
+
     def agree(self, state: HostArray) -> None:
-        """Averages whatever part of the workers' states differs, which is mostly the statistics."""
-        parts = np.split(state, [self.codec.split, self.codec.averaged])[:2]
+        """Mends whatever part of the workers' states differs, which is mostly the statistics."""
+        parts = np.split(state, [self.codec.split, self.codec.averaged])
         hashes = self.gather(np.array([xxh3_64_intdigest(each.data) for each in parts], np.uint64))
         differs = (hashes != hashes[0]).any(axis=0)
         for part in (part for part, its in zip(parts, differs, strict=True) if its):
+            if part is parts[-1]:  # it has no average, and comes from the first
+                part *= not self.peers.rank
             self.sum(part)
-            part /= self.peers.size
+            part /= 1 if part is parts[-1] else self.peers.size
         if differs.any() and not self.is_alone:
             self.replica.load(state)
 
@@ -201,7 +213,10 @@ class GradientMember(Member):
         return None
 
     def _roll_call(self, own: Roll) -> HostArray:
-        return self.gather(np.array(own, np.int64))
+        """Meanwhile it answers those that `share` something, with nothing."""
+        while (rolls := self.gather(np.array(own, np.int64)))[:, -1].any():
+            self.gather(np.zeros(rolls[:, -1].max(), np.uint8))
+        return rolls
 
     def _weighted(self, values: HostArray) -> HostArray:
         if self.weight:

@@ -91,7 +91,7 @@ def scale_settings(
         SettingError: If the exchange settings contradict each other, or would diverge.
     """
     sharing = 1 if config.batch.total else workers  # with a fixed batch, workers change nothing
-    steps = config.train.epochs * steps_per_epoch // sharing
+    steps = config.train.steps or config.train.epochs * steps_per_epoch // sharing
     gain, warmup = scale_schedule(config.schedule, sharing)
     # On a squared error SGD diverges above a fixed rate, however little noise there is.
     optimizer, easgd = config.optimizer, config.easgd
@@ -151,8 +151,9 @@ def _taus(
     tau = min(max(steps // needs.wanted, 1), USUAL_TAU) if workers > 2 else USUAL_TAU
     if config.train.repeatable or config.easgd.mode == "sync":
         longest = tau
-    elif workers == 1:  # validation.every counts exchanges
-        longest = LONGEST_LONE_TAU if is_module and not config.validation.every else tau
+    elif workers == 1:
+        counts_exchanges = config.validation.every and not config.train.steps
+        longest = LONGEST_LONE_TAU if is_module and not counts_exchanges else tau
     elif is_module:
         longest = min(steps // MODULE_EXCHANGES, LONGEST_MODULE_TAU)
     else:

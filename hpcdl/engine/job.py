@@ -2,7 +2,6 @@
 
 import math
 import os
-import re
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -19,19 +18,20 @@ from hpcdl.checkpoint.run_dir import claim_folder
 from hpcdl.config import Config, to_toml
 from hpcdl.data.dataset import Dataset
 from hpcdl.data.manifest import Schema
-from hpcdl.data.plans import Plan, Steps, plan_for
+from hpcdl.data.plans import CountedPlan, Plan, Steps, plan_for
 from hpcdl.easgd.choice import Choice, Workload, choose
 from hpcdl.easgd.compression import CODECS, Float32Codec
 from hpcdl.easgd.equalising import matrices_of
 from hpcdl.easgd.pushes import AsyncStrategy
 from hpcdl.easgd.scaling_rules import ScaledSettings, scale_settings
+from hpcdl.engine.protocol.clock import Clock, Position
 from hpcdl.engine.protocol.messages import Split
 from hpcdl.engine.protocol.scoring import Metrics
 from hpcdl.errors import UserError
 from hpcdl.native.backends import host_backend
 from hpcdl.native.backends.base import HostArray
 from hpcdl.state import StateLayout
-from hpcdl.tasks.base import as_detail
+from hpcdl.tasks.directions import mode_of
 from hpcdl.tasks.ranking import is_ranked
 
 Nodes: TypeAlias = Sequence[Sequence[int]]  # each node's ranks, ascending
@@ -39,20 +39,13 @@ Callback: TypeAlias = Callable[[dict[str, Any]], object]  # for each validation;
 
 # A user's own loop takes the place of these tables.
 NOT_FOR_SCRIPTS = ("model", "loss", "decode", "optimizer", "schedule", "slurm")
-_LOWER_IS_BETTER = re.compile(
-    r"loss|err|perplex|dist|(?<![a-z])(r?m[sa]p?e|nll|ppl|bp[bcd]|[cw]er|fid|l[12])(?![a-z])", re.I
-)
+ENDLESS = 1 << 40  # batches in the one epoch of a stream
+STREAM_VALIDATIONS = 10
 
 
 def is_yes(answer: object) -> bool:
     """Whether a callback asks to stop. What `file.write` happens to return does not."""
     return answer is True or answer is np.True_
-
-
-def mode_of(metric: str, given: str | None = None) -> str:
-    """Whether a metric's "min" or its "max" is best."""
-    name = (as_detail(metric) or [metric])[0]
-    return given or ("min" if _LOWER_IS_BETTER.search(name) else "max")
 
 
 @dataclass(frozen=True)
@@ -70,6 +63,8 @@ class Part:
     fingerprint: str = ""  # of the contents, wherever they lie
     chosen: HostArray | None = None  # one bit per stored item
     stored: str = ""  # a checksum of the whole dataset, with its names
+    batches: int = 0  # of the first epoch, if a script's sampler or stream decides their order
+    is_stream: bool = False
 
     @classmethod
     def of(cls, dataset: Dataset) -> Self:
@@ -106,6 +101,15 @@ class Traits(NamedTuple):
     least_flops: float = 0.0  # of training on one sample
 
 
+class ScriptFacts(NamedTuple):
+    """Of a user's own loop."""
+
+    checksum: str  # of the script, its arguments and its settings
+    sources: dict[str, str]  # checksums of its data, and of the modules that it imports
+    keeps_state: bool = False  # beyond optimisers, so that a resume needs the workers' own files
+    needs_all: bool = False  # workers, so that it restarts when it loses one
+
+
 @dataclass(frozen=True)
 class Job:
     config: Config  # with every default filled in
@@ -124,13 +128,14 @@ class Job:
     out: bytes  # the run's folder
     resume: bool
     fingerprint: Fingerprint  # of what each rank builds for itself
-    script: str | None = None  # for a user's own loop: a checksum of all that asks for this run
+    script: ScriptFacts | None = None
     frozen_from: bytes | None = None  # the file that has a module's frozen parameters
     optimizers_from: list[bytes] = field(default_factory=list)  # a file for each worker
     saves_at_end: bool = True
     nodes: tuple[tuple[int, ...], ...] = ()  # each one's ranks
     link_gigabits: float = math.inf  # between them
     traits: Traits = field(default_factory=Traits)
+    position: Position = field(default_factory=Position)
 
     @property
     def folder(self) -> Path:
@@ -139,11 +144,30 @@ class Job:
     @property
     def has_last_checkpoint(self) -> bool:
         """With one, a longer run resumes exactly. A large model's costs too much time and disk."""
-        return self.saves_at_end and not self.layout.is_large
+        return self.saves_at_end and bool(self.config.train.steps or not self.layout.is_large)
+
+    @property
+    def is_endless(self) -> bool:
+        return self.train.batches == ENDLESS
+
+    @property
+    def epochs(self) -> float:
+        """That the run is planned to take."""
+        train, sharing = self.config.train, 1 if self.config.batch.total else len(self.workers)
+        if not train.steps:
+            return train.epochs
+        return train.steps * sharing / self.steps().spans(0)[-1].stop
+
+    def clock(self) -> Clock:
+        steps, settings = self.config.train.steps, self.config.validation
+        every = settings.every_steps or (settings.every if steps else 0)
+        if steps and self.is_endless:
+            every = every or math.ceil(steps / STREAM_VALIDATIONS)
+        return Clock(steps, every if self.scored else 0)
 
     def claim_folder(self) -> ExitStack:
         text = to_toml(self.config, NOT_FOR_SCRIPTS if self.script else ())
-        return claim_folder(self.folder, text, self.resume, self.config.train.epochs)
+        return claim_folder(self.folder, text, self.resume, self.config.train.budget)
 
     def identity(self) -> dict[str, Any]:
         """What may not change when the run is resumed."""
@@ -156,6 +180,8 @@ class Job:
 
     def steps(self) -> Steps:
         """What the server leases."""
+        if batches := self.train.batches:
+            return Steps(CountedPlan(lambda epoch: batches), 1)
         return Steps(self.plan(), self.config.batch.per_step)
 
     @property
@@ -178,7 +204,7 @@ class Job:
         samples = self.train.samples / steps
         return Workload(
             workers,
-            steps=self.config.train.epochs * steps // workers,
+            steps=self.config.train.steps or self.config.train.epochs * steps // workers,
             matrices=matrices_of(self.layout),
             flops_per_step=samples * max(self.flops_per_sample, self.traits.least_flops),
             is_native=self.spec.module is None,
@@ -187,7 +213,15 @@ class Job:
             else self.traits.caveat,
             link_gigabits=self.link_gigabits,
             is_ctc=self.spec.schema.task == "transcribe",
+            epochs=self.epochs,
         )
+
+    @property
+    def deals_in_order(self) -> bool:
+        """A stream cannot jump. A script's rounds must not depend on where they were resumed."""
+        has_pools = self.train.path and (self.has_lanes or len(self.steps().spans(0)) > 1)
+        is_lockstep = self.choice().mode in ("rounds", "sync")
+        return self.train.is_stream or bool(self.script and is_lockstep and not has_pools)
 
     def hub_of(self, rank: int) -> int:
         """The rank that this one pushes to: its leader, or the server."""

@@ -22,6 +22,8 @@ def start_event(job: Job) -> dict[str, Any]:
         **({"lr": None, "warmup": None} if job.script else {}),
         "datasets": {name: part.path for name, part in parts if part.path},
         "samples": {name: part.samples for name, part in parts if part.samples},
+        "of_steps": job.config.train.steps,
+        "from_step": job.position.step,
         **job.choice()._asdict(),
         "alpha": getattr(strategy, "alpha", 1.0),
         "outer": outer,
@@ -33,12 +35,15 @@ def start_event(job: Job) -> dict[str, Any]:
 
 
 def first_lines(job: Job, placements: Sequence[Placement]) -> list[str]:
-    scaled, sizes = job.scaled_settings(), start_event(job)["samples"]
+    scaled = job.scaled_settings()
+    sizes = {name: f"{count:,}" for name, count in start_event(job)["samples"].items()}
+    if job.is_endless:
+        sizes["train"] = "without end"
     notices = filter(None, [*job.notices, shortage(scaled, len(job.workers))])
     return [
         *job.model_table,
         "",
-        "samples: " + ", ".join(f"{name} {count:,}" for name, count in sizes.items()),
+        "samples: " + ", ".join(f"{name} {count}" for name, count in sizes.items()),
         _workers_line(job, scaled) + (f"; rank {job.tester} tests" if job.tester else ""),
         *([] if job.script else [_rate_line(job, scaled)]),
         *describe_placements(placements),

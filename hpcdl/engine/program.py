@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from hpcdl.checkpoint.model import Frozen
+from hpcdl.data.plans import Spans
 from hpcdl.engine.job import Callback, Job, Nodes
 from hpcdl.engine.protocol.messages import Failed
 from hpcdl.engine.protocol.server import Progress
@@ -16,6 +17,7 @@ class StartingPoint(NamedTuple):
     state: HostArray
     progress: Progress | None = None
     frozen: Frozen = tuple
+    plan: Spans | None = None  # if only rank 0 knows how many batches each epoch has
 
 
 class LocalRank(NamedTuple):
@@ -23,7 +25,11 @@ class LocalRank(NamedTuple):
 
     number: int  # among the ranks there that compute
     threads: int
-    trains: bool  # or else it only scores
+    worker: int | None  # its place among all workers. A tester has none
+
+    @property
+    def trains(self) -> bool:
+        return self.worker is not None
 
 
 class Hardware(NamedTuple):
@@ -48,15 +54,18 @@ class Program(NamedTuple):
     # Rank 0 calls it with the nodes and their link's Gbit/s. It may refuse.
     start: Callable[[Nodes, float], tuple[Job, StartingPoint]]
     new_learner: LearnerFactory
-    has_begun: Callable[[Job], None] = lambda job: None  # on rank 0, once the folder is its own
-    lingers: bool = False  # rank 0 may have more to do after the run
+    has_begun: Callable[[Job], None] = lambda job: None  # once the folder is the run's own
+    lingers: bool = False  # its main rank may have more to do after the run
     callback: Callback | None = None
 
 
 class Outcome(NamedTuple):
     failure: Failed | None = None
     summary: dict[str, Any] | None = None
-    centre: HostArray | None = None  # for a script
+    # The rest is for a script.
+    centre: HostArray | None = None
+    checkpoint: int = 0  # the last one's number, if the workers have saved their state for it
+    main: int = 0  # the rank that goes on with the script for all
 
 
 # A rank's whole run. It yields None once all ranks are ready, and then its worker whenever that

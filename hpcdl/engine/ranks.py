@@ -6,6 +6,7 @@
 """
 
 from contextlib import ExitStack
+from dataclasses import replace
 
 from hpcdl.engine.job import Job
 from hpcdl.engine.program import Outcome, Program, RankRun
@@ -17,12 +18,12 @@ from hpcdl.engine.single_process import run_alone
 from hpcdl.engine.transport.serialization import pack, unpack_all
 from hpcdl.engine.transport.server import MpiTransport
 from hpcdl.engine.worker_loop import run_worker, workers_tree
-from hpcdl.errors import HpcdlError
+from hpcdl.errors import Finished, HpcdlError
 from hpcdl.launch.cores import limit_threads
 from hpcdl.monitor.utilization import Placement
 from hpcdl.mpi.heartbeat import heartbeat
 from hpcdl.mpi.launcher import Launch
-from hpcdl.mpi.world import World, leave_after_rank_0
+from hpcdl.mpi.world import World, leave_after
 
 
 def run_rank(program: Program, launch: Launch, quiet: bool) -> RankRun:
@@ -30,14 +31,16 @@ def run_rank(program: Program, launch: Launch, quiet: bool) -> RankRun:
     world = World(launch)
     if world.size == 1:
         return (yield from run_alone(program, quiet))
-    if program.lingers:
-        leave_after_rank_0()
     with ExitStack() as cleanup, world.ending_on_crash():
         if world.rank == 0:
             outcome = yield from _run_server(world, program, cleanup, quiet)
         else:
-            outcome = yield from run_worker(world, program.new_learner, cleanup)
+            outcome = yield from run_worker(world, program, cleanup)
         world.close()
+    if program.lingers:
+        is_finished = outcome.failure and outcome.failure.exit_status == Finished.exit_status
+        outcome = outcome._replace(main=1) if is_finished else outcome
+        leave_after(outcome.main)
     return outcome
 
 
@@ -53,6 +56,7 @@ def _run_server(world: World, program: Program, cleanup: ExitStack, quiet: bool)
         return Outcome(failure)
     heartbeat.report(phase="starting the run", silent_seconds=job.config.faults.silent_seconds)
     server, frozen = new_server(job, start), start.frozen
+    job = replace(job, position=server.ledger.position())
     del start  # its state may be large
     everyone = world.tree(world.share(job.config.easgd.base))
     everyone.broadcast(pack(job))
@@ -77,6 +81,7 @@ def _run_server(world: World, program: Program, cleanup: ExitStack, quiet: bool)
         heartbeat.report_run(job.folder, survives_losses=True)
         program.has_begun(job)
         outcome = yield from serve(server, job, frozen, transport, reports, quiet, program.callback)
+    outcome = outcome._replace(main=0 if outcome.failure else server.membership.main)
     _end(world, transport, server, job, outcome)
     return outcome
 
@@ -87,11 +92,10 @@ def _end(world: World, transport: MpiTransport, server: Server, job: Job, outcom
     orphans = {rank for rank, leader in membership.leader_of.items() if leader in transport.dead}
     waiting = {*membership.idle, *membership.node_workers, *orphans} - transport.dead
     stuck = membership.lost - transport.dead - orphans
-    saves = server.left_by or server.interruption or (job.has_last_checkpoint and not failure)
-    stop = Stop(failure, saves=bool(saves) and not server.failure)
+    summary, notes = outcome.summary if job.script else None, server.loops and server.loops.notes
+    stop = Stop(failure, summary, outcome.checkpoint, outcome.main, notes or {})
     payloads = {}
     if job.script and not failure:  # each rank continues with the rest of its script
-        stop = Stop(None, outcome.summary, stop.saves)
         waiting -= {membership.leader_of.get(rank) for rank in stuck}  # which may be stuck itself
         has_gaps = membership.lost or transport.dead
         centre = server.centre.state

@@ -17,6 +17,7 @@ from hpcdl.engine.protocol.asynchronous import AsyncServer, AsyncWorker
 from hpcdl.engine.protocol.gradients import GradientServer, GradientWorker, Sharing
 from hpcdl.engine.protocol.leader import Leader
 from hpcdl.engine.protocol.ledger import Ledger
+from hpcdl.engine.protocol.loops import Loops
 from hpcdl.engine.protocol.membership import Membership
 from hpcdl.engine.protocol.pacing import Pace
 from hpcdl.engine.protocol.rounds import RoundServer, RoundWorker
@@ -35,7 +36,8 @@ from hpcdl.native.backends.base import HostArray
 def new_server(job: Job, start: StartingPoint) -> Server:
     config, scaled, progress = job.config, job.scaled_settings(), start.progress
     left = progress.ledger if progress else None
-    ledger = Ledger(job.steps(), config.train.epochs, scaled.tau, left)
+    clock, plan = job.clock(), start.plan or job.steps()
+    ledger = Ledger(plan, config.train.epochs, scaled.tau, left, clock, job.deals_in_order)
     membership = Membership(job.workers, job.tester, job.node_workers)
     centre = scaled.strategy.centre(start.state, job.codec(), job.members)
     scoring = Scoring(
@@ -44,7 +46,7 @@ def new_server(job: Job, start: StartingPoint) -> Server:
         to_metrics=job.metrics,
         selection_score=job.selection_score,
         patience=config.validation.patience,
-        every=config.validation.every,
+        every=0 if clock.every else config.validation.every,
         is_large=job.layout.is_large,
     )
     server: Server
@@ -62,6 +64,9 @@ def new_server(job: Job, start: StartingPoint) -> Server:
         # A worker must report in good time, even if it has waited for a lost one.
         longest = scaled.longest_tau, config.faults.silent_seconds / 4
         server = GradientServer(centre, ledger, membership, scoring, _sharing(job), *longest)
+    if job.script:
+        server.loops = Loops(job.script.needs_all)
+        server.loops.keep_state = job.script.keeps_state
     if progress:
         server.restore(progress)
     return server
@@ -73,7 +78,7 @@ def _sharing(job: Job) -> Sharing:
         return Sharing(batches=1)
     if job.train.path and (job.has_lanes or len(job.steps().spans(0)) > 1):
         return Sharing(batches=None, apart=True)
-    if not job.script:
+    if not job.script or job.train.batches:
         return Sharing(batches=None)
     # A script's loop must run on every worker, and batchnorm fails on a lone sample.
     samples = 2 if job.layout.size > job.layout.parameter_size else 1
@@ -99,7 +104,8 @@ def new_worker(
     share = thread_count(cores_on_node[own], [*cores_on_node.values()])
     threads = job.config.train.threads or share
     cleanup.enter_context(limit_threads(threads))
-    local = LocalRank(sorted(cores_on_node).index(own), threads, trains=rank != job.tester)
+    worker_number = None if rank == job.tester else job.workers.index(rank)
+    local = LocalRank(sorted(cores_on_node).index(own), threads, worker_number)
     try:
         learner = new_learner(job, local, cleanup)
         strategy, codec = job.scaled_settings().strategy, job.codec(job.hub_of(rank))
@@ -111,11 +117,14 @@ def new_worker(
         )
         refusal.blames_settings = True
         raise refusal from error
-    if local.trains and job.optimizers_from:
-        path = Path(os.fsdecode(job.optimizers_from[job.workers.index(rank)]))
+    if job.optimizers_from and (local.trains or job.script):  # `validate` may step a scheduler
+        path = Path(os.fsdecode(job.optimizers_from[local.worker or 0]))
+        keeps_state = bool(job.script and job.script.keeps_state)
         try:
-            learner.restore_private_state(read_optimizer(path))
+            learner.restore_private_state(read_optimizer(path, keeps_state))
         except UserError as error:
+            if keeps_state:
+                raise
             learner.notices.append(f"The optimiser of rank {rank} starts afresh: {error}.")
     where = rank, socket.gethostname(), *learner.hardware
     return worker, learner, Placement(*where, list(learner.notices), learner.precision)

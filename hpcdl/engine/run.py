@@ -18,6 +18,7 @@ from hpcdl.engine.protocol.messages import Failed
 from hpcdl.engine.protocol.worker import Step, Worker
 from hpcdl.engine.single_process import run_alone
 from hpcdl.errors import Finished, HpcdlError
+from hpcdl.mpi.heartbeat import heartbeat
 from hpcdl.mpi.launcher import load_mpi, run_launch
 
 
@@ -78,6 +79,7 @@ class Run:
 
 
 def _rank_run(program: Program, quiet: bool) -> RankRun:
+    heartbeat.report(has_joined=True)
     launch = run_launch()
     if launch.size == 1:
         return run_alone(program, quiet)

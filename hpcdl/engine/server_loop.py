@@ -10,6 +10,8 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any, Protocol
 
+from xxhash import xxh3_64_intdigest
+
 from hpcdl.checkpoint.format import Checkpoint, as_model
 from hpcdl.checkpoint.model import Frozen, NamedArrays, save_model
 from hpcdl.checkpoint.saver import Saver
@@ -100,10 +102,14 @@ class _Loop:
         callback: Callback | None,
     ) -> None:
         self._callback = callback
-        self._server, self._job, self._frozen, self._transport = server, job, frozen, transport
+        self._server, self._job, self._transport = server, job, transport
+        self._frozen = self._own_frozen = frozen  # the first may come to name the run's file
         self._logger, self._trace, settings = logger, trace, job.config.checkpoint
-        every = settings.every_seconds
-        self._saver = Saver(job.folder, self._checkpoint, every, logger.say, trace, patience)
+        self._saver = Saver(job.folder, self._checkpoint, settings, logger.say, trace, patience)
+        # A script's workers save their state as a lease begins, and the centre must match it.
+        self._saves_with_lease = bool(job.script) and job.nodes != ((0,),)
+        self._last_checkpoint = 0  # if the workers' state belongs to it
+        self._first_weights = None if server.samples else self._weights_checksum()
         self._preemption = Preemption(settings.deadline_seconds, settings.margin_seconds)
         self._next_tick = self._drained_for = 0.0
         self._exchange = job.choice()._asdict()
@@ -112,8 +118,10 @@ class _Loop:
     def run(self, placements: Sequence[Placement]) -> RankRun:
         server = self._server
         try:
-            self._logger.start(server, **start_event(self._job))
+            self._logger.start(server, self._job.epochs, **start_event(self._job))
             self._logger.say(*first_lines(self._job, placements))
+            if self._job.saves_at_end:  # a study copies its runs' models, which must be whole
+                self._frozen = self._saver.save_frozen(self._frozen, self._job.fingerprint)
             if server.scoring.best:  # the file may be from after the checkpoint
                 self._save_model("best", server.scoring.best.snapshot)
             yield None
@@ -128,28 +136,34 @@ class _Loop:
             self._saver.wait()
             if self._trace:
                 self._trace.flush()
-        ending = server.failure or _stopped(server, bool(self._job.script))
+        ending = server.failure or _stopped(server, bool(self._job.script)) or self._in_vain()
         try:
             if not ending:
-                return Outcome(summary=self._finish(), centre=server.centre.state)
-            self._saver.save_now(with_workers=not server.failure)
+                return Outcome(None, self._finish(), server.centre.state, self._last_checkpoint)
+            if self._has_trained_nothing():  # a mended script must not resume after it
+                self._saver.discard()
+            else:
+                self._save_last(bool(server.interruption) and not (server.failure or server.fault))
         except HpcdlError as error:
             ending = server.failure or Failed(0, str(error))
         self._end_early(ending)
-        return Outcome(ending, centre=server.centre.state)
+        return Outcome(ending, None, server.centre.state, self._last_checkpoint)
 
     def _train(self) -> Generator[Worker, None, None]:
         server, self._stopwatch = self._server, Stopwatch()
         self._perform(server.start())
         while not server.done:
             if not server.interruption and (cause := self._preemption.reason()):
-                self._saver.save()  # before the drain too: SIGKILL may soon follow
+                if not self._saves_with_lease:
+                    self._saver.save()  # before the drain too: SIGKILL may soon follow
                 server.interrupt(cause)
             elif time.monotonic() >= self._next_tick:
                 self._tick()
             else:
                 if self._saver.is_due() and not server.failure:
-                    self._saver.save()
+                    server.ledger.checkpoint = self._saver.next_number
+                    if not self._saves_with_lease:
+                        self._saver.save()
                 yield from self._serve_one()
 
     def _serve_one(self) -> Generator[Worker, None, None]:
@@ -194,9 +208,12 @@ class _Loop:
                         self._call_back(action)
         since_start = self._transport.exchanged_bytes + self._server.relayed_bytes
         self._server.exchanged_bytes = self._earlier_bytes + since_start
+        if self._server.ledger.leased_checkpoint == self._saver.next_number:
+            self._saver.save()
 
     def _call_back(self, result: Evaluated) -> None:
         facts = {"epochs": result.snapshot.epochs, "best": result.is_best}
+        facts |= {"step": result.snapshot.steps} if self._job.config.train.steps else {}
         try:
             answer = self._callback and self._callback(
                 facts | {"metrics": deepcopy(result.metrics)}
@@ -205,6 +222,41 @@ class _Loop:
             self._saver.save()
             raise
         self._server.scoring.is_stopped |= is_yes(answer)
+
+    def _in_vain(self) -> Failed | None:
+        """Why a run that has reached its end has no model to show."""
+        server, job = self._server, self._job
+        scored = server.scoring.latest.get("valid")
+        if self._has_trained_nothing():
+            text = (
+                "nothing was trained, as no optimiser took a step on gradients. The loop must "
+                "call backward() and then step() on its batches."
+            )
+        elif scored and not server.scoring.best and job.saves_at_end:
+            name = job.config.validation.metric or next(iter(scored.metrics))
+            text = (
+                f"no validation gave a finite {name}, so no model is the best. The last gave "
+                f"{scored.metrics.get(name, 'NaN')}. Check the validation data and that metric."
+            )
+        else:
+            return None
+        server.failure = Failed(0, text)
+        return server.failure
+
+    def _has_trained_nothing(self) -> bool:
+        server = self._server
+        if not server.final or not server.samples:
+            return bool(server.final)
+        has_stood_still = bool(server.loops and not server.loops.have_stepped)
+        return has_stood_still and self._weights_checksum() == self._first_weights
+
+    def _weights_checksum(self) -> int:
+        return xxh3_64_intdigest(self._server.centre.state[: self._job.layout.parameter_size].data)
+
+    def _save_last(self, with_workers: bool) -> None:
+        number = self._saver.next_number
+        self._saver.save_now(with_workers)
+        self._last_checkpoint = number if with_workers else 0
 
     def _finish(self) -> dict[str, Any]:
         assert self._server.final
@@ -215,11 +267,14 @@ class _Loop:
         except WriteError as error:
             raise self._rescued(error) from error
         if self._server.left_by:
-            self._saver.save_now(with_workers=True)
-        elif self._job.has_last_checkpoint:
+            self._save_last(with_workers=True)
+        elif self._job.has_last_checkpoint or self._keeps_state:
+            self._last_checkpoint = self._saver.next_number
             self._saver.save()
             self._saver.wait()
-        return self._logger.finish(self._server, self._job.script)
+        script = self._job.script
+        facts = {"script": script.checksum, "sources": script.sources} if script else {}
+        return self._logger.finish(self._server, facts)
 
     def _rescued(self, error: WriteError) -> WriteError:
         """Tries another disk for the model of a run that has trained to its end."""
@@ -228,7 +283,7 @@ class _Loop:
         for folder in cache_folder("models"), Path(tempfile.gettempdir()):
             path = folder / f"{job.folder.absolute().name}-{uuid.uuid4().hex[:8]}.h5"
             with suppress(WriteError):
-                save_model(as_model(job.spec, job.layout, chosen, self._frozen), path)
+                save_model(as_model(job.spec, job.layout, chosen, self._own_frozen), path)
                 host = socket.gethostname()
                 return WriteError(f"{error}. The best model was saved as {path} on {host} instead.")
         return error
@@ -246,11 +301,17 @@ class _Loop:
 
     def _checkpoint(self, with_workers: bool) -> Checkpoint:
         job, progress = self._job, self._server.progress()
-        self._server.ledger.checkpoints += 1
+        self._server.ledger.checkpoint = self._saver.next_number
         private = self._transport.private_state() if with_workers else ()
-        frozen = tuple if job.script else self._frozen  # a script makes its own at each start
-        stored = job.spec, job.layout, job.identity(), progress, private, frozen
-        return Checkpoint(*stored, self._exchange)
+        stored = job.spec, job.layout, job.identity(), progress, private, self._frozen
+        # Without its workers' state, a checkpoint of a loop that keeps some cannot be resumed.
+        needs_files = self._saves_with_lease if with_workers else self._keeps_state
+        writers = max(len(self._server.membership.live_workers), 1) if needs_files else 0
+        return Checkpoint(*stored, self._exchange, writers)
+
+    @property
+    def _keeps_state(self) -> bool:
+        return bool(self._server.loops and self._server.loops.keep_state)
 
 
 def _stopped(server: Server, is_script: bool) -> Failed | None:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 
 from hpcdl.checkpoint.model import NamedArrays
 from hpcdl.engine.program import JobLearner, Program, RankRun
@@ -14,6 +15,7 @@ from hpcdl.engine.protocol.messages import (
     Order,
     Reply,
     Score,
+    Validated,
     replies_in,
 )
 from hpcdl.engine.protocol.worker import Worker
@@ -34,7 +36,9 @@ class _LocalTransport:
     def send(self, rank: int, order: Order | Reply, payload: HostArray | None) -> None:
         assert isinstance(order, Order)
         self._order, self._was_broadcast, self._answer = order, False, None
-        if not isinstance(order, Lease | Score):  # work is left for `leases`, so reports go first
+        if not isinstance(
+            order, Lease | Score | Validated
+        ):  # work is left for `leases`, so reports go first
             self._worker.receive(order, payload)
             self._answer = self._worker.answer()
 
@@ -55,6 +59,7 @@ class _LocalTransport:
         if not self._answer:
             self._worker.receive(self._order, None)
             if self._worker.leases:
+                self._worker.take_notes(self._worker.leases[0].notes)
                 yield self._worker
             self._answer = self._worker.answer()
 
@@ -70,6 +75,7 @@ class _LocalTransport:
 def run_alone(program: Program, quiet: bool) -> RankRun:
     job, start = program.start([[0]], math.inf)
     server, frozen = new_server(job, start), start.frozen
+    job = replace(job, position=server.ledger.position())
     del start  # its state may be large
     with ExitStack() as cleanup:
         cores = {1: allowed_cores()}
@@ -78,6 +84,8 @@ def run_alone(program: Program, quiet: bool) -> RankRun:
         heartbeat.report_run(job.folder)
         program.has_begun(job)
         transport = _LocalTransport(worker, learner)
-        return (
-            yield from serve(server, job, frozen, transport, [placement], quiet, program.callback)
+        outcome = yield from serve(
+            server, job, frozen, transport, [placement], quiet, program.callback
         )
+        worker.take_notes(server.loops.notes[1] if server.loops else ())
+        return outcome

@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing
 
 from hpcdl.checkpoint.optimizers import save_optimizer
 from hpcdl.engine.job import Job
-from hpcdl.engine.program import JobLearner, LearnerFactory, Outcome, RankRun
+from hpcdl.engine.program import JobLearner, LearnerFactory, Outcome, Program, RankRun
 from hpcdl.engine.protocol.asynchronous import AsyncWorker
 from hpcdl.engine.protocol.messages import Failed
 from hpcdl.engine.protocol.worker import Worker
@@ -25,7 +25,7 @@ from hpcdl.mpi.world import World
 CRASH_SECONDS = 4  # that a crashed worker gives the server to record the failure and end the job
 
 
-def run_worker(world: World, new_learner: LearnerFactory, cleanup: ExitStack) -> RankRun:
+def run_worker(world: World, program: Program, cleanup: ExitStack) -> RankRun:
     world.link_gigabits()
     base = world.share()
     everyone = world.tree(base or 2)
@@ -35,7 +35,7 @@ def run_worker(world: World, new_learner: LearnerFactory, cleanup: ExitStack) ->
     heartbeat.report(phase="opening its device and data")
     try:
         tree = workers_tree(world, job, everyone)
-        client, learner, report = _open(world, job, tree, new_learner, cleanup)
+        client, learner, report = _open(world, job, tree, program.new_learner, cleanup)
     except HpcdlError as error:
         report = pack(Failed.of(error, world.rank, f"{world.name}: "))
     everyone.gather(report)
@@ -43,6 +43,7 @@ def run_worker(world: World, new_learner: LearnerFactory, cleanup: ExitStack) ->
         return Outcome(refusal)
 
     heartbeat.report(phase="training")
+    program.has_begun(job)
     world.watchdog.silent_seconds = job.config.faults.silent_seconds
     try:
         yield None
@@ -58,26 +59,29 @@ def run_worker(world: World, new_learner: LearnerFactory, cleanup: ExitStack) ->
         world.link(0).send(pack(Crashed(f"{world.name} crashed with {error!r:.500}")))
         time.sleep(CRASH_SECONDS)
         world.abort()
-    return Outcome(client.stop.failure, client.stop.summary, client.inbox)
+    stop = client.stop
+    return Outcome(stop.failure, stop.summary, client.inbox, stop.checkpoint, stop.main)
 
 
 def _leases(client: WorkerClient, learner: JobLearner, job: Job, rank: int) -> Iterator[Worker]:
-    def save() -> None:
+    def save(checkpoint: int) -> None:
         try:
             place = job.workers.index(rank), len(job.workers)
-            save_optimizer(learner.private_state(), job.folder, *place)
+            number = checkpoint if job.script else 0
+            save_optimizer(learner.private_state(), job.folder, *place, number)
         except HpcdlError as error:
             learner.notices.append(f"the optimiser's state was not saved: {error}.")
 
-    checkpoints = 0
+    saved = 0
     with closing(client):
         for lease in client:
-            if lease.checkpoints > checkpoints:
-                checkpoints = lease.checkpoints
-                save()
+            client.worker.take_notes(lease.notes)
+            if lease.checkpoint > saved:
+                save(saved := lease.checkpoint)
             yield client.worker
-    if client.stop.saves and rank in job.workers:
-        save()
+    client.worker.take_notes(client.stop.notes.get(rank, ()))
+    if client.stop.checkpoint and rank in job.workers:
+        save(client.stop.checkpoint)
     client.acknowledge()  # only now, as a launcher may kill all ranks once rank 0 has ended
 
 

@@ -17,7 +17,7 @@ from hpcdl.native.stored import load_model
 
 def export(
     run: PathLike,
-    format: Literal["onnx", "darknet", "npz", "safetensors"],
+    format: Literal["onnx", "darknet", "npz", "safetensors", "peft"],
     out: PathLike,
     which: str = "best",
     force: bool = False,
@@ -29,9 +29,10 @@ def export(
     """Writes a run's model in a format that other tools read. docs/export.md has the details.
 
     Args:
-        run: A run's folder, or a model's file.
+        run: A run's folder, a model's file, or a checkpoint.
         format: The format to write.
-        out: The file to write. For Darknet, it is the name of the files without their suffixes.
+        out: The file to write. For Darknet it is the name of the files without their suffixes,
+            and for PEFT a folder.
         which: The run's "best" or "final" model.
         force: Whether to overwrite existing files.
         padded: For ONNX, adds an input of lengths, so that a batch may mix sequence lengths.
@@ -47,7 +48,7 @@ def export(
             and `force` is not set. No file is written in that case.
     """
     out = Path(out)
-    if out.name in ("", ".."):
+    if out.name in ("", "..") and format != "peft":
         raise UserError(f"{out} is a folder. Give a file's name, as in {out / 'model'}.")
     source = find_model(Path(run), which)
     model = load_model(source)
@@ -65,6 +66,10 @@ def export(
             files = {out: onnx_file(model, padded)}
         elif format == "safetensors":
             files = {out: safetensors_file(model)}
+        elif format == "peft":
+            from hpcdl.torch.export import adapter_files
+
+            files = {out / name: data for name, data in adapter_files(model).items()}
         elif format == "npz":
             paths = out, _sibling(out, ".json", instead_of=(".npz",))
             files = dict(zip(paths, npz_files(model), strict=True))
@@ -73,7 +78,7 @@ def export(
             files = {_sibling(out, suffix, (".cfg", ".weights")): data for suffix, data in parts}
         else:
             raise UserError(
-                f"{format!r} is not a format. Choose onnx, safetensors, darknet or npz."
+                f"{format!r} is not a format. Choose onnx, safetensors, peft, darknet or npz."
             )
     except SettingError as error:
         raise error.located(source, {}) from error

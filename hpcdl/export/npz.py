@@ -32,9 +32,9 @@ def safetensors_file(model: Model) -> bytes:
     if not model.spec.module:
         arrays = _state_dict(layers_of(model))[0]
         return bytes(import_extra("safetensors.numpy", "torch").save(arrays, metadata))
-    from hpcdl.torch.export import state_dict
+    from hpcdl.torch.export import safetensors_bytes
 
-    return bytes(import_extra("safetensors.torch", "torch").save(state_dict(model), metadata))
+    return safetensors_bytes(model, metadata)
 
 
 def _spec_json(model: Model) -> bytes:

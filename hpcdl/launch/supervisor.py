@@ -28,6 +28,12 @@ from hpcdl.mpi.waiting import Stopwatch
 EXIT_SECONDS = 30.0  # how long ranks may take to exit once the outcome is known
 KILL_SECONDS = 5.0  # between SIGTERM and SIGKILL
 
+NEVER_JOINED = (
+    "the script ended without joining a run, so each rank worked on its own, and what they saved "
+    "is not one model. Train with hpcdl.torch.elastic, hpcdl.torch.lightning.Elastic or "
+    "hpcdl.torch.transformers.Trainer."
+)
+
 Verdict = int | str  # the exit status, or the fault that calls for a restart
 
 
@@ -130,6 +136,8 @@ class _Attempt:
         status = launcher.returncode
         judge = self._verdict_of_ranks if self._beats else self._verdict_of_launcher
         for verdict in self._verdict_of_files(), judge(status), fault:
+            if verdict == 0 and self._is_script and not self._has_joined():
+                raise UserError(NEVER_JOINED)
             if verdict is not None:
                 return verdict
         return f"the ranks were killed (the launcher's status was {status})"
@@ -160,6 +168,10 @@ class _Attempt:
             self._monitor.tell(STOP, *(rank for rank, beat in self._beats.items() if beat.run))
         else:
             launcher.send_signal(signal.SIGUSR1)
+
+    def _has_joined(self) -> bool:
+        """A finished study starts no run, but its ranks still meet."""
+        return any(beat.has_joined or beat.phase != STARTING for beat in self._beats.values())
 
     def _has_begun(self) -> bool:
         return bool(self.claimed_folder) if 0 in self._beats else self._was_written(EVENTS)

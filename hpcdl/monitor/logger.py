@@ -81,7 +81,7 @@ class Logger:
     ) -> None:
         self.writer = Writer(console.line, patience)
         self._summary_writer = Writer(self.say, patience)
-        self._run, self._console, self._all_epochs = run, console, settings.epochs
+        self._run, self._console, self._all_steps = run, console, settings.steps
         self._placements, self._workers = placements, workers
         self._board = TensorBoardLog(run) if settings.tensorboard else None
         self._worker_samples: Counter[int] = Counter()
@@ -105,8 +105,8 @@ class Logger:
         if self._board:
             self.writer.submit(partial(self._board.event, kind, fields))
 
-    def start(self, server: Server, **fields: Any) -> None:
-        self._epochs = int(server.ledger.epochs_committed)
+    def start(self, server: Server, epochs: float, **fields: Any) -> None:
+        self._epochs, self._all_epochs = int(server.ledger.epochs_committed), epochs
         self._warnings, self._criterion = [*fields["warnings"]], fields["metric"]
         self._exchange = {key: fields[key] for key in ("mode", "wire")}
         self._earlier_seconds = server.train_seconds
@@ -199,10 +199,11 @@ class Logger:
             self._since_event = _Interval(commit.seconds)
             title, loss, *_, left = self._state(commit, recent)  # all would leave the bar no room
             logged = recent.means()
-            self._console.bar(commit.epochs / self._all_epochs, title, f"{loss}  {left}")
+            self._console.bar(self._share(commit), title, f"{loss}  {left}")
             self.event(
                 "progress",
                 epochs=commit.epochs,
+                step=commit.steps,
                 samples=commit.samples,
                 seconds=commit.seconds,
                 loss=logged.pop("loss", None),
@@ -214,14 +215,19 @@ class Logger:
             self._since_line = _Interval(commit.seconds)
             self.say("  ".join(self._state(commit, whole)))
 
+    def _share(self, commit: Committed) -> float:
+        steps = self._all_steps
+        return commit.steps / steps if steps else commit.epochs / self._all_epochs
+
     def _state(self, commit: Committed, interval: _Interval) -> tuple[str, ...]:
-        epochs = self._all_epochs
-        left = commit.seconds * (epochs / (commit.epochs or epochs) - 1)
+        left = commit.seconds * (1 / (self._share(commit) or 1) - 1)
         speed = interval.samples / interval.seconds
         means = interval.means()
         loss = f"loss {figure(means.pop('loss'))}  " if "loss" in means else ""
         return (
-            f"epoch {commit.epochs:.1f}/{epochs}",
+            f"step {commit.steps:,}/{self._all_steps:,}"
+            if self._all_steps
+            else f"epoch {commit.epochs:.1f}/{self._all_epochs}",
             f"{loss}{speed:,.0f} samples/s",
             *(printable(f"{name} {value:.4g}") for name, value in means.items()),
             *self._arithmetic(speed),
@@ -240,11 +246,13 @@ class Logger:
             split=result.split,
             exchanges=snapshot.number,
             epochs=snapshot.epochs,
+            step=snapshot.steps,
             best=result.is_best,
             metrics=result.metrics,
             examples=[{"true": truth, "decoded": guess} for truth, guess in result.examples],
         )
-        title = f"{result.split} at epoch {snapshot.epochs:.1f}"
+        when = f"step {snapshot.steps:,}" if self._all_steps else f"epoch {snapshot.epochs:.1f}"
+        title = f"{result.split} at {when}"
         self.say(
             f"{title}  {metrics_line(result.metrics, self._criterion)}{'  best' * result.is_best}"
         )
@@ -253,10 +261,9 @@ class Logger:
         for line in detail_lines(result.metrics):
             self._log(line)
 
-    def finish(self, server: Server, script: str | None) -> dict[str, Any]:
-        assert server.final
-        stopped_early = server.final.epochs < self._all_epochs
-        more: dict[str, Any] = {"script": script} if script else {}
+    def finish(self, server: Server, script: dict[str, Any]) -> dict[str, Any]:
+        """`script` is what the summary says of a user's own loop."""
+        stopped_early, more = not server.ledger.is_complete, dict(script)
         if stopped_early and server.left_by:
             more["left_by"] = server.left_by
             self.say(f"stopped early: {self._name(server.left_by)} left its loop")
@@ -310,6 +317,7 @@ class Logger:
             "samples": server.samples,
             "skipped_samples": server.skipped,
             "epochs": float(server.ledger.epochs_committed),
+            "steps": server.ledger.clock.step,
             "exchanges": server.exchanges,
             "exchanged_bytes": server.exchanged_bytes,
             "train_seconds": server.train_seconds,
@@ -324,7 +332,8 @@ class Logger:
         if self._device == "cuda" and self._gpu_seconds and seconds:
             summary["gpu_busy"] = self._gpu_seconds / len(self._workers) / seconds
         if best := server.scoring.best:
-            summary |= {"best_epoch": best.snapshot.epochs, "valid": best.metrics}
+            summary |= {"best_epoch": best.snapshot.epochs, "best_step": best.snapshot.steps}
+            summary["valid"] = best.metrics
         if status == "finished" and "test" in server.scoring.latest:
             summary["test"] = server.scoring.latest["test"].metrics
 

@@ -11,7 +11,7 @@ from hpcdl.errors import WriteError, import_extra
 from hpcdl.files import explained
 
 FOLDER = "tensorboard"
-NOT_PLOTTED = {"samples", "seconds", "time"}
+NOT_PLOTTED = {"samples", "seconds", "step", "time"}
 
 
 class TensorBoardLog:

@@ -41,6 +41,7 @@ class Beat(Struct, frozen=True):
     status: int | None = None  # the exit status, once the rank knows it
     fault: str | None = None  # why it is exiting, if a restart may help
     run: bytes | None = None  # the folder of the run that it serves, or of its runs side by side
+    has_joined: bool = False  # a run, whether or not that had anything left to train
     # Only rank 0 sets the remaining fields.
     silent_seconds: float = 300.0
     survives_losses: bool = False  # the server can continue without a rank that goes silent

@@ -22,7 +22,7 @@ class Peers:
     """
 
     def __init__(self, world: World, comm: MPI.Comm, on_long_wait: Callable[[], None]) -> None:
-        self._world, self._comm, self._on_long_wait = world, comm, on_long_wait
+        self._world, self._comm, self.tell_server = world, comm, on_long_wait
         self.rank, self.size, self.allows_threads = comm.rank, comm.size, world.allows_threads
         self._server, self._memory = world.link(0), np.empty(0, np.uint8)
         self._family = [self]  # with its levels
@@ -37,7 +37,7 @@ class Peers:
         *across, node = self._world.keep(split_levels(MPI.Intracomm(self._comm)))
         if node.size == self.size:
             return None, self
-        own, *others = (Peers(self._world, each, self._on_long_wait) for each in (node, *across))
+        own, *others = (Peers(self._world, each, self.tell_server) for each in (node, *across))
         self._family += [own, *others]
         return own if own.size > 1 else None, others[0] if others else None
 
@@ -73,7 +73,7 @@ class Peers:
                 raise PeersLeft
             if not has_told and waited > LONG_WAIT * self._world.watchdog.silent_seconds:
                 has_told = True
-                self._on_long_wait()
+                self.tell_server()
             give_way(waited)
 
         try:

@@ -11,7 +11,6 @@ import time
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import cache
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -111,20 +110,27 @@ def end_job(launch: Launch, status: int) -> None:
         _abort(status)
 
 
-@cache
-def leave_after_rank_0() -> None:
-    """At their exit the other ranks sleep until rank 0's, where MPI_Finalize would spin."""
+def leave_after(main: int) -> None:
+    """At their exit the other ranks sleep until this one's, where MPI_Finalize would spin."""
+    atexit.unregister(_wait_for)
+    atexit.register(_wait_for, main)  # last, so that it runs before an abort
 
-    def wait() -> None:
-        if MPI.Is_finalized():
-            return
-        comm = MPI.COMM_WORLD
-        for rank in range(1, comm.size) if comm.rank == 0 else [0]:
-            with suppress(MPI.Exception):  # under ULFM, it has died
-                post = comm.Irecv if comm.rank else comm.Isend
-                wait_until(post(bytearray(), rank, LEAVING_TAG).Test)
 
-    atexit.register(wait)
+def _wait_for(main: int) -> None:
+    if MPI.Is_finalized():
+        return
+    comm = MPI.COMM_WORLD
+    others = [rank for rank in range(comm.size) if rank != main]
+    for rank in others if comm.rank == main else [main]:
+        with suppress(MPI.Exception):  # under ULFM, it has died
+            post = comm.Isend if comm.rank == main else comm.Irecv
+            wait_until(post(bytearray(), rank, LEAVING_TAG).Test)
+
+
+def meet_other_ranks(launch: Launch) -> None:
+    """A barrier for a script, before its run."""
+    _initialise(launch)
+    wait_until(MPI.COMM_WORLD.Ibarrier().Test)
 
 
 class World:

@@ -49,6 +49,7 @@ class NativeLearner(ConfigLearner):
             plan, self._feed = job.plan(), Feed(job, cleanup, gathers=False)
             self._batcher, count = self._feed.batcher, config.batch.per_step
             in_run = 2 * config.train.epochs * plan.spans(0)[-1].stop  # epochs may differ a little
+            in_run = MOST_STRETCH * (config.train.steps or 0) * count or in_run
             batches = min(MOST_STRETCH * job.scaled_settings().longest_tau * count, in_run)
             arguments = spec, config.optimizer, ops, Capacity(plan.lanes, plan.steps), batches
             self._trainer = Trainer(

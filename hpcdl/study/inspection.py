@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from hpcdl.checkpoint.model import Model
-from hpcdl.checkpoint.run_dir import model_path
+from hpcdl.checkpoint.run_dir import model_path, model_paths
 from hpcdl.data.dataset import Dataset
 from hpcdl.data.manifest import target_names
 from hpcdl.errors import some
@@ -97,7 +97,7 @@ def similar_spellings(kind: str, names: Sequence[str]) -> list[str]:
 
 def _inspect_run(path: Path) -> tuple[dict[str, Any], list[str]]:
     facts = read_summary(path) or {"status": "unfinished"}
-    models = sorted(path.glob("*.h5"))
+    models = model_paths(path)
     facts["models"] = [model.name for model in models]
     lines = [f"{path}: {facts['status']}"]
     if "samples" in facts:

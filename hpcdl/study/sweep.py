@@ -191,7 +191,9 @@ class _TrialRuns:
         trial, value = self._trial, validation["metrics"].get(self._plan.metric, math.nan)
         if math.isfinite(value) and not trial.is_hopeless:
             epochs = trial.settings.get("train.epochs", self._request.config.train.epochs)
-            step = round(CURVE_STEPS * validation["epochs"] / epochs)
+            steps = trial.settings.get("train.steps", self._request.config.train.steps)
+            share = validation["step"] / steps if "step" in validation else None
+            step = round(CURVE_STEPS * (share or validation["epochs"] / epochs))
             trial = changed(trial, curve=trial.curve | {step: value})
             others = self._trials.all() if self._plan.prunes else []
             self._record(changed(trial, is_hopeless=is_hopeless(self._plan, trial, others)))

@@ -13,7 +13,7 @@ from msgspec.structs import replace as changed
 
 from hpcdl.config import Config, SettingError, load_config
 from hpcdl.data.dataset import Dataset, hold_out
-from hpcdl.engine.job import Job, mode_of
+from hpcdl.engine.job import Job
 from hpcdl.errors import UserError
 from hpcdl.files import refuse_occupied, written_whole
 from hpcdl.study.folder import check_identity, shared_settings
@@ -21,6 +21,7 @@ from hpcdl.study.records import write_record
 from hpcdl.study.search import load_optuna
 from hpcdl.study.space import Range, Space, grid_size, parse_space, values_to_check
 from hpcdl.study.trials import SWEEP, Sweep, is_sweep, read_sweep, trial_folder
+from hpcdl.tasks.directions import mode_of
 from hpcdl.training.request import Fold, Request
 from hpcdl.training.setup import prepare, starting_point
 
@@ -109,7 +110,7 @@ class SweepRequest:
             is_grid=is_grid,
             prunes=not is_grid,
             metric=metric,
-            mode=mode_of(metric, job.config.validation.mode),
+            mode=str(mode_of(metric, job.config.validation.mode)),
             seed=self.config.train.seed,
             identity=identity,
             warnings=job.warnings,

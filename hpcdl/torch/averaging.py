@@ -123,9 +123,11 @@ class ModuleAverager:
         while self._launched < len(self._buckets) - 1 and not self._missing[self._launched]:
             self._launch(overlaps=True)
 
-    def _before_step(self, *_: object) -> None:
+    def _before_step(self, _: Optimizer, arguments: tuple[Any, ...], named: dict[str, Any]) -> None:
         """A loop may also assign the gradients itself, or step before its last batch."""
         self._steps += 1
+        if self.is_armed and any(map(callable, (*arguments, named.get("closure")))):
+            return  # the closure's backward pass is yet to come
         if self._missing is not None or self._used.any() or not self._averages:
             self.average_now()
 

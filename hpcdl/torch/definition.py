@@ -65,6 +65,12 @@ class ModuleDefinition:
         self._loss = Loss(config.loss, self.spec)
         settings, modes = config.validation, self._metrics[1]
         mode: Any = settings.mode or modes.get(str(settings.metric))
+        if not mode and settings.metric in self.own_metrics()[0]:
+            raise SettingError(
+                "validation.mode",
+                f'must be "min" or "max", as perfect outputs do not show whether a higher '
+                f"{settings.metric} is better.",
+            )
         return changed(config, validation=changed(settings, mode=mode))
 
     def checked(self, batch_size: int, is_weighted: bool) -> list[str]:

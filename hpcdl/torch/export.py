@@ -1,7 +1,10 @@
-"""A stored PyTorch model as a state dict, and as ONNX."""
+"""A stored PyTorch model as a state dict, as a PEFT adapter, and as ONNX."""
 
+import json
 import logging
 import warnings
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,20 +12,78 @@ import torch
 from torch import Tensor, nn
 
 from hpcdl.checkpoint.model import Model, ModelSpec
-from hpcdl.errors import UserError, import_extra
+from hpcdl.checkpoint.run_dir import find_model
+from hpcdl.errors import UserError, import_extra, some
+from hpcdl.files import PathLike
+from hpcdl.native.stored import load_model
 from hpcdl.torch.batches import as_stored, channels_first
 from hpcdl.torch.definition import ModuleDefinition
 from hpcdl.torch.forward import Forward
-from hpcdl.torch.tensors import as_tensor
+from hpcdl.torch.state_dicts import OTHER_STATE
+from hpcdl.torch.trees import as_tensor, from_bytes
 from hpcdl.training.definitions import definition_of
 
 
-def state_dict(model: Model) -> dict[str, Tensor]:
-    """It runs none of the user's code. A tied tensor is there under each of its names."""
-    assert model.spec.module
-    dtypes, aliases = model.spec.module.dtypes, model.spec.module.aliases
-    arrays = dict(model.tensors())
-    return {k: as_tensor(np.array(arrays[aliases.get(k, k)]), dtype) for k, dtype in dtypes.items()}
+def load(run: PathLike, which: str = "best") -> dict[str, Any]:
+    """Reads a PyTorch model's state dict, for `load_state_dict`. It runs none of the user's code.
+
+    Args:
+        run: A run's folder, a model's file, or a checkpoint. The run may still be training.
+        which: The "best" or "final" model, if `run` is a folder.
+
+    Raises:
+        UserError: If there is no such model, or it is not PyTorch's.
+    """
+    model = load_model(path := find_model(Path(run), which))
+    if not model.spec.module:
+        raise UserError(f"{path} has hpcdl's own layers. Use hpcdl.load, or export it as npz.")
+    return state_dict(model)
+
+
+def state_dict(model: Model) -> dict[str, Any]:
+    """As the module's own method gave it. A tied tensor is there under each of its names."""
+    module, arrays = model.spec.module, dict(model.tensors())
+    assert module
+    usual = {k: (module.aliases.get(k, k), dtype) for k, dtype in module.dtypes.items()}
+    state: dict[str, Any] = {
+        key: as_tensor(np.array(arrays[name]), dtype)
+        for key, (name, dtype) in (usual if module.exported is None else module.exported).items()
+    }
+    return state | (from_bytes(arrays[OTHER_STATE].tobytes()) if OTHER_STATE in arrays else {})
+
+
+def safetensors_bytes(model: Model, metadata: dict[str, str]) -> bytes:
+    """The format holds only tensors, so any other entries go into its metadata, as JSON."""
+    state = state_dict(model)
+    other = {key: state.pop(key) for key in [*state] if not isinstance(state[key], Tensor)}
+    if other:
+        text = json.dumps(other, default=lambda v: v.tolist() if hasattr(v, "tolist") else list(v))
+        metadata = metadata | {"extra_state": text}
+    return bytes(import_extra("safetensors.torch", "torch").save(state, metadata))
+
+
+def adapter_files(model: Model) -> dict[str, bytes]:
+    """By their names in the folder that `PeftModel.from_pretrained` reads."""
+    if not (module := model.spec.module) or not (adapter := module.adapter):
+        raise UserError("this model has no PEFT adapter. Use --format safetensors.")
+    names = {*adapter.tensors.values()}
+    if left_out := [name for name in model.layout.parameters if name not in names]:
+        raise UserError(
+            f"the adapter does not hold {some(left_out, 4)}, which was trained too. Use --format "
+            "safetensors, or list such layers in `modules_to_save`."
+        )
+    model = replace(model, frozen=tuple) if names <= model.layout.tensors.keys() else model
+    arrays = {name: values for name, values in model.tensors() if name in names}
+    if computed := [key for key, name in adapter.tensors.items() if name not in arrays]:
+        raise UserError(f"only PEFT itself can compute {some(computed, 4)}. Use save_pretrained.")
+    state = {
+        k: as_tensor(np.array(arrays[v]), module.dtypes[v]) for k, v in adapter.tensors.items()
+    }
+    save = import_extra("safetensors.torch", "torch").save
+    return {
+        "adapter_model.safetensors": bytes(save(state, {"format": "pt"})),
+        "adapter_config.json": json.dumps(adapter.config, indent=2, sort_keys=True).encode(),
+    }
 
 
 def onnx_model(model: Model) -> Any:

@@ -7,6 +7,7 @@ from torch import nn
 
 from hpcdl.config import SettingError
 from hpcdl.errors import suggest
+from hpcdl.torch.state_dicts import plain_name
 
 
 def freeze(module: nn.Module, patterns: Sequence[str]) -> None:
@@ -15,7 +16,7 @@ def freeze(module: nn.Module, patterns: Sequence[str]) -> None:
     for pattern in patterns:
         if not (chosen := [each for name, each in parameters if _covers(pattern, name)]):
             layers = dict.fromkeys(
-                _plain(name).rpartition(".")[0] or name for name, _ in parameters
+                plain_name(name).rpartition(".")[0] or name for name, _ in parameters
             )
             raise SettingError(
                 "train.freeze",
@@ -35,9 +36,4 @@ def fix_statistics(module: nn.Module, patterns: Sequence[str]) -> None:
 
 
 def _covers(pattern: str, name: str) -> bool:
-    return fnmatchcase(_plain(name), pattern) or fnmatchcase(_plain(name), f"{pattern}.*")
-
-
-def _plain(name: str) -> str:
-    """As it is without `torch.compile`."""
-    return name.replace("_orig_mod.", "")
+    return fnmatchcase(plain_name(name), pattern) or fnmatchcase(plain_name(name), f"{pattern}.*")

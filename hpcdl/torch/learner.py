@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from hpcdl.checkpoint.fingerprint import Fingerprint, first_difference
+from hpcdl.checkpoint.fingerprint import IF_RECORDED, Fingerprint, first_difference
 from hpcdl.checkpoint.model import NamedArrays
 from hpcdl.easgd.gradients import GradientMember
 from hpcdl.engine.job import Job
@@ -16,9 +16,9 @@ from hpcdl.native.backends.base import HostArray
 from hpcdl.torch.averaging import ModuleAverager
 from hpcdl.torch.devices import hardware_of
 from hpcdl.torch.numerics import deterministic
-from hpcdl.torch.optimizer_state import OptimizerState, from_arrays, to_arrays
 from hpcdl.torch.replica import ModuleReplica, replica_of
 from hpcdl.torch.tensors import ModuleTensors
+from hpcdl.torch.trees import to_arrays
 
 
 class ModuleLearner(ABC):
@@ -28,7 +28,7 @@ class ModuleLearner(ABC):
         if job.config.train.repeatable:
             cleanup.enter_context(deterministic())
         self._tensors, self._cleanup = tensors, cleanup
-        self._optimizers, self._state = optimizers, OptimizerState(optimizers, tensors)
+        self._optimizers = optimizers
         self._averager: ModuleAverager | None = None
         self._spans_nodes = len(job.nodes) > 1
         self.hardware = hardware_of(tensors.device)
@@ -56,25 +56,18 @@ class ModuleLearner(ABC):
 
     def private_state(self) -> NamedArrays:
         try:
-            yield from to_arrays({"optimizers": self._state.tree(), **self._more_state()})
+            yield from to_arrays(self._tree(), "an optimiser's state").items()
         except UserError as error:  # the centre must be saved all the same
-            self.notices.append(f"{error}, which cannot be saved. It will start afresh.")
-
-    def restore_private_state(self, state: dict[str, HostArray]) -> None:
-        tree = from_arrays(state)
-        self._state.restore(tree["optimizers"])
-        self._restore_more(tree)
+            self.notices.append(f"{error} It will start afresh.")
 
     @abstractmethod
-    def _more_state(self) -> dict[str, Any]:
-        """What else one process needs to resume bit for bit."""
-
-    @abstractmethod
-    def _restore_more(self, tree: dict[str, Any]) -> None: ...
+    def _tree(self) -> dict[str, Any]:
+        """What a worker needs to resume, beside the weights."""
 
 
 def check_same(fingerprint: Fingerprint, job: Job) -> None:
-    if difference := first_difference(fingerprint, job.fingerprint):
+    theirs = {k: v for k, v in job.fingerprint.items() if not k.startswith(IF_RECORDED)}
+    if difference := first_difference(fingerprint, theirs):
         raise UserError(
             f"it has not built what rank 0 has: {difference}. All ranks must build the same model "
             "and dataset, so seed whatever is random in them, compute frozen parameters on the "

@@ -4,7 +4,7 @@ import io
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
@@ -14,11 +14,12 @@ from msgspec.structs import replace as changed
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from hpcdl.checkpoint.optimizers import final_state
 from hpcdl.checkpoint.run_dir import model_path
 from hpcdl.config import ScheduleSettings, parse_table
 from hpcdl.easgd.scaling_rules import scale_schedule
 from hpcdl.engine import run as engine
-from hpcdl.engine.job import Job
+from hpcdl.engine.job import Callback, Job
 from hpcdl.engine.program import LocalRank, Program
 from hpcdl.errors import Finished, UserError
 from hpcdl.files import PathLike
@@ -27,24 +28,31 @@ from hpcdl.monitor.records import read_summary
 from hpcdl.mpi.launcher import current_launch
 from hpcdl.native.optimizer import rate_factor
 from hpcdl.native.stored import load_model
+from hpcdl.torch.batches import Portion
+from hpcdl.torch.data.sources import Data
 from hpcdl.torch.devices import scalar
-from hpcdl.torch.loader import Loader
 from hpcdl.torch.script import Script
-from hpcdl.torch.script_learner import ScriptLearner
+from hpcdl.torch.script_learner import Logger, ScriptLearner
+from hpcdl.torch.state.loop_state import Inventory
+from hpcdl.torch.trees import from_arrays
 
 
 def elastic(
     model: nn.Module,
     optimizer: Optimizer | Sequence[Optimizer],
-    dataset: Any,
-    batch_size: int,
-    epochs: int,
-    out: PathLike,
+    dataset: Any = None,
+    batch_size: int | None = None,
+    epochs: int | None = None,
+    out: PathLike | None = None,
     *,
+    steps: int | None = None,
     collate_fn: Callable[[Any], Any] | None = None,
     num_workers: int = 0,
     accumulate: int = 1,
-    validate: Callable[[Any], Mapping[str, Any]] | None = None,
+    validate: Callable[..., Mapping[str, Any]] | None = None,
+    valid: Any = None,
+    callback: Callback | None = None,
+    keep: Mapping[str, Any] | None = None,
     overrides: Mapping[str, Any] | None = None,
     quiet: bool = False,
 ) -> "Run":
@@ -55,15 +63,22 @@ def elastic(
     Args:
         model: The plain module, without a DDP wrapper. After the loop it holds the final weights.
         optimizer: Its optimiser, or a list of them.
-        dataset: A map-style PyTorch dataset, or the path of an hpcdl dataset.
+        dataset: A map-style or iterable dataset, a `DataLoader`, or the path of an hpcdl dataset.
+            With None the loop draws its own batches, and is given step numbers.
         batch_size: The samples in one worker's batch, unless "batch.total" is set.
         epochs: The passes over the data, by all workers together.
         out: The run's folder. If it holds a checkpoint, the run resumes from that.
+        steps: The optimiser steps as DDP would count them, in place of `epochs`.
         collate_fn: As for a `DataLoader`.
         num_workers: As for a `DataLoader`.
         accumulate: The batches in one optimiser step.
         validate: A function that is given the model with the centre's weights, and returns
-            metrics by name.
+            metrics by name. With `valid` it is also given a batch, and returns that batch's means.
+        valid: A dataset or a `DataLoader`, whose batches the workers share in a validation.
+        callback: Called where `is_main` is true after each validation, with a dict of "step",
+            "epochs", "metrics" and "best". It stops the run early by returning True.
+        keep: Further objects with `state_dict` and `load_state_dict` to checkpoint, by name.
+            Schedulers, a `GradScaler` and an `AveragedModel` need not be listed.
         overrides: Config keys, such as "easgd.tau", with their values.
         quiet: Whether to print nothing.
 
@@ -75,30 +90,59 @@ def elastic(
         Interrupted: From the loop, if a signal or a deadline stopped the run at a checkpoint.
         HpcdlError: From the loop, if the run failed.
     """
-    optimizers = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
-    sizes = batch_size, epochs, Path(out)
-    options = collate_fn, num_workers, accumulate, validate, overrides or {}
-    return Run(Script(model, optimizers, dataset, *sizes, *options), quiet)  # type: ignore[arg-type]
+    if out is None:
+        raise UserError("give `out`, the run's folder.")
+    optimizers: list[Any] = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
+    data = Data(dataset, batch_size, collate_fn, num_workers, accumulate)
+    options = validate, valid, callback, keep or {}, overrides or {}
+    return Run(Script(model, optimizers, data, Path(out), epochs, steps, *options), quiet)
+
+
+def first_guess_of_place() -> tuple[int, int]:
+    """This rank's number among the workers, and theirs, if all but the server train."""
+    launch = current_launch()
+    workers = max((launch.size or 2) - 1, 1)
+    return 0 if launch.size == 1 else launch.rank - 1 if launch.rank else workers, workers
 
 
 class Run:
     """Iterating gives this worker's batches of all epochs. Exchanges happen between them."""
 
     def __init__(self, script: Script, quiet: bool) -> None:
-        self.is_main = current_launch().rank == 0
-        self.progress = 0.0  # from 0 to 1, over all workers and restarts
-        self.epoch = 0  # of the batch
+        # As DDP's rank and world size. On a rank that does not train, both are the same.
+        self.worker, self.workers = first_guess_of_place()
+        self.is_main = self.worker == 0  # in one process only: the first live worker
         self.ends_step = True  # whether the batch is the last of those to accumulate
         self.lengths: Tensor | None = None  # of its lanes, if it is of an hpcdl dataset's sequences
         self.reset: Tensor | None = None  # its lanes of recordings that start afresh
         self.weights: Tensor | None = None  # of its samples or steps, if an hpcdl dataset has some
         self.summary: dict[str, Any] = {}  # once the loop has ended
-        self._script, self._quiet = script, quiet
+        self._clock: dict[str, Any] = {"step": 0, "steps": 0, "epoch": 0, "progress": 0.0}
+        self._script, self._quiet, self._rank = script, quiet, current_launch().rank
         self._cleanup = ExitStack()
         self._batches: Iterator[Any] | None = None
         self._learner: ScriptLearner | None = None  # the server and the leaders have none
         self._schedule: tuple[dict[str, Any], float, ScheduleSettings] | None = None  # the last
-        self._has_concluded = False
+        self._has_begun = self._has_concluded = self._was_finished = False
+
+    @property
+    def step(self) -> int:
+        """The optimiser steps before this batch's, as DDP would count them, over all restarts."""
+        return int(self._read("step"))
+
+    @property
+    def steps(self) -> int:
+        """Those of the whole run."""
+        return int(self._read("steps"))
+
+    @property
+    def epoch(self) -> int:
+        return int(self._read("epoch"))
+
+    @property
+    def progress(self) -> float:
+        """From 0 to 1. If a loop sets its rate from this, fast workers may take more steps."""
+        return self._read("progress")
 
     def __enter__(self) -> Self:
         if "TORCHELASTIC_RUN_ID" in os.environ:
@@ -110,8 +154,8 @@ class Run:
             self._cleanup.enter_context(listening())
             self._threads = torch.get_num_threads()
             self._cleanup.callback(torch.set_num_threads, self._threads)
-            self._loader = self._new_loader()
-            program = Program(self._script.start, self._new_learner, self._has_begun, lingers=True)
+            self._start_processes()
+            program = Program(self._script.start, self._new_learner, self._note_job, lingers=True)
             self._steps = engine.Run(program, self._quiet).__enter__()
             self._conclude()  # if it was refused, or is finished already
             undo.pop_all()
@@ -147,8 +191,17 @@ class Run:
 
     def log(self, **values: Tensor | float) -> None:
         """Sends the means of these values to the log and TensorBoard, without waiting for a GPU."""
-        if self._learner:
+        if self._learner and self._has_begun:
             self._learner.log.log({name: scalar(value) for name, value in values.items()})
+
+    def log_to(self, logger: Logger) -> None:
+        """Where `is_main` is true, calls `logger(metrics, step)` after exchanges and validations.
+
+        The metrics are "train/NAME", the means over all workers of what they gave to `log`, or
+        "valid/NAME". `mlflow.log_metrics` and the `log` of a W&B run are such functions.
+        """
+        if self._learner:
+            self._learner.loggers.append(logger)
 
     def __exit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
@@ -156,62 +209,111 @@ class Run:
         with self._cleanup:
             self._batches = iter(())
             try:
-                self._steps.__exit__(kind, error, traceback)
+                if not error:
+                    self._begin()
+            except UserError as refusal:
+                kind, error = UserError, refusal
+                raise
             finally:
-                self._conclude()
+                try:
+                    self._steps.__exit__(kind, error, traceback)
+                finally:
+                    self._conclude()
+
+    def _read(self, name: str) -> float:
+        if self._learner:
+            self._learner.note_read(name)
+        return float(self._clock[name])
 
     def _all_batches(self) -> Iterator[Any]:
+        for portions in self._all_steps():
+            for number, portion in enumerate(portions):
+                self._use(portion, number, len(portions))
+                yield portion.batch
+
+    def _all_steps(self) -> Iterator[list[Portion]]:
+        self._begin()
         for step in self._steps:
             assert self._learner
-            self.epoch, self.progress = step.epoch, step.progress
-            for number, portion in enumerate(step.batches, 1):
-                self.lengths, self.reset, self.weights = portion[2:]
-                self.ends_step = number == len(step.batches)
-                self._learner.arm(self.ends_step)
-                self._learner.log.begin_batch(portion.samples, number == 1, self.ends_step)
-                yield portion.batch
+            lease, epoch = step.lease, self._script.source.epoch(step.epoch)
+            steps = max(lease.run_steps, 1)
+            self._clock = {"step": min(step.number, steps - 1), "steps": steps}
+            self._clock |= {"epoch": epoch, "progress": step.progress}
+            self.is_main = lease.main == (self._rank or 1)
+            self._learner.begin_step(step._replace(epoch=epoch))
+            yield step.batches
         self._conclude()
+
+    def _use(self, portion: Portion, number: int, count: int) -> None:
+        """The loop is about to train on this one of a step's portions."""
+        assert self._learner
+        self.lengths, self.reset, self.weights = portion[2:]
+        self.ends_step = number == count - 1
+        self._learner.arm(self.ends_step)
+        self._learner.log.begin_batch(portion.samples, number == 0, self.ends_step)
+
+    def _begin(self) -> None:
+        if self._has_begun:
+            return
+        self._has_begun = True
+        if self._was_finished:
+            self._load_final_state()
+        elif self._learner:
+            self._learner.begin(self._script.roots())
 
     def _conclude(self) -> None:
         """Once the run has ended, gives the model its final weights, or raises its failure."""
         if self._has_concluded or not self._steps.outcome:
             return
         self._has_concluded = True
-        script, (failure, summary, centre) = self._script, self._steps.outcome
+        script, (failure, summary, centre, _, main) = self._script, self._steps.outcome
         if failure and failure.exit_status == Finished.exit_status:
-            centre = load_model(model_path(script.out, "final")).state
-            if self.is_main:
+            centre = load_model(model_path(script.out, "final")).state_as(script.layout)
+            if not self._rank:
                 print(f"Note: {failure.text}", file=sys.stderr)
-            failure, summary = None, read_summary(script.out)
-        if centre is not None and (self.is_main or not failure):
+            failure, summary, self._was_finished = None, read_summary(script.out), True
+        if centre is not None and not (self._rank and failure):
             script.tensors.load(centre)
         if failure:
             raise failure.error()
         assert summary
-        self.summary, self.progress = summary, self.progress if summary["stopped_early"] else 1.0
+        self.summary, self.is_main = summary, self._rank == main
+        self._clock["step"] = summary.get("steps", 0)
+        self._clock["steps"] = self._clock["steps"] or self._clock["step"]
+        self._clock["progress"] = self._clock["progress"] if summary["stopped_early"] else 1.0
+        if self._was_finished:
+            self._load_final_state()
+        elif self.worker == self.workers:
+            with suppress(UserError):  # the main worker has it in any case
+                self._load_final_state()
 
-    def _new_loader(self) -> Loader | None:
-        """What is wrong with the arguments is left for the ranks to report together."""
+    def _load_final_state(self) -> None:
+        """For a process that has not trained, as the script may go on to use those objects."""
+        script = self._script
+        found = Inventory(script.roots(), script.optimizers, script.tensors).found
+        if script.kept or found.averages:
+            tree = from_arrays(final_state(script.out))
+            script.restore_kept(tree)
+            if self._has_begun or found.averages:  # or else the block may yet make them
+                found.restore(tree.get("found", {}))
+
+    def _start_processes(self) -> None:
         script, launch = self._script, current_launch()
-        try:
-            is_on_gpu = script.tensors.device.type == "cuda"
-        except UserError:
-            return None
-        if script.is_stored or (launch.rank == 0 and launch.size != 1):
-            return None
-        os.environ.setdefault("RDMAV_FORK_SAFE", "1")  # for any loader that the script starts later
-        loader = Loader(script.dataset, script.collate_fn, script.num_workers, is_on_gpu)
-        self._cleanup.callback(loader.close)
-        return loader
+        os.environ.setdefault("RDMAV_FORK_SAFE", "1")  # also for a loader that the script starts
+        with suppress(UserError):  # it is left for the ranks to report together
+            if launch.rank or launch.size == 1:
+                script.source.start_processes(script.tensors.device.type == "cuda", self._cleanup)
 
     def _new_learner(self, job: Job, local: LocalRank, cleanup: ExitStack) -> ScriptLearner:
-        script, loader = self._script, self._loader
         torch.set_num_threads(job.config.train.threads or min(local.threads, self._threads))
-        if not loader and not script.is_stored:  # only MPI could tell that this rank trains
-            loader = Loader(script.dataset, script.collate_fn, 0, False)
-        self._learner = ScriptLearner(script, job, loader, cleanup)
+        self._learner = ScriptLearner(self._script, job, local.worker, cleanup)
         return self._learner
 
-    def _has_begun(self, job: Job) -> None:
+    def _note_job(self, job: Job) -> None:
+        rank = self._rank or int(job.nodes == ((0,),))  # a single process is worker 1 too
+        self.workers, self._position = len(job.workers), job.position
+        self.worker = job.workers.index(rank) if rank in job.workers else self.workers
+        self.is_main, (epoch, _, step, steps, *_) = self.worker == 0, job.position
+        self._clock = {"step": step, "steps": steps, "epoch": epoch, "progress": step / steps}
         if job.layout.is_large and not self._learner:
             self._script.tensors.release()

@@ -164,7 +164,8 @@ def own_metrics(spec: ModelSpec, shape: Shape) -> tuple[list[OwnMetric], dict[st
                 "It must give one for each, or one for all."
             )
         metrics.append(OwnMetric(name, function, is_per_sample=best.size > 1))
-        modes[name] = "max" if best.mean() > worse.mean() else "min"
+        if abs(gain := best.mean() - worse.mean()) > 0:
+            modes[name] = "max" if gain > 0 else "min"
     return metrics, modes
 
 

@@ -1,127 +1,226 @@
 """A worker's learner for a script. It does all but the steps, which the script's loop takes."""
 
-import math
-import zlib
-from collections.abc import Iterator
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
-import torch
+from torch import Tensor
 
-from hpcdl.checkpoint.fingerprint import first_difference
-from hpcdl.data.plans import SamplePlan
-from hpcdl.engine.job import Job
-from hpcdl.engine.protocol.messages import Lease, Split
-from hpcdl.engine.protocol.worker import BatchResult, Tally
-from hpcdl.errors import UserError, some
-from hpcdl.torch.batches import Portion, as_tensors, in_portions
+from hpcdl.easgd.gradients import GradientMember
+from hpcdl.engine.job import Job, is_yes
+from hpcdl.engine.protocol.messages import Lease, LoopReport, Means, Note, Split, Validated
+from hpcdl.engine.protocol.worker import BatchResult, Step, Tally
+from hpcdl.errors import UserError
+from hpcdl.native.backends.base import HostArray
+from hpcdl.torch.averaging import ModuleAverager
+from hpcdl.torch.batches import Portion
+from hpcdl.torch.data.watch import DatasetWatch
 from hpcdl.torch.devices import generator_of
+from hpcdl.torch.guard import ModelGuard, RateGuard
 from hpcdl.torch.learner import ModuleLearner, check_same
-from hpcdl.torch.loader import Loader, Order
 from hpcdl.torch.script import Script
+from hpcdl.torch.state.generators import Generators
+from hpcdl.torch.state.loop_state import Inventory, LoopState
 from hpcdl.torch.steps import StepLog
-from hpcdl.training.feed import Feed
+from hpcdl.torch.trees import from_arrays, from_bytes, to_bytes
+
+Logger = Callable[[dict[str, float], int], object]
 
 
 class ScriptLearner(ModuleLearner):
+    """`begin` it as the loop starts, by when the script has made all that it trains with."""
+
     precision = "script"
 
-    def __init__(self, script: Script, job: Job, loader: Loader | None, cleanup: ExitStack) -> None:
-        """`loader` reads a PyTorch dataset. One of hpcdl's needs none."""
-        check_same(script.fingerprint(), job)
+    def __init__(self, script: Script, job: Job, worker: int | None, cleanup: ExitStack) -> None:
+        check_same(script.shared_facts, job)
         super().__init__(script.tensors, script.optimizers, job, cleanup)
-        self._script, self.job, self._loader, self._leases = script, job, loader, 0
+        self._script, self._source, self.job = script, script.source, job
         wanted, device = job.config.train.device, script.tensors.device
         if wanted not in ("auto", device.type):
             raise UserError(
                 f'train.device is "{wanted}", but the script has put its model on the '
                 f"{device.type} device. hpcdl.torch.device() gives each rank its own."
             )
-        self._generators = {"cpu": torch.default_generator, device.type: generator_of(device)}
-        self.log = StepLog(script.tensors, script.optimizers, cleanup)
-        if loader:
-            plan = job.plan()
-            assert isinstance(plan, SamplePlan)
-            loader.follow(Order(plan, script.accumulate, bool(job.config.batch.total)))
-        else:
-            self._feed = Feed(job, cleanup)
+        self._identity, mode = [worker, len(job.workers)], job.choice().mode
+        self._is_exact = mode == "gradients" or len(job.workers) == 1
+        self._rates = RateGuard(is_async=not self._is_exact and mode not in ("rounds", "sync"))
+        self._source.open(job, cleanup)
+        self.member: GradientMember | None = None
+        self.loggers: list[Logger] = []
+        self.reads: set[str] = set()  # the attributes of the run that the script has ever read
+        self.finishes = self.has_begun = False
+        self._saved: dict[str, Any] = {}
+        self._step: Step | None = None  # that the loop is taking
+        self._place: tuple[int, int] | None = None  # of the lease's last step, if that was taken
+        self._follows_progress, self._logged_step = True, 0
+
+    def averager(self, member: GradientMember) -> ModuleAverager:
+        self.member = member
+        return super().averager(member)
+
+    def begin(self, roots: Mapping[str, Any]) -> None:
+        """Finds the script's state among `roots`, and restores it if the run resumes."""
+        script, job, tensors = self._script, self.job, self._tensors
+        inventory = Inventory(roots, script.optimizers, tensors)
+        self._optimizers = inventory.optimizers
+        self._state = LoopState(inventory, tensors, job)
+        self._is_first_step = self.has_begun = True
+        self.log = StepLog(tensors, self._optimizers, self._cleanup)
+        for each in self._optimizers:
+            self._cleanup.callback(each.register_step_post_hook(self._check_masters).remove)
+        self._guard = ModelGuard(tensors, self._optimizers, job, self._cleanup)
+        self._watch = DatasetWatch(self._source.watched())
+        self._generators = Generators.of({"cuda": generator_of(tensors.device), **roots})
+        saved, self._saved = self._saved, {}
+        if saved:
+            self._state.restore(saved, knows_steps="steps" in self.reads)
+            self._watch.adopt(saved.get("dataset", {}))
+        if "rates" in saved:
+            self._rates.restore(saved["rates"])
+        if len(job.workers) > 1:  # so that all ranks go on alike after the run
+            self._cleanup.enter_context(self._generators.borrowed())
+        if saved and saved.get("identity", [0, 1]) == self._identity:
+            self._generators.restore(saved["random"])
+        elif len(job.workers) > 1 or job.position.step:
+            # Each rank has most likely set the same seeds, and would draw the same noise.
+            self._generators.branch(self._identity, job.position.step)
+
+    def note_read(self, name: str) -> None:
+        self.reads.add(name)
+        if self._step:
+            self.log.note_read(name)
 
     def batches(self, lease: Lease, step: int) -> list[Portion]:
-        """In a shared step the loop must run, so a worker with no samples repeats another's."""
-        if step == lease.start:
-            self._begin_lease(lease)
-        if self._loader:
-            return self._loader.portions(lease, step)
-        # Each batch is cut up among the workers that it falls to.
-        indices, parts = self._feed.indices(lease, step), lease.parts or 1
-        place, number = divmod(lease.part, len(indices))
-        sharers = len(range(number, parts, len(indices)))
-        batch = self._feed.batcher.batch(lease.epoch, indices[number])
-        self._feed.read_ahead(lease, step)
-        tensors = as_tensors(batch, self.job.spec.schema)
-        portions = in_portions(tensors, sharers * self._script.accumulate)
-        return portions[place::sharers] or [portions[0]._replace(samples=0)]
+        self._end_step()
+        self._check_dataset()
+        portions = self._source.portions(lease, step)
+        self._watch.settle()
+        return portions
+
+    def begin_step(self, step: Step) -> None:
+        if step.has_new_weights and (self._is_first_step or not self._is_exact):
+            self._state.masters.follow()
+        if self._is_exact:  # no later exchange moves the weights
+            self._state.masters.keys = set()
+        self._step, self._is_first_step = step, False
+        self._state.schedules.begin_step(step, self._is_exact)
 
     def cut_step_short(self) -> bool:
-        return self.log.cut_step_short()
+        is_taken = self.log.cut_step_short()
+        self._state.schedules.end_step(counts_anyway=False)
+        self._step = self._place = None
+        return is_taken
 
     def results(self) -> Iterator[BatchResult]:
+        self._end_step()
         return self.log.results()
 
+    def report(self) -> LoopReport:
+        self._guard.check()
+        self._rates.check()
+        self._check_dataset()
+        state, follows_progress = self._state, self._follows_progress and bool(self._place)
+        facts: dict[str, str | float] = {
+            f"the model's {name}": "trained" if trains else "frozen"
+            for name, trains in state.toggled().items()
+        }
+        facts |= {f"{owner}.{name}": repr(v) for (owner, name), v in self._watch.changed.items()}
+        if self._is_exact or not (follows_progress or state.schedules.is_stretched):
+            facts |= {f"the learning rate of {k}": float(v) for k, v in self.log.rates.items()}
+        place, self._place, self._follows_progress = self._place, None, True
+        keeps_state = bool(state.schedules.schedulers or state.found.by_name)
+        is_paced = follows_progress and not keeps_state and not self._script.kept
+        return LoopReport(place, facts, is_paced, self.log.has_stepped, keeps_state, self.finishes)
+
     def score(self, split: Split, start: int, stop: int) -> Tally:
-        assert self._script.validate
-        with self._replica.showing():
-            metrics = _as_metrics(self._script.validate(self._script.model))
-        if (wanted := self.job.config.validation.metric) not in (None, *metrics):
-            raise UserError(f"validation.metric is {wanted!r}, but validate gave: {some(metrics)}.")
-        return Tally(np.zeros(0), [], {name: (value, 1.0) for name, value in metrics.items()})
+        validation, settings = self._script.validation, self.job.config.validation
+        assert validation
+        # A worker's noise must not depend on which pieces happened to fall to it.
+        noise = self._generators.borrowed() if validation.is_shared else nullcontext()
+        with self._passing_on() as changes, self._replica.showing(), noise:
+            sums = validation.sums(self._script.model, start, stop, settings)
+        return Tally(np.zeros(0), [], sums, changes=bytes(changes))
 
-    def _begin_lease(self, lease: Lease) -> None:
-        self._leases += 1
-        if self._leases == 1 and len(self.job.workers) > 1:
-            # Each rank has most likely set the same seed, and would draw the same noise.
-            for generator in self._generators.values():
-                self._cleanup.callback(generator.set_state, generator.get_state())
-                generator.manual_seed(_seed_for(lease))
-        self._check_frozen()
+    def validated(self, news: Validated) -> tuple[bool, bytes]:
+        self._log(news.step, {f"valid/{name}": value for name, value in news.metrics.items()})
+        facts = {"epochs": news.epochs, "step": news.step, "best": news.is_best}
+        with self._passing_on() as changes:
+            callback = self._script.callback
+            answer = callback and callback(facts | {"metrics": dict(news.metrics)})
+        return is_yes(answer), bytes(changes)
 
-    def _check_frozen(self) -> None:
-        tensors = self._tensors
-        for name in (name for name in tensors.frozen_names if tensors[name].requires_grad):
-            raise UserError(
-                f"the model's {name} was frozen when the run began, and so is not exchanged. To "
-                "unfreeze it later, freeze it inside the `with` block."
+    def take_notes(self, notes: Iterable[Note]) -> None:
+        for note in notes:
+            if isinstance(note, Means):
+                self._log(note.step, {f"train/{name}": v for name, v in note.values.items()})
+                continue
+            changes = from_bytes(note.data)
+            self._watch.adopt(changes["dataset"])
+            if changes["rates"]:
+                self._state.adopt(changes["rates"])
+                self._rates.excuse()
+
+    def restore_private_state(self, state: dict[str, HostArray]) -> None:
+        """From a checkpoint before the loop begins, and from another worker after that."""
+        tree = from_arrays(state)
+        if self.has_begun:
+            self._state.restore(tree, knows_steps="steps" in self.reads)
+            return
+        self._saved = tree
+        self._script.restore_kept(tree)
+        if tree.get("source") is not None:
+            self._source.restore(tree["source"])
+
+    def _tree(self) -> dict[str, Any]:
+        if not self.has_begun:
+            return self._saved
+        self._end_step()
+        return self._state.tree() | {
+            "identity": self._identity,
+            "kept": {name: each.state_dict() for name, each in self._script.kept.items()},
+            "random": self._generators.states(),
+            "source": self._source.tree(),
+            "dataset": self._watch.changed,
+            "rates": self._rates.tree(),
+        }
+
+    def _end_step(self) -> None:
+        if not (step := self._step):
+            return
+        state, (has_stepped, early_reads) = self._state, self.log.last_step()
+        state.schedules.end_step(counts_anyway=self._is_exact or has_stepped)
+        self._step, self._place = None, (step.epoch, step.number) if has_stepped else None
+        self._follows_progress &= "progress" in early_reads
+        rates = [each for each in self.log.rates.values() if not isinstance(each, Tensor)]
+        if has_stepped:
+            is_explained = bool(early_reads or state.schedules.schedulers or self._script.kept)
+            self._rates.note(rates, is_explained, bool(self.reads - {"steps"}))
+
+    def _check_masters(self, *_: object) -> None:
+        if not self._is_exact:
+            self._state.masters.check()
+
+    def _check_dataset(self) -> None:
+        if self._watch.has_changed() and self._source.stop_processes():
+            self.notices.append(
+                "the loop has changed the dataset, which the loader's processes cannot see. So "
+                "each worker now reads its batches itself."
             )
-        # The values are compared ever more rarely, as that reads them all.
-        if tensors.frozen_names and self._leases > 1 and math.log2(self._leases).is_integer():
-            now = tensors.fingerprint()
-            if change := first_difference(now, {key: self.job.fingerprint[key] for key in now}):
-                raise UserError(
-                    f"{change} than when the run began, but frozen parameters are not exchanged. "
-                    "If the loop changes it, freeze it only inside the `with` block."
-                )
 
-    def _more_state(self) -> dict[str, Any]:
-        return {"random": {name: each.get_state() for name, each in self._generators.items()}}
+    @contextmanager
+    def _passing_on(self) -> Iterator[bytearray]:
+        """Gives what the block has changed in rates and dataset, for the other workers."""
+        changes, rates, dataset = bytearray(), self._state.rates(), dict(self._watch.changed)
+        yield changes
+        self._check_dataset()
+        if new_rates := self._state.changes_since(rates):
+            self._rates.excuse()
+        if new_rates or dataset != self._watch.changed:
+            changes += to_bytes({"rates": new_rates, "dataset": self._watch.changed})
 
-    def _restore_more(self, tree: dict[str, Any]) -> None:
-        for name in self._generators.keys() & tree["random"] if len(self.job.workers) == 1 else ():
-            self._generators[name].set_state(tree["random"][name])
-
-
-def _seed_for(lease: Lease) -> int:
-    """From the script's seed and a worker's first lease, which no other worker has."""
-    place = lease.epoch, lease.start, lease.part
-    return zlib.crc32(f"{torch.initial_seed()} {place}".encode())
-
-
-def _as_metrics(result: Any) -> dict[str, float]:
-    try:
-        if metrics := {str(name): float(value) for name, value in result.items()}:
-            return metrics
-    except (AttributeError, TypeError, ValueError, RuntimeError):
-        pass
-    raise UserError(
-        f"validate must return numbers by name, as {{'accuracy': 0.9}}, but gave {result!r:.200}."
-    )
+    def _log(self, step: int, metrics: dict[str, float]) -> None:
+        self._logged_step = max(step, self._logged_step)  # W&B drops a step that comes late
+        for logger in self.loggers:
+            logger(dict(metrics), self._logged_step)

@@ -22,6 +22,7 @@ class _Batch:
     ends_step: bool
     has_gradients: bool = False
     has_stepped: bool = False
+    early_reads: set[str] = field(default_factory=set)  # of the run, before the optimiser's step
     logged: dict[str, Tensor | float] = field(default_factory=dict)
 
 
@@ -31,7 +32,9 @@ class StepLog:
     def __init__(
         self, tensors: ModuleTensors, optimizers: Sequence[Optimizer], cleanup: ExitStack
     ) -> None:
-        self._optimizer = optimizers[0]
+        self._optimizers = optimizers
+        self.rates: dict[str, Tensor | float] = {}  # of each group, at its last step
+        self.has_stepped = False  # ever, and on gradients
         self._steps: list[list[_Batch]] = []  # of this lease
         stepped = {id(p) for each in optimizers for g in each.param_groups for p in g["params"]}
         trained = [tensors[name] for name in tensors.parameter_names]
@@ -51,6 +54,16 @@ class StepLog:
         if self._steps:
             self._steps[-1][-1].logged |= values
 
+    def note_read(self, name: str) -> None:
+        if self._steps and not (batch := self._steps[-1][-1]).has_stepped:
+            batch.early_reads.add(name)
+
+    def last_step(self) -> tuple[bool, set[str]]:
+        """Whether an optimiser stepped in it, and what the loop had read of the run by then."""
+        batches = self._steps[-1] if self._steps else []
+        reads = {name for each in batches for name in each.early_reads}
+        return any(each.has_stepped for each in batches), reads
+
     def cut_step_short(self) -> bool:
         """Drops the step that the loop has left, unless the optimiser had taken it already."""
         batch = self._steps[-1][-1]
@@ -61,7 +74,7 @@ class StepLog:
     def results(self) -> Iterator[BatchResult]:
         """Those since the last call. Reading them waits for the device."""
         batches, self._steps = [batch for step in self._steps for batch in step], []
-        rate = self._optimizer.param_groups[0].get("lr")
+        rate = self._optimizers[0].param_groups[0].get("lr")
         rate = 0.0 if rate is None else scalar(rate)
         read = read_later([rate, *(value for each in batches for value in each.logged.values())])
 
@@ -84,6 +97,11 @@ class StepLog:
         if self._steps:
             self._steps[-1][-1].has_gradients = True
 
-    def _note_step(self, *_: object) -> None:
+    def _note_step(self, optimizer: Optimizer, *_: object) -> None:
+        number = self._optimizers.index(optimizer)
+        title = f" of optimiser {number}" if len(self._optimizers) > 1 else ""
+        for index, group in enumerate(optimizer.param_groups):
+            self.rates[f"group {index}{title}"] = group.get("lr") or 0.0
+            self.has_stepped = self.has_stepped or any(p.grad is not None for p in group["params"])
         if self._steps:
             self._steps[-1][-1].has_stepped = True

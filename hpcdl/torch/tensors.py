@@ -9,18 +9,22 @@ from typing import TypeAlias
 
 import numpy as np
 import torch
+from msgspec.structs import replace as changed
 from torch import Tensor, nn
 from xxhash import xxh3_64
 
 from hpcdl.checkpoint.fingerprint import FROZEN, Fingerprint
 from hpcdl.checkpoint.model import ModuleSpec, NamedArrays
-from hpcdl.errors import UserError
+from hpcdl.errors import UserError, some
 from hpcdl.native.backends.base import HostArray, Shape
 from hpcdl.state import StateLayout
 from hpcdl.text import aligned, printable
+from hpcdl.torch.state_dicts import OTHER_STATE, StateDictView, memory_of
+from hpcdl.torch.trees import as_array, dtype_name, real, storable
 
 Views: TypeAlias = Mapping[str, Tensor]  # of a flat state, by name
 
+AVERAGED = "running_mean", "running_var"
 MOST_ROWS = 20  # in the table of its parts
 PIECE = 1 << 22  # values of a frozen tensor that are on the host at a time
 
@@ -28,7 +32,8 @@ PIECE = 1 << 22  # values of a frozen tensor that are on the host at a time
 class ModuleTensors:
     """Parameters that need gradients feel the elastic, and frozen ones are left out.
 
-    Of the buffers in its state dict, those of finite floats are averaged, and the rest copied.
+    A norm's running statistics are averaged. Other buffers are copied from one worker, as under
+    DDP, since the mean of unit vectors or of queues is neither.
     """
 
     def __init__(self, module: nn.Module) -> None:
@@ -43,8 +48,7 @@ class ModuleTensors:
             tensor = getattr(owner, attribute)
             _check(name, tensor)
             self._dtypes[name] = dtype_name(tensor)
-            memory = (tensor.device, tensor.data_ptr()) if tensor.numel() else id(tensor)
-            if (first := seen.setdefault(memory, name)) != name:
+            if (first := seen.setdefault(memory_of(tensor), name)) != name:
                 _check_tie(name, tensor, first, self[first])
                 self._aliases[name] = first
                 continue
@@ -52,16 +56,21 @@ class ModuleTensors:
             if isinstance(tensor, nn.Parameter) and not tensor.requires_grad:
                 self.frozen_names.append(name)
             elif isinstance(tensor, nn.Parameter):
-                parameters[name] = tuple(_real(tensor).shape)
-            elif _real(tensor).is_floating_point() and tensor.isfinite().all():
-                statistics[name] = tuple(_real(tensor).shape)
+                parameters[name] = tuple(real(tensor).shape)
+            elif attribute in AVERAGED and tensor.is_floating_point():
+                statistics[name] = tuple(real(tensor).shape)
             else:
-                exact[name] = tuple(_real(tensor).shape), dtype_name(_storable(tensor))
+                exact[name] = tuple(real(tensor).shape), dtype_name(storable(tensor))
         if not parameters:
             raise UserError("the model has no parameter that requires a gradient.")
         self.parameter_names = list(parameters)
+        self._held = {name: self[name] for name in self._places}
+        self._shapes = {name: each.shape for name, each in self._held.items()}
+        self._own = StateDictView(module, self._held, self._aliases, self.frozen_names)
+        if self._own.words:
+            exact[OTHER_STATE] = (self._own.words,), "int16"
         self.layout = StateLayout.of(parameters, statistics, exact)
-        self._shapes = {name: self[name].shape for name in self._places}
+        self._held = {name: self[name] for name in (*parameters, *self.frozen_names)}
 
     def __getitem__(self, name: str) -> Tensor:
         """Looked up anew, since a module may assign another tensor to a buffer."""
@@ -75,31 +84,52 @@ class ModuleTensors:
         return next((each for each in devices if each.type == "cuda"), devices[0])
 
     def spec(self, like: ModuleSpec) -> ModuleSpec:
-        return ModuleSpec(
-            like.name, like.options, like.seed, self._dtypes, self._aliases, like.frozen
-        )
+        usual = {k: (self._aliases.get(k, k), dtype) for k, dtype in self._dtypes.items()}
+        exported = None if self._own.keys == usual else self._own.keys
+        own = {"dtypes": self._dtypes, "aliases": self._aliases, "exported": exported}
+        return changed(like, **own, adapter=self._own.adapter())
+
+    def check_structure(self) -> None:
+        """Raises a UserError if a tensor has been added or removed, or a parameter replaced."""
+        now = {name: getattr(owner, attribute) for name, owner, attribute in _places(self.module)}
+        replaced = (k for k, held in self._held.items() if k in now and now[k] is not held)
+        for names, what in (
+            (sorted(self._dtypes.keys() - now.keys()), "been removed"),
+            (sorted(now.keys() - self._dtypes.keys()), "been added"),
+            ([*replaced], "been replaced"),
+        ):
+            if names:
+                raise UserError(
+                    f"the model's {some(names, 4)} has {what} since the run began, and so cannot "
+                    "be exchanged. Change the model before `elastic`, or between two runs, or "
+                    "change the values in place."
+                )
 
     def views(self, flat: Tensor) -> Views:
         return {name: self.layout.view(flat, name) for name in self.layout.tensors}
 
     def parameters(self) -> list[Tensor]:
         """In the order of `parameter_names`, as real tensors that may be changed in place."""
-        return [_real(self[name].detach()) for name in self.parameter_names]
+        return [real(self[name].detach()) for name in self.parameter_names]
 
     def gather(self, views: Views, names: Iterable[str] | None = None) -> None:
         """Copies the module's tensors into a flat state."""
         for name in views if names is None else names:
-            tensor, view = self._unchanged(name), views[name]
+            tensor = self._own.packed() if name == OTHER_STATE else self._unchanged(name)
+            view = views[name]
             if name in self.layout.exact:
-                bits = _storable(tensor).contiguous().reshape(-1).view(self._bits(name))
+                bits = storable(tensor).contiguous().reshape(-1).view(self._bits(name))
                 view.copy_(bits.reshape(view.shape))
             else:
-                view.copy_(_real(tensor))
+                view.copy_(real(tensor))
 
     def scatter(self, views: Views, names: Iterable[str] | None = None) -> None:
         """The opposite of `gather`."""
         for name in views if names is None else names:
-            tensor, view = _real(self._unchanged(name)), views[name]
+            if name == OTHER_STATE:
+                self._own.load(views[name].to("cpu", torch.int16).numpy())
+                continue
+            tensor, view = real(self._unchanged(name)), views[name]
             if name in self.layout.exact:
                 bits = view.to(self._bits(name)).reshape(-1)
                 view = bits.view(getattr(torch, self.layout.exact[name])).reshape(tensor.shape)
@@ -133,9 +163,11 @@ class ModuleTensors:
         taken = set()
         for stored_name, values in arrays:
             name = self._aliases.get(stored_name, stored_name)
-            if name in self._places and _real(self[name]).shape == values.shape:
-                _real(self[name].detach()).copy_(torch.from_numpy(values))
+            if name in self._places and real(self[name]).shape == values.shape:
+                real(self[name].detach()).copy_(torch.from_numpy(values))
                 taken.add(name)
+            elif name == OTHER_STATE and self._own.words:
+                self._own.load(values)
         return taken
 
     def fingerprint(self, has_frozen: bool = True) -> Fingerprint:
@@ -171,7 +203,9 @@ class ModuleTensors:
         return aligned([row[: 2 + bool(frozen)] for row in cells], left=1)
 
     def _unchanged(self, name: str) -> Tensor:
-        if (tensor := self[name]) is None or tensor.shape != self._shapes[name]:
+        tensor: Tensor | None = getattr(*self._places[name], None)
+        if tensor is None or tensor.shape != self._shapes[name]:
+            self.check_structure()
             raise UserError(
                 f"the model's {name} no longer has the shape {list(self._shapes[name])}, and so "
                 "cannot be exchanged. If it is a cache, register it with persistent=False."
@@ -191,25 +225,9 @@ def evaluating(module: nn.Module) -> Iterator[None]:
         with torch.no_grad():
             yield
     finally:
-        for each, mode in modes:
-            each.training = mode
-
-
-def dtype_name(tensor: Tensor) -> str:
-    return str(tensor.dtype).removeprefix("torch.")
-
-
-def as_array(tensor: Tensor) -> HostArray:
-    """With no loss, and on the CPU mostly with no copy."""
-    return _storable(tensor.detach().cpu()).numpy()
-
-
-def as_tensor(values: HostArray, dtype: str) -> Tensor:
-    """The opposite of `as_array`."""
-    tensor, kind = torch.from_numpy(values), getattr(torch, dtype)
-    if not isinstance(kind, torch.dtype):
-        raise UserError(f"PyTorch {torch.__version__} has no type {dtype}.")
-    return (torch.view_as_complex(tensor) if kind.is_complex else tensor).to(kind)
+        for each, mode in modes:  # parents come first, and mostly see to their children
+            if each.training != mode:
+                each.train(mode)
 
 
 def checksum(tensor: Tensor) -> int:
@@ -222,32 +240,20 @@ def checksum(tensor: Tensor) -> int:
 
 def sums(tensor: Tensor) -> list[float]:
     """Two numbers that tell tensors apart, taken on the CPU since a GPU sums in another order."""
-    values = _real(tensor.detach().cpu()).float()
+    values = real(tensor.detach().cpu()).float()
     if not (results := torch.stack([values.sum(), values.norm()])).isfinite().all():
         return sums(values.nan_to_num(0, 0, 0).clamp(-1e9, 1e9))
     return results.tolist()
-
-
-def _real(tensor: Tensor) -> Tensor:
-    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
-
-
-def _storable(tensor: Tensor) -> Tensor:
-    """In a type that NumPy has too."""
-    tensor = _real(tensor)
-    is_narrow = tensor.is_floating_point() and tensor.element_size() < 4
-    return tensor.float() if is_narrow else tensor
 
 
 def _places(module: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
     """Each tensor of the state dict, under the name that it has without `torch.compile`."""
     for path, owner in module.named_modules(remove_duplicate=False):
         parts = [part for part in path.split(".") if part not in ("", "_orig_mod")]
-        kind, title = type(owner).__name__, ".".join(["the model", *parts]).replace(".", "'s ", 1)
+        kind = type(owner).__name__
         if "DistributedDataParallel" in kind or "FullySharded" in kind or kind.startswith("FSDP"):
+            title = ".".join(["the model", *parts]).replace(".", "'s ", 1)
             raise UserError(f"{title} is a {kind}. hpcdl takes its place: give the plain module.")
-        if type(owner).get_extra_state is not nn.Module.get_extra_state:
-            raise UserError(f"{title} has extra state, which is not exchanged. Make it a buffer.")
         unsaved = owner._non_persistent_buffers_set
         for attribute, tensor in (owner._parameters | owner._buffers).items():
             if tensor is not None and attribute not in unsaved:

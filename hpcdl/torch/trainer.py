@@ -13,6 +13,7 @@ from hpcdl.engine.job import Job
 from hpcdl.engine.program import LocalRank
 from hpcdl.engine.protocol.messages import Split
 from hpcdl.engine.protocol.worker import BatchResult, Step, Tally
+from hpcdl.native.backends.base import HostArray
 from hpcdl.torch.batches import as_tensors
 from hpcdl.torch.devices import choose_device, generator_of, has_bfloat16, read_later, scalar
 from hpcdl.torch.forward import Forward, ModuleInference
@@ -21,7 +22,9 @@ from hpcdl.torch.learner import ModuleLearner
 from hpcdl.torch.muon import Muon
 from hpcdl.torch.numerics import float32_products, recurrent_layers_outside_autocast
 from hpcdl.torch.objectives import Loss
+from hpcdl.torch.state.optimizers import OptimizerState
 from hpcdl.torch.tensors import ModuleTensors
+from hpcdl.torch.trees import from_arrays
 from hpcdl.training.evaluator import Evaluator, OwnMetric
 from hpcdl.training.feed import ConfigLearner, Feed, shares
 
@@ -50,6 +53,7 @@ class ModuleTrainer(ModuleLearner, ConfigLearner):
         self._optimizer = _new_optimizer(config.optimizer, module, getattr(torch, self.precision))
         ModuleLearner.__init__(self, tensors, [self._optimizer], job, cleanup)
         ConfigLearner.__init__(self, job)
+        self._state = OptimizerState([self._optimizer], tensors)
         self._taken: list[BatchResult] = []
         self._losses: list[Tensor | float] = []  # of those, and perhaps still on a GPU
         self._schema, self._clip = spec.schema, config.optimizer.clip_norm
@@ -101,11 +105,14 @@ class ModuleTrainer(ModuleLearner, ConfigLearner):
         (loss if share == 1 else share * loss).backward()
         return scalar(loss)
 
-    def _more_state(self) -> dict[str, Any]:
-        return {"state": self._forward.state, "last_served": self._batcher.last_served}
-
-    def _restore_more(self, tree: dict[str, Any]) -> None:
+    def restore_private_state(self, state: dict[str, HostArray]) -> None:
+        tree = from_arrays(state)
+        self._state.restore(tree["optimizers"])
         self._forward.state, self._batcher.last_served = tree["state"], tuple(tree["last_served"])
+
+    def _tree(self) -> dict[str, Any]:
+        own = {"state": self._forward.state, "last_served": self._batcher.last_served}
+        return {"optimizers": self._state.tree(), **own}
 
 
 def _new_optimizer(

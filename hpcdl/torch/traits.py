@@ -23,13 +23,11 @@ def traits_of(
     tables = [each for each in modules if isinstance(each, nn.Embedding | nn.EmbeddingBag)]
     looked_up = sum(each.weight.numel() for each in tables)
     weights = sum(each.numel() for each in parameters)
-    groups = [group for each in optimizers for group in each.param_groups]
     kinds = [type(each) for each in optimizers if type(each) not in MEASURED_OPTIMIZERS]
     cases = [
         (tensors.frozen_names, "some parameters are frozen"),
         (kinds, f"the optimiser is {kinds[0].__name__}" if kinds else ""),
         (len(optimizers) > 1, "there are several optimisers"),
-        (any("initial_lr" in each for each in groups), "a scheduler counts the steps"),
         (any(each.dtype != torch.float32 for each in parameters), "not all weights are float32"),
         (any(each.sparse for each in tables), "some gradients are sparse"),
         (2 * looked_up > weights, "most weights are embeddings"),

@@ -16,7 +16,13 @@ def without_alternatives(config: Config, given: Set[str]) -> Config:
         easgd = changed(easgd, outer_lr=None, outer_momentum=None)
     elif is_outer and not is_elastic:
         easgd = changed(easgd, alpha=None)
-    return changed(config, easgd=easgd, layers=() if "model.name" in given else config.layers)
+    train, validation = config.train, config.validation
+    if "train.epochs" in given and "train.steps" not in given:
+        train = changed(train, steps=None)
+    if "validation.every" in given and "validation.every_steps" not in given:
+        validation = changed(validation, every_steps=0)
+    layers = () if "model.name" in given else config.layers
+    return changed(config, train=train, easgd=easgd, validation=validation, layers=layers)
 
 
 def without_effect(
@@ -38,6 +44,7 @@ def without_effect(
         (bool(config.batch.total), "with batch.total", ["batch.accumulate"]),
         (mode in ("rounds", "gradients"), f"with {mode}", ["easgd.alpha", "easgd.overlap"]),
         (mode == "gradients", f"with {mode}", ["easgd.outer_lr", "easgd.outer_momentum"]),
+        (bool(config.train.steps), "with train.steps", ["train.epochs"]),
         (has_valid, "with --valid", ["validation.fraction"]),
     ]
     for applies, reason, keys in cases:

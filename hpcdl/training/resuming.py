@@ -7,8 +7,9 @@ from pathlib import Path
 
 from hpcdl.checkpoint.fingerprint import FINGERPRINT
 from hpcdl.checkpoint.format import Checkpoint
+from hpcdl.checkpoint.hdf5 import is_whole
 from hpcdl.checkpoint.model import Model
-from hpcdl.checkpoint.optimizers import find_optimizers
+from hpcdl.checkpoint.optimizers import find_optimizers, has_workers
 from hpcdl.checkpoint.restore import identity, refuse_changes, restore
 from hpcdl.checkpoint.run_dir import checkpoint_paths, kept_folder, last_finished, model_path
 from hpcdl.config import load_config
@@ -40,14 +41,14 @@ def resumed(job: Job) -> tuple[Job, Progress | None]:
         return replace(job, notices=[*job.notices, notice]), None
     path, checkpoint, optimizers, notices = latest
 
-    progress, before = checkpoint.progress, checkpoint.identity["train.epochs"]
-    if before < job.config.train.epochs:
+    progress, unit = checkpoint.progress, "steps" if job.config.train.steps else "epochs"
+    if (before := checkpoint.identity[f"train.{unit}"]) < job.config.train.budget:
         progress = replace(progress, scores_without_gain=0)
         notices.append(
-            f"The run is extended from {before} epochs, and its rate follows the longer schedule."
+            f"The run is extended from {before} {unit}, and its rate follows the longer schedule."
         )
         if finished == out:
-            notices[-1] += f" Its earlier models and summary are in {kept_folder(out, before)}."
+            notices[-1] += f" Its earlier models and summary are in {kept_folder(out)}."
     saved, spec = checkpoint.spec, job.spec
     if spec.schema.task:
         with prefixed(REFUSAL):
@@ -75,7 +76,10 @@ def _latest_checkpoint(
 ) -> tuple[Path, Checkpoint, list[Path], list[str]] | None:
     """Its file, its contents, each worker's optimiser file, and what to tell the user."""
     final_samples = (read_summary(finished) or {})["samples"] if finished else 0
-    if paths := checkpoint_paths(job.folder):
+    paths = checkpoint_paths(job.folder)
+    if job.script:
+        paths = _with_workers(paths)
+    if paths:
         path, checkpoint, notices = restore(paths, job.layout, job.identity())
         if checkpoint.progress.centre.samples >= final_samples:
             optimizers, notice = find_optimizers(job.folder, path, len(job.workers))
@@ -85,6 +89,14 @@ def _latest_checkpoint(
     path = model_path(finished, "final")
     notice = f"Resuming from {path}, with optimisers that start afresh."
     return path, _checkpoint_of_models(job, finished), [], [notice]
+
+
+def _with_workers(paths: list[Path]) -> list[Path]:
+    """Leaves out the newest checkpoints, if a script's workers could not save their state."""
+    for index, path in enumerate(paths):
+        if is_whole(path) and has_workers(path) is not False:
+            return [*(each for each in paths[:index] if not is_whole(each)), *paths[index:]]
+    return [] if any(map(is_whole, paths)) else paths
 
 
 def _checkpoint_of_models(job: Job, run: Path) -> Checkpoint:
@@ -106,13 +118,13 @@ def _checkpoint_of_models(job: Job, run: Path) -> Checkpoint:
             own = Seen.of(datasets.enter_context(job.train.open(final.spec.schema)))
         then["--data"] = then["--data"] if own == seen else "other"
     refuse_changes(now, then)
-    if final.layout != job.layout:
-        raise UserError(f"{REFUSAL}{model_path(run, 'final')} does not fit this model.")
 
     def snapshot(model: Model) -> CentreSnapshot:
-        return CentreSnapshot(summary["exchanges"], model.epochs, model.samples, model.state)
+        with prefixed(f"{REFUSAL}{model_path(run, 'final')} "):
+            state = model.state_as(job.layout)
+        return CentreSnapshot(summary["exchanges"], model.epochs, model.samples, state)
 
-    ledger = LedgerState(math.floor(final.epochs))
+    ledger = LedgerState(math.floor(final.epochs), steps=summary.get("steps"))
     unscored = [snapshot(best)] if "valid" in job.scored else []
     counts = summary.get("skipped_samples", 0), summary.get("exchanged_bytes", 0)
     progress = Progress(

@@ -53,11 +53,11 @@ def prepare(
         UserError: For anything that is wrong with the config, the data or the run's folder.
     """
     config = load_config(request.config, request.overrides)
+    config = without_alternatives(config, request.overrides.keys())
     heartbeat.report(silent_seconds=config.faults.silent_seconds)
-    check_folder(request.out, request.resume, config.train.epochs)
+    check_folder(request.out, request.resume, config.train.budget)
     try:
         with ExitStack() as datasets:
-            config = without_alternatives(config, request.overrides.keys())
             inputs = _checked_inputs(request, config, datasets)
         job = build_job(inputs, nodes or [range(ranks)], gigabits, request.out, request.resume)
     except SettingError as error:

@@ -80,7 +80,7 @@ def trained(model):
         (lambda model, optimizers: setattr(model[0], "sparse", True), "sparse"),
         (lambda model, optimizers: model.append(nn.Embedding(999, 32)), "embeddings"),
         (lambda model, optimizers: optimizers.append(hpcdl.torch.Muon(model)), "Muon"),
-        (lambda model, optimizers: torch.optim.lr_scheduler.StepLR(optimizers[0], 1), "scheduler"),
+        (lambda model, optimizers: torch.optim.lr_scheduler.StepLR(optimizers[0], 1), None),
     ],
 )
 def test_a_module_shows_what_sets_it_apart(change, words):

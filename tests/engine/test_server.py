@@ -295,6 +295,6 @@ def test_early_stopping_and_the_best_model_survive_a_restart(messages):
     assert (server.samples, server.chosen.state, server.chosen.epochs) == (50, [20], 2)
 
 
-def test_a_step_knows_how_many_samples_came_before_it():
+def test_a_step_knows_how_many_came_before_it():
     simulation = Simulation(plan(7), 1, climb, epochs=2, tau=3).run()
-    assert [step.samples for step in simulation.learners[1].steps] == list(range(14))
+    assert [step.number for step in simulation.learners[1].steps] == list(range(14))

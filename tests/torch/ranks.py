@@ -13,7 +13,7 @@ import torch
 import hpcdl
 import hpcdl.state
 from hpcdl.mpi.launcher import current_launch
-from hpcdl.torch.tensors import as_array
+from hpcdl.torch.trees import as_array
 from tests.torch.models import Awkward, accuracy, fit, points, small
 
 folder, data, device = Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3]

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import hpcdl
 from hpcdl.cluster.status import describe, status_of
@@ -21,7 +21,7 @@ from hpcdl.data.plans import SamplePlan
 from hpcdl.export.formats import export
 from hpcdl.study.inspection import inspect
 from hpcdl.torch import Muon, elastic
-from hpcdl.torch.loader import Key, Order
+from hpcdl.torch.data.orders import Key, Order
 from tests.support import blobs, events, extra, summary, write_dataset
 from tests.torch.models import HUGE, Awkward, accuracy, fit, points, small, step
 
@@ -53,7 +53,7 @@ def test_a_lone_worker_gives_the_bits_of_the_bare_loop(tmp_path, device):
 
     export(tmp_path, "safetensors", tmp_path / "model.safetensors", "final")
     stored, held = load_file(tmp_path / "model.safetensors"), model.cpu().state_dict()
-    assert_same(stored, held | {"third": held["third"].float().double()})
+    assert_same(stored, held)
 
 
 @pytest.mark.parametrize("is_large", [False, True])
@@ -213,11 +213,11 @@ def test_loader_processes_give_the_same_batches_and_outlive_a_signal(tmp_path, d
         with elastic(model, optimizer, Ragged(), 10, 2, out, collate_fn=padded, **options) as run:
             for batch in run:
                 model(batch["x"].to(device)).sum().backward()
+                optimizer.step()
                 seen.append(batch)
                 if options:
                     os.kill(batch["pid"], signal.SIGUSR1)
                 if len(seen) == stop:
-                    optimizer.step()
                     break
         return seen
 
@@ -234,8 +234,12 @@ def test_loader_processes_give_the_same_batches_and_outlive_a_signal(tmp_path, d
 def test_a_stored_dataset_comes_normalised_with_its_channels_first(tmp_path, random):
     images = random.integers(256, size=(25, 4, 5, 3), dtype=np.uint8)
     path = write_dataset(tmp_path / "images", images, np.arange(25.0))
-    with elastic(*small(), path, 10, 1, tmp_path / "run") as run:
-        x, y = map(torch.cat, zip(*run, strict=True))
+    (model, optimizer), batches = small(), []
+    with elastic(model, optimizer, path, 10, 1, tmp_path / "run") as run:
+        for batch in run:
+            batches.append(batch)
+            step(model, optimizer, *points(4)[:][:2])
+    x, y = map(torch.cat, zip(*batches, strict=True))
     expected = (images - images.mean((0, 1, 2))) / images.std((0, 1, 2))
     np.testing.assert_allclose(x[y[:, 0].argsort()], expected.transpose(0, 3, 1, 2), atol=1e-4)
     with pytest.raises(hpcdl.UserError, match="only that script has its code"):
@@ -252,6 +256,7 @@ def test_stored_recordings_come_in_lanes(tmp_path):
         for x, y in run:
             assert x.shape == (2, 5, 7) and torch.equal((y != -100).sum(1), run.lengths)
             model(x).sum().backward()
+            optimizer.step()
     assert run.summary["samples"] == 64
 
 
@@ -261,7 +266,7 @@ def test_status_report_tensorboard_and_the_trace_take_the_run(tmp_path):
     def validate(model):
         return {"<b>top_1": accuracy(model)["accuracy"], "error": 0.5}
 
-    watch = {"train.tensorboard": True, "train.trace": True}
+    watch = {"train.tensorboard": True, "train.trace": True, "validation.mode": "max"}
     run, _ = fit(*small(), tmp_path / "a", validate=validate, overrides=watch)
     scores = [each["metrics"]["<b>top_1"] for each in events(tmp_path / "a", "evaluation")]
     assert run.summary["valid"]["<b>top_1"] == max(scores)
@@ -278,9 +283,7 @@ def test_status_report_tensorboard_and_the_trace_take_the_run(tmp_path):
         assert name in hpcdl.report(tmp_path / "a", tmp_path / "b", format=form)
 
 
-class Stream(IterableDataset):
-    def __iter__(self):
-        yield 0
+BY_RANK = DistributedSampler(points(), num_replicas=2, rank=0)
 
 
 def with_view():
@@ -304,8 +307,17 @@ def with_sparse():
         ({"model": with_view}, "back shares memory with weight"),
         ({"model": with_sparse}, "graph is sparse"),
         ({"optimizer": torch.optim.SGD([torch.ones(5, requires_grad=True)])}, r"shape \[5\]"),
-        ({"dataset": Stream()}, "Stream, and cannot be indexed"),
-        ({"dataset": DataLoader(points())}, "the DataLoader's dataset"),
+        ({"dataset": iter(range(9))}, "no length.*budget in steps"),
+        ({"dataset": DataLoader(points(), 5)}, "has its own batch_size"),
+        ({"dataset": DataLoader(points(), 4, sampler=BY_RANK)}, "DistributedSampler"),
+        ({"dataset": {"train": points()}}, "one of its splits: train"),
+        ({"dataset": 3}, "neither indexed nor iterable"),
+        ({"dataset": None}, "give a budget in `steps`"),
+        ({"batch_size": None}, "give a batch_size"),
+        ({"steps": 5}, "not both"),
+        ({"keep": {"count": 3}}, "needs the methods state_dict"),
+        ({"valid": points()}, "`valid` needs `validate`"),
+        ({"callback": print}, "callback is for validations"),
         ({"dataset": TensorDataset(torch.ones(0))}, "is empty"),
         ({"dataset": "nowhere"}, "nowhere does not exist"),
         ({"batch_size": 0}, "batch_size must be"),

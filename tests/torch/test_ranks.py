@@ -45,7 +45,8 @@ def test_each_sample_counts_once_and_every_rank_ends_with_the_centre(ranks, rout
     server, *others = facts = ranks(route)
     assert Counter(samples(facts)) == dict.fromkeys(range(203), 6)
     assert (server["seen"], server["summary"]["samples"]) == ([], 6 * 203)
-    assert [each["is_main"] for each in facts] == [True, False, False, False]
+    main = next(rank for rank, each in enumerate(facts) if each["seen"])
+    assert [each["is_main"] for each in facts] == [rank == main for rank in range(4)]
     for each in others:
         assert (each["state"], each["summary"]) == (server["state"], server["summary"])
     assert all(each["is_frozen"] for each in facts) and server["accuracy"] > 0.8

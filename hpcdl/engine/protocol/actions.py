@@ -35,6 +35,7 @@ class Committed(NamedTuple):
     epochs: float  # the run's totals, with this push
     samples: int
     seconds: float
+    steps: int
 
 
 @dataclass(frozen=True)

@@ -65,7 +65,7 @@ class AsyncServer(Server):
                 self.ledger.commit(push.rank, push.unused or 0)
                 self.scheduler.note(push)
                 yield self._count(push)
-            self._end_exchange()
+            self._end_exchange(pushes)
 
     def _lease(self, ranks: set[int]) -> Iterable[Action]:
         return self.scheduler.assign(sorted(ranks - self._wanted_for_scoring()))
@@ -73,7 +73,7 @@ class AsyncServer(Server):
     def _wanted_for_scoring(self) -> set[int]:
         """A worker that is always given its next lease in advance would never become idle."""
         if self.membership.live_tester or not self.scoring.offered:
-            return set()
+            return {self.membership.main} if self._is_announcing else set()
         return set(sorted(self.membership.live_workers)[: self.scoring.pieces])
 
 

@@ -8,6 +8,7 @@ If a worker is lost, the others are called out of their collective. They go back
 take the steps again without it.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -63,6 +64,7 @@ class GradientServer(LockstepServer):
         longest_tau: int,
         longest_seconds: float,
     ) -> None:
+        ledger.clock.is_shared, ledger.clock.fixed_width = True, sharing.batches
         super().__init__(centre, ledger, membership, scoring)
         self._sharing, self._longest_seconds = sharing, longest_seconds
         self._shortest_tau, self._longest_tau = ledger.tau, longest_tau
@@ -87,6 +89,7 @@ class GradientServer(LockstepServer):
     def _begin_round(self, ranks: list[int]) -> Iterator[Action]:
         ledger, every = self.ledger, self.scoring.every
         count = min(ledger.tau, every - self.exchanges % every) if every else ledger.tau
+        count = math.ceil(min(count, ledger.clock.room / ledger.clock.width))
         self._round, self._steps, self._began = {rank: [] for rank in ranks}, [], self._seconds
         epoch = int(ledger.epochs_leased)  # at whose end a validation is due
         while (
@@ -113,6 +116,7 @@ class GradientServer(LockstepServer):
             assert shared
             held, parts = {EVERYONE: shared}, [(shared, n, len(ranks)) for n in range(len(ranks))]
         self._steps.append(held)
+        ledger.clock.shared_steps_out += 1
         pace = {"progress": before, "progress_per_batch": ledger.progress - before}
         for rank, (lease, part, count) in zip(ranks, parts, strict=True):
             self._round[rank].append(changed(lease, part=part, parts=count, **pace))
@@ -122,7 +126,9 @@ class GradientServer(LockstepServer):
     ) -> Iterator[Action]:
         if isinstance(message, Push):
             self._pushes[message.rank] = message
-            if self._pushes.keys() == self._round.keys() and not self.failure:
+            if is_complete := self._pushes.keys() == self._round.keys():
+                self._check_agreement()
+            if is_complete and not self.failure:
                 self._trained_at, first = self._seconds, min(self._round)
                 self.membership.ask(first)
                 yield Send(first, Sum(0, [], True))
@@ -140,9 +146,10 @@ class GradientServer(LockstepServer):
         for holder in EVERYONE, *self._round:
             unused = (step[holder] for step in self._steps[taken:] if holder in step)
             ledger.commit_all(holder, sum(each.stop - each.start for each in unused))
+        ledger.clock.commit_shared(taken)
         self.relayed_bytes += sum(push.sent_bytes for push in self._pushes.values())
         yield from self._counted(epochs)
-        self._end_exchange(taken)
+        self._end_exchange([*self._pushes.values()], taken)
         training, fetching = self._trained_at - self._began, self._seconds - self._trained_at
         seconds = min(max(LEASE_SECONDS, fetching / MOST_COMMIT_SHARE), self._longest_seconds)
         tau = min(int(seconds * len(self._steps) / max(training, 1e-9)), MOST_GROWTH * ledger.tau)
@@ -155,6 +162,7 @@ class GradientServer(LockstepServer):
         self._peers = [each for each in ranks if each != rank]
         self.has_unread_messages = True
         self.ledger.release(EVERYONE)
+        self.ledger.clock.commit_shared(0)
         for each in ranks:  # also the lost one, which may wake up inside a collective
             self.ledger.release(each)
             yield Send(each, Revoke(each))

@@ -59,6 +59,11 @@ class LockstepServer(Server):
         self.membership.idle.add(rank)
         return list(self._assign())
 
+    def _check_agreement(self) -> None:
+        """Once a round's pushes are all in, and before it counts."""
+        if self.loops and not self.failure:
+            self.failure = self.loops.disagreement(p for _, p in sorted(self._pushes.items()))
+
     def _counted(self, epochs_before: float) -> list[Committed]:
         """Only the last shows the round's epochs, so that the log sees all of its samples."""
         counted = [self._count(push, epochs_before) for _, push in sorted(self._pushes.items())]

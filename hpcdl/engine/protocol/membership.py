@@ -28,6 +28,10 @@ class Membership:
         return self.workers - self.lost
 
     @property
+    def main(self) -> int:
+        return min(self.live_workers or self.workers)
+
+    @property
     def members(self) -> set[int]:
         """The live ranks that push to the server itself."""
         return {self.leader_of.get(rank, rank) for rank in self.live_workers}

@@ -24,6 +24,17 @@ class Ready(Message, frozen=True):
     rank: int
 
 
+class LoopReport(Message, frozen=True):
+    """What a user's loop has done in a lease, beside training."""
+
+    place: tuple[int, int] | None = None  # the epoch and step at which it had these facts
+    facts: dict[str, str | float] = {}  # that must be equal on all workers
+    follows_progress: bool = False  # it sets its rate from the run's progress, not by a count
+    has_stepped: bool = False  # an optimiser, on gradients
+    keeps_state: bool = False  # beyond its optimisers
+    finishes: bool = False  # it has been left because training is over, so no resume follows
+
+
 class Push(Message, frozen=True):
     """Reports the rank's oldest lease, or its `Round`. Payload, for a lease: its state."""
 
@@ -42,6 +53,7 @@ class Push(Message, frozen=True):
     logged: dict[str, float] = {}  # means
     skipped: int = 0  # samples whose batches it skipped
     unused: int | None = None  # if the loop was left early: the steps at the lease's end
+    loop: LoopReport = LoopReport()
 
 
 class Scored(Message, frozen=True):
@@ -52,6 +64,15 @@ class Scored(Message, frozen=True):
     notices: tuple[str, ...] = ()
     sums: Sums = {}
     ranking: bytes = b""  # int64
+    changes: bytes = b""  # that a user's `validate` has made, for the other workers
+
+
+class Noted(Message, frozen=True):
+    """Answers `Validated`."""
+
+    rank: int
+    stops: bool = False
+    changes: bytes = b""  # that the callback has made
 
 
 class Failed(Message, frozen=True):
@@ -97,7 +118,7 @@ class Equalised(Message, frozen=True):
     rank: int
 
 
-Reply: TypeAlias = Ready | Awake | Waiting | Push | Summed | Equalised | Scored | Failed
+Reply: TypeAlias = Ready | Awake | Waiting | Push | Summed | Equalised | Scored | Noted | Failed
 
 
 class Gathered(Message, frozen=True):
@@ -128,6 +149,22 @@ class Start(Message, frozen=True):
     """Payload: the state to train from."""
 
 
+class Means(Message, frozen=True):
+    """For the main worker: what all workers have logged in one exchange."""
+
+    step: int
+    values: dict[str, float]
+
+
+class Changes(Message, frozen=True):
+    """To the rates and schedulers, from another worker's validation."""
+
+    data: bytes
+
+
+Note: TypeAlias = Means | Changes
+
+
 class Lease(Message, frozen=True):
     """Steps `start` to `stop` of an epoch's plan, for one worker to train on."""
 
@@ -138,8 +175,12 @@ class Lease(Message, frozen=True):
     progress: float  # the same, as a share of the run
     progress_per_batch: float
     upcoming: tuple[int, int] | None  # the epoch and batch at which its next span starts
-    checkpoints: int = 0  # begun since the start; at a new one, a worker saves its optimiser
-    samples: int = 0  # that the whole run has committed
+    checkpoint: int = 0  # the newest one's number; at a new one, a worker saves its own state
+    run_step: float = 0.0  # by the run's `Clock`, before these
+    steps_per_batch: float = 1.0
+    run_steps: int = 0
+    main: int = 0  # the first live worker
+    notes: tuple[Note, ...] = ()
     # If `parts` is not 0, all its batches make one step, of which this worker has that part.
     part: int = 0
     parts: int = 0
@@ -152,6 +193,9 @@ class Lease(Message, frozen=True):
     def progress_at(self, batch: int) -> float:
         """In mid-batch, so that neither the first rate nor the last is 0."""
         return self.progress + (batch - self.start + 0.5) * self.progress_per_batch
+
+    def run_step_at(self, batch: int) -> int:
+        return int(self.run_step + (batch - self.start) * self.steps_per_batch + 1e-6)
 
     @property
     def last_step(self) -> int:
@@ -215,16 +259,28 @@ class Score(Message, frozen=True):
     stop: int
 
 
+class Validated(Message, frozen=True):
+    """For the main worker of a user's loop."""
+
+    step: int
+    epochs: float
+    metrics: dict[str, float]
+    is_best: bool
+
+
 class Stop(Message, frozen=True):
     """Payload, for a script's rank that the last broadcast missed: the final centre."""
 
     failure: Failed | None
     summary: dict[str, Any] | None = None
-    saves: bool = False  # the run can be resumed, so workers save their optimisers first
+    checkpoint: int = 0  # the number of the one for which workers must save their state first
+    main: int = 0
+    notes: dict[int, list[Note]] = {}  # by rank
 
 
 _OfRounds: TypeAlias = Round | Sum | Summed | Equalise | Update
-Order: TypeAlias = Start | Lease | Pull | NodeLeases | Revoke | _OfRounds | Snapshot | Score | Stop
+_OfScores: TypeAlias = Snapshot | Score | Validated
+Order: TypeAlias = Start | Lease | Pull | NodeLeases | Revoke | _OfRounds | _OfScores | Stop
 Incoming: TypeAlias = Reply | Gathered | Relayed | Gone  # to the server
 
 

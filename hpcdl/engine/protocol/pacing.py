@@ -15,11 +15,16 @@ class Pace:
     """Unless it `adapts`, all workers take the same steps, and none is ever late."""
 
     def __init__(self, adapts: bool) -> None:
-        self._adapts = adapts
+        self._may_adapt = adapts
+        self.must_be_even = False  # while a user's loop may be counting its own steps
         self._step_seconds: dict[int, float | None] = {}
         self._counts: dict[int, int] = {}
         self._expected: set[int] = set()
         self._half, self._seconds, self._deadline = 0.0, 0.0, math.inf
+
+    @property
+    def _adapts(self) -> bool:
+        return self._may_adapt and not self.must_be_even
 
     def counts(self, ranks: Sequence[int], tau: int, left: float) -> dict[int, int]:
         """Begins a round. The steps add up to `tau` for each worker, or to all that are `left`."""

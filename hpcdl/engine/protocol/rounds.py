@@ -99,11 +99,14 @@ class RoundServer(LockstepServer):
 
     def _begin_round(self, ranks: list[int]) -> Iterator[Action]:
         ledger = self.ledger
-        progress, counts = ledger.progress, self._pace.counts(ranks, ledger.tau, ledger.unleased)
+        progress, step = ledger.progress, ledger.clock.leased
+        self._pace.must_be_even = bool(self.loops and not self.loops.follow_progress)
+        counts = self._pace.counts(ranks, ledger.tau, min(ledger.unleased, ledger.clock.room))
         self._round = {rank: ledger.leases(rank, count) for rank, count in counts.items()}
         for rank, leases in self._round.items():
             if leases:
                 self.membership.ask(rank)
+                leases = _timed(leases, float(step), float(ledger.clock.leased - step))
                 spread = _spread(leases, progress, ledger.progress)
                 yield Send(rank, Round(spread if self.centre.is_paced else leases))
 
@@ -144,6 +147,8 @@ class RoundServer(LockstepServer):
             yield from self._sum_if_complete()
 
     def _sum_if_complete(self) -> Iterator[Action]:
+        if not self._awaited():
+            self._check_agreement()
         if self.failure or self._awaited():
             return
         if not self._pushes:  # all that had leases are gone
@@ -188,7 +193,7 @@ class RoundServer(LockstepServer):
         for rank, push in pushes.items():
             self.ledger.commit_all(rank, push.unused or 0)
         yield from self._counted(epochs)
-        self._end_exchange()
+        self._end_exchange([*pushes.values()])
 
 
 def _spread(leases: list[Lease], first: float, last: float) -> list[Lease]:
@@ -198,6 +203,16 @@ def _spread(leases: list[Lease], first: float, last: float) -> list[Lease]:
         spread.append(changed(lease, progress=first, progress_per_batch=each))
         first += each * lease.count
     return spread
+
+
+def _timed(leases: list[Lease], first: float, steps: float) -> list[Lease]:
+    """The same for the run's clock. Only a worker of another pace skips or repeats its steps."""
+    count, timed = sum(lease.count for lease in leases), []
+    each = 1.0 if abs(count - steps) < 1 else steps / count
+    for lease in leases:
+        timed.append(changed(lease, run_step=first, steps_per_batch=each))
+        first += each * lease.count
+    return timed
 
 
 class RoundWorker(Worker):

@@ -21,6 +21,7 @@ class CentreSnapshot:
     epochs: float
     samples: int
     state: HostArray
+    steps: int = 0
 
 
 @dataclass(frozen=True)
@@ -158,9 +159,9 @@ class Scoring:
             return None
         self._running, self._waiting = self._waiting, None
         metrics = done.total.metrics(self._to_metrics)
-        gain = self._selection_score(metrics) - (
-            self._selection_score(self.best.metrics) if self.best else -math.inf
-        )
+        score = self._selection_score(metrics)
+        to_beat = self._selection_score(self.best.metrics) if self.best else -math.inf
+        gain = score - to_beat if math.isfinite(score) else -math.inf
         is_best = done.split == "valid" and gain >= 0
         if done.split == "valid" and not self.has_stalled:
             self.scores_without_gain = 0 if gain > 0 else self.scores_without_gain + 1

@@ -9,6 +9,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from weakref import WeakValueDictionary
 
+from msgspec.structs import replace as changed
+
 from hpcdl.easgd.strategy import Centre
 from hpcdl.engine.protocol.actions import (
     Action,
@@ -20,6 +22,7 @@ from hpcdl.engine.protocol.actions import (
     Send,
 )
 from hpcdl.engine.protocol.ledger import Ledger, LedgerState
+from hpcdl.engine.protocol.loops import Loops
 from hpcdl.engine.protocol.membership import TREE, Membership
 from hpcdl.engine.protocol.messages import (
     Awake,
@@ -28,8 +31,11 @@ from hpcdl.engine.protocol.messages import (
     Gone,
     Incoming,
     Lease,
+    NodeLeases,
+    Noted,
     Push,
     Revoke,
+    Round,
     Scored,
     Snapshot,
     Split,
@@ -68,6 +74,8 @@ class Server(ABC):
             membership,
             scoring,
         )
+        self.loops: Loops | None = None  # if users' own loops do the training
+        ledger.share_among(len(membership.workers))
         self._snapshot_on = WeakValueDictionary[int, CentreSnapshot]()
         self._first_lease_time: float | None = None
         self._unscored: list[Split] = [s for s in ("valid", "test") if s in scoring.sizes]
@@ -188,8 +196,11 @@ class Server(ABC):
         pushes = [reply for reply in replies if isinstance(reply, Push)]
         actions = list(self._take(message, pushes, payload))
         if isinstance(message, Scored):
-            result = self.scoring.commit(message)
-            actions += [result] if result else []
+            actions += self._commit_score(message)
+        if isinstance(message, Noted):
+            self.scoring.is_stopped |= message.stops
+        if self.loops and isinstance(message, Scored | Noted):
+            self.loops.pass_on(message.changes, membership.workers - {message.rank})
         actions += () if self.done else self._assign(pushed=(push.rank for push in pushes))
         # Reports go last, so that no worker waits for a log to be written.
         return sorted(actions, key=lambda action: isinstance(action, Report))
@@ -197,7 +208,13 @@ class Server(ABC):
     def snapshot(self, copies: bool = True) -> CentreSnapshot:
         state = self.centre.state.copy() if copies else self.centre.state
         epochs = float(self.ledger.epochs_committed)
-        return CentreSnapshot(self.exchanges, epochs, self.samples, state)
+        return CentreSnapshot(self.exchanges, epochs, self.samples, state, self.ledger.clock.step)
+
+    def _commit_score(self, scored: Scored) -> list[Evaluated]:
+        result = self.scoring.commit(scored)
+        if result and self.loops:
+            self.loops.note_validation(result)
+        return [result] if result else []
 
     def _give_up_on(self, rank: int, how: str) -> list[Action]:
         if rank == TREE:
@@ -221,7 +238,8 @@ class Server(ABC):
         ]
         for rank in sorted(membership.workers.intersection(ranks)):
             # A broadcast's tree has a fixed place for each worker.
-            if not membership.live_workers or TREE in membership.owed:
+            is_needed = TREE in membership.owed or (self.loops and self.loops.needs_all)
+            if is_needed or not membership.live_workers:
                 self.halt(self.fault or f"rank {rank} {how}")
             orders += [] if self.done else self._after_loss(rank, how)
         orders += [] if self.done else self._assign()
@@ -260,13 +278,16 @@ class Server(ABC):
         self.train_seconds = self._seconds
         self.ledger.samples += push.samples
         self.skipped += push.skipped
-        if push.unused is not None:
+        self.scoring.is_stopped |= push.loop.finishes
+        if push.unused is not None and not push.loop.finishes:
             self.left_by = self.left_by or push.rank
         epochs = float(self.ledger.epochs_committed) if epochs is None else epochs
-        return Committed(push, epochs, self.samples, self._seconds)
+        return Committed(push, epochs, self.samples, self._seconds, self.ledger.clock.step)
 
-    def _end_exchange(self, exchanges: int = 1) -> None:
+    def _end_exchange(self, pushes: list[Push], exchanges: int = 1) -> None:
         """Asks for a score of the centre, if one is due."""
+        if self.loops:
+            self.loops.note_pushes(pushes, self.ledger.clock.step, self.membership.main)
         self.exchanges += exchanges
         before, self._marked = self._marked, self._marks()
         has_room = not (self.scoring.is_large and self.scoring.busy)
@@ -275,31 +296,71 @@ class Server(ABC):
 
     def _marks(self) -> int:
         """How many times a score has been due."""
-        every = self.scoring.every
+        every, clock = self.scoring.every, self.ledger.clock
+        if clock.every:
+            return clock.committed // clock.every
         return self.exchanges // every if every else int(self.ledger.epochs_committed)
 
     def _assign(self, pushed: Iterable[int] = ()) -> Iterator[Action]:
         """Gives out what there is to do: scoring to idle ranks first, then training."""
         membership = self.membership
+        if announced := list(self._announce()):
+            yield from announced
+            pushed = set(pushed) - {membership.main}
         if self.failure or self.interruption:
             self.done = not membership.owed
             return
+        self.ledger.share_among(len(membership.live_workers))
         self.ledger.closed = self.scoring.has_stalled or bool(self.left_by)
         if self.ledger.finished and not self.final:
             self.final = self.snapshot(copies=False)  # it will not move again
-        if self.final and not self.scoring.busy:
+        if self.final and not self.scoring.busy and not self._is_announcing:
             yield from self._conclude(self.final)
             return
         free = self._free_ranks()
         trainers = (free & membership.workers).union(pushed)
         for rank in sorted(free):
-            may_score = membership.live_tester in (None, rank) or self.final
-            if may_score and (snapshot := self.scoring.offered):
+            if (snapshot := self.scoring.offered) and self._may_score(rank):
                 yield from self._lease_scoring(rank, snapshot)
                 trainers.discard(rank)
         for rank in trainers:  # its next payload may overwrite the snapshot
             self._snapshot_on.pop(rank, None)
-        yield from self._lease(trainers)
+        yield from map(self._with_notes, self._lease(trainers))
+
+    @property
+    def _is_announcing(self) -> bool:
+        return bool(self.loops and self.loops.unannounced)
+
+    def _announce(self) -> Iterator[Action]:
+        """Tells the main worker of a validation, for its callback."""
+        main = self.membership.main
+        if self.loops and self._is_announcing and not self.failure and main in self._free_ranks():
+            self.membership.ask(main)
+            yield Send(main, self.loops.unannounced.popleft())
+
+    def _may_score(self, rank: int) -> bool:
+        tester = self.membership.live_tester
+        if self.loops and self.scoring.pieces == 1:  # a `validate` may log, or keep a history
+            return rank == (tester or self.membership.main)
+        return tester in (None, rank) or bool(self.final)
+
+    def _with_notes(self, action: Action) -> Action:
+        """Adds what a user's loop is told with its leases."""
+        if not self.loops or not isinstance(action, Send):
+            return action
+        notes, main = self.loops.notes, self.membership.main
+
+        def noted(rank: int, lease: Lease) -> Lease:
+            return changed(lease, main=main, notes=tuple(notes.pop(rank, ())))
+
+        match order := action.order:
+            case Lease():
+                order = noted(action.rank, order)
+            case Round():
+                order = changed(order, leases=[noted(action.rank, each) for each in order.leases])
+            case NodeLeases():
+                order = changed(order, leases=[(r, noted(r, each)) for r, each in order.leases])
+        return Send(action.rank, order, action.payload)
 
     def _free_ranks(self) -> set[int]:
         return self.membership.idle

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -18,6 +18,9 @@ from hpcdl.engine.protocol.messages import (
     Examples,
     Failed,
     Lease,
+    LoopReport,
+    Note,
+    Noted,
     Order,
     Push,
     Ready,
@@ -29,6 +32,7 @@ from hpcdl.engine.protocol.messages import (
     Split,
     Start,
     Sums,
+    Validated,
     diverged,
 )
 from hpcdl.errors import HpcdlError
@@ -41,7 +45,8 @@ class Step(NamedTuple):
     batches: list[Any]  # each has `samples`; a worker may have no part in a shared step
     epoch: int
     progress: float  # the share of the run that is done
-    samples: int  # that all workers had committed at this lease's start, and this one took since
+    number: int  # the steps before it, by the run's clock
+    lease: Lease
     has_new_weights: bool  # an exchange may have changed them since the last step
 
 
@@ -61,6 +66,7 @@ class Tally(NamedTuple):
     examples: Examples
     sums: Sums = {}  # noqa: RUF012
     ranking: bytes = b""
+    changes: bytes = b""
 
 
 class Learner(Protocol):
@@ -93,6 +99,19 @@ class Learner(Protocol):
     def score(self, split: Split, start: int, stop: int) -> Tally: ...
 
 
+@runtime_checkable
+class LoopLearner(Protocol):
+    """What the learner of a user's own loop has as well."""
+
+    def take_notes(self, notes: Iterable[Note]) -> None: ...
+
+    def validated(self, news: Validated) -> tuple[bool, bytes]:
+        """Returns whether to stop the run, and the changes for the other workers."""
+
+    def report(self) -> LoopReport:
+        """At a lease's end. It raises if the loop has done what cannot be exchanged."""
+
+
 class Trained(NamedTuple):
     """Leases that a GPU may still be working on."""
 
@@ -102,6 +121,7 @@ class Trained(NamedTuple):
     host_seconds: float
     data_seconds: float
     unused: int | None
+    loop: LoopReport
 
 
 class Worker(ABC):
@@ -112,6 +132,7 @@ class Worker(ABC):
 
     def __init__(self, rank: int, learner: Learner, member: Member) -> None:
         self._rank, self._learner, self.member, self.replica = rank, learner, member, member.replica
+        self._loop = learner if isinstance(learner, LoopLearner) else None
         self.leases: list[Lease] = []  # that it must train on before it answers
         self.sends: list[Send] = []  # to other ranks, before it answers
         self._unsent: Reply | None = None
@@ -129,9 +150,12 @@ class Worker(ABC):
             self._unsent = self._obey(order, payload) or self._unsent
         self._began, self._data_seconds = time.perf_counter(), 0.0
 
+    def take_notes(self, notes: Iterable[Note]) -> None:
+        if self._loop:
+            self._loop.take_notes(notes)
+
     def steps(self) -> Iterator[Step]:
         """Every training loop, hpcdl's or a user's, gets the steps of its leases from here."""
-        samples = self.leases[0].samples
         places = [(each, each.start + n) for each in self.leases for n in range(each.count)]
         try:
             for lease, index in places:
@@ -140,9 +164,9 @@ class Worker(ABC):
                 batches = self._learner.batches(lease, index)
                 self._data_seconds += time.perf_counter() - asked
                 self._steps_begun += 1
-                self._note_batches(own := sum(each.samples for each in batches))
-                yield Step(batches, lease.epoch, lease.progress_at(index), samples, has_new_weights)
-                samples += own
+                self._note_batches(sum(each.samples for each in batches))
+                place = lease.epoch, lease.progress_at(index), lease.run_step_at(index)
+                yield Step(batches, *place, lease, has_new_weights)
                 if self._after_step():
                     break
             self._end_leases(unused=None)
@@ -154,7 +178,8 @@ class Worker(ABC):
         done = self._steps_begun
         if done and not self._learner.cut_step_short():
             done -= 1
-        self._end_leases(unused=sum(each.count for each in self.leases) - done)
+        with self._reporting_errors():
+            self._end_leases(unused=sum(each.count for each in self.leases) - done)
 
     def fail(self, error: HpcdlError) -> None:
         """Answers with this error, in place of the work that was ordered."""
@@ -177,6 +202,9 @@ class Worker(ABC):
                 return Ready(self._rank) if order.broadcast else None
             case Score():
                 return self._score(order)
+            case Validated():
+                assert self._loop
+                return Noted(self._rank, *self._loop.validated(order))
         return None
 
     def _start(self, state: HostArray) -> None:
@@ -200,8 +228,9 @@ class Worker(ABC):
     def _end_leases(self, unused: int | None) -> None:
         leases, self.leases, results = self.leases, [], self._learner.results()
         steps, seconds = (leases[0].step, leases[-1].last_step), time.perf_counter() - self._began
+        loop = self._loop.report() if self._loop else LoopReport()
         with np.errstate(all="ignore"):
-            self._end_training(Trained(*steps, results, seconds, self._data_seconds, unused))
+            self._end_training(Trained(*steps, results, seconds, self._data_seconds, unused, loop))
 
     @abstractmethod
     def _end_training(self, trained: Trained) -> None:
@@ -209,10 +238,11 @@ class Worker(ABC):
 
     def _score(self, order: Score) -> Scored:
         began = time.perf_counter()
-        counts, examples, sums, ranking = self._learner.score(order.split, order.start, order.stop)
+        tally = self._learner.score(order.split, order.start, order.stop)
         self._idle_since = time.perf_counter()
         seconds, notices = self._idle_since - began, self._new_notices()
-        return Scored(self._rank, counts.tobytes(), examples, seconds, notices, sums, ranking)
+        scores = tally.counts.tobytes(), tally.examples, seconds, notices, tally.sums
+        return Scored(self._rank, *scores, tally.ranking, tally.changes)
 
     def _report(self, trained: Trained) -> Push | Failed:
         results = list(trained.results)
@@ -237,6 +267,7 @@ class Worker(ABC):
             logged=logged,
             skipped=sum(each.skipped for each in results),
             unused=trained.unused,
+            loop=trained.loop,
         )
 
     def _new_notices(self) -> tuple[str, ...]:

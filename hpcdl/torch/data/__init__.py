@@ -1,0 +1,1 @@
+"""A script's data, whatever its kind, as the batches of leases."""
