@@ -223,6 +223,11 @@ class Job:
         is_lockstep = self.choice().mode in ("rounds", "sync")
         return self.train.is_stream or bool(self.script and is_lockstep and not has_pools)
 
+    @property
+    def least_samples(self) -> int:
+        """In a script's batch. Batchnorm fails on a lone sample."""
+        return 2 if self.layout.size - self.layout.exact_size > self.layout.parameter_size else 1
+
     def hub_of(self, rank: int) -> int:
         """The rank that this one pushes to: its leader, or the server."""
         return next((leader for leader, each in self.node_workers.items() if rank in each), 0)

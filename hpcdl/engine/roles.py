@@ -80,9 +80,8 @@ def _sharing(job: Job) -> Sharing:
         return Sharing(batches=None, apart=True)
     if not job.script or job.train.batches:
         return Sharing(batches=None)
-    # A script's loop must run on every worker, and batchnorm fails on a lone sample.
-    samples = 2 if job.layout.size > job.layout.parameter_size else 1
-    last = (job.train.items - 1) % batch.size + 1
+    # A script's loop must run on every worker.
+    samples, last = job.least_samples, (job.train.items - 1) % batch.size + 1
     return Sharing(None, False, lambda workers: 1 - (last - samples * workers) // batch.size)
 
 

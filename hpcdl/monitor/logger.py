@@ -91,7 +91,7 @@ class Logger:
         self._device = _common({each.device for each in trainers})
         self._precision = _common({each.precision for each in trainers})
         self._flops_per_sample = flops_per_sample
-        self._gpu_seconds = 0.0
+        self._gpu_seconds, self._steps = 0.0, 0
         self._notices: set[str] = set()
         self._warnings: list[str] = []
 
@@ -194,7 +194,8 @@ class Logger:
         recent.add(commit)
         whole.add(commit)
         ends_epoch, self._epochs = int(commit.epochs) > self._epochs, int(commit.epochs)
-        is_first = self._worker_samples.total() == commit.push.samples
+        ends_epoch |= commit.steps == self._all_steps and commit.steps > self._steps
+        is_first, self._steps = self._worker_samples.total() == commit.push.samples, commit.steps
         if ends_epoch or is_first or recent.seconds >= EVENT_SECONDS:
             self._since_event = _Interval(commit.seconds)
             title, loss, *_, left = self._state(commit, recent)  # all would leave the bar no room

@@ -78,10 +78,17 @@ class TrainerRun(Run):
         number = self._accumulate - len(self._unused)
         self._use(self._unused.pop(0), number, self._accumulate)
 
-    def weigh(self, count: int) -> None:
-        """Gives this worker's gradients that weight in the step, in place of its samples."""
-        if self._learner and (member := self._learner.member) and member.samples:
-            member.samples = count
+    def weigh(self, count: int) -> float:
+        """Gives this worker's gradients that weight in the step, in place of its samples.
+
+        Returns:
+            Its weight against the mean of all workers.
+        """
+        if not (member := self._learner and self._learner.member):
+            return 1.0
+        member.samples = count if member.samples else 0
+        counts = self.share(member.samples)
+        return float(member.samples * len(counts) / max(sum(counts), 1))
 
     def share(self, value: Any) -> list[Any]:
         """Every worker's value, in their order. Outside of training there is only its own."""

@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from hpcdl.easgd.gradients import GradientMember
 from hpcdl.native.backends.base import HostArray
 from hpcdl.torch.devices import hardware_of
-from hpcdl.torch.tensors import ModuleTensors
+from hpcdl.torch.tensors import ModuleTensors, watch_gradient
 
 BUCKETS = 8  # to a model, as far as the limits on their floats allow
 LEAST_BUCKET, MOST_BUCKET = 1 << 18, 1 << 23
@@ -67,10 +67,7 @@ class ModuleAverager:
         self._group: Any = None  # of torch.distributed, if that carries the buckets
         self._works: list[Any] = []
         for index, each in enumerate(self._parameters):
-            is_wanted, each.requires_grad = each.requires_grad, True  # it may be unfrozen later
-            hook = each.register_post_accumulate_grad_hook(partial(self._note_gradient, index))
-            each.requires_grad = is_wanted
-            cleanup.callback(hook.remove)
+            watch_gradient(each, partial(self._note_gradient, index), cleanup)
         for optimizer in optimizers:
             cleanup.callback(optimizer.register_step_pre_hook(self._before_step).remove)
 

@@ -106,6 +106,7 @@ class Elastic(SingleDeviceStrategy):
     def fitting(self, trainer: Trainer) -> Iterator[None]:
         """Ends the run with the block, also on an error."""
         self.run = trainer.fit_loop._combined_loader = None
+        self._has_met = False
         # SIGTERM must stop the run at a checkpoint, where Lightning would exit at once.
         trainer._signal_connector.register_signal_handlers = lambda: None
         with self._fit:
@@ -175,6 +176,13 @@ class Elastic(SingleDeviceStrategy):
     def on_train_start(self) -> None:
         assert self.run is not None
         self.run.begin()
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        """The workers first meet here, by when each has guessed a logger's version for itself."""
+        if not self._has_met:
+            self._has_met = True
+            for each in self.lightning_module.trainer.checkpoint_callbacks:
+                each.dirpath = self.broadcast(getattr(each, "dirpath", None))
 
     def training_step(self, *arguments: Any, **keywords: Any) -> Any:
         output = super().training_step(*arguments, **keywords)

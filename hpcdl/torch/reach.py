@@ -31,7 +31,7 @@ def is_users(file: str) -> bool:
 def user_modules() -> dict[str, Path]:
     modules = ((name, each) for name, each in [*sys.modules.items()] if type(each) is ModuleType)
     files = {name: vars(module).get("__file__") for name, module in modules}
-    return {k: Path(v) for k, v in files.items() if v and Path(v).is_absolute() and is_users(v)}
+    return {k: Path(v) for k, v in files.items() if v and v.startswith("/") and is_users(v)}
 
 
 def variables() -> dict[str, Any]:

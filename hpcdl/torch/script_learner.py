@@ -171,7 +171,9 @@ class ScriptLearner(ModuleLearner):
         self._saved = tree
         self._script.restore_kept(tree)
         if tree.get("source") is not None:
+            known = len(self._source.notices)
             self._source.restore(tree["source"])
+            self.notices += self._source.notices[known:]
 
     def _tree(self) -> dict[str, Any]:
         if not self.has_begun:

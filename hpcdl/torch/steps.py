@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from hpcdl.engine.protocol.worker import BatchResult
 from hpcdl.torch.devices import read_later, scalar
-from hpcdl.torch.tensors import ModuleTensors
+from hpcdl.torch.tensors import ModuleTensors, watch_gradient
 
 WATCHED = 8  # parameters; a hook on each would slow a GPU's step
 
@@ -40,8 +40,7 @@ class StepLog:
         trained = [tensors[name] for name in tensors.parameter_names]
         trained = [each for each in trained if id(each) in stepped]
         for index in {*np.linspace(0, len(trained) - 1, WATCHED).round()} if trained else ():
-            hook = trained[int(index)].register_post_accumulate_grad_hook(self._note_gradient)
-            cleanup.callback(hook.remove)
+            watch_gradient(trained[int(index)], self._note_gradient, cleanup)
         for optimizer in optimizers:
             cleanup.callback(optimizer.register_step_post_hook(self._note_step).remove)
 

@@ -3,8 +3,8 @@
 The module keeps its own memory, so its types, strides and ties stay as its author made them.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import TypeAlias
 
 import numpy as np
@@ -228,6 +228,13 @@ def evaluating(module: nn.Module) -> Iterator[None]:
         for each, mode in modes:  # parents come first, and mostly see to their children
             if each.training != mode:
                 each.train(mode)
+
+
+def watch_gradient(parameter: Tensor, hook: Callable[[Tensor], None], cleanup: ExitStack) -> None:
+    """Also if it is frozen for now."""
+    is_wanted, parameter.requires_grad = parameter.requires_grad, True
+    cleanup.callback(parameter.register_post_accumulate_grad_hook(hook).remove)
+    parameter.requires_grad = is_wanted
 
 
 def checksum(tensor: Tensor) -> int:

@@ -117,10 +117,11 @@ class Trainer(transformers.Trainer):
         if not current_launch().rank and not any((out / e).exists() for e in (CONFIG, SUMMARY)):
             out.mkdir(parents=True, exist_ok=True)
             (out / LOCK).touch()
+        optimizer: Any = self.optimizer
         steps = args.max_steps if args.max_steps > 0 else None
         return Script(
             self.model,
-            [getattr(self.optimizer, "optimizer", self.optimizer)],
+            [getattr(optimizer, "optimizer", optimizer)],
             Data(
                 getattr(loader, "base_dataloader", loader),
                 accumulate=args.gradient_accumulation_steps,
@@ -172,15 +173,15 @@ class Trainer(transformers.Trainer):
     def get_batch_samples(self, *arguments: Any, **keywords: Any) -> Any:
         batches, tokens = super().get_batch_samples(*arguments, **keywords)
         self.control.should_training_stop |= self.run.has_ended
-        if tokens is not None and self.args.average_tokens_across_devices:
-            self.run.weigh(int(tokens))
+        by_tokens = tokens is not None and self.args.average_tokens_across_devices
+        self._weight = self.run.weigh(int(tokens)) if by_tokens else 1.0
         return batches, tokens
 
     def training_step(self, *arguments: Any, **keywords: Any) -> Any:
         self.run.use_batch()
         loss = super().training_step(*arguments, **keywords)
         self.run.log(loss=loss * self.current_gradient_accumulation_steps)
-        return loss
+        return loss * self._weight
 
     def _maybe_log_save_evaluate(self, tr_loss: Any, *arguments: Any, **keywords: Any) -> None:
         self._agree()

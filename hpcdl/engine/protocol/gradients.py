@@ -141,14 +141,14 @@ class GradientServer(LockstepServer):
             self._round = {}
 
     def _commit(self) -> Iterator[Action]:
-        ledger, epochs = self.ledger, float(self.ledger.epochs_committed)
+        ledger, before = self.ledger, self._totals()
         taken = len(self._steps) - max(push.unused or 0 for push in self._pushes.values())
         for holder in EVERYONE, *self._round:
             unused = (step[holder] for step in self._steps[taken:] if holder in step)
             ledger.commit_all(holder, sum(each.stop - each.start for each in unused))
         ledger.clock.commit_shared(taken)
         self.relayed_bytes += sum(push.sent_bytes for push in self._pushes.values())
-        yield from self._counted(epochs)
+        yield from self._counted(before)
         self._end_exchange([*self._pushes.values()], taken)
         training, fetching = self._trained_at - self._began, self._seconds - self._trained_at
         seconds = min(max(LEASE_SECONDS, fetching / MOST_COMMIT_SHARE), self._longest_seconds)

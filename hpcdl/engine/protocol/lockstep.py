@@ -64,7 +64,10 @@ class LockstepServer(Server):
         if self.loops and not self.failure:
             self.failure = self.loops.disagreement(p for _, p in sorted(self._pushes.items()))
 
-    def _counted(self, epochs_before: float) -> list[Committed]:
-        """Only the last shows the round's epochs, so that the log sees all of its samples."""
-        counted = [self._count(push, epochs_before) for _, push in sorted(self._pushes.items())]
-        return [*counted[:-1], counted[-1]._replace(epochs=float(self.ledger.epochs_committed))]
+    def _totals(self) -> tuple[float, int]:
+        return float(self.ledger.epochs_committed), self.ledger.clock.step
+
+    def _counted(self, before: tuple[float, int]) -> list[Committed]:
+        """Only the last shows the round's epochs and steps, so that the log sees all of its samples."""
+        *others, last = (self._count(push) for _, push in sorted(self._pushes.items()))
+        return [*(each._replace(epochs=before[0], steps=before[1]) for each in others), last]

@@ -189,10 +189,10 @@ class RoundServer(LockstepServer):
         if payload is None:
             return
         self.relayed_bytes += 2 * payload.nbytes * (len(self._round) - len(self._tree[0]))
-        epochs = float(self.ledger.epochs_committed)
+        before = self._totals()
         for rank, push in pushes.items():
             self.ledger.commit_all(rank, push.unused or 0)
-        yield from self._counted(epochs)
+        yield from self._counted(before)
         self._end_exchange([*pushes.values()])
 
 

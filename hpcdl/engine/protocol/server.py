@@ -273,7 +273,7 @@ class Server(ABC):
     def _diverge(self, push: Push, lease: Lease) -> None:
         self.failure = diverged(push.rank, lease.last_step, "a weight", push.rate)
 
-    def _count(self, push: Push, epochs: float | None = None) -> Committed:
+    def _count(self, push: Push) -> Committed:
         """Once the ledger has committed its leases."""
         self.train_seconds = self._seconds
         self.ledger.samples += push.samples
@@ -281,7 +281,7 @@ class Server(ABC):
         self.scoring.is_stopped |= push.loop.finishes
         if push.unused is not None and not push.loop.finishes:
             self.left_by = self.left_by or push.rank
-        epochs = float(self.ledger.epochs_committed) if epochs is None else epochs
+        epochs = float(self.ledger.epochs_committed)
         return Committed(push, epochs, self.samples, self._seconds, self.ledger.clock.step)
 
     def _end_exchange(self, pushes: list[Push], exchanges: int = 1) -> None:

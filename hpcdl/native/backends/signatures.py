@@ -4,7 +4,6 @@ import re
 import struct
 from collections.abc import Sequence
 from functools import cache
-from importlib.resources import files
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -46,7 +45,12 @@ def needs_bfloat16(parameters: Sequence[Parameter], arguments: Sequence[Array]) 
 
 
 def source_folder(side: Literal["cpu", "cuda"]) -> Path:
-    return Path(str(files("hpcdl.kernels")), side)
+    """In a checkout it lies beside the package.
+
+    It has no __init__.py, as it would then hide the package `kernels` that Transformers imports.
+    """
+    installed = Path(__file__).parents[2] / "kernels"
+    return (installed if installed.is_dir() else installed.parents[1] / "kernels") / side
 
 
 def sources(side: Literal["cpu", "cuda"]) -> list[Path]:

@@ -149,6 +149,7 @@ class SamplerOrder(BatchOrder):
         self._may_skip = is_stock and not getattr(inner, "generator", None)
         self._drawn: dict[int, list[Any]] = {}
         self._lengths: dict[int, int] = {}
+        self.least_samples = 1  # for each worker, if an epoch's last batches are shared out anew
         self.fixed_batches: int | None = None  # of the plan, if each epoch must have as many
 
     def batches(self, epoch: int) -> int:
@@ -162,7 +163,11 @@ class SamplerOrder(BatchOrder):
                 "in the first, but the trainer needs the same number. Have it drop the extra ones."
             )
         step = self.epoch(key.epoch)[key.start * self._count : key.stop * self._count]
-        if self._is_total:
+        # Any other sampler's batches may be put together with care, and so are never cut.
+        is_short = (
+            type(self._sampler) is BatchSampler and len(step) <= (key.parts - 1) * self._count
+        )
+        if self._is_total or (is_short and sum(map(len, step)) >= self.least_samples * key.parts):
             return self._shared_out(key, [index for batch in step for index in batch])
         own = step[key.part * self._count :][: self._count]
         return Request(self._seed_of(key), own or step[:1], not own)

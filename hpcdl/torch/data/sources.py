@@ -294,6 +294,10 @@ class Sampled(Indexed):
     def part(self) -> Part:
         return self._part
 
+    def open(self, job: Job, cleanup: ExitStack) -> None:
+        super().open(job, cleanup)
+        self._order.least_samples = job.least_samples * self._data.accumulate
+
     def fix_length(self) -> None:
         self._order.fixed_batches = self._part.batches
 
@@ -367,7 +371,7 @@ class Streamed(Source):
         return [Portion(each, count if own else 0) for each, count in pairs]
 
     def epoch(self, leased: int) -> int:
-        return self._stream.passes if self._config.train.steps else leased
+        return self._stream.epoch if self._config.train.steps else leased
 
     def tree(self) -> Any:
         return self._stream.tree()

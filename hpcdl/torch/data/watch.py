@@ -16,8 +16,9 @@ class DatasetWatch:
     """Call `settle` after each read, so that what a dataset does to itself does not count."""
 
     def __init__(self, roots: Mapping[str, Any]) -> None:
-        holders = ((name, attributes(each)) for name, each in reachable(roots, DEPTH))
-        self._holders = dict(islice((each for each in holders if each[1]), MOST_OBJECTS))
+        objects = (each for each in reachable(roots, DEPTH) if not isinstance(each[1], Tensor))
+        holders = ((name, attributes(each)) for name, each in objects if type(each).__dictoffset__)
+        self._holders = dict(islice(holders, MOST_OBJECTS))
         self.changed: dict[tuple[str, str], Any] = {}  # numbers and strings, by object and name
         self.settle()
 

@@ -1,1 +1,0 @@
-"""Kernel sources, installed as hpcdl.kernels."""
