@@ -12,6 +12,8 @@ nav:
   - tutorial.md
   - Guides:
       - pytorch.md
+      - lightning.md
+      - transformers.md
       - pytorch-models.md
       - data.md
       - targets.md

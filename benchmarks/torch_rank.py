@@ -37,7 +37,7 @@ class Work(NamedTuple):
 
 
 def resnet(data: str, **_: Any) -> Work:
-    import finetune_resnet as example
+    import resnet_task as example
 
     train, test = (example.Images(f"{data}/{name}") for name in ("train", "test"))
     model = example.pretrained(len(train.classes))
@@ -52,9 +52,10 @@ def resnet(data: str, **_: Any) -> Work:
 
 
 def transformer(data: str, windows: int, muon: bool = False, gain: float = 1, **_: Any) -> Work:
-    import train_transformer as example
+    import gpt_task as example
+    from train_gpt import Transformer
 
-    (train, valid), model = example.split(data, windows), example.Transformer()
+    (train, valid), model = example.split(data, windows), Transformer()
     optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), fused=True)
     if muon:
         optimizer = hpcdl.torch.Muon(model, weight_decay=0.01, betas=(0.9, 0.95))
@@ -64,9 +65,17 @@ def transformer(data: str, windows: int, muon: bool = False, gain: float = 1, **
 
 def wide(**options: Any) -> Work:
     """The transformer, with 99 million weights."""
-    import train_transformer as example
+    import train_gpt as example
 
     example.WIDTH, example.HEADS, example.DEPTH = 768, 12, 14
+    return transformer(**options)
+
+
+def deep(**options: Any) -> Work:
+    """The transformer, with 10 million weights."""
+    import train_gpt as example
+
+    example.DEPTH = 13
     return transformer(**options)
 
 
@@ -116,7 +125,22 @@ def elastic(work: Work, batch: int, narrow: bool, out: str, **options: Any) -> d
     with hpcdl.torch.elastic(*arguments, validate=validate, overrides=overrides, quiet=True) as run:
         for each in run:
             run.log(loss=step(work, work.model, each, run.progress, narrow))
-    return run.summary if run.is_main else None
+    return None if current_launch().rank else run.summary
+
+
+def habits(work: Work, batch: int, narrow: bool, out: str, **_: Any) -> dict:
+    """The share of the time that a loop with a scheduler and an average waits for its batches."""
+    scheduler = torch.optim.lr_scheduler.LambdaLR(work.optimizer, lambda step: 1.0)
+    average, inside, first = torch.optim.swa_utils.AveragedModel(work.model), 0.0, 0.0
+    with hpcdl.torch.elastic(work.model, work.optimizer, iter(work.dataset), batch, out=out, steps=len(work.dataset) // batch, quiet=True) as run:
+        for each in run:
+            began = time.perf_counter()
+            first = first if run.step else began
+            run.log(loss=step(work, work.model, each, run.progress, narrow))
+            scheduler.step()
+            average.update_parameters(work.model)
+            inside += (ended := time.perf_counter()) - began
+    return {"outside": 1 - inside / (ended - first), "step_seconds": inside / run.steps}
 
 
 def plain_steps(loader: DataLoader) -> Iterator[tuple[Any, float]]:

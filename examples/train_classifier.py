@@ -8,7 +8,7 @@ import hpcdl.torch
 device = hpcdl.torch.device()
 model = nn.Sequential(nn.Flatten(), nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 10)).to(device)
 optimizer = torch.optim.AdamW(model.parameters())
-dataset = "train"  # an imported dataset, or any map-style torch Dataset
+dataset = "train"  # an imported dataset, or any torch Dataset or DataLoader
 
 with hpcdl.torch.elastic(model, optimizer, dataset, batch_size=128, epochs=3, out="mine") as run:
     for x, y in run:

@@ -299,7 +299,7 @@ class Simulation(Cluster):
                  alpha=0.5, tester=False, sizes=None, patience=0, progress=None,
                  silent_seconds=math.inf, overlap=False, per_node=0, local_exchanges=1,
                  longest_tau=0, wire=Float32Codec, ops=None, outer=None, score_every=0,
-                 synchronous=False, rounds=None, sharing=None):  # fmt: skip
+                 synchronous=False, rounds=None, sharing=None, clock=None):  # fmt: skip
         ops = ops or ReferenceBackend(np.float64 if wire is Float32Codec else np.float32)
         strategy = Outer(lr=outer[0], momentum=outer[1]) if outer else Elastic(alpha=alpha)
         if synchronous and workers > 1:
@@ -337,7 +337,7 @@ class Simulation(Cluster):
         )
         membership = Membership(ranks[:workers], ranks[-1] if tester else None, node_workers)
         centre = strategy.centre(np.array(start), ends(wire)[0], len(membership.members))
-        ledger = Ledger(plan, epochs, tau, progress.ledger if progress else None)
+        ledger = Ledger(plan, epochs, tau, progress.ledger if progress else None, clock)
         parts = centre, ledger, membership, scoring
         if sharing:
             server = GradientServer(*parts, sharing, max(longest_tau, tau), math.inf)

@@ -70,6 +70,11 @@ def blocks(page, language):
     return [text for kind, text in steps(page) if kind == language]
 
 
+def converted(page):
+    (diff,) = blocks(page, "diff")
+    return "".join(re.findall(r"^[+ ](.*\n)", diff, re.M))
+
+
 def inline_code(text):
     return re.findall("`([^`]+)`", re.sub("(?s)```.*?```", "", text))
 
@@ -124,11 +129,10 @@ def prepare_pytorch():
     given = (
         "import torch\n"
         "def Net(): return torch.nn.Linear(2, 2)\n"
-        "def schedule(progress): return 0.1 * (1 - progress)\n"
+        "from torch.optim.lr_scheduler import OneCycleLR\n"
         "criterion, dataset = torch.nn.MSELoss(), [(torch.ones(2), torch.ones(2))] * 40\n"
     )
-    (diff,) = blocks("pytorch.md", "diff")
-    Path("train.py").write_text(given + "".join(re.findall(r"^[+ ](.*\n)", diff, re.M)))
+    Path("train.py").write_text(given + converted("pytorch.md"))
 
 
 def prepare_targets():

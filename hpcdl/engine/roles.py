@@ -123,7 +123,8 @@ def new_worker(
             learner.restore_private_state(read_optimizer(path, keeps_state))
         except UserError as error:
             if keeps_state:
-                raise
+                cure = "Delete the newest checkpoint, to resume from the one before."
+                raise UserError(f"{error}. {cure}") from error
             learner.notices.append(f"The optimiser of rank {rank} starts afresh: {error}.")
     where = rank, socket.gethostname(), *learner.hardware
     return worker, learner, Placement(*where, list(learner.notices), learner.precision)

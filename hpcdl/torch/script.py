@@ -33,7 +33,7 @@ from hpcdl.launch.supervised import launcher_overrides
 from hpcdl.monitor.records import read_summary
 from hpcdl.native.backends.base import HostArray
 from hpcdl.state import StateLayout
-from hpcdl.torch.data.probes import content_checksum
+from hpcdl.torch.data.probes import array_checksums, content_checksum
 from hpcdl.torch.data.sources import Data, Source, source_of
 from hpcdl.torch.reach import user_modules, variables
 from hpcdl.torch.state.kept import is_stateful
@@ -294,7 +294,7 @@ class Script:
         check_folder(self.out, True, budget)
 
     def _sources(self) -> dict[str, str]:
-        sources = {}
+        sources = array_checksums(variables()) if self.data.dataset is None else {}
         for name, data in (
             ("the training data", self.data.dataset),
             ("the validation data", self.valid),

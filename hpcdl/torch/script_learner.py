@@ -47,6 +47,7 @@ class ScriptLearner(ModuleLearner):
         self._is_exact = mode == "gradients" or len(job.workers) == 1
         self._rates = RateGuard(is_async=not self._is_exact and mode not in ("rounds", "sync"))
         self._source.open(job, cleanup)
+        self._watch = DatasetWatch(self._source.watched())
         self.member: GradientMember | None = None
         self.loggers: list[Logger] = []
         self.reads: set[str] = set()  # the attributes of the run that the script has ever read
@@ -71,7 +72,6 @@ class ScriptLearner(ModuleLearner):
         for each in self._optimizers:
             self._cleanup.callback(each.register_step_post_hook(self._check_masters).remove)
         self._guard = ModelGuard(tensors, self._optimizers, job, self._cleanup)
-        self._watch = DatasetWatch(self._source.watched())
         self._generators = Generators.of({"cuda": generator_of(tensors.device), **roots})
         saved, self._saved = self._saved, {}
         if saved:
@@ -170,20 +170,23 @@ class ScriptLearner(ModuleLearner):
             return
         self._saved = tree
         self._script.restore_kept(tree)
-        if tree.get("source") is not None:
-            known = len(self._source.notices)
-            self._source.restore(tree["source"])
-            self.notices += self._source.notices[known:]
+        known = len(self._source.notices)
+        self._source.restore(tree.get("source"))
+        self.notices += self._source.notices[known:]
+        self._watch.settle()
 
     def _tree(self) -> dict[str, Any]:
         if not self.has_begun:
             return self._saved
         self._end_step()
+        self._check_dataset()
+        place = self._source.tree()
+        self._watch.settle()
         return self._state.tree() | {
             "identity": self._identity,
             "kept": {name: each.state_dict() for name, each in self._script.kept.items()},
             "random": self._generators.states(),
-            "source": self._source.tree(),
+            "source": place,
             "dataset": self._watch.changed,
             "rates": self._rates.tree(),
         }

@@ -2,8 +2,9 @@
 
 import math
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -28,8 +29,9 @@ import_extra("accelerate", "transformers")
 
 import transformers
 from accelerate import DistributedType, PartialState
-from accelerate.utils import send_to_device
+from accelerate.utils import recursively_apply, send_to_device
 from transformers.trainer_callback import ExportableState, TrainerState
+from transformers.trainer_pt_utils import find_batch_size
 from transformers.trainer_utils import TrainOutput, get_last_checkpoint
 
 NAME = "Transformers"
@@ -99,11 +101,13 @@ class Trainer(transformers.Trainer):
         self.run = run = TrainerRun(self._script(), self._quiet)
         with run:
             if run.trains:
+                # On the instance, since a subclass may replace these without calling ours.
                 self.get_train_dataloader = lambda: run
+                self.training_step = partial(self._leased_step, self.training_step)
                 try:
                     return super()._inner_training_loop(*arguments, **keywords)
                 finally:
-                    del self.get_train_dataloader
+                    del self.get_train_dataloader, self.training_step
         self._kept.apply()
         self.is_in_train, metrics = (
             False,
@@ -177,9 +181,9 @@ class Trainer(transformers.Trainer):
         self._weight = self.run.weigh(int(tokens)) if by_tokens else 1.0
         return batches, tokens
 
-    def training_step(self, *arguments: Any, **keywords: Any) -> Any:
+    def _leased_step(self, step: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         self.run.use_batch()
-        loss = super().training_step(*arguments, **keywords)
+        loss = step(*arguments, **keywords)
         self.run.log(loss=loss * self.current_gradient_accumulation_steps)
         return loss * self._weight
 
@@ -244,6 +248,7 @@ class _SharedBatches:
 
     def __iter__(self) -> Iterator[Any]:
         trainer, run, batches = self._trainer, self._trainer.run, iter(self._loader)
+        size = trainer.args.eval_batch_size
         while group := [*islice(batches, run.workers)]:
             own = [
                 trainer.prediction_step(
@@ -252,7 +257,15 @@ class _SharedBatches:
                 for e in group[run.worker :][:1]
             ]
             trainer._predictions.extend(result for each in run.share(own) for result in each)
-            yield from group
+            for batch in group:
+                # Accelerate would cut a last batch's repeated loss to size, but it reads ahead too.
+                count = find_batch_size(batch)
+                trainer.gather_function = partial(_first_rows, None if count == size else count)
+                yield batch
+
+
+def _first_rows(count: int | None, tensors: Any) -> Any:
+    return recursively_apply(lambda each: each[:count], tensors)
 
 
 class _TrainerState:

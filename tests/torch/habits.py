@@ -256,7 +256,7 @@ def first(folder, server):
         loop, data = Loop(), Noisy()
 
         def each(run):
-            if run.worker == 1 or mode == "async":
+            if run.worker == 1:
                 change(loop, data)
 
         out = folder / f"{name}-{mode}"
@@ -269,6 +269,12 @@ def first(folder, server):
 
     yield differing("rate", lower)
     yield differing("rate", lower, "rounds")
+    loop, stream = Loop(), Placed()
+
+    def split_by_rank(optimizer, run):
+        stream.shard = run.worker
+
+    yield "split", loop.train(folder / "split", stream, split_by_rank, steps=9)
     yield differing("frozen", lambda loop, data: loop.model[2].bias.requires_grad_(False))
     yield differing("data", lambda loop, data: setattr(data, "level", 2))
     yield differing("layer", lambda loop, data: loop.model.__setitem__(2, nn.Linear(16, 3)))

@@ -429,12 +429,15 @@ def test_a_batch_sampler_gives_the_batches_of_a_plain_loader(tmp_path, processes
 
 
 def test_a_loop_that_draws_its_own_batches_is_given_step_numbers(tmp_path):
+    x, y, _ = points().tensors
+
     def train(out, stop=None):
         (model, optimizer), generator, seen = small(), torch.Generator().manual_seed(1), []
         with elastic(model, optimizer, None, out=out, quiet=True, **OPTIONS) as run:
             for number in run:
                 seen.append((number, run.step, run.steps))
-                step(model, optimizer, *points()[torch.randint(203, (5,), generator=generator)][:2])
+                rows = torch.randint(203, (5,), generator=generator)
+                step(model, optimizer, x[rows], y[rows])
                 stop_at(stop)(number)
         return model.state_dict(), seen
 
@@ -443,6 +446,10 @@ def test_a_loop_that_draws_its_own_batches_is_given_step_numbers(tmp_path):
     with pytest.raises(hpcdl.Interrupted):
         train(tmp_path / "parts", 15)
     assert_same(train(tmp_path / "parts")[0], weights)
+    assert train(tmp_path / "parts")[1] == []
+    y[0] += 1
+    with pytest.raises(hpcdl.UserError, match=r"the data in y in \w+\(\) has changed"):
+        train(tmp_path / "parts")
 
 
 def test_validation_comes_every_so_many_steps_and_weighs_batches_by_their_samples(tmp_path):
@@ -489,7 +496,8 @@ def test_frozen_weights_are_stored_once_and_any_checkpoint_can_be_read(tmp_path)
     assert [path.name for path in run.rglob("*.h5") if path.stat().st_size > frozen] == [
         "frozen.h5"
     ]
-    assert len(paths := checkpoint_paths(run)) > 3 and live[0].keys() == module.state_dict().keys()
+    paths = checkpoint_paths(run)
+    assert len(paths) > 3 and live[0].keys() == module.state_dict().keys()
     assert_same(hpcdl.torch.load(paths[0]), module.state_dict())
     export(paths[-1], "safetensors", tmp_path / "first.safetensors")
     (run / "best.h5").rename(tmp_path / "best.h5")

@@ -12,6 +12,7 @@ from hpcdl.mpi.launcher import mpiexec_command
 from tests.support import ROOT, events, run, succeeded
 from tests.torch.habits import MODES, triangle
 
+pytestmark = pytest.mark.slow
 LOCKSTEP = "gradients", "rounds"
 
 
@@ -160,6 +161,7 @@ def test_master_weights_follow_an_exchange(ranks):
         ("rate-rounds", "learning rate of group 0 is 0.02 on rank 1, but 0.019"),
         ("frozen-gradients", "model's 2.bias is unchanged on rank 1, but frozen on rank 2"),
         ("data-gradients", "dataset.level is unchanged on rank 1, but 2 on rank 2"),
+        ("split", "dataset.shard is 0 on rank 1, but 1 on rank 2"),
         ("layer-gradients", "rank 2: the model's 2.weight, 2.bias has been replaced"),
     ],
 )

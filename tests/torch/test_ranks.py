@@ -181,6 +181,12 @@ def test_an_error_on_one_rank_before_the_run_ends_the_job(tmp_path):
     assert "gone does not exist" in refusal(result)
 
 
+@pytest.mark.parametrize("text", ["print(1)", "import hpcdl"])
+def test_a_script_that_never_joins_a_run_fails(tmp_path, text):
+    (tmp_path / "train.py").write_text(text)
+    assert "without joining a run" in refusal(hpcdl("run", "-n3", "train.py", cwd=tmp_path))
+
+
 def test_a_script_that_cannot_start_is_refused_at_once(tmp_path):
     (tmp_path / "bad.py").write_text("def broken(:")
     assert "not a Python script" in refusal(hpcdl("run", "-n3", "bad.py", cwd=tmp_path))

@@ -241,6 +241,6 @@ def test_the_unet_example_runs(tmp_path, monkeypatch):
 
 
 def test_the_transformer_example_runs(tmp_path, capsys):
-    main = runpy.run_path(ROOT / "examples/train_transformer.py")["main"]
-    main(ROOT / "README.md", tmp_path, "40")
+    main = runpy.run_path(ROOT / "examples/train_gpt.py")["main"]
+    main(ROOT / "README.md", tmp_path, "5")
     assert float(capsys.readouterr().out.split()[-1]) < np.log(256)

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import runpy
 import sys
 from collections import Counter
 from functools import partial
@@ -16,10 +17,11 @@ from hpcdl.cluster.status import describe, status_of
 from hpcdl.export.formats import export
 from hpcdl.mpi.launcher import mpiexec_command
 from tests.support import ROOT, extra, run, succeeded, summary
+from tests.test_docs import converted
 from tests.torch.habits import Shuffled
 from tests.torch.test_loop import assert_same
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 assert_close = partial(torch.testing.assert_close, rtol=1e-3, atol=2e-4)
 
 
@@ -229,3 +231,23 @@ def test_what_transformers_cannot_do_here_is_refused_by_name(lib, tmp_path):
     arguments = lib.transformers.TrainingArguments(str(tmp_path), use_cpu=True)
     with pytest.raises(hpcdl.UserError, match="resume_from_checkpoint"):
         lib.Trainer(lib.language_model(), arguments).train("elsewhere/checkpoint-5")
+
+
+def test_the_guides_diffs_run(lib, tmp_path, monkeypatch):
+    (tmp_path / "other").mkdir()
+    monkeypatch.chdir(tmp_path)
+    given = {"module": lib.Classifier(), "loader": lib.DataLoader(lib.points(), 50), "torch": torch}
+    exec(converted("lightning.md"), given | {"lightning": lib.lightning})
+    assert summary(Path("run"))["samples"] == 609 and Path("model.pt").exists()
+    monkeypatch.chdir("other")
+    given = {"model": lib.language_model(), "dataset": lib.sentences(20)}
+    exec(
+        converted("transformers.md"),
+        given | {"TrainingArguments": lib.transformers.TrainingArguments},
+    )
+    assert summary(Path("run"))["samples"] == 60 and Path("model/adapter_config.json").exists()
+
+
+def test_the_gan_example_learns_the_ring(lib, tmp_path, capsys):
+    runpy.run_path(ROOT / "examples/train_gan.py")["main"](tmp_path / "run", "2")
+    assert float(capsys.readouterr().out.split()[-1]) < 0.3

@@ -68,6 +68,6 @@ class LockstepServer(Server):
         return float(self.ledger.epochs_committed), self.ledger.clock.step
 
     def _counted(self, before: tuple[float, int]) -> list[Committed]:
-        """Only the last shows the round's epochs and steps, so that the log sees all of its samples."""
+        """Only the last shows the round's totals, so that the log sees all its samples."""
         *others, last = (self._count(push) for _, push in sorted(self._pushes.items()))
         return [*(each._replace(epochs=before[0], steps=before[1]) for each in others), last]

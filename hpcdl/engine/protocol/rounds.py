@@ -108,7 +108,7 @@ class RoundServer(LockstepServer):
                 self.membership.ask(rank)
                 leases = _timed(leases, float(step), float(ledger.clock.leased - step))
                 spread = _spread(leases, progress, ledger.progress)
-                yield Send(rank, Round(spread if self.centre.is_paced else leases))
+                yield Send(rank, Round(spread if self.centre.is_paced or self.loops else leases))
 
     def _take(
         self, message: Incoming, pushes: list[Push], payload: HostArray | None

@@ -21,8 +21,9 @@ from hpcdl.torch.tensors import sums
 from hpcdl.torch.trees import as_array
 
 PROBES = 8  # samples that are compared between ranks
+LEAST_DATA_ROWS = 100
 MOST_VALUES = 1 << 28  # of an array that are hashed, evenly spread
-MOST_FILES, MOST_FILE_BYTES = 100_000, 1 << 28  # beyond those bytes, size and time stand in
+MOST_FILES, MOST_FILE_BYTES = 20_000, 1 << 28  # beyond those bytes, size and time stand in
 
 
 def sample_facts(dataset: Any, generators: Generators) -> Fingerprint:
@@ -90,6 +91,13 @@ def content_checksum(data: Any) -> str:
             stamp = f"{status.st_size} {status.st_mtime}".encode()
             digest.update(path.read_bytes() if bytes_left >= 0 else stamp)
     return digest.hexdigest()
+
+
+def array_checksums(variables: Mapping[str, Any]) -> dict[str, str]:
+    """For a loop that draws its own batches, most likely from the script's larger arrays."""
+    arrays = {k: _values(v) for k, v in variables.items() if not isinstance(v, torch.nn.Parameter)}
+    large = {k: v for k, v in arrays.items() if v is not None and len(v) >= LEAST_DATA_ROWS}
+    return {f"the data in {name}": xxh3_64(each.data).hexdigest() for name, each in large.items()}
 
 
 def batch_length(batch: Any) -> int:

@@ -142,8 +142,8 @@ class Source(ABC):
         """Returns whether there were any."""
         return False
 
-    def open(self, job: Job, cleanup: ExitStack) -> None:
-        self._job = job
+    def open(self, job: Job, cleanup: ExitStack) -> None:  # noqa: B027
+        pass
 
     def fix_length(self) -> None:  # noqa: B027
         """From now on, it refuses an epoch of another length than the first."""
@@ -353,7 +353,14 @@ class Streamed(Source):
         return self._stream.first if self._data.batch_size else None
 
     def watched(self) -> Mapping[str, Any]:
-        return {"collate_fn": self._data.collate_fn}
+        return {"dataset": self._data.dataset, "collate_fn": self._data.collate_fn}
+
+    def open(self, job: Job, cleanup: ExitStack) -> None:
+        """It reads up to its place now, as that may take longer than a lease may."""
+        epoch, batch, *_ = job.position
+        self._place = epoch * (self._stream.length or 0) + batch * self._items
+        if not job.optimizers_from:
+            self._stream.read(self._place, self._place)
 
     def portions(self, lease: Lease, batch: int) -> list[Portion]:
         key = Key.of(lease, batch)
@@ -377,5 +384,4 @@ class Streamed(Source):
         return self._stream.tree()
 
     def restore(self, tree: Any) -> None:
-        epoch, batch = self._job.position.epoch, self._job.position.batch
-        self._stream.restore(tree, epoch * (self._stream.length or 0) + batch * self._items)
+        self._stream.restore(tree, self._place)

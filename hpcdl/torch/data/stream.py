@@ -85,13 +85,11 @@ class Stream:
         if not self._ahead and _can_be_saved((mark := self._mark()).state):
             with self._drawing(), suppress(UserError):  # it may be at its very end
                 self._saved = mark._replace(following=self._look_ahead())
-        return [self.position, *self._saved] if self._saved.position else [self.position]
+        return [*self._saved] if self._saved.position else []
 
-    def restore(self, tree: list[Any], most: int) -> None:
-        """Goes to the saved place, or to `most` if that is earlier."""
-        position = min(tree[0], most)
-        if tree[1:]:
-            self._saved = Mark(*tree[1:])
+    def restore(self, tree: list[Any], position: int) -> None:
+        if tree:
+            self._saved = Mark(*tree)
             with self._drawing():
                 self._go_before(position)
         self.read(position, position)

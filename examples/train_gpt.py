@@ -1,20 +1,21 @@
-"""Trains a transformer of 3 million weights to predict the next byte of a text.
+"""Trains a GPT of 3 million weights to predict the next byte of a text, which it reads as a stream.
 
-hpcdl run -n 3 train_transformer.py TEXT RUN [WINDOWS]
+hpcdl run -n 3 train_gpt.py TEXT RUN [STEPS [SEED]]
 """
 
 import math
 import sys
-from pathlib import Path
+from collections.abc import Iterator
 
 import numpy as np
 import torch
 from torch import nn
 from torch.nn.functional import cross_entropy, scaled_dot_product_attention
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import hpcdl.torch
 
-CONTEXT, WIDTH, HEADS, DEPTH = 64, 256, 4, 4
+CONTEXT, WIDTH, HEADS, DEPTH, BATCH = 64, 256, 4, 4, 8
 
 
 class Block(nn.Module):
@@ -48,38 +49,49 @@ class Transformer(nn.Module):
         return cross_entropy(scores.flatten(0, 1), windows[:, 1:].flatten())
 
 
-def split(path: str, most: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Windows to train on, and from the text's last tenth some to validate on."""
-    text = np.fromfile(Path(path), np.uint8)
-    rows = torch.from_numpy(text[: len(text) - len(text) % (CONTEXT + 1)]).view(-1, CONTEXT + 1)
-    train, valid = rows.tensor_split([len(rows) * 9 // 10])
-    return train[:: max(len(train) // most, 1)][:most], valid[:: max(len(valid) // 256, 1)][:256]
+class Windows(torch.utils.data.IterableDataset):
+    """An endless walk through the text in long strides. With a `state_dict` it resumes at once."""
+
+    def __init__(self, text: np.ndarray) -> None:
+        self.text, self.place = text, 0
+
+    def __iter__(self) -> Iterator[torch.Tensor]:
+        while True:
+            start = self.place = (self.place + 1_000_003) % (len(self.text) - CONTEXT)
+            yield torch.tensor(self.text[start : start + CONTEXT + 1])
+
+    def state_dict(self) -> dict[str, int]:
+        return {"place": self.place}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self.place = state["place"]
 
 
-def rate(progress: float) -> float:
-    return 1e-3 * min(progress / 0.1, 1) * (1 + math.cos(math.pi * progress)) / 2
-
-
-def main(text: str, out: str, windows: str = "20000") -> None:
-    train, valid = split(text, int(windows))
+def main(path: str, out: str, budget: str = "1000", seed: str = "0") -> None:
+    torch.manual_seed(int(seed))
+    text, steps = np.memmap(path, mode="r"), int(budget)
+    train, held_out = (Windows(part) for part in np.split(text, [len(text) * 9 // 10]))
     model = Transformer().to(hpcdl.torch.device())
-    optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), fused=True)
+    average = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.95))
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-3, (0.9, 0.95), fused=True)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda n: min(10 * (n + 1) / steps, 1) * (1 + math.cos(math.pi * n / steps)) / 2
+    )
 
-    def validate(model: Transformer) -> dict[str, torch.Tensor]:
-        return {"loss": model(valid)}
-
-    with hpcdl.torch.elastic(model, optimizer, train, 8, 1, out, validate=validate) as run:
+    with hpcdl.torch.elastic(model, optimizer, train, BATCH, steps=steps, out=out) as run:
         for batch in run:
-            optimizer.param_groups[0]["lr"] = rate(run.progress)
             loss = model(batch)
             optimizer.zero_grad()
             loss.backward()
             nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
+            scheduler.step()
+            average.update_parameters(model)
             run.log(loss=loss)
 
     if run.is_main:
-        print("validation loss", run.summary["valid"]["loss"])
+        valid = next(iter(torch.utils.data.DataLoader(held_out, 256)))
+        print("validation loss", average(valid).item())
 
 
 if __name__ == "__main__":

@@ -1,20 +1,13 @@
-"""Fine-tunes a pretrained ResNet-18 on folders of images, one for each class.
-
-hpcdl run -n 3 finetune_resnet.py TRAIN TEST RUN        It needs transformers and pillow.
-"""
+"""A pretrained ResNet-18, and folders of images to fine-tune it on. It needs transformers."""
 
 import math
-import sys
 from pathlib import Path
 
 import numpy as np
 import torch
 from PIL import Image
-from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader
 from transformers import ResNetForImageClassification
-
-import hpcdl.torch
 
 SIZE = 64
 MEAN, DEVIATION = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])
@@ -51,25 +44,3 @@ def accuracy(model: torch.nn.Module, images: Images, device: torch.device) -> fl
     batches = DataLoader(images, 100)
     right = sum((model(x.to(device)).logits.argmax(1).cpu() == y).sum() for x, y in batches)
     return float(right / len(images))
-
-
-def main(train: str, test: str, out: str, *name: str) -> None:
-    images, device = Images(train), hpcdl.torch.device()
-    model = pretrained(len(images.classes), *name).to(device)
-    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-
-    with hpcdl.torch.elastic(model, optimizer, images, batch_size=32, epochs=1, out=out) as run:
-        for x, y in run:
-            optimizer.param_groups[0]["lr"] = rate(run.progress)
-            loss = cross_entropy(model(x.to(device)).logits, y.to(device))
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
-            run.log(loss=loss)
-
-    if run.is_main:
-        print("test accuracy", accuracy(model.eval(), Images(test), device))
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
