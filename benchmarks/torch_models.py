@@ -181,6 +181,17 @@ def lone(work: str, pairs: int) -> None:
 
 
 @main.command()
+@click.option("--runs", default=3)
+def habits(runs: int) -> None:
+    """All that hpcdl does between the steps of a loop with a stream, a scheduler and an average."""
+    with dictionary() as text:
+        options = {"work": "deep", "data": text, "windows": 640, "batch": 8}
+        results = [train("habits", ranks=1, **options) for _ in range(runs)]
+    print("seconds a step", spread([each["step_seconds"] for each in results], ".3f"))
+    print("share of the time between steps", spread([each["outside"] for each in results], ".2%"))
+
+
+@main.command()
 @click.option("--steps", default=2000, help="For each worker, in the run whose tau is assumed.")
 def outer(steps: int) -> None:
     """The time between two rounds, against that of a step, for 3 and 99 million weights."""

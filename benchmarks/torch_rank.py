@@ -132,7 +132,15 @@ def habits(work: Work, batch: int, narrow: bool, out: str, **_: Any) -> dict:
     """The share of the time that a loop with a scheduler and an average waits for its batches."""
     scheduler = torch.optim.lr_scheduler.LambdaLR(work.optimizer, lambda step: 1.0)
     average, inside, first = torch.optim.swa_utils.AveragedModel(work.model), 0.0, 0.0
-    with hpcdl.torch.elastic(work.model, work.optimizer, iter(work.dataset), batch, out=out, steps=len(work.dataset) // batch, quiet=True) as run:
+    with hpcdl.torch.elastic(
+        work.model,
+        work.optimizer,
+        iter(work.dataset),
+        batch,
+        out=out,
+        steps=len(work.dataset) // batch,
+        quiet=True,
+    ) as run:
         for each in run:
             began = time.perf_counter()
             first = first if run.step else began

@@ -11,6 +11,7 @@ from hpcdl.config import EasgdSettings
 from hpcdl.data.plans import SamplePlan
 from hpcdl.easgd.elastic import elastic_strength
 from hpcdl.easgd.rounds import Rounds
+from hpcdl.engine.protocol.clock import Clock
 from hpcdl.engine.protocol.gradients import Sharing
 from hpcdl.engine.protocol.messages import Lease, Score
 from hpcdl.engine.protocol.scoring import Evaluated
@@ -298,3 +299,25 @@ def test_early_stopping_and_the_best_model_survive_a_restart(messages):
 def test_a_step_knows_how_many_came_before_it():
     simulation = Simulation(plan(7), 1, climb, epochs=2, tau=3).run()
     assert [step.number for step in simulation.learners[1].steps] == list(range(14))
+
+
+@given(
+    strategy=st.sampled_from(STRATEGIES),
+    workers=st.integers(2, 4),
+    tau=st.integers(1, 5),
+    steps=st.integers(1, 30),
+    every=st.integers(1, 9),
+    messages=st.integers(0, 40),
+)
+def test_a_budget_in_steps_is_met_exactly_across_a_resume(
+    strategy, workers, tau, steps, every, messages
+):
+    def simulation(progress=None):
+        options = {"tau": tau, "sizes": {"valid": 1}, "clock": Clock(steps, every), **strategy}
+        return Simulation(plan(2 * workers), workers, climb, progress=progress, **options)
+
+    first = simulation().run(lambda rank, order: rank, messages=messages)
+    second = simulation(first.server.progress()).run(lambda rank, order: rank)
+    assert second.server.ledger.is_complete and second.server.samples == steps * workers
+    scored = {each.snapshot.steps for each in evaluations(simulation().run(), "valid")}
+    assert scored == {*range(every, steps, every), steps} if strategy else steps in scored
