@@ -7,7 +7,7 @@ from dataclasses import asdict
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -103,7 +103,8 @@ class Trainer(transformers.Trainer):
             if run.trains:
                 # On the instance, since a subclass may replace these without calling ours.
                 self.get_train_dataloader = lambda: run
-                self.training_step = partial(self._leased_step, self.training_step)
+                own_step = cast(Any, self).training_step
+                self.training_step = partial(self._leased_step, own_step)
                 try:
                     return super()._inner_training_loop(*arguments, **keywords)
                 finally:
@@ -116,7 +117,8 @@ class Trainer(transformers.Trainer):
         return TrainOutput(self.state.global_step, metrics.get("train_loss", math.nan), metrics)
 
     def _script(self) -> Script:
-        args, loader, out = self.args, self.get_train_dataloader(), Path(str(self.args.output_dir))
+        args, out = self.args, Path(str(self.args.output_dir))
+        loader = cast(Any, self).get_train_dataloader()
         # Scripts often save a tokenizer there first, so the folder need not be empty.
         if not current_launch().rank and not any((out / e).exists() for e in (CONFIG, SUMMARY)):
             out.mkdir(parents=True, exist_ok=True)
