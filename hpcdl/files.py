@@ -1,6 +1,7 @@
 """Reads text files in the common encodings, and writes files atomically."""
 
 import codecs
+import hashlib
 import os
 import re
 import shutil
@@ -13,8 +14,11 @@ from itertools import filterfalse
 from pathlib import Path
 from typing import TextIO
 
+import msgspec
+
 from hpcdl.errors import UserError, WriteError
 
+SEAL = "checksum"
 PathLike = str | os.PathLike[str]
 
 text_encoding: ContextVar[str | None] = ContextVar("text_encoding", default=None)  # --encoding
@@ -37,6 +41,24 @@ def explained(action: str, path: PathLike) -> Iterator[None]:
         cause = os.strerror(error.errno) if error.errno else str(error)
         kind = WriteError if action.startswith("write") else UserError
         raise kind(f"cannot {action} {path}: {cause}") from error
+
+
+def sealed_json(value: object, indent: int = 2) -> bytes:
+    """Returns an object as JSON, with a checksum that does not depend on spacing or key order."""
+    fields = msgspec.json.decode(msgspec.json.encode(value))
+    text = msgspec.json.encode(fields | {SEAL: _checksum(fields)})
+    return msgspec.json.format(text, indent=indent) + b"\n"
+
+
+def check_seal(text: str) -> None:
+    """Raises a ValueError if a JSON object has a checksum, and has changed since."""
+    fields = msgspec.json.decode(text)
+    if SEAL in fields and fields.pop(SEAL) != _checksum(fields):
+        raise ValueError("it does not match its checksum")
+
+
+def _checksum(fields: object) -> str:
+    return hashlib.sha256(msgspec.json.encode(fields, order="sorted")).hexdigest()
 
 
 def check_version(path: Path, version: int, newest: int) -> None:

@@ -79,8 +79,8 @@ def inline_code(text):
     return re.findall("`([^`]+)`", re.sub("(?s)```.*?```", "", text))
 
 
-def pixels(count, *shape):
-    return np.random.default_rng(0).integers(99, size=(count, *shape), dtype=np.uint8)
+def pixels(count, *shape, seed=0):
+    return np.random.default_rng(seed).integers(99, size=(count, *shape), dtype=np.uint8)
 
 
 def write_images(folder, images):
@@ -102,8 +102,8 @@ def write_splits():
 
 def write_fashion_mnist():
     y = np.arange(200, dtype=np.uint8) % 2
-    x = pixels(200, 28, 28) + 99 * y[:, None, None]
-    for split in "train", "t10k":
+    for seed, split in enumerate(["train", "t10k"]):
+        x = pixels(200, 28, 28, seed=seed) + 99 * y[:, None, None]
         for name, values in ("images-idx3", x), ("labels-idx1", y):
             Path(f"{split}-{name}-ubyte.gz").write_bytes(gzip.compress(idx(values)))
 
@@ -145,17 +145,19 @@ def prepare_targets():
 
 
 def prepare_recipes():
-    for split in "train", "test":
+    for seed, split in enumerate(["train", "test"]):
         for animal in "cat", "dog":
-            write_images(f"photos/{split}/{animal}", pixels(2, 40, 40, 3))
+            write_images(f"photos/{split}/{animal}", pixels(2, 40, 40, 3, seed=seed))
         rows = [f"{split}{number}.wav,{text}" for number, text in enumerate(["ab", "ba"])]
         Path(f"{split}.csv").write_text("\n".join(["path,text", *rows]))
     Image.fromarray(pixels(40, 40, 3)).save("new.jpg")
     for number, name in enumerate(["train0", "train1", "test0", "test1", "new"]):
         soundfile.write(f"{name}.wav", tone(300 + 200 * number, 8000, 0.3), 8000)
     Path("cifar-10-batches-bin").mkdir()
-    for name in "data_batch_1", "test_batch":
-        np.c_[np.uint8([0, 1]), pixels(2, 3072)].tofile(f"cifar-10-batches-bin/{name}.bin")
+    for seed, name in enumerate(["data_batch_1", "test_batch"]):
+        np.c_[np.uint8([0, 1]), pixels(2, 3072, seed=seed)].tofile(
+            f"cifar-10-batches-bin/{name}.bin"
+        )
     Path("sleep-cassette").mkdir()
     for subject in "00", "01", "70":
         night = edfio.Edf(
@@ -256,6 +258,13 @@ def expand(word):
     return sorted(map(str, Path().glob(word))) if "*" in word else [expandvars(word)]
 
 
+def last_of_each_setting(words):
+    """The command refuses a key that is set twice."""
+    words = "\0".join(words).replace("--set\0", "--set=").split("\0")
+    keys = [each.split("=")[1] if each.startswith("--set=") else None for each in words]
+    return [each for at, each in enumerate(words) if not keys[at] or keys[at] not in keys[at + 1 :]]
+
+
 def run_command(line):
     """Runs a line of the manual in this process: on one rank, briefly, and without Slurm."""
     line, _, redirection = line.partition(" > ")
@@ -277,6 +286,7 @@ def run_command(line):
     words[end:end] = ADDED_OPTIONS.get(name, ())
     if "--resume" in words:
         words.append("--set=train.epochs=2")
+    words = last_of_each_setting(words)
     result = CliRunner().invoke(cli.hpcdl, words, catch_exceptions=False)
     assert result.exit_code == 0, (line, result.output)
     if name == "submit":

@@ -133,7 +133,7 @@ class Model:
 
 
 def save_model(model: Model, path: Path) -> None:
-    with new_file(path) as file:
+    with new_file(path, sealed=True) as file:
         write_model(model, file)
         write_frozen(model.frozen, file)
 
@@ -150,12 +150,13 @@ def share_frozen(frozen: Frozen, shared: SharedFrozen) -> None:
     with suppress(UserError):
         if _frozen_checksum(shared.path) == shared.checksum:
             return
-    with new_file(shared.path) as file:
+    with new_file(shared.path, sealed=True) as file:
         file.attrs.update(format=FROZEN_FORMAT, version=1, checksum=shared.checksum)
         write_tensors(frozen(), file, "frozen")
 
 
 def _frozen_checksum(path: Path) -> str | None:
+    _check_whole(path)
     with _opened(path) as file:
         checksum: str | None = file.attrs.get("checksum")
         return checksum
@@ -199,8 +200,7 @@ def write_tensors(tensors: NamedArrays, file: h5py.Group, group: str) -> None:
 
 def read_model_file(path: Path, layout_of: Callable[[ModelSpec], StateLayout]) -> Model:
     """A model, or a checkpoint's centre. `layout_of` is asked only about hpcdl's own layers."""
-    if is_sealed(path) and not is_whole(path):
-        raise UserError(f"{path} is damaged.")
+    _check_whole(path)
     with _opened(path) as whole:
         file = whole["centre"] if whole.attrs.get("format") == CHECKPOINT_FORMAT else whole
         if file.attrs.get("format") != FORMAT:
@@ -212,6 +212,11 @@ def read_model_file(path: Path, layout_of: Callable[[ModelSpec], StateLayout]) -
         if layout.size > MOST_COMPRESSION * path.stat().st_size:
             raise ValueError(f"its layout claims {layout.size:,} numbers")
         return replace(read_model(file, spec, layout), frozen=partial(read_group, path, "frozen"))
+
+
+def _check_whole(path: Path) -> None:
+    if is_sealed(path) and not is_whole(path):
+        raise UserError(f"{path} is damaged. Restore it from a copy.")
 
 
 def read_group(path: Path, group: str) -> NamedArrays:

@@ -33,6 +33,7 @@ NEWER_KEYS |= {"train.steps": None}
 def identity(config: Config, train: str, valid: str | None) -> dict[str, Any]:
     """What must be the same for a run to resume, by its key or option. Data is by fingerprint."""
     keys = flat_settings(config)
+    del keys["data.allow_leaks"]  # a resumed run takes it from its stored config
     layers = enumerate(keys.pop("layers"))
     fixed = {f"layers.{index}.{k}": v for index, layer in layers for k, v in layer.items()}
     fixed |= {k: v for k, v in keys.items() if k in FIXED_KEYS or k.startswith(FIXED_TABLES)}

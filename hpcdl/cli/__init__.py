@@ -13,6 +13,7 @@ from typing import Any
 import click
 
 from hpcdl.cli import cluster, data, exporting, importing, models, studies, training
+from hpcdl.cli.options import StrictGroup
 from hpcdl.errors import DataWarning, HpcdlError, Interrupted
 from hpcdl.mpi.heartbeat import heartbeat
 from hpcdl.mpi.launcher import QUIET_RANK_SECONDS, current_launch
@@ -22,7 +23,10 @@ JOINING_SECONDS = 600.0  # a command's ranks have only imports to do before they
 COLLECTIVE_COMMANDS = {"train", "crossval", "sweep", "demo", "run"}
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.group(
+    cls=StrictGroup,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
 @click.version_option(package_name="hpcdl")
 def hpcdl() -> None:
     """Train neural networks on MPI clusters with elastic averaging SGD.

@@ -10,12 +10,30 @@ from typing import Any
 
 import click
 
-from hpcdl.cli.options import PATH, StrictCommand, encoding, stacked
+from hpcdl.cli.options import PATH, StrictGroup, encoding, stacked
 
 POSITIVE = click.FloatRange(0, 1e6, min_open=True)
 
 files = click.argument("files", type=PATH, nargs=-1, required=True)
-output = click.option("-o", "--out", type=PATH, required=True, help="The new dataset's folder.")
+
+
+def _accept_warnings(context: click.Context, option: object, is_given: bool) -> None:
+    from hpcdl.data.import_report import accepts_warnings
+
+    token = accepts_warnings.set(is_given)
+    context.call_on_close(lambda: accepts_warnings.reset(token))
+
+
+output = stacked(
+    click.option("-o", "--out", type=PATH, required=True, help="The new dataset's folder."),
+    click.option(
+        "--accept-warnings",
+        is_flag=True,
+        callback=_accept_warnings,
+        expose_value=False,
+        help="Import what may spoil a score, and record a warning instead of refusing.",
+    ),
+)
 allow_missing = click.option(
     "--allow-missing", is_flag=True, help="Accept missing labels, and do not count them."
 )
@@ -49,12 +67,9 @@ trim_wake = click.option(
 )
 
 
-@click.group("import", context_settings={"show_default": True})
+@click.group("import", cls=StrictGroup, context_settings={"show_default": True})
 def import_group() -> None:
     """Turn files into a sharded dataset."""
-
-
-import_group.command_class = StrictCommand
 
 
 @contextmanager
@@ -154,6 +169,7 @@ def hdf5(**options: Any) -> None:
     help="The column of labels. Repeat it for several targets.",
 )
 @click.option("--drop", multiple=True, metavar="COLUMN", help="A column to leave out.")
+@click.option("--keep", multiple=True, metavar="COLUMN", help="An input that looks like an ID.")
 @click.option("--group", metavar="COLUMN", help="The column that names the subject.")
 @click.option(
     "--decimal", type=click.Choice([".", ","]), help="The decimal mark, if the file is ambiguous."

@@ -24,16 +24,23 @@ device = click.option(
 @which
 @device
 @beam
+@click.option("--allow-leaks", is_flag=True, help="Score even data that overlaps its own.")
 @plugin
 @as_json
 def evaluate(
-    run: Path, dataset: Path, which: str, device: Any, beam: int | None, as_json: bool
+    run: Path,
+    dataset: Path,
+    which: str,
+    device: Any,
+    beam: int | None,
+    allow_leaks: bool,
+    as_json: bool,
 ) -> None:
     """Score a run's model on a dataset."""
     from hpcdl.monitor.console import detail_lines, metrics_line
     from hpcdl.study.trained import load
 
-    metrics = load(run, which, device, beam).evaluate(dataset)
+    metrics = load(run, which, device, beam).evaluate(dataset, allow_leaks)
     if as_json:
         echo_json(metrics)
     else:

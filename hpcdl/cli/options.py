@@ -20,15 +20,20 @@ PATH = click.Path(path_type=Path, readable=False)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
-class StrictCommand(click.Command):
-    """Refuses a repeated data option, of which click would silently keep only the last."""
+class StrictGroup(click.Group):
+    """Refuses a repeated option of a command, of which click would silently keep the last."""
 
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        given = Counter(self.make_parser(ctx).parse_args(list(args))[2])
-        for option, count in given.items():
-            if count > 1 and option.name in ("x", "group", "weight", "masks", "ignore"):
-                raise click.UsageError(f"{option.opts[0]} is given twice, and takes only one.", ctx)
-        return super().parse_args(ctx, args)
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        name, command, rest = super().resolve_command(ctx, args)
+        if command:
+            own = click.Context(command, ctx, name, **command.context_settings)
+            for option, count in Counter(command.make_parser(own).parse_args([*rest])[2]).items():
+                is_single = isinstance(option, click.Option) and not option.is_flag
+                if count > 1 and is_single and not option.multiple:
+                    own.fail(f"{max(option.opts, key=len)} is given twice, and takes only one.")
+        return name, command, rest
 
 
 def echo_json(value: object) -> None:
@@ -126,11 +131,13 @@ sweep_options = stacked(
 def parse_overrides(assignments: tuple[str, ...]) -> dict[str, Any]:
     from hpcdl.config import parse_value
 
-    overrides = {}
+    overrides: dict[str, Any] = {}
     for assignment in assignments:
         key, equals, text = (part.strip() for part in assignment.partition("="))
         if not key or not equals:
             raise click.BadParameter(f"{assignment!r} is not KEY=VALUE, as in train.epochs=10.")
+        if key in overrides and overrides[key] != parse_value(text):
+            raise click.BadParameter(f"{key} is given twice, with different values.")
         overrides[key] = parse_value(text)
     return overrides
 

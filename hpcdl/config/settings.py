@@ -44,6 +44,7 @@ class DataSettings(Settings, frozen=True):
     normalise: Literal["auto", "feature", "channel", "global", "recording", "none"] = "auto"
     clip: PositiveOrZero = 0.0  # on the normalised inputs; 0 is off
     skip_short: bool = False  # leave out utterances that have too few frames for their text
+    allow_leaks: bool = False  # score even on copies and subjects that were trained on
 
 
 class BatchSettings(Settings, frozen=True):

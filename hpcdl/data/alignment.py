@@ -1,13 +1,15 @@
 """Matches a dataset's inputs, targets and classes to a model's by name."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 import msgspec
+import numpy as np
 from msgspec.structs import replace
 
-from hpcdl.data.manifest import Schema, indicator_name
+from hpcdl.data import HostArray
+from hpcdl.data.manifest import Schema, indicator_name, mark_name
 from hpcdl.data.preprocessing import AudioSettings, EdfSettings
 from hpcdl.errors import UserError, some
 from hpcdl.text import column_key
@@ -33,6 +35,7 @@ class Alignment(NamedTuple):
     targets: Places = None
     classes: Places = None  # -1 for a class that the data lacks
     unknown: tuple[str, ...] = ()  # the data's categories that the model lacks
+    shift: HostArray | None = None  # from the data's offsets to the model's, after reordering
 
 
 def fits_task(data: Schema, model: Schema) -> bool:
@@ -72,8 +75,9 @@ def align(name: object, data: Schema, model: Schema, labelled: bool = True) -> A
         for place, name in enumerate(data.features if inputs else ())
         if place not in taken and column_key(indicators.get(name, [name])[0]) in used
     )
+    shift = _shift(data, model, inputs)
     if not labelled:
-        return Alignment(inputs, unknown=unknown)
+        return Alignment(inputs, unknown=unknown, shift=shift)
     if data.task is None:
         raise Mismatch(f"{name} has no labels, so only `hpcdl predict` can use it.", "")
     if not fits_task(data, model):
@@ -92,7 +96,15 @@ def align(name: object, data: Schema, model: Schema, labelled: bool = True) -> A
     # A character that the model lacks counts as an error.
     is_same = not data.has_classes or data.classes == model.classes
     classes = None if is_same else _class_places(data.classes, model.classes)
-    return Alignment(inputs, targets, classes, unknown)
+    return Alignment(inputs, targets, classes, unknown, shift)
+
+
+def _shift(data: Schema, model: Schema, inputs: Places) -> HostArray | None:
+    if not (data.offsets or model.offsets):
+        return None
+    own = np.append(data.offsets or np.zeros(data.shape), 0)[inputs or slice(-1)]
+    shift = own - (model.offsets or 0.0)
+    return shift if shift.any() else None
 
 
 def ordered_like(data: Schema, model: Schema) -> Schema:
@@ -108,6 +120,8 @@ def ordered_like(data: Schema, model: Schema) -> Schema:
         features=_reordered(data.features, inputs),
         preprocessing=settings,
         units=_reordered(data.units, inputs),
+        offsets=_reordered(data.offsets, inputs),
+        medians=_reordered(data.medians, inputs),
         targets=_reordered(data.targets, targets),
         target_units=_reordered(data.target_units, targets),
         classes=model.classes if is_same else data.classes,
@@ -154,7 +168,8 @@ def _input_places(name: object, data: Schema, model: Schema) -> Places:
     ours, theirs = input_names(data), input_names(model)
     if not (ours and theirs):
         return None
-    if data.features and (data.categories or model.categories) and ours != theirs:
+    is_expanded = data.categories or model.categories or data.gaps or model.gaps
+    if data.features and is_expanded and ours != theirs:
         return _indicator_places(name, data, model)
     if data.features:
         return _places(name, "columns", ours, theirs, column_key)
@@ -163,7 +178,7 @@ def _input_places(name: object, data: Schema, model: Schema) -> Places:
 
 
 def _indicator_places(name: object, data: Schema, model: Schema) -> list[int]:
-    """Match columns by any spelling of their names, and categories by their exact spelling."""
+    """Match columns by any spelling of their names, and categories by any letter case."""
     columns = data.columns
     order = _places(name, "columns", columns, model.columns, column_key) or range(len(columns))
     own = {column: columns[at] for column, at in zip(model.columns, order, strict=True)}
@@ -174,12 +189,14 @@ def _indicator_places(name: object, data: Schema, model: Schema) -> list[int]:
                 "categories.",
                 f"Import both with --categorical {column!r}, or correct the column.",
             )
-    places, indicators = {each: at for at, each in enumerate(data.features)}, model.indicators
-    pairs = (indicators.get(each, [each]) for each in model.features)
-    return [
-        places.get(indicator_name(own[column], *category) if category else own[column], -1)
-        for column, *category in pairs
-    ]
+    names = own | {mark_name(column): mark_name(own[column]) for column in model.gaps}
+    for column, wanted in model.categories.items():
+        given = data.categories[own[column]]
+        for category, at in zip(wanted, _class_places(given, wanted), strict=True):
+            if at >= 0:
+                names[indicator_name(column, category)] = indicator_name(own[column], given[at])
+    places = {each: at for at, each in enumerate(data.features)}
+    return [places.get(names[each], -1) if each in names else -1 for each in model.features]
 
 
 def _target_names(schema: Schema) -> tuple[str, ...]:
@@ -229,11 +246,14 @@ def _matches(
 
 
 def _class_places(ours: Sequence[str], theirs: Sequence[str]) -> list[int]:
-    """Match classes by exact spelling, except that 3.0 matches 3 if neither side has both."""
-    found = _matches(ours, theirs, lambda name: name.removesuffix(".0"))
-    known = set(theirs)
+    """Match classes by exact spelling, or 3.0 with 3 and YES with yes if neither side has both."""
+
+    def key(name: str) -> str:
+        return name.casefold().removesuffix(".0")
+
+    found, spellings = _matches(ours, theirs, key), Counter(map(key, theirs))
     return [
-        places[0] if places and (ours[places[0]] == name or ours[places[0]] not in known) else -1
+        places[0] if places and (ours[places[0]] == name or spellings[key(name)] == 1) else -1
         for name, places in zip(theirs, found, strict=True)
     ]
 

@@ -81,9 +81,14 @@ class Dataset:
     def inputs(self, rows: HostArray, out: HostArray | None = None) -> HostArray:
         """Read the inputs of some rows. `out` is an earlier result whose memory may be reused."""
         if self._alignment.inputs is None:
-            return self.store.read("x", self._stored(rows), out)
-        x = self.store.read("x", self._stored(rows)).take(self._alignment.inputs, axis=-1)
-        x[..., np.less(self._alignment.inputs, 0)] = 0  # categories that this data lacks
+            x = self.store.read("x", self._stored(rows), out)
+        else:
+            x = self.store.read("x", self._stored(rows)).take(self._alignment.inputs, axis=-1)
+            x[..., np.less(self._alignment.inputs, 0)] = 0  # categories or gaps that it lacks
+        if self._alignment.shift is not None:
+            x = (x + self._alignment.shift).astype(np.float32)
+        if self.manifest.schema.gaps and self.schema.medians:
+            np.copyto(x, self.schema.medians, where=np.isnan(x))
         return x
 
     def labels(self, rows: HostArray) -> HostArray:
@@ -144,7 +149,7 @@ class Dataset:
         manifest = self.manifest
         sequences = [(each.rows, each.group, each.text) for each in self.sequences]
         facts = [each.sha256 for each in manifest.shards], manifest.schema.classes, sequences
-        return hashlib.sha256(msgspec.json.encode(facts)).hexdigest()
+        return hashlib.sha256(msgspec.json.encode([*facts, *manifest.schema.offsets])).hexdigest()
 
     def checksum(self) -> str:
         """Return a hash of the whole manifest, which is the same for every subset."""
@@ -199,19 +204,3 @@ class Dataset:
             return np.asarray(self.selection[rows])
         items = np.searchsorted(self.starts, rows, side="right") - 1
         return np.asarray(rows - self.starts[items] + self._source_starts[self.selection[items]])
-
-
-def hold_out(dataset: Dataset, fraction: float, seed: int) -> tuple[Dataset, Dataset]:
-    """Split off a random fraction of the groups, or of the items if there are no groups."""
-    grouped = bool(dataset.manifest.groups)
-    units = dataset.groups() if grouped else np.arange(len(dataset))
-    distinct = np.unique(units)
-    count = max(1, round(fraction * len(distinct)))
-    if count >= len(distinct):
-        raise UserError(
-            f"validation.fraction = {fraction} leaves nothing to train on, as {dataset.path} has "
-            f"{len(distinct)} {'groups' if grouped else dataset.schema.kind}. "
-            "Lower it, or use --valid."
-        )
-    held = np.isin(units, np.random.default_rng(seed).choice(distinct, count, replace=False))
-    return dataset.select(np.flatnonzero(~held)), dataset.select(np.flatnonzero(held))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from hpcdl.config import DataSettings, SettingError
@@ -17,6 +18,24 @@ from hpcdl.data.shards import PIECE_BYTES
 from hpcdl.errors import suggest
 
 FIT_BYTES = 256 << 20  # a larger dataset's statistics come from an even sample of this size
+SAMPLE_BYTES = 16 << 20  # the same for statistics that need sorting
+
+
+def with_medians(dataset: Dataset) -> Dataset:
+    """Return a table whose schema has the medians that will fill missing inputs."""
+    if not dataset.schema.features or dataset.is_sequences:
+        return dataset
+    x = even_sample(dataset)
+    x[:, np.isnan(x).all(axis=0)] = 0
+    medians = (np.nanmedian if dataset.schema.gaps else np.median)(x.astype(np.float64), axis=0)
+    schema = msgspec.structs.replace(dataset.schema, medians=tuple(medians.tolist()))
+    return dataset.conformed(schema)
+
+
+def even_sample(dataset: Dataset) -> HostArray:
+    """Return the inputs of all rows, or of an even sample of a large dataset."""
+    plan = SamplePlan(dataset.rows, dataset.store.row_bytes, 1, seed=0, pool_bytes=SAMPLE_BYTES)
+    return dataset.inputs(plan.items(0, 0))
 
 
 def fit_inputs(dataset: Dataset, settings: DataSettings) -> Scaling:
@@ -35,7 +54,7 @@ def fit_inputs(dataset: Dataset, settings: DataSettings) -> Scaling:
         )
     kept: Shape = {"feature": shape, "channel": shape[-1:], "global": (1,)}[mode]
     scaling = Scaling.fit(sampled_pieces(dataset, dataset.inputs), math.prod(kept))
-    if mode == "feature" and (indicators := dataset.schema.indicators):
+    if mode == "feature" and (indicators := {*dataset.schema.indicators, *dataset.schema.marks}):
         # If it were standardised, a rare category would dwarf every other input.
         is_indicator = [name in indicators for name in dataset.schema.features]
         scaling.mean[is_indicator], scaling.deviation[is_indicator] = 0, 1

@@ -1,15 +1,19 @@
 """The report of what an import read, left out or changed. It is stored in the manifest."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Literal
 
 from msgspec import Struct
 
+from hpcdl.errors import UserError
 from hpcdl.text import storable
 
 MOST_PLACES, PLACES_SHOWN = 1000, 4
 
 Outcome = Literal["left out", "changed", "warning"]
+
+accepts_warnings = ContextVar("accepts_warnings", default=False)
 
 
 class Entry(Struct, omit_defaults=True):
@@ -49,7 +53,13 @@ class ImportReport(Struct):
         self._add("changed", what, places, count)
 
     def warn(self, what: str, *places: object, count: int | None = None, cure: str) -> None:
-        self._add("warning", what, places, count, cure)
+        """Refuse the import, unless the user has accepted warnings."""
+        report = self if accepts_warnings.get() else ImportReport()
+        report._add("warning", what, places, count, cure)
+        if report is not self and report.entries:
+            raise UserError(
+                f"{report.entries[0]} If it is right as it is, import it with --accept-warnings."
+            )
 
     def warnings(self) -> list[str]:
         return [str(each) for each in self.entries if each.outcome == "warning"]

@@ -9,13 +9,14 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 
+from hpcdl.data import HostArray
 from hpcdl.data.import_report import ImportReport
 from hpcdl.data.preprocessing import Preprocessing
 from hpcdl.errors import UserError
-from hpcdl.files import check_version, explained, open_text
+from hpcdl.files import check_seal, check_version, explained, open_text, sealed_json
 
 FORMAT = "hpcdl-dataset"
-VERSION = 2
+VERSION = 3
 MANIFEST = "manifest.json"
 MOST_AXES = 32  # HDF5's limit for an array, counting the axis of rows
 
@@ -41,6 +42,9 @@ class Schema(Struct, frozen=True):
     label_type: LabelType = "str"  # the type of the labels that were imported
     target_shape: tuple[int, ...] = ()  # of a mask, or of a field with its channels last
     categories: dict[str, tuple[str, ...]] = {}  # by column; each is a feature of 0 or 1
+    offsets: tuple[float, ...] = ()  # subtracted from each feature, for float32 to keep its digits
+    gaps: tuple[str, ...] = ()  # columns with missing inputs; a feature of 0 or 1 marks those
+    medians: tuple[float, ...] = ()  # of a model: what fills each feature, after its offset
 
     @property
     def has_classes(self) -> bool:
@@ -66,8 +70,25 @@ class Schema(Struct, frozen=True):
     @property
     def columns(self) -> tuple[str, ...]:
         """The columns of the table that the features came from."""
-        indicators = self.indicators
-        return tuple(dict.fromkeys(indicators.get(each, [each])[0] for each in self.features))
+        indicators, marks = self.indicators, self.marks
+        given = (each for each in self.features if each not in marks)
+        return tuple(dict.fromkeys(indicators.get(each, [each])[0] for each in given))
+
+    @property
+    def marks(self) -> dict[str, str]:
+        """The column of each feature that marks missing inputs, by the feature's name."""
+        return {mark_name(column): column for column in self.gaps}
+
+    def feature_sources(self) -> tuple[HostArray, HostArray]:
+        """Return each feature's place in a row without marks, and whether it is a mark."""
+        marks = self.marks
+        places = {name: at for at, name in enumerate(e for e in self.features if e not in marks)}
+        sources = [places[marks.get(name, name)] for name in self.features]
+        return np.array(sources), np.array([name in marks for name in self.features])
+
+
+def mark_name(column: str) -> str:
+    return f"{column} is missing"
 
 
 def indicator_name(column: str, category: str) -> str:
@@ -125,7 +146,7 @@ class _Header(Struct):
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
-    (folder / MANIFEST).write_bytes(msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
+    (folder / MANIFEST).write_bytes(sealed_json(manifest))
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -143,6 +164,7 @@ def read_manifest(folder: Path) -> Manifest:
         check_version(path, header.version, VERSION)
         manifest = msgspec.json.decode(text, type=Manifest)
         _check_claims(manifest)
+        check_seal(text)
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise UserError(f"{path} is damaged ({error}). Import the dataset again.") from error
     return manifest
@@ -179,6 +201,9 @@ def _check_claims(manifest: Manifest) -> None:
         "its features do not match its shape": not schema.features
         or schema.shape == (len(schema.features),),
         "its categories are not among its features": schema.indicators.keys() <= {*schema.features},
+        "its gaps are not among its features": {*schema.gaps, *schema.marks} <= {*schema.features},
+        "its offsets do not match its shape": not schema.offsets
+        or schema.shape == (len(schema.offsets),),
         "its targets do not match their shape": min(schema.target_shape, default=1) > 0
         and (bool(schema.target_shape) or schema.task != "segment")
         and (not (schema.target_shape and schema.targets) or len(schema.targets) == pixels),

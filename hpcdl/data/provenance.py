@@ -1,17 +1,15 @@
-"""Records what a model was trained on, so that scoring it on the same data gives a warning."""
+"""Records what a model was trained on, so that scoring it on the same data is noticed."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
 
 import numpy as np
 from msgspec import Struct
-from xxhash import xxh3_64_intdigest
 
-from hpcdl.data import HostArray
 from hpcdl.data.checksums import HASH
 from hpcdl.data.dataset import Dataset
 from hpcdl.data.fitting import sampled_pieces
 from hpcdl.data.plans import ranges
+from hpcdl.data.splitting import hashes_of_rows, row_hashes
 
 STRETCHES, STRETCH_ROWS, SAMPLE_BYTES = 256, 8, 32 << 20
 
@@ -29,26 +27,22 @@ class Seen(Struct, frozen=True):
         starts = np.linspace(0, dataset.rows - length, count // length).astype(np.int64)
         rows = np.unique(ranges(starts, np.full(len(starts), length)))
         # A row that occurs twice, such as silence, does not identify its dataset.
-        counts = Counter(_hashes(dataset.inputs(rows)))
+        counts = Counter(row_hashes(dataset.inputs(rows)))
         distinct = np.array([key for key, count in counts.items() if count == 1], HASH)
         return cls(tuple(dataset.group_names()), distinct.tobytes())
+
+    @property
+    def row_count(self) -> int:
+        return len(self.rows) // HASH.itemsize
+
+    def is_all_in(self, dataset: Dataset) -> bool:
+        """Return whether this is the dataset that the run trained on, or took its data from."""
+        return {*self.groups} <= {*dataset.group_names()} and bool(
+            np.isin(np.frombuffer(self.rows, HASH), hashes_of_rows(dataset)).all()
+        )
 
     def rows_in(self, dataset: Dataset) -> int:
         """Return a lower bound on the number of the dataset's rows that were trained on."""
         known = set(np.frombuffer(self.rows, HASH).tolist())
         pieces = sampled_pieces(dataset, dataset.inputs)
-        return len({each for piece in pieces for each in _hashes(piece) if each in known})
-
-
-def shared_groups(names: Iterable[str], others: Iterable[str]) -> list[str]:
-    """Return the `names` that are among `others`, even if a spreadsheet turned 007 into 7."""
-
-    def key(name: str) -> str:
-        return name.casefold().removesuffix(".0").lstrip("0")
-
-    known = set(map(key, others))
-    return [name for name in names if key(name) in known]
-
-
-def _hashes(x: HostArray) -> Iterator[int]:
-    return (xxh3_64_intdigest(row.astype(np.float32).tobytes()) for row in x)
+        return len({each for piece in pieces for each in row_hashes(piece) if each in known})

@@ -1,4 +1,4 @@
-"""Finds columns that lose their variation in float32, such as Unix times within one hour."""
+"""Finds columns that would lose their variation in float32, such as Unix times in one hour."""
 
 from collections.abc import Iterator, Sequence
 
@@ -8,6 +8,23 @@ from hpcdl.data import HostArray
 
 LEAST_LEVELS = 100  # the distinct values that must remain between a column's extremes
 FLOAT64_NOISE = 1e-14
+ENOUGH_LEVELS = 5000  # a column that would keep fewer gets an offset
+EXACT_UP_TO = 2**24  # whole numbers, in float32
+
+
+def offsets_for(rows: HostArray) -> tuple[float, ...]:
+    """Return what to subtract from each column, judging by a table's first rows, or ()."""
+    if np.can_cast(rows.dtype, np.float32) or rows.dtype.kind not in "iuf":
+        return ()
+    with np.errstate(over="ignore", invalid="ignore"):
+        values = rows.astype(np.float64, copy=False)
+        lowest = np.fmin.reduce(values)
+        spans = np.fmax.reduce(values) - lowest
+        errors = np.fmax.reduce(np.abs(values - values.astype(np.float32)))
+        varies = spans > FLOAT64_NOISE * np.abs(lowest)
+        needs = np.where(varies, 2 * errors * ENOUGH_LEVELS > spans, np.abs(lowest) > EXACT_UP_TO)
+    needs &= np.isfinite(errors)
+    return tuple(np.where(needs, lowest, 0).tolist()) if needs.any() else ()
 
 
 class Rounding:
@@ -21,10 +38,10 @@ class Rounding:
             return
         rows = values.reshape(-1, values.shape[-1] if values.ndim > 1 else 1)
         errors = np.abs(rows - stored.reshape(rows.shape))
-        seen = np.array([rows.min(axis=0), rows.max(axis=0), errors.max(axis=0)], np.float64)
+        seen = np.array([np.fmin.reduce(rows), np.fmax.reduce(rows), np.fmax.reduce(errors)], float)
         seen[0] *= -1
         if self._seen is not None and self._seen.shape == seen.shape:
-            seen = np.maximum(seen, self._seen)
+            seen = np.fmax(seen, self._seen)
         self._seen = seen
 
     def describe_losses(self, noun: str, names: Sequence[str]) -> Iterator[str]:

@@ -31,7 +31,7 @@ from hpcdl.data.manifest import (
     write_manifest,
 )
 from hpcdl.data.preprocessing import Preprocessing
-from hpcdl.data.rounding import Rounding
+from hpcdl.data.rounding import Rounding, offsets_for
 from hpcdl.data.scaling import Moments
 from hpcdl.data.sink import Columns, ShardSink
 from hpcdl.errors import UserError, prefixed
@@ -81,8 +81,10 @@ class ShardWriter:
     ) -> None:
         self.path = Path(path).resolve()
         self._allows_missing = allow_missing
-        # These five attributes are for importers to set.
+        # These attributes are for importers to set.
         self.categories: dict[str, tuple[str, ...]] = {}
+        self.gaps: tuple[str, ...] = ()  # the features that may be NaN
+        self.offsets: tuple[float, ...] = ()  # by default, they follow from the first samples
         self.preprocessing: Preprocessing | None = None
         self.units: tuple[str, ...] = ()
         self.target_units: tuple[str, ...] = ()
@@ -278,8 +280,15 @@ class ShardWriter:
             x = x[:, None]
         if self._features and x.shape[1:] != (len(self._features),):
             raise UserError(f"{len(self._features)} features are named, but x is {x.shape}.")
+        if self._kind == "samples" and x.ndim == 2 and len(x) and not self._sources:
+            self.offsets = self.offsets or offsets_for(x)
+        if x.shape[1:] == (len(self.offsets),) and x.dtype.kind in "biuf":
+            x = x - np.array(self.offsets)
         as_bytes = x.dtype == np.uint8 and self._sink.buffers.get("x", x).dtype == np.uint8
-        columns = {"x": x if as_bytes else finite_floats(x, "input", source.rows)}
+        if self.gaps:  # the importer has checked its other values
+            columns = {"x": x.astype(np.float32)}
+        else:
+            columns = {"x": x if as_bytes else finite_floats(x, "input", source.rows)}
         self._rounding["input"].add(x, columns["x"])
         if y is not None:
             columns["y"] = self._encoded(y, x, source.rows)
@@ -326,6 +335,10 @@ class ShardWriter:
                 *self._rounding[noun].describe_losses(noun, names),
                 cure="Subtract a constant first, such as the earliest time.",
             )
+        shifted = (
+            self._features[at] if self._features else at for at in np.flatnonzero(self.offsets)
+        )
+        self.import_report.changed("inputs stored with an offset, to keep their digits", *shifted)
         assert self._kind
         schema = Schema(
             shape=x.shape[1:],
@@ -340,6 +353,8 @@ class ShardWriter:
             label_type=self._labels.label_type if has_classes else "str",
             target_shape=self._labels.shape,
             categories=self.categories,
+            offsets=self.offsets,
+            gaps=self.gaps,
         )
         return Manifest(
             rows=sum(shard.rows for shard in shards),

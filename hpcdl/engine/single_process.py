@@ -1,6 +1,7 @@
 """A run in one process: the server and one worker, with no MPI."""
 
 import math
+import threading
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
@@ -21,16 +22,18 @@ from hpcdl.engine.protocol.messages import (
 from hpcdl.engine.protocol.worker import Worker
 from hpcdl.engine.roles import new_server, new_worker
 from hpcdl.engine.server_loop import serve
+from hpcdl.engine.stalls import StallWatch
 from hpcdl.launch.cores import allowed_cores
 from hpcdl.mpi.heartbeat import heartbeat
+from hpcdl.mpi.launcher import current_run_group
 from hpcdl.native.backends.base import HostArray
 
 
 class _LocalTransport:
     exchanged_bytes = 0  # nothing leaves the process
 
-    def __init__(self, worker: Worker, learner: JobLearner) -> None:
-        self._worker, self._learner = worker, learner
+    def __init__(self, worker: Worker, learner: JobLearner, stalls: StallWatch) -> None:
+        self._worker, self._learner, self._stalls = worker, learner, stalls
         self._answer: Answer | None = None
 
     def send(self, rank: int, order: Order | Reply, payload: HostArray | None) -> None:
@@ -56,12 +59,14 @@ class _LocalTransport:
         """However slow, this worker is there."""
 
     def leases(self) -> Iterator[Worker]:
-        if not self._answer:
-            self._worker.receive(self._order, None)
-            if self._worker.leases:
-                self._worker.take_notes(self._worker.leases[0].notes)
+        if self._answer:
+            return
+        self._worker.receive(self._order, None)
+        if self._worker.leases:
+            self._worker.take_notes(self._worker.leases[0].notes)
+            with self._stalls.working():
                 yield self._worker
-            self._answer = self._worker.answer()
+        self._answer = self._worker.answer()
 
     def wait(self, seconds: float, turn: int | None) -> bool:
         return True
@@ -83,7 +88,10 @@ def run_alone(program: Program, quiet: bool) -> RankRun:
         cleanup.enter_context(job.claim_folder())
         heartbeat.report_run(job.folder)
         program.has_begun(job)
-        transport = _LocalTransport(worker, learner)
+        stalls = StallWatch(job.config.faults.silent_seconds)
+        if current_run_group.get() and threading.current_thread() is threading.main_thread():
+            cleanup.enter_context(stalls.watching())
+        transport = _LocalTransport(worker, learner, stalls)
         outcome = yield from serve(
             server, job, frozen, transport, [placement], quiet, program.callback
         )

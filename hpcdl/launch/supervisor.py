@@ -21,7 +21,12 @@ from hpcdl.files import explained
 from hpcdl.launch.preemption import listening, received
 from hpcdl.monitor.records import EVENTS, SUMMARY, is_run, read_summary
 from hpcdl.mpi.heartbeat import ADDRESS_VARIABLE, END, JOINING, STARTING, STOP, Beat
-from hpcdl.mpi.launcher import DEFAULT_RESTARTS, end_with_parent, mpiexec_command
+from hpcdl.mpi.launcher import (
+    DEFAULT_RESTARTS,
+    end_with_parent,
+    mpiexec_command,
+    mpiexec_stays_here,
+)
 from hpcdl.mpi.liveness import POLL_SECONDS, Monitor
 from hpcdl.mpi.waiting import Stopwatch
 
@@ -73,6 +78,7 @@ class Supervisor:
             HpcdlError: The ranks were killed, and no restart is left.
         """
         launcher = mpiexec_command(ranks, survive_deaths=True) if ranks > 1 else []
+        is_local = ranks > 1 and mpiexec_stays_here()
         command = restart_command = [*launcher, *command]
         # If the folder existed before, the flag would make a restart resume someone else's run.
         if resume_flag and self.run and not (self.run / LOCK).exists():
@@ -81,7 +87,7 @@ class Supervisor:
 
         with listening():
             for number in range(1, self.restarts + 2):
-                with closing(Monitor(self.silent_seconds)) as monitor:
+                with closing(Monitor(self.silent_seconds, is_local=is_local)) as monitor:
                     attempt = _Attempt(self, monitor)
                     verdict = attempt.execute(command if number == 1 else restart_command)
                 self.last_run = attempt.claimed_folder or self.last_run

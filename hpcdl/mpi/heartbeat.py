@@ -36,7 +36,6 @@ class Beat(Struct, frozen=True):
     rank: int
     size: int | None
     host: str
-    token: str = ""  # from the monitor's address, which keeps strangers out
     phase: str = STARTING
     status: int | None = None  # the exit status, once the rank knows it
     fault: str | None = None  # why it is exiting, if a restart may help
@@ -66,6 +65,7 @@ class Heartbeat:
         self.beat = Beat(*current_launch(), socket.gethostname())
         self._lock = threading.RLock()
         self._socket: socket.socket | None = None
+        self._secret = b""  # from the monitor's address; it starts each line
         self.address: str | None = None
 
     @property
@@ -97,7 +97,7 @@ class Heartbeat:
         with self._lock, suppress(OSError):
             self.beat = replace(self.beat, **changes)
             if self._socket:
-                self._socket.sendall(json.encode(self.beat) + b"\n")
+                self._socket.sendall(self._secret + json.encode(self.beat) + b"\n")
 
     def report_run(self, folder: Path, survives_losses: bool = False) -> None:
         """Reports that training began. With runs side by side, a lost rank restarts them all."""
@@ -135,12 +135,13 @@ class Heartbeat:
 
     def _run(self) -> None:
         assert self.address
-        host, port, token = self.address.rsplit(":", 2)
+        host, port, secret = self.address.rsplit(":", 2)
+        self._secret = secret.encode()
         with suppress(OSError):
             place = "localhost" if host == self.beat.host else host, int(port)
             self._socket = socket.create_connection(place)
             self._socket.settimeout(BEAT_SECONDS / 4)
-            self.report(token=token)
+            self.report()
             self._listen(self._socket)
 
     def _listen(self, connection: socket.socket) -> None:

@@ -159,6 +159,12 @@ def mpiexec_command(ranks: int, survive_deaths: bool = False) -> list[str]:
     return [mpiexec, *flags, "-n", str(ranks)]
 
 
+def mpiexec_stays_here() -> bool:
+    """Whether no scheduler or host file gives mpiexec other hosts to start ranks on."""
+    marks = "NODELIST", "NODEFILE", "HOSTFILE", "HOST_FILE", "_HOSTS"
+    return not any(name.upper().endswith(marks) for name in os.environ)
+
+
 def has_mpiexec() -> bool:
     with suppress(UserError):
         return bool(mpiexec_command(1))

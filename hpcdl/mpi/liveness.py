@@ -49,18 +49,24 @@ class Monitor:
     Args:
         silent_seconds: How long a rank may miss its heartbeats. By default, rank 0's setting.
         answers: Answer each beat with rank 0's, so that the other ranks can watch rank 0 too.
+        is_local: Whether all ranks are on this host, so that no other need reach the monitor.
     """
 
-    def __init__(self, silent_seconds: float | None = None, answers: bool = False) -> None:
+    def __init__(
+        self, silent_seconds: float | None = None, answers: bool = False, is_local: bool = False
+    ) -> None:
         _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         with suppress(ValueError):  # each rank needs a socket
             resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))
         self._silent_seconds, self._answers, self._clock = silent_seconds, answers, Stopwatch()
-        self._token, self._ranks = secrets.token_hex(8), dict[int, _Rank]()
-        self._listener = socket.create_server(("", 0), backlog=socket.SOMAXCONN)
+        self._secret, self._ranks = secrets.token_hex(16).encode(), dict[int, _Rank]()
+        self._listener = socket.create_server(
+            ("localhost" if is_local else "", 0), backlog=socket.SOMAXCONN
+        )
         self._listener.setblocking(False)
         self._selector = selectors.DefaultSelector()
-        self.address = f"{socket.gethostname()}:{self._listener.getsockname()[1]}:{self._token}"
+        port = self._listener.getsockname()[1]
+        self.address = f"{socket.gethostname()}:{port}:{self._secret.decode()}"
 
     @property
     def beats(self) -> dict[int, Beat]:
@@ -90,13 +96,14 @@ class Monitor:
 
     def _read(self, connection: socket.socket, unread: bytearray) -> None:
         now = self._clock.total()
-        with suppress(OSError, DecodeError, UnicodeError):
+        with suppress(OSError, DecodeError):
             data = connection.recv(MAX_BEAT_BYTES)
             *lines, unread[:] = (unread + data).split(b"\n")
-            beats = [json.decode(line, type=Beat) for line in lines]
-            if data and len(unread) < MAX_BEAT_BYTES and {b.token for b in beats} <= {self._token}:
-                for beat in beats:
-                    self._note(beat, connection, now)
+            length = len(self._secret)
+            is_ours = all(secrets.compare_digest(line[:length], self._secret) for line in lines)
+            if data and len(unread) < MAX_BEAT_BYTES and is_ours:
+                for line in lines:
+                    self._note(json.decode(line[length:], type=Beat), connection, now)
                 return
         self._selector.unregister(connection)
         connection.close()
@@ -140,9 +147,9 @@ def _stop_monitoring() -> None:
 
 
 @cache
-def monitor_here() -> str:
+def monitor_here(is_local: bool) -> str:
     """Starts a monitor on rank 0 of a job that has no supervisor, and returns its address."""
-    monitor = Monitor(answers=True)
+    monitor = Monitor(answers=True, is_local=is_local)
 
     def watch() -> None:
         while not _has_ended.wait(4 * POLL_SECONDS):

@@ -157,7 +157,12 @@ class World:
         if self.size > 1:
             # With no supervisor, rank 0 is the monitor, and the others watch it in turn.
             is_monitor = not (self.rank or heartbeat.address)
-            own = (monitor_here(), heartbeat.beat) if is_monitor else (heartbeat.address, None)
+            is_local = len({*MPI.COMM_WORLD.allgather(heartbeat.beat.host)}) == 1
+            own = (
+                (monitor_here(is_local), heartbeat.beat)
+                if is_monitor
+                else (heartbeat.address, None)
+            )
             heartbeat.connect(*MPI.COMM_WORLD.bcast(own))
 
     def _join(self, ranks: MPI.Intracomm) -> None:

@@ -20,7 +20,6 @@ from hpcdl.monitor.records import read_summary
 from hpcdl.mpi.launcher import current_launch
 from hpcdl.study import folder
 from hpcdl.study.folder import PREDICTIONS, SCORES, Study, is_scored, is_study, run_folder
-from hpcdl.study.inspection import similar_spellings
 from hpcdl.study.predictions import predictions_file
 from hpcdl.study.records import write_record
 from hpcdl.study.results import result_of
@@ -30,6 +29,7 @@ from hpcdl.study.tables import terminal
 from hpcdl.study.trained import load
 from hpcdl.text import printable
 from hpcdl.training.api import config_source, optional_path
+from hpcdl.training.leaks import with_stored_leaks
 from hpcdl.training.loop import run
 from hpcdl.training.request import Request
 from hpcdl.training.setup import prepare
@@ -168,7 +168,10 @@ class _Folds:
 
     @cached_property
     def _config(self) -> Config:
-        return load_config(self.shared.config, self.shared.overrides)
+        config, out = load_config(self.shared.config, self.shared.overrides), self.shared.out
+        if not is_study(out):
+            return config
+        return with_stored_leaks(config, folder.read_study(out).identity, "data.allow_leaks")
 
     @cached_property
     def _tables(self) -> dict[str, Any]:
@@ -180,7 +183,7 @@ class _Folds:
         validation_fraction = self._config.validation.fraction
         dataset = self.resources.enter_context(Dataset(self.shared.data))
         dataset.store.check()
-        units = Units(dataset.conformed(dataset.schema))
+        units = Units(dataset.conformed(dataset.schema), self._config.data.allow_leaks)
         if self.splits_file is None:
             folds = DEFAULT_FOLDS if self.folds is None else self.folds
             splits = deal(units, folds, self.split_seed)
@@ -192,7 +195,7 @@ class _Folds:
 
     def _notes(self) -> list[str]:
         units = self._splits.units
-        notes = similar_spellings("groups", units.dataset.manifest.groups)
+        notes = []
         if untested := np.flatnonzero((self._splits.sides != Side.TEST).all(axis=0)).tolist():
             names = some(str(units.names[each]) for each in untested)
             notes.append(f"Note: no fold tests these {units.noun}: {names}.")
@@ -218,10 +221,12 @@ class _Folds:
 
     def _request(self, number: int) -> Request:
         out, (seed, fold) = self._folder(number), divmod(number, len(self._splits))
+        own = {"train.seed": self._config.train.seed + seed}
+        own |= {"data.allow_leaks": self._config.data.allow_leaks}
         return replace(
             self.shared,
             out=out,
-            overrides={**self.shared.overrides, "train.seed": self._config.train.seed + seed},
+            overrides={**self.shared.overrides, **own},
             resume=out.exists(),
             fold=self._splits.fold(fold),
             is_in_study=True,

@@ -13,6 +13,7 @@ from hpcdl.checkpoint.model import Model
 from hpcdl.checkpoint.run_dir import model_path, model_paths
 from hpcdl.data.dataset import Dataset
 from hpcdl.data.manifest import target_names
+from hpcdl.data.splitting import group_key
 from hpcdl.errors import some
 from hpcdl.monitor.console import metrics_line
 from hpcdl.monitor.records import is_run, read_summary
@@ -73,7 +74,8 @@ def inspect_dataset(path: Path, checksums: bool = False) -> tuple[dict[str, Any]
         lines.append(f"imported with: {', '.join(settings)}")
     for title, names in (("features", schema.features), ("groups", manifest.groups)):
         lines += [f"{len(names)} {title}: {some(names)}"] if names else []
-    lines += similar_spellings("groups", manifest.groups)
+    if tied := _spelt_alike(manifest.groups):
+        lines.append(f"Note: splits keep together the groups that are spelt alike: {some(tied)}")
     lines += similar_spellings("categories", [*schema.indicators])
     lines += similar_spellings("labels", schema.targets) if schema.task == "multilabel" else []
     for title, units in ("inputs", schema.units), ("targets", schema.target_units):
@@ -86,6 +88,11 @@ def inspect_dataset(path: Path, checksums: bool = False) -> tuple[dict[str, Any]
     lines += report.lines()
     lines += ["every checksum matches"] if checksums else []
     return facts, list(map(printable, lines))
+
+
+def _spelt_alike(groups: Sequence[str]) -> list[str]:
+    counts = Counter(map(group_key, groups))
+    return [name for name in groups if counts[group_key(name)] > 1]
 
 
 def similar_spellings(kind: str, names: Sequence[str]) -> list[str]:

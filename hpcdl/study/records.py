@@ -9,9 +9,9 @@ import msgspec
 from msgspec import Struct
 
 from hpcdl.errors import UserError
-from hpcdl.files import check_version, open_text, written_whole
+from hpcdl.files import check_seal, check_version, open_text, sealed_json, written_whole
 
-VERSION = 1
+VERSION = 2
 
 
 class Record(Struct, frozen=True, kw_only=True, tag_field="format"):
@@ -24,12 +24,12 @@ R = TypeVar("R", bound=Record)
 
 
 class _Header(Struct):
-    version: int = VERSION
+    version: int = 1
 
 
 def write_record(record: Record, path: Path, indent: int = 2) -> None:
     with written_whole(path) as draft:
-        draft.write_bytes(msgspec.json.format(msgspec.json.encode(record), indent=indent) + b"\n")
+        draft.write_bytes(sealed_json(record, indent))
 
 
 def read_record(kind: type[R], path: Path, cure: str) -> R:
@@ -39,8 +39,10 @@ def read_record(kind: type[R], path: Path, cure: str) -> R:
     try:
         tables = json.loads(text, object_pairs_hook=_without_repeats)
         check_version(path, msgspec.convert(tables, _Header).version, newest)
-        return msgspec.convert(tables, kind, str_keys=True)
-    except (ValueError, RecursionError, msgspec.ValidationError) as error:
+        record = msgspec.convert(tables, kind, str_keys=True)
+        check_seal(text)
+        return record
+    except (ValueError, RecursionError, msgspec.DecodeError) as error:
         raise UserError(f"{path} cannot be read: {error}. {cure}") from error
 
 

@@ -1,6 +1,7 @@
 """The scores of one run, study or sweep: pooled metrics, their intervals and their spread."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,6 +23,7 @@ from hpcdl.tasks import Metrics
 from hpcdl.tasks.base import as_detail
 from hpcdl.tasks.ranking import RANKED
 from hpcdl.text import storable
+from hpcdl.training.leaks import scored_test
 
 FEW_UNITS, PARTS = 10, 10
 RATES = ("accuracy", "macro_f1", "kappa", "mse", "r2", "cer", "wer", "mae", "dice", "iou", *RANKED)
@@ -154,10 +156,14 @@ def _with_intervals(plain: Result, scores: Scores, key: object) -> Result:
 
 def _scored_again(run: Path, recorded: Result) -> tuple[Scores, str]:
     """Scores a single run again: it stored only totals, and intervals need scores by group."""
-    with Dataset(History(run).events("start")[-1]["datasets"]["test"]) as dataset:
-        scores = score(
-            load(run), Units(dataset), np.arange(len(dataset)), criterion=recorded.criterion
-        )
+    paths = History(run).events("start")[-1]["datasets"]
+    with ExitStack() as held:
+        dataset = held.enter_context(Dataset(paths["test"]))
+        items = np.arange(len(dataset))
+        if dataset.samples != recorded.metrics["samples"]:  # copies were not scored
+            others = {k: Path(v) for k, v in paths.items() if v != paths["train"]}
+            items = scored_test(Path(paths["train"]), others, False, held)[1]
+        scores = score(load(run), Units(dataset), items, criterion=recorded.criterion)
     now, then = scores.task().metrics(np.array(scores.total)), recorded.metrics
     key = "mse" if "mse" in now else "loss"
     if now["samples"] != then["samples"] or not np.isclose(now[key], then[key], 1e-3):

@@ -38,7 +38,7 @@ class Examples(Struct, frozen=True):
 
 
 class Scores(Record, frozen=True, kw_only=True, tag="hpcdl-scores"):
-    version: int = 2
+    version: int = 3
     schema: Schema
     deviation: list[float]  # that regression targets were divided by
     unit: str  # "groups", or the kind of the items

@@ -9,13 +9,15 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 import numpy as np
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, json
 
 from hpcdl.data.dataset import Dataset
+from hpcdl.data.splitting import ALLOW_LEAKS, Copies, not_copied
 from hpcdl.engine.protocol.messages import Split
 from hpcdl.errors import UserError, suggest
+from hpcdl.files import written_whole
 from hpcdl.native.backends.base import HostArray
-from hpcdl.study.records import Record, read_record, write_record
+from hpcdl.study.records import Record, read_record
 from hpcdl.training.request import Fold
 
 TARGET_STRATA = 10
@@ -30,8 +32,9 @@ class Side(IntEnum):
 class Units:
     """What a split never divides: a dataset's groups, or else its items."""
 
-    def __init__(self, dataset: Dataset) -> None:
+    def __init__(self, dataset: Dataset, allow_leaks: bool = False) -> None:
         self.dataset, groups = dataset, dataset.manifest.groups
+        self._allows_leaks = allow_leaks
         self.are_groups = bool(groups)
         self.noun = "groups" if groups else dataset.schema.kind
         self.names: Sequence[str | int] = groups or range(len(dataset))
@@ -39,6 +42,15 @@ class Units:
 
     def __len__(self) -> int:
         return len(self.names)
+
+    @cached_property
+    def copies(self) -> Copies | None:
+        return None if self._allows_leaks else Copies(self.dataset)
+
+    @cached_property
+    def leaders(self) -> HostArray:
+        """For each unit, the first of those that must stay on one side with it."""
+        return self.copies.leaders() if self.copies else np.arange(len(self))
 
     @cached_property
     def strata(self) -> HostArray:
@@ -80,10 +92,14 @@ class Splits:
     def fold(self, index: int) -> Fold:
         sides = self.sides[index][self.units.of_items]
         scored: dict[Split, Side] = {"valid": Side.VALID, "test": Side.TEST}
-        return Fold(
-            np.flatnonzero(sides == Side.TRAIN),
-            {name: np.flatnonzero(sides == side) for name, side in scored.items() if side in sides},
-        )
+        items = {k: np.flatnonzero(sides == side) for k, side in scored.items() if side in sides}
+        used = train = np.flatnonzero(sides == Side.TRAIN)
+        if copies := self.units.copies:
+            for name, own in items.items():
+                place = f"the {name} side of fold {index}"
+                items[name] = not_copied(own, copies.of_items(own, used), place)
+                used = np.append(used, own)
+        return Fold(train, items)
 
     def with_validation(self, fraction: float, seed: int) -> "Splits":
         """Each fold that has no validation side takes `fraction` of its training side for one."""
@@ -91,7 +107,8 @@ class Splits:
         for index, fold in enumerate(sides):
             if not fraction or Side.VALID in fold:
                 continue
-            train = self.units.shuffled(np.flatnonzero(fold == Side.TRAIN), random)
+            leaders = self.units.leaders
+            train = self.units.shuffled(np.unique(leaders[fold == Side.TRAIN]), random)
             count = max(1, round(fraction * len(train)))
             if count >= len(train):
                 raise UserError(
@@ -99,22 +116,23 @@ class Splits:
                     f"its training side has {len(train)} {self.units.noun}. Lower it."
                 )
             places = (np.arange(count) + random.random()) * len(train) / count
-            fold[train[places.astype(int)]] = Side.VALID
+            fold[(fold == Side.TRAIN) & np.isin(leaders, train[places.astype(int)])] = Side.VALID
         return Splits(self.units, sides)
 
 
 def deal(units: Units, folds: int, seed: int) -> Splits:
     """Each unit is tested in one fold. Within each stratum, folds differ by at most one unit."""
-    if not 2 <= folds <= len(units):
+    leaders = np.unique(units.leaders)
+    if not 2 <= folds <= len(leaders):
         raise UserError(
-            f"{units.dataset.path} has {len(units)} {units.noun}, which cannot make {folds} folds. "
-            "There must be two folds or more, and each needs one of them to test."
+            f"{units.dataset.path} has {len(leaders)} {units.noun}, which cannot make {folds} "
+            "folds. There must be two folds or more, and each needs one of them to test."
         )
-    order = units.shuffled(np.arange(len(units)), np.random.default_rng([seed, 0]))
+    order = units.shuffled(leaders, np.random.default_rng([seed, 0]))
     _check_size(folds, units)
     sides = np.full((folds, len(units)), Side.TRAIN, np.int8)
-    sides[np.arange(len(units)) % folds, order] = Side.TEST
-    return Splits(units, sides)
+    sides[np.arange(len(order)) % folds, order] = Side.TEST
+    return Splits(units, sides[:, units.leaders])
 
 
 def _check_size(folds: int, units: Units) -> None:
@@ -132,6 +150,7 @@ class _Fold(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True
 
 
 class _File(Record, frozen=True, kw_only=True, tag="hpcdl-splits", forbid_unknown_fields=True):
+    version: int = 1
     by: Literal["group", "item"] = "group"
     folds: Annotated[list[_Fold], Meta(min_length=1)]
 
@@ -145,7 +164,9 @@ def write_splits(splits: Splits, path: Path) -> None:
         is_listed = units.are_groups or unused  # items are many, and nobody reads them
         folds.append(_Fold(train=train if is_listed else None, valid=tuple(valid), test=test))
     record = _File(by="group" if units.are_groups else "item", folds=folds)
-    write_record(record, path, indent=2 if units.are_groups else 0)
+    text = json.format(json.encode(record), indent=2 if units.are_groups else 0)
+    with written_whole(path) as draft:  # it has no checksum, since people edit it
+        draft.write_bytes(text + b"\n")
 
 
 def read_splits(path: Path, units: Units) -> Splits:
@@ -184,6 +205,12 @@ def read_splits(path: Path, units: Units) -> Splits:
             row[row == Side.UNUSED] = Side.TRAIN
         if Side.TRAIN not in row or Side.TEST not in row:
             raise UserError(f"{path}, fold {index}: it needs something to train on and to test.")
+        for unit in np.flatnonzero(row != row[units.leaders]).tolist() if units.are_groups else ():
+            if Side.UNUSED not in (row[unit], row[leader := units.leaders[unit]]):
+                raise UserError(
+                    f"{path}, fold {index}: {units.names[unit]!r} and {units.names[leader]!r} are "
+                    f"one subject, by their names or rows. Put them on one side. {ALLOW_LEAKS}"
+                )
     return Splits(units, sides)
 
 

@@ -2,6 +2,7 @@
 
 import math
 import shutil
+import traceback
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -9,13 +10,11 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from msgspec.structs import replace as changed
 
 from hpcdl.checkpoint.lock import FolderLock
 from hpcdl.checkpoint.run_dir import model_path
 from hpcdl.config import tables_of
-from hpcdl.data.dataset import Dataset
 from hpcdl.errors import HpcdlError, UserError
 from hpcdl.files import PathLike, written_whole
 from hpcdl.launch.run_queue import remove_stale_claims, run_queue
@@ -48,6 +47,7 @@ from hpcdl.study.trials import (
 )
 from hpcdl.text import printable
 from hpcdl.training.api import config_source, optional_path
+from hpcdl.training.leaks import scored_test
 from hpcdl.training.loop import run
 from hpcdl.training.request import Request
 
@@ -115,7 +115,7 @@ class _TrialRuns:
     def __init__(self, request: SweepRequest, console: Console, resources: ExitStack) -> None:
         self._request, self._console, self._resources = request, console, resources
         self._out, self._trials = request.shared.out, Trials(request.shared.out)
-        self._failure: HpcdlError | None = None  # of the current trial
+        self._failure: Exception | None = None  # of the current trial
 
     def open(self) -> range:
         request, shared = self._request, self._request.shared
@@ -153,6 +153,9 @@ class _TrialRuns:
             if not error.blames_settings:
                 raise
             self._failure = error
+        except Exception as error:  # in the user's code; several ranks have aborted by now
+            traceback.print_exc()
+            self._failure = error
 
     def finish(self, number: int) -> None:
         self._record(trial := self._ended_trial())
@@ -164,7 +167,7 @@ class _TrialRuns:
         best = self._plan.ranked(self._trials.all())[0]
         if best.state != "finished":
             raise HpcdlError(f"no trial finished. With {best.describe()}: {best.error}")
-        _keep_winner(self._plan, best, self._out, self._request.shared.test)
+        _keep_winner(self._plan, best, self._request)
         result, config = result_of(self._out), self._out / BEST_CONFIG
         self._console.line(f"\n{terminal([result])}The winner's config is {config}")
         return result.facts()
@@ -202,9 +205,11 @@ class _TrialRuns:
     def _ended_trial(self) -> Trial:
         trial = self._trial
         state: State
-        if self._failure:
-            state = "refused" if isinstance(self._failure, UserError) else "diverged"
-            return changed(trial, state=state, error=str(self._failure))
+        if failure := self._failure:
+            if not isinstance(failure, HpcdlError):
+                return changed(trial, state="failed", error=f"{type(failure).__name__}: {failure}")
+            state = "refused" if isinstance(failure, UserError) else "diverged"
+            return changed(trial, state=state, error=str(failure))
         summary = read_summary(trial_folder(self._out, trial.number)) or {}
         if (value := summary.get("valid", {}).get(self._plan.metric)) is None:
             return changed(trial, state="diverged", error="its score was never finite.")
@@ -212,25 +217,31 @@ class _TrialRuns:
         return changed(trial, state=state, value=value)
 
 
-def _keep_winner(plan: Sweep, best: Trial, out: Path, test: Path | None) -> None:
+def _keep_winner(plan: Sweep, best: Trial, request: SweepRequest) -> None:
     """Copies the best trial's config and model, and tests it, unless that was done before."""
+    out, test = request.shared.out, request.shared.test
     previous, fingerprint = read_winner(out), fingerprint_of(test)
     if previous and previous.number == best.number and fingerprint in (None, previous.test_data):
         return
+    for name in PREDICTIONS, SCORES:  # those of an earlier winner
+        (out / name).unlink(missing_ok=True)
     for name, copy in (CONFIG, out / BEST_CONFIG), ("best.h5", model_path(out, "best")):
         with written_whole(copy) as draft:
             shutil.copy(trial_folder(out, best.number) / name, draft)
     tested, metrics = set(previous.tested if previous else ()), None
     if test:
         tested.add(best.number)
-        metrics = _test_winner(plan, out, test)
+        metrics = _test_winner(plan, request)
     winner = Winner(number=best.number, test=metrics, test_data=fingerprint, tested=sorted(tested))
     write_record(winner, out / WINNER)
 
 
-def _test_winner(plan: Sweep, out: Path, test: Path) -> dict[str, Any]:
-    model = load(out)
-    with Dataset(test) as dataset, predictions_file(model, out / PREDICTIONS) as write:
-        scores = score(model, Units(dataset), np.arange(len(dataset)), write, plan.metric)
-    write_record(scores, out / SCORES, indent=0)
-    return model.evaluate(test)
+def _test_winner(plan: Sweep, request: SweepRequest) -> dict[str, Any]:
+    shared, allow_leaks = request.shared, request.config.data.allow_leaks
+    model, paths = load(shared.out), {"valid": shared.valid, "test": shared.test}
+    with ExitStack() as held:
+        test, items = scored_test(shared.data, paths, allow_leaks, held)
+        with predictions_file(model, shared.out / PREDICTIONS) as write:
+            scores = score(model, Units(test), items, write, plan.metric)
+        write_record(scores, shared.out / SCORES, indent=0)
+        return model.metrics(test.conformed(model.schema).select(items))

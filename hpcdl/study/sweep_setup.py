@@ -12,7 +12,8 @@ import msgspec
 from msgspec.structs import replace as changed
 
 from hpcdl.config import Config, SettingError, load_config
-from hpcdl.data.dataset import Dataset, hold_out
+from hpcdl.data.dataset import Dataset
+from hpcdl.data.splitting import hold_out
 from hpcdl.engine.job import Job
 from hpcdl.errors import UserError
 from hpcdl.files import refuse_occupied, written_whole
@@ -22,6 +23,7 @@ from hpcdl.study.search import load_optuna
 from hpcdl.study.space import Range, Space, grid_size, parse_space, values_to_check
 from hpcdl.study.trials import SWEEP, Sweep, is_sweep, read_sweep, trial_folder
 from hpcdl.tasks.directions import mode_of
+from hpcdl.training.leaks import with_stored_leaks
 from hpcdl.training.request import Fold, Request
 from hpcdl.training.setup import prepare, starting_point
 
@@ -39,7 +41,10 @@ class SweepRequest:
 
     @cached_property
     def config(self) -> Config:
-        return load_config(self.shared.config, self.shared.overrides)
+        config, out = load_config(self.shared.config, self.shared.overrides), self.shared.out
+        if not is_sweep(out):
+            return config
+        return with_stored_leaks(config, read_sweep(out).identity, "data.allow_leaks")
 
     @property
     def held_out(self) -> float:
@@ -52,7 +57,8 @@ class SweepRequest:
         if not self.held_out:
             return None
         with Dataset(self.shared.data) as dataset:
-            train, valid = hold_out(dataset, self.held_out, self.config.train.seed)
+            seed, allow_leaks = self.config.train.seed, self.config.data.allow_leaks
+            train, valid = hold_out(dataset, self.held_out, seed, allow_leaks)
         assert train.selection is not None and valid.selection is not None
         return Fold(train.selection, {"valid": valid.selection})
 
@@ -60,7 +66,7 @@ class SweepRequest:
         """A trial gets no test data, so that the test score cannot influence the choice."""
         out, overrides = (
             trial_folder(self.shared.out, number),
-            {**self.shared.overrides, **settings},
+            {**self.shared.overrides, **settings, "data.allow_leaks": self.config.data.allow_leaks},
         )
         own = replace(self.shared, out=out, overrides=overrides, resume=out.exists(), test=None)
         return replace(own, fold=self._fold, is_in_study=True)

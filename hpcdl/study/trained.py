@@ -26,10 +26,10 @@ from hpcdl.native.backends.base import HostArray
 from hpcdl.native.stored import load_model
 from hpcdl.tasks import Classify, Metrics
 from hpcdl.tasks.base import MOST_DETAILED
-from hpcdl.text import printable
+from hpcdl.text import column_key, printable
 from hpcdl.training.definitions import definition_of
 from hpcdl.training.evaluator import Evaluator
-from hpcdl.training.leaks import TOO_GOOD, trained_groups
+from hpcdl.training.leaks import leak_from
 from hpcdl.training.setup import import_warnings
 
 
@@ -143,25 +143,35 @@ class TrainedModel:
                 for origin, prediction in zip(piece.origins(), self.decoded(outputs), strict=True):
                     yield *origin, prediction
 
-    def evaluate(self, path: PathLike) -> Metrics:
+    def evaluate(self, path: PathLike, allow_leaks: bool = False) -> Metrics:
         """Scores the model, in the same batches as during training so that the results match.
 
         Args:
             path: A dataset with labels.
+            allow_leaks: Whether to score data that overlaps the training data, with a warning.
 
         Returns:
             The metrics by name, as in a run's summary.json.
 
         Raises:
-            UserError: If the dataset cannot be read, has no labels, or does not fit the model.
+            UserError: If the dataset cannot be read, has no labels, does not fit the model, or
+                overlaps the training data without being it.
         """
         with self._checked(Path(path), labelled=True, name=path) as dataset:
             for each in import_warnings(dataset):
                 _warn(each)
-            if shared := trained_groups(self.spec.trained_on, dataset):
-                _warn(f"the model was trained on groups of {path}, {TOO_GOOD}: {some(shared)}.")
-            must_rank, total = self.task.ranked_columns <= MOST_DETAILED, Total()
-            tally = self._evaluator_for(dataset).score(dataset, 0, len(dataset), must_rank)
+            if leak := leak_from(trainings := self.spec.trained_on, dataset, path):
+                # Whoever scores the training data itself asks for a training score.
+                is_own = any(each.is_all_in(dataset) for each in trainings if each)
+                if not (is_own or allow_leaks):
+                    raise UserError(f"the model {leak} If you mean it, give --allow-leaks.")
+                _warn(f"the model {leak}")
+            return self.metrics(dataset)
+
+    def metrics(self, dataset: Dataset) -> Metrics:
+        """Scores a dataset that matches `schema`."""
+        must_rank, total = self.task.ranked_columns <= MOST_DETAILED, Total()
+        tally = self._evaluator_for(dataset).score(dataset, 0, len(dataset), must_rank)
         self._warn_of_fallbacks()
         total.add(tally.counts, tally.sums, tally.ranking)
         return total.metrics(self.task.total_metrics)
@@ -200,7 +210,25 @@ class TrainedModel:
         dataset = Dataset(path)
         dataset.store.check()
         dataset.path = Path(name)
+        taken = {*map(column_key, self.schema.features or dataset.schema.gaps)}
+        gaps = [each for each in dataset.schema.gaps if column_key(each) in taken]
+        if gaps and not self.schema.medians:
+            raise UserError(
+                f"{name} has missing inputs in {some(gaps)}, and the model has no medians to fill "
+                "them with. Fill them in, or train it again on a table."
+            )
         return dataset.conformed(self.schema, labelled)
+
+    def _completed(self, x: ArrayLike) -> ArrayLike:
+        """Fills and marks the missing inputs of a table's rows."""
+        schema, rows = self.schema, np.asarray(x)
+        width = len(schema.medians) - len(schema.gaps)
+        if rows.shape[1:] != (width,) or rows.dtype.kind not in "biuf":
+            return x
+        sources, is_mark = schema.feature_sources()
+        is_missing = np.isnan(rows := rows[:, sources])
+        medians = np.add(schema.medians, schema.offsets or 0)
+        return np.where(is_mark, is_missing, np.where(is_missing, medians, rows))
 
     @contextmanager
     def opened(self, x: Any, channels: Sequence[str] = ()) -> Iterator[Dataset]:
@@ -217,6 +245,8 @@ class TrainedModel:
                         "recordings": writer.append_recording,
                         "utterances": writer.append_utterance,
                     }
+                    writer.offsets = self.schema.offsets
+                    x = self._completed(x) if self.schema.medians else x
                     append.get(self.schema.kind, writer.append)(x)
             elif not Path(x).exists():
                 raise UserError(f"{x} does not exist.")

@@ -11,7 +11,7 @@ from hpcdl.study.space import Space
 SWEEP, WINNER, BEST_CONFIG = "sweep.json", "winner.json", "best.toml"
 ADVICE = "Restore it, or start a new sweep."
 
-State = Literal["unfinished", "finished", "pruned", "diverged", "refused"]
+State = Literal["unfinished", "finished", "pruned", "diverged", "refused", "failed"]
 
 
 class Sweep(Record, frozen=True, kw_only=True, tag="hpcdl-sweep"):
@@ -45,8 +45,8 @@ class Trial(Record, frozen=True, kw_only=True, tag="hpcdl-trial"):
 
     @property
     def has_ended(self) -> bool:
-        """A refused trial is retried, since the cause may be the hardware of one node."""
-        return self.state not in ("unfinished", "refused")
+        """A refused or failed trial is retried, since the cause may lie in one node or in code."""
+        return self.state not in ("unfinished", "refused", "failed")
 
     def describe(self) -> str:
         return ", ".join(f"{key} {shown(value)}" for key, value in self.settings.items())

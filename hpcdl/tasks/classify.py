@@ -9,7 +9,7 @@ from hpcdl.data.batchers import Batch
 from hpcdl.native.backends.base import Array, Backend, HostArray
 from hpcdl.native.backends.reference.functions import log_softmax
 from hpcdl.native.layers.base import Capacity, Pass
-from hpcdl.tasks.base import MOST_RANKED_COLUMNS, Metrics, Targets, Task, row_weights
+from hpcdl.tasks.base import MOST_RANKED_COLUMNS, Metrics, Targets, Task, ratio, row_weights
 from hpcdl.tasks.ranking import RANKED, areas, ranking
 
 MOST_CONFUSION_CLASSES = 1000  # above this, the matrix would be larger than the model
@@ -75,18 +75,17 @@ class Classify(Task):
         samples = max(true.sum(), 1)
         accuracy = right.sum() / samples
         by_chance = true @ predicted / samples**2
-        f1 = 2 * right / np.maximum(true + predicted, 1)
+        f1 = ratio(2 * right, true + predicted)
         by_class = {} if ranked is None else areas(ranked, self.outputs)
         return {
             "samples": int(true.sum()),
             "loss": float(tally[0] / samples),
             "accuracy": float(accuracy),
             # As in scikit-learn, a class that is neither present nor predicted does not count.
-            "macro_f1": float(f1.sum() / max(np.count_nonzero(true + predicted), 1)),
-            "kappa": float((accuracy - by_chance) / (1 - by_chance)) if by_chance < 1 else 0.0,
+            **self._means({"macro_f1": f1, "kappa": ratio(accuracy - by_chance, 1 - by_chance)}),
             **self._means(by_class, self._positive),
             "classes": list(self.classes),
-            "f1": f1.tolist(),
+            "f1": [None if np.isnan(each) else each for each in f1.tolist()],
             "confusion": confusion.astype(int).tolist(),
         } | self._details({"f1": f1} | by_class)
 

@@ -6,7 +6,7 @@ from typing import ClassVar
 import numpy as np
 
 from hpcdl.native.backends.base import HostArray
-from hpcdl.tasks.base import MOST_RANKED_COLUMNS, Metrics
+from hpcdl.tasks.base import MOST_RANKED_COLUMNS, Metrics, ratio
 from hpcdl.tasks.pointwise import Pointwise
 from hpcdl.tasks.ranking import RANKED, areas, ranking
 
@@ -46,15 +46,14 @@ class Multilabel(Pointwise):
     def metrics(self, tally: HostArray, ranked: HostArray | None = None) -> Metrics:
         hits, true, predicted, known = tally[2:].reshape(4, -1)
         either, both, count = (true + predicted).sum(), hits.sum(), max(known.sum(), 1)
-        f1 = 2 * hits / np.maximum(true + predicted, 1)
+        f1 = ratio(2 * hits, true + predicted)
         by_label = {} if ranked is None else areas(ranked, self.outputs)
         return {
             "samples": int(tally[0]),
             "loss": float(tally[1] / count),
             "accuracy": float(1 - (either - 2 * both) / count),
-            "macro_f1": float(f1.mean()),
-            "dice": float(2 * both / max(either, 1)),
-            "iou": float(both / max(either - both, 1)),
+            **self._means({"macro_f1": f1}),
+            **self._means({"dice": ratio(2 * both, either), "iou": ratio(both, either - both)}),
             **self._means(by_label),
             **self._details({"f1": f1} | by_label),
         }

@@ -50,7 +50,7 @@ class Segment(Classify):
         either = true + predicted
         by_class = {"dice": ratio(2 * right, either), "iou": ratio(right, either - right)}
         return (
-            {"samples": int(tally[0]), "loss": pixels["loss"], "dice": 0.0, "iou": 0.0}
+            {"samples": int(tally[0]), "loss": pixels["loss"]}
             | self._means(by_class, self._positive)
             | {key: pixels[key] for key in ("accuracy", "classes", "f1", "confusion")}
             | self._details(by_class)

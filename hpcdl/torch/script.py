@@ -22,7 +22,7 @@ from hpcdl.checkpoint.model import Frozen, ModelSpec, ModuleSpec
 from hpcdl.checkpoint.restore import changed_error
 from hpcdl.checkpoint.run_dir import check_folder, is_final, planned_budget
 from hpcdl.config import Config, SettingError, flat_settings, load_config
-from hpcdl.data.fitting import fit_inputs
+from hpcdl.data.fitting import fit_inputs, with_medians
 from hpcdl.data.manifest import Schema
 from hpcdl.data.scaling import Scaling
 from hpcdl.engine.job import NOT_FOR_SCRIPTS, Callback, Job, Nodes, Part, ScriptFacts, Traits
@@ -259,7 +259,8 @@ class Script:
         if self.data.is_stored:
             with ExitStack() as datasets:
                 stored = open_checked(Path(self.data.dataset), datasets)
-                config = with_batcher(config, stored.conformed(stored.schema).schema)
+                stored = with_medians(stored.conformed(stored.schema))
+                config = with_batcher(config, stored.schema)
                 scaling = fit_inputs(stored, config.data)
                 spec = replace(spec_of(config, stored), input_scaling=scaling)
                 warnings = import_warnings(stored)

@@ -124,7 +124,7 @@ def _with_provenance(job: Job) -> Job:
     with ExitStack() as datasets:
         own = Seen.of(datasets.enter_context(job.train.open(job.spec.schema)))
         for split, dataset in job.open_scored(datasets).items() if earlier else ():
-            warnings += with_earlier_training(earlier, dataset, split)
+            warnings += with_earlier_training(earlier, dataset, split, job.config.data.allow_leaks)
     return replace(job, spec=replace(job.spec, trained_on=(*earlier, own)), warnings=warnings)
 
 

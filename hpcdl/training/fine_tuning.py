@@ -19,11 +19,14 @@ def inherited(spec: ModelSpec, source: ModelSpec) -> tuple[ModelSpec, list[str]]
     if spec.schema.shape != source.schema.shape:
         return spec, []
     try:
-        align("the training data", spec.schema, source.schema, labelled=False)
+        shift = align("the training data", spec.schema, source.schema, labelled=False).shift
     except Mismatch as mismatch:
         return spec, [f"The inputs differ, and get their own normalisation: {mismatch.fact}"]
     if ours.per_sequence or theirs.per_sequence:
         return spec, []
+    if shift is not None:  # that model's statistics are of values with other offsets
+        mean, deviation = np.broadcast_arrays(theirs.mean - shift, theirs.deviation)
+        theirs = replace(theirs, mean=mean.astype(np.float32), deviation=deviation.copy())
     notices = ["The inputs keep that model's normalisation."]
     if (is_far := _is_far(ours, theirs)).any():
         mean, deviation = (

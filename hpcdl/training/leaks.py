@@ -1,19 +1,75 @@
 """Finds what makes a score look better than it is: data that is on both sides."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from itertools import combinations
+from pathlib import Path
+from typing import Any
 
+import numpy as np
+from msgspec.structs import replace
+
+from hpcdl.config import Config
+from hpcdl.data import HostArray
 from hpcdl.data.dataset import Dataset
-from hpcdl.data.provenance import Seen, shared_groups
+from hpcdl.data.provenance import Seen
+from hpcdl.data.splitting import ALLOW_LEAKS, Copies, repeats_by_chance, shared_groups, without
 from hpcdl.engine.protocol.messages import Split
-from hpcdl.errors import some
+from hpcdl.errors import UserError, some
 
 TITLES = {"train": "training", "valid": "validation", "test": "test"}
+SCORED: tuple[Split, ...] = "valid", "test"
 TOO_GOOD = "so the score may be too good"
+FEW_COPIES = 0.05  # of the rows that a model remembers; so many may be chance
+ALLOWED = f"data.allow_leaks is set, {TOO_GOOD}."
 
 
-def between_splits(train: Dataset, given: Mapping[Split, Dataset]) -> Iterator[str]:
-    """Of whole datasets. Only warnings, as some official splits share their speakers."""
+def separated(
+    train: Dataset, given: Mapping[Split, Dataset], allow_leaks: bool
+) -> tuple[dict[Split, Dataset], list[str]]:
+    """Returns what may be scored of each given dataset, and warnings.
+
+    Raises:
+        UserError: If two of the datasets share a group, or one is a copy, and that is not allowed.
+    """
+    leaks = [*_between_splits(train, given)]
+    if allow_leaks:
+        return dict(given), leaks or [ALLOWED]
+    if leaks:
+        raise UserError(f"{leaks[0]} Keep each subject and row on one side. {ALLOW_LEAKS}")
+    scored, earlier, last, warnings = dict(given), list[Copies](), train, []
+    for split, dataset in given.items():
+        earlier.append(Copies(last))
+        is_copy = np.any([each.in_other(dataset) for each in earlier], axis=0)
+        scored[split], last = without(dataset, is_copy, dataset.path), dataset
+        if is_copy.any():
+            warnings.append(
+                f"{is_copy.sum():,} of the {len(dataset):,} {dataset.schema.kind} of "
+                f"{dataset.path} are copies of training or validation data, and are not scored."
+            )
+    return scored, warnings
+
+
+def with_stored_leaks(config: Config, stored: Mapping[str, Any], key: str) -> Config:
+    """What is resumed keeps its splits. One that does not record `key` allowed leaks."""
+    if (allowed := bool(stored.get(key, True))) < config.data.allow_leaks:
+        raise UserError("data.allow_leaks was not set at the start. Unset it, or start anew.")
+    return replace(config, data=replace(config.data, allow_leaks=allowed))
+
+
+def scored_test(
+    data: Path, paths: Mapping[str, Path | None], allow_leaks: bool, held: ExitStack
+) -> tuple[Dataset, HostArray]:
+    """Opens the test data among `paths`, and returns it with the items that a run scores."""
+    train = held.enter_context(Dataset(data))
+    splits: list[Split] = [each for each in SCORED if paths.get(each)]
+    given = {each: held.enter_context(Dataset(str(paths[each]))) for each in splits}
+    conformed = {split: each.conformed(train.schema, False) for split, each in given.items()}
+    items = separated(train, conformed, allow_leaks)[0]["test"].selection
+    return given["test"], np.arange(len(given["test"])) if items is None else items
+
+
+def _between_splits(train: Dataset, given: Mapping[Split, Dataset]) -> Iterator[str]:
     for (name, one), (other_name, other) in combinations([("train", train), *given.items()], 2):
         both = f"the {TITLES[name]} and the {TITLES[other_name]} data"
         if one.fingerprint() == other.fingerprint():
@@ -22,18 +78,17 @@ def between_splits(train: Dataset, given: Mapping[Split, Dataset]) -> Iterator[s
             yield f"{both} share {len(shared):,} group(s), {TOO_GOOD}: {some(shared)}."
 
 
-def with_earlier_training(earlier: Sequence[Seen | None], dataset: Dataset, name: str) -> list[str]:
-    """`earlier` are the trainings behind the model that a run starts from."""
-    model, known = "the model of --init-from", [each for each in earlier if each]
-    data = f"the {TITLES[name]} data"
-    if shared := trained_groups(known, dataset):
-        return [f"{model} was trained on groups of {data}, {TOO_GOOD}: {some(shared)}."]
-    if rows := max((each.rows_in(dataset) for each in known), default=0):
-        return [
-            f"{model} was trained on at least {rows:,} of the {dataset.rows:,} rows of {data}, "
-            f"{TOO_GOOD}. Hold out what that run held out, or give other data."
-        ]
-    if len(known) < len(earlier) and dataset.selection is not None:
+def with_earlier_training(
+    earlier: Sequence[Seen | None], dataset: Dataset, name: str, allow_leaks: bool
+) -> list[str]:
+    """Returns warnings, or refuses. `earlier` are the trainings behind a run's first weights."""
+    model, data = "the model of --init-from", f"the {TITLES[name]} data"
+    if leak := leak_from(earlier, dataset, data):
+        if not allow_leaks:
+            cure = "Hold out what that run held out, or give other data."
+            raise UserError(f"{model} {leak} {cure} {ALLOW_LEAKS}")
+        return [f"{model} {leak}"]
+    if None in earlier and dataset.selection is not None:
         return [
             f"{model} has no record of what it was trained on. If that was this dataset, {data} "
             "is likely part of it, and the score too good."
@@ -41,6 +96,16 @@ def with_earlier_training(earlier: Sequence[Seen | None], dataset: Dataset, name
     return []
 
 
-def trained_groups(trainings: Sequence[Seen | None], dataset: Dataset) -> list[str]:
-    groups = (name for each in trainings if each for name in each.groups)
-    return shared_groups(dataset.group_names(), groups)
+def leak_from(trainings: Sequence[Seen | None], dataset: Dataset, name: object) -> str | None:
+    """Says what of a dataset a model was trained on, as far as the model's record shows."""
+    known = [each for each in trainings if each]
+    if shared := shared_groups(dataset.group_names(), (e for each in known for e in each.groups)):
+        return f"was trained on groups of {name}, {TOO_GOOD}: {some(shared)}."
+    for seen in known:
+        rows = seen.rows_in(dataset)
+        if rows > FEW_COPIES * min(dataset.rows, seen.row_count) and not repeats_by_chance(dataset):
+            return (
+                f"was trained on at least {rows:,} of the {dataset.rows:,} rows of {name}, "
+                f"{TOO_GOOD}."
+            )
+    return None

@@ -16,10 +16,12 @@ from hpcdl.engine.protocol.scoring import Total
 from hpcdl.errors import UserError, some
 from hpcdl.native.architecture import Architecture
 from hpcdl.native.layer_check import own_layer_faults
+from hpcdl.native.layers.conv import Conv2d
 from hpcdl.tasks.base import MOST_RANKED_COLUMNS, as_detail
 from hpcdl.tasks.ranking import is_ranked
 
 FEW_TO_NORMALISE = 4
+SMALLEST_IMAGE = 8
 
 
 def checked_settings(config: Config, spec: ModelSpec, train: Dataset) -> Iterator[str]:
@@ -113,6 +115,7 @@ def _checked_classes(spec: ModelSpec, train: Dataset) -> Iterator[str]:
 
 def checked_layers(architecture: Architecture, spec: ModelSpec, batch_size: int) -> Iterator[str]:
     """The same for hpcdl's own kind of model."""
+    _check_channels_last(architecture, spec.schema.shape)
     for layer in architecture.chain.walk() if spec.schema.kind != "utterances" else ():
         values = batch_size * spec.window * math.prod(layer.output_shape[:-1])
         if {"running_mean", "norm.running_mean"} & {*layer.tensors} and values < FEW_TO_NORMALISE:
@@ -125,6 +128,16 @@ def checked_layers(architecture: Architecture, spec: ModelSpec, batch_size: int)
         outputs = "standardised targets" if spec.schema.task == "regress" else "scores"
         yield f'the last layer ends in "{last}", but must give {outputs} of any sign and size.'
     yield from own_layer_faults(architecture.chain)
+
+
+def _check_channels_last(architecture: Architecture, shape: tuple[int, ...]) -> None:
+    is_image = len(shape) == 3 and shape[0] in (1, 3, 4) and min(shape[1:]) >= SMALLEST_IMAGE
+    if is_image and any(isinstance(each, Conv2d) for each in architecture.chain.walk()):
+        raise UserError(
+            f"the images have the shape {list(shape)}, which looks like channels first, but conv2d "
+            "takes channels last. Save them as x.transpose(0, 2, 3, 1). If they really are "
+            f"{shape[0]} pixels high, swap their height and width."
+        )
 
 
 def weights_by_position(config: Config, classes: tuple[str, ...]) -> Iterator[str]:

@@ -10,24 +10,26 @@ from msgspec.structs import replace as changed
 
 from hpcdl.checkpoint.model import ModelSpec, ModuleSpec
 from hpcdl.checkpoint.run_dir import check_folder
-from hpcdl.config import Config, SettingError, load_config
+from hpcdl.config import Config, SettingError, load_config, tables_of
 from hpcdl.data.augmentation import check_augmentation
 from hpcdl.data.batchers import choose_batcher
-from hpcdl.data.dataset import Dataset, hold_out
-from hpcdl.data.fitting import fit_class_weights, fit_inputs, fit_targets
+from hpcdl.data.dataset import Dataset
+from hpcdl.data.fitting import fit_class_weights, fit_inputs, fit_targets, with_medians
 from hpcdl.data.labels import alphabet
 from hpcdl.data.manifest import Schema, target_names
 from hpcdl.data.scaling import Scaling
+from hpcdl.data.splitting import hold_out
 from hpcdl.engine.job import Job, Nodes, Part
 from hpcdl.engine.program import StartingPoint
 from hpcdl.engine.protocol.messages import Split
 from hpcdl.errors import UserError, some
+from hpcdl.monitor.records import CONFIG
 from hpcdl.mpi.heartbeat import heartbeat
 from hpcdl.tasks.transcribe import frames_needed
 from hpcdl.training.builder import Inputs, build_job, find_start
 from hpcdl.training.definitions import Definition, definition_of
 from hpcdl.training.evaluator import items_per_piece
-from hpcdl.training.leaks import between_splits
+from hpcdl.training.leaks import separated, with_stored_leaks
 from hpcdl.training.learnability import (
     about_labels,
     check_criterion,
@@ -56,6 +58,10 @@ def prepare(
     config = without_alternatives(config, request.overrides.keys())
     heartbeat.report(silent_seconds=config.faults.silent_seconds)
     check_folder(request.out, request.resume, config.train.budget)
+    if request.resume and (request.out / CONFIG).is_file():
+        config = with_stored_leaks(
+            config, tables_of(request.out / CONFIG).get("data", {}), "allow_leaks"
+        )
     try:
         with ExitStack() as datasets:
             inputs = _checked_inputs(request, config, datasets)
@@ -89,17 +95,20 @@ def _open_splits(
     scored = {
         k: open_checked(path, datasets).conformed(schema) for k, path in given.items() if path
     }
-    warnings = [*between_splits(train, scored), *import_warnings(train, *scored.values())]
+    scored, warnings = separated(train, scored, allow_leaks := config.data.allow_leaks)
+    warnings += import_warnings(train, *scored.values())
     if request.fold:
         scored = {split: train.select(items) for split, items in request.fold.scored.items()}
         train = train.select(request.fold.train)
     elif config.validation.fraction and "valid" not in scored:
-        train, scored["valid"] = hold_out(train, config.validation.fraction, config.train.seed)
+        fraction, seed = config.validation.fraction, config.train.seed
+        train, scored["valid"] = hold_out(train, fraction, seed, allow_leaks)
     if config.validation.patience and "valid" not in scored:
         raise SettingError("validation.patience", "needs --valid or validation.fraction.")
     if request.callback and "valid" not in scored:
         raise UserError("the callback is for validations. Give `valid` or validation.fraction.")
-    return train, scored, warnings
+    train = with_medians(train)
+    return train, {k: each.conformed(train.schema) for k, each in scored.items()}, warnings
 
 
 def _checked_inputs(request: Request, config: Config, datasets: ExitStack) -> Inputs:

@@ -43,8 +43,24 @@ def test_stored_models_of_other_targets_give_their_stored_scores(name):
     assert {key: metrics[key] for key in expected} == pytest.approx(expected, rel=1e-4)
 
 
+def test_a_stored_table_with_gaps_and_offsets_gives_its_stored_score():
+    folder = ROOT / "tests/fixtures/v6"
+    expected, model = (
+        json.loads((folder / "metrics.json").read_text()),
+        hpcdl.load(folder / "table.h5"),
+    )
+    assert model.schema.offsets[0] > 1e12 and model.schema.gaps == ("b",)
+    metrics = model.evaluate(folder / "table")
+    assert {key: metrics[key] for key in expected} == pytest.approx(expected, rel=1e-4)
+
+
 @pytest.mark.parametrize(
-    "name", ["scores-v1/classes", "scores-v1/targets", "scores-v2/study", "scores-v2/sweep"]
+    "name",
+    [
+        "scores-v1/classes",
+        "scores-v1/targets",
+        *(f"scores-v{n}/{kind}" for n in (2, 3) for kind in ("study", "sweep")),
+    ],
 )
 def test_a_stored_study_or_sweep_gives_its_stored_report(name):
     folder = ROOT / "tests/fixtures" / name

@@ -126,7 +126,7 @@ def test_one_process_repeats_bit_for_bit_and_follows_the_seed(data, tmp_path):
 def test_a_damaged_model_is_named(data, tmp_path):
     api.train(data / "small.toml", data / "train", tmp_path, quiet=True)
     (tmp_path / "best.h5").write_bytes((tmp_path / "best.h5").read_bytes()[:3000])
-    with pytest.raises(api.UserError, match=r"best\.h5 is not a whole hpcdl model"):
+    with pytest.raises(api.UserError, match=r"best\.h5 is damaged"):
         api.load(tmp_path)
 
 

@@ -18,7 +18,9 @@ from tests.support import ROOT, hpcdl, refusal, run, succeeded, summary, train, 
 
 
 def dry_run(*arguments, config="mlp", **options):
+    given = {str(each).partition("=")[0] for each in arguments}
     usual = "--data=train", "--out=run", "--time=2h", "--dry-run"
+    usual = [each for each in usual if each.partition("=")[0] not in given]
     return in_process("submit", config, *usual, *arguments, **options)
 
 

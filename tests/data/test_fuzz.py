@@ -63,7 +63,10 @@ def write_hdf5(raw):
         file["y"] = Y
 
 
-NIGHT = edfio.Edf([edfio.EdfSignal(tone(1, 4, 3), 4, label="EEG")], annotations=stages("W"))
+NIGHT = edfio.Edf(
+    [edfio.EdfSignal(tone(1, 4, 3), 4, label="EEG", physical_dimension="uV")],
+    annotations=stages("W"),
+)
 FILES = {
     "csv": ('Title\n,a,b,y\n0,1.5,"1,234.5",é\n1,-2e3,4,"c\nd"\n'.encode(), "csv {} --label=y"),
     "semicolons": ("a;y\r\n1,5;2,5\r\n1.000,5;3\r\n".encode("utf-16"), "csv {} --label=y"),

@@ -1,7 +1,9 @@
 """An import loses and changes nothing without a line in its report."""
 
 import csv
+import re
 import tempfile
+from contextvars import copy_context
 from pathlib import Path
 
 import edfio
@@ -17,6 +19,7 @@ from PIL import Image
 from hpcdl import UserError
 from hpcdl.cli import hpcdl
 from hpcdl.data.dataset import Dataset
+from hpcdl.data.import_report import accepts_warnings
 from hpcdl.data.importers.arrays import ArrayOptions, import_arrays
 from hpcdl.data.importers.audio import Utterance, import_audio, read_manifest
 from hpcdl.data.importers.common import Watcher
@@ -45,6 +48,19 @@ def import_report(path=SET):
 
 def lines(path=SET):
     return "\n".join(import_report(path).lines())
+
+
+def refused_unless_accepted(importer, words):
+    with pytest.raises(UserError, match=f"{re.escape(words)}.*--accept-warnings"):
+        importer()
+    assert not SET.exists()
+    accepting(importer)
+    assert words in import_report().warnings()[0]
+
+
+def accepting(importer):
+    (context := copy_context()).run(accepts_warnings.set, True)
+    context.run(importer)
 
 
 def output_of(*arguments):
@@ -137,11 +153,12 @@ def test_text_in_an_old_encoding_never_passes_without_a_word(name, encoding):
 
 
 def test_values_that_float32_cannot_tell_apart_are_named():
-    rows = (f"{1_700_000_000 + row},{row / 7},{1e9 + row % 3 - 1}" for row in range(60))
-    from_table("\n".join(["time,a,y", *rows]), task="regress")
-    inputs, targets = import_report().warnings()
-    assert "inputs that lose their precision in float32: 1 (time, " in inputs
-    assert "targets that lose their precision in float32: 1 (y, " in targets
+    rows = [f"{1_700_000_000 + row},{row / 7},{1e9 + row % 3 - 1}" for row in range(60)]
+    refused_unless_accepted(
+        lambda: from_table("\n".join(["time,a,y", *rows]), task="regress"),
+        "targets that lose their precision in float32: 1 (y, ",
+    )
+    assert "inputs stored with an offset, to keep their digits: 1 (time)" in lines()
 
 
 def test_each_array_of_a_repeated_y_is_a_target():
@@ -182,21 +199,22 @@ def test_hdf5_ranges_units_and_unwritten_chunks_are_obeyed():
             x = file.create_dataset("x", (4, 2), "f4", chunks=(2, 2))
             x[:2], x.attrs["units"], file["y"] = 300, unit, [0, 1, 0, 1]
     with pytest.raises(UserError, match="in 'degC', but the files before it have 'K'"):
-        from_hdf5("a.h5", "b.h5")
+        accepting(lambda: from_hdf5("a.h5", "b.h5"))
     with h5py.File("b.h5", "r+") as file:
         file["x"].attrs["valid_range"] = [-90, 60]
     with pytest.raises(UserError, match=r"sample 0 has the input nan"):
-        from_hdf5("b.h5")
-    from_hdf5("a.h5")
+        accepting(lambda: from_hdf5("b.h5"))
+    refused_unless_accepted(lambda: from_hdf5("a.h5"), "chunks that were never written")
     assert Dataset(SET).schema.units == ("K",)
-    assert "Warning: chunks that were never written" in lines()
 
 
-def test_twelve_bits_in_a_file_of_sixteen_are_kept_or_warned_of():
+def test_twelve_bits_in_a_file_of_sixteen_are_kept_or_refused():
     levels = np.arange(4096, dtype=np.uint16).reshape(64, 64)
     save(Image.fromarray(levels), Path("in/a/1.png"))
-    import_images([Path("in")], SET, grey=True)
-    assert "Warning: images left with under 64 levels in 8 bits" in lines()
+    refused_unless_accepted(
+        lambda: import_images([Path("in")], SET, grey=True),
+        "images left with under 64 levels in 8 bits",
+    )
     import_images([Path("in")], Path("deep"), grey=True, deep=True)
     np.testing.assert_allclose(np.array(contents(Path("deep"))[0][0]) * 257, levels, atol=0.01)
     assert lines(Path("deep")) == ""
@@ -209,9 +227,11 @@ def test_a_tiff_means_what_its_tags_say_and_its_other_pages_are_counted():
     )
     save(grey.convert("RGB").convert("LAB"), Path("in/a/2.tif"))
     save(grey, Path("in/a/3.tif"), save_all=True, append_images=[grey, grey])
-    import_images([Path("in")], SET, grey=True)
+    refused_unless_accepted(
+        lambda: import_images([Path("in")], SET, grey=True),
+        "only an image's first is read: 2 (in/a/3.tif)",
+    )
     assert np.abs(np.array(contents(SET)[0]) - GREY).max() <= 2
-    assert "only an image's first is read: 2 (in/a/3.tif)" in import_report().warnings()[0]
 
 
 def features(name):
@@ -275,9 +295,11 @@ def test_stages_in_digits_need_a_map_which_keeps_the_order_of_the_classes():
     assert names == [*Dataset(SET).schema.classes] == ["W", "N1", "N2", "N3", "REM"]
 
 
-def test_an_unknown_stage_is_warned_of():
-    from_night("W", "Deep sleep", "N2")
-    assert "no known stage, on windows that have none: 1 ('Deep sleep' in a.edf)" in lines()
+def test_an_unknown_stage_is_refused():
+    refused_unless_accepted(
+        lambda: from_night("W", "Deep sleep", "N2"),
+        "no known stage, on windows that have none: 1 ('Deep sleep' in a.edf)",
+    )
 
 
 def test_a_night_takes_the_hypnogram_in_its_own_folder():
@@ -293,11 +315,12 @@ def test_a_night_takes_the_hypnogram_in_its_own_folder():
 
 
 @pytest.mark.parametrize("unit", ["", "counts"])
-def test_an_eeg_with_no_known_unit_is_warned_of_until_one_is_given(unit):
+def test_an_eeg_with_no_known_unit_is_refused_until_one_is_given(unit):
     signal = edfio.EdfSignal(TONE[:3000], 100, label="EEG", physical_dimension=unit)
     edfio.Edf([signal], annotations=stages("W")).write("a.edf")
-    import_edf([Path("a.edf")], SET, EdfOptions())
-    assert "Warning: signals with no known unit" in lines()
+    refused_unless_accepted(
+        lambda: import_edf([Path("a.edf")], SET, EdfOptions()), "signals with no known unit"
+    )
     import_edf([Path("a.edf")], given := Path("given"), EdfOptions(unit="mV"))
     assert not import_report(given).warnings()
     np.testing.assert_allclose(np.ravel(contents(given)[0]), 1000 * TONE[:3000], atol=0.02)

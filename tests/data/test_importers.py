@@ -272,7 +272,6 @@ def test_csv_reads_the_same_as_people_save_it(tmp_path, content):
     ("content", "words"),
     [
         (CLEAN.replace("kind", "kinds"), "no column 'kind'. Did you mean 'kinds'"),
-        (CLEAN.replace("-2", ""), "line 2, column 'height': the value is missing"),
         (CLEAN.replace("tea", ""), "line 3, column 'kind': the value is missing"),
         (CLEAN.replace("-2", "inf"), "line 2, column 'height': 'inf' is not a finite"),
         (CLEAN.replace("-2", "tall"), "--drop 'height'"),

@@ -196,7 +196,9 @@ def test_a_table_with_an_endless_line_is_refused(tmp_path):
 )
 def test_a_manifest_that_claims_too_much_is_refused(tmp_path, old, new, words):
     path = write_dataset(tmp_path / "set", *blobs(9)) / "manifest.json"
-    saved(path, json.dumps(json.loads(path.read_text())).replace(old, new))
+    fields = json.loads(path.read_text())
+    del fields["checksum"]  # as another tool would
+    saved(path, json.dumps(fields).replace(old, new))
     with refused_in_little_memory(words):
         Dataset(path.parent).store.check()
 
@@ -207,6 +209,7 @@ def test_a_class_number_beyond_the_classes_never_reaches_a_kernel(tmp_path):
     manifest = json.loads((path := tmp_path / "set/manifest.json").read_text())
     content = (tmp_path / "set/shard-00000.h5").read_bytes()
     manifest["shards"][0]["sha256"] = hashlib.sha256(content).hexdigest()  # as another tool would
+    del manifest["checksum"]
     path.write_text(json.dumps(manifest))
     with pytest.raises(UserError, match="y points beyond the 3 names"):
         Dataset(tmp_path / "set").labels(np.arange(9))

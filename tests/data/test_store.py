@@ -12,8 +12,9 @@ import pytest
 
 from hpcdl import ShardWriter, UserError
 from hpcdl.config import DataSettings
-from hpcdl.data.dataset import Dataset, hold_out
+from hpcdl.data.dataset import Dataset
 from hpcdl.data.fitting import fit_inputs
+from hpcdl.data.splitting import hold_out
 from tests.support import FULL_DISK, blobs, hpcdl, refusal, run, succeeded, train, write_dataset
 
 
@@ -30,7 +31,7 @@ def test_shards_hold_the_input_in_order_for_any_hdf5_tool(tmp_path, random):
             writer.append(x[piece], y[piece], group=piece // 50, source="a" if 1 in piece else "b")
 
     manifest = json.loads((tmp_path / "set/manifest.json").read_text())
-    assert (manifest["version"], manifest["schema"]["classes"]) == (2, ["9", "10", "cat"])
+    assert (manifest["version"], manifest["schema"]["classes"]) == (3, ["9", "10", "cat"])
     assert [tuple(each.values()) for each in manifest["sources"]] == [
         ("b", 1),
         ("a", 69),
@@ -135,7 +136,7 @@ def test_scaling_comes_from_the_selected_samples_alone(tmp_path, random, mode, a
 
 def test_a_newer_format_is_refused(tmp_path):
     path = write_dataset(tmp_path / "set", *blobs(5)) / "manifest.json"
-    path.write_text(path.read_text().replace('"version": 2', '"version": 99'))
+    path.write_text(path.read_text().replace('"version": 3', '"version": 99'))
     with pytest.raises(UserError, match=r"version 99.*Upgrade"):
         Dataset(tmp_path / "set")
 

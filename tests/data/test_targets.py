@@ -18,7 +18,14 @@ from hpcdl.data.importers.images import import_images
 from hpcdl.data.importers.like import import_like
 from hpcdl.data.plans import SamplePlan
 from hpcdl.data.scaling import Scaling
-from tests.data.test_import_report import SET, from_table, import_report, in_scratch, lines  # noqa: F401
+from tests.data.test_import_report import (  # noqa: F401
+    SET,
+    from_table,
+    import_report,
+    in_scratch,
+    lines,
+    refused_unless_accepted,
+)
 from tests.data.test_importers import import_npz
 from tests.data.test_media import save, stored, write_night
 from tests.support import write_dataset
@@ -103,7 +110,6 @@ def test_the_writer_knows_each_way_to_leave_a_class_out(y):
             {"weight": "w", "allow_missing": True},
             "column 'w': the value is missing",
         ),
-        ("x,y\n,a\n", {"allow_missing": True}, "column 'x': the value is missing"),
         ("x,y\n1,2\n", {"task": "multilabel"}, "line 2, column 'y': 2 is neither 0 nor 1"),
         ("c,x,y\na,1,p\na,2,q\nTotal,3,\n", {"separator": "|"}, "line 4 holds totals"),
         ("x,y\n1,2\n", {"weight": "y"}, "the same column"),
@@ -222,8 +228,7 @@ def test_a_list_of_stages_is_not_shifted_or_stretched_in_silence():
         with pytest.raises(UserError, match=words):
             import_edf([Path("a.edf")], SET, options)
     stages.write_text("N2\n" * 6)
-    import_edf([Path("a.edf")], SET, options)
-    assert "6 stages for 4" in import_report().warnings()[0]
+    refused_unless_accepted(lambda: import_edf([Path("a.edf")], SET, options), "6 stages for 4")
 
 
 def test_a_channel_is_found_by_any_of_its_names_in_new_files_too():

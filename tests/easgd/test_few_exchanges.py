@@ -74,7 +74,7 @@ def test_resnet_learns_with_cutout_and_smoothed_labels(tmp_path, random):
     x[np.arange(96), :, :, y] += 150
     images = write_dataset(tmp_path / "images", x, y)
     keys = {"train.device": "cpu", "train.epochs": 5, "batch.size": 24, "augment.cutout": 3}
-    keys |= {"loss.label_smoothing": 0.4, "train.threads": 1}
+    keys |= {"loss.label_smoothing": 0.4, "train.threads": 1, "data.allow_leaks": True}
     result = api.train("resnet", images, tmp_path / "run", test=images, overrides=keys, quiet=True)
     assert result["test"]["accuracy"] == 1
     entropy = -0.8 * np.log(0.8) - 0.2 * np.log(0.2)

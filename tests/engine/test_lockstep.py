@@ -69,6 +69,7 @@ def test_each_worker_follows_its_own_recordings_while_gradients_are_averaged(tmp
         "optimizer": {"name": "adam", "lr": 0.03},
         "train": {"epochs": 3, "device": "cpu"},
         "easgd": {"mode": "gradients"},
+        "data": {"allow_leaks": True},
     }
     nights = tmp_path / "nights"
     result = api.train(config, nights, tmp_path / "run", test=nights, ranks=3, quiet=True)

@@ -315,7 +315,7 @@ def test_the_commands_take_a_cfg_with_no_weights_to_a_run(tmp_path):
     assert "config.toml" in succeeded(hpcdl("import", "darknet", cfg, "-o", read))
     assert "already exists" in refusal(hpcdl("import", "darknet", cfg, "-o", read))
     data, run = write_dataset(tmp_path / "data", *blobs(300)), tmp_path / "run"
-    overrides = {"batch.size": 16, "train.device": "cpu"}
+    overrides = {"batch.size": 16, "train.device": "cpu", "data.allow_leaks": True}
     summary = train(read / "config.toml", data, run, test=data, overrides=overrides, quiet=True)
     assert summary["test"]["accuracy"] > 0.9
     with pytest.raises(UserError, match=r"data names 3 outputs, but .* has 1,000"):

@@ -1,5 +1,6 @@
 """ONNX against ONNX Runtime, npz against PyTorch, and the commands that write them."""
 
+import hashlib
 import json
 import re
 
@@ -239,6 +240,9 @@ def test_a_model_that_claims_more_than_it_holds_is_refused(tmp_path):
     with h5py.File(saved(case("teacher"), tmp_path), "r+") as file:
         del file["class_weights"]
         file.create_dataset("class_weights", (2**40,), "f4", chunks=(8,))
+    path = tmp_path / "best.h5"
+    rest = path.read_bytes()[512:]
+    path.write_bytes(hashlib.sha256(rest).hexdigest().encode().ljust(512, b"\0") + rest)
     with pytest.raises(UserError, match="class_weights claims 4,398,046,511,104 bytes"):
         inspect(tmp_path)
 

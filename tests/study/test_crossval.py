@@ -45,8 +45,9 @@ def nights(tmp_path_factory):
 
 
 def crossval(data, dataset, out, *more, **options):
-    arguments = data / "small.toml", "--data", dataset, "--out", out, "--folds=3"
-    return hpcdl("crossval", *arguments, *more, **options)
+    arguments = data / "small.toml", "--data", dataset, "--out", out
+    folds = [] if any(str(each).startswith("--folds") for each in more) else ["--folds=3"]
+    return hpcdl("crossval", *arguments, *folds, *more, **options)
 
 
 def test_both_nights_of_a_subject_are_on_one_side_of_every_split(nights):

@@ -145,7 +145,7 @@ def test_no_class_becomes_a_formula_in_the_predictions(tmp_path):
 def test_a_subject_on_both_sides_is_named_wherever_the_score_is(tmp_path):
     one = write_dataset(tmp_path / "one", X[:100], Y[:100], ["Ann", "007"] * 50)
     other = write_dataset(tmp_path / "other", X[100:], Y[100:], ["Bob", "7"] * 50)
-    model = trained(one, run := tmp_path / "run", test=other)
+    model = trained(one, run := tmp_path / "run", test=other, overrides={"data.allow_leaks": True})
     words = "the training and the test data share 1 group(s), so the score may be too good: 7."
     assert summary(run)["warnings"] == events(run, "start")[0]["warnings"] == [words]
     for text in (
@@ -155,12 +155,13 @@ def test_a_subject_on_both_sides_is_named_wherever_the_score_is(tmp_path):
     ):
         assert words in text
     with pytest.warns(DataWarning, match="trained on groups of .*: 7"):
-        model.evaluate(other)
+        model.evaluate(other, allow_leaks=True)
 
 
 def test_separate_subjects_give_no_warning(tmp_path):
     one = write_dataset(tmp_path / "one", X[:100], Y[:100], ["1", "10"] * 50)
-    trained(one, tmp_path / "run", test=write_dataset(tmp_path / "other", X, Y, ["100"] * 200))
+    other = write_dataset(tmp_path / "other", X[100:], Y[100:], ["100"] * 100)
+    trained(one, tmp_path / "run", test=other)
     assert not summary(tmp_path / "run").get("warnings")
 
 
@@ -186,6 +187,7 @@ def test_a_study_from_before_a_recipe_was_retuned_resumes(data, tmp_path):
     hpcdl.crossval("teacher", data / "train", tmp_path, only=0, **options)
     study = json.loads((path := tmp_path / "study.json").read_text())
     study["identity"]["easgd.tau"] = 8
+    del study["checksum"]  # which that release did not write
     path.write_text(json.dumps(study))
     with pytest.raises(UserError, match=r"holds a study with easgd\.tau = 8"):
         hpcdl.crossval("teacher", data / "train", tmp_path, **options)
@@ -204,6 +206,7 @@ def test_a_stored_null_tau_or_bfloat16_wire_still_resumes(data, tmp_path, record
 
     first = resume(wire="int8")
     stored = json.loads((tmp_path / record).read_text())
+    del stored["checksum"]  # which those releases did not write
     stored["identity"] |= {"easgd.tau": None, "easgd.wire": "bfloat16"}
     (tmp_path / record).write_text(json.dumps(stored))
     assert resume(wire="bfloat16") == resume(wire="int8", tau="auto") == first

@@ -37,7 +37,7 @@ def test_classification_metrics_match_scikit_learn(random):
         "kappa": oracle.cohen_kappa_score(labels, guesses),
     }
     assert {name: result[name] for name in expected} == pytest.approx(expected, rel=1e-12)
-    assert result["f1"] == pytest.approx([*oracle.f1_score(labels, guesses, average=None), 0])
+    assert result["f1"] == pytest.approx([*oracle.f1_score(labels, guesses, average=None), None])
 
 
 def test_regression_is_scored_in_the_users_units(random):
@@ -128,6 +128,26 @@ def test_several_labels_at_once_match_scikit_learn(random):
     result = merged(Multilabel("abc", 3), odds, labels)
     assert result["auroc:b"] == pytest.approx(oracle.roc_auc_score(labels[1::2, 1], odds[1::2, 1]))
     assert result["f1:b"] == pytest.approx(oracle.f1_score(labels[1::2, 1], guesses[1::2, 1]))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:sklearn", "ignore::RuntimeWarning")
+def test_undefined_scores_are_left_out_of_means_and_results(random):
+    for rows in random.integers(1, 7, size=40):
+        labels, scores = random.integers(4, size=rows), random.normal(size=(rows, 5))
+        pair, result = (labels, scores.argmax(axis=1)), merged(Classify("abcde"), scores, labels)
+        each = oracle.f1_score(*pair, labels=range(5), average=None, zero_division=np.nan)
+        expected = dict(zip((f"f1:{name}" for name in "abcde"), each, strict=True))
+        expected |= {"macro_f1": np.nanmean(each), "kappa": oracle.cohen_kappa_score(*pair)}
+        assert {k: result.get(k, np.nan) for k in expected} == pytest.approx(expected, nan_ok=True)
+
+        truth = random.choice([0, 0, 1, np.nan], (rows, 5))
+        result, known = merged(Multilabel("abcde", 5), scores - 1, truth), ~np.isnan(truth)
+        pair = truth == 1, (scores > 1) & known
+        expected = {
+            name: oracle.f1_score(*pair, average=average, zero_division=np.nan)
+            for name, average in [("macro_f1", "macro"), ("dice", "micro")]
+        }
+        assert {k: result.get(k, np.nan) for k in expected} == pytest.approx(expected, nan_ok=True)
 
 
 @pytest.mark.parametrize(("classes", "average"), [("ab", "binary"), ("abc", "macro")])

@@ -269,6 +269,7 @@ import sys
 print("began")
 seen, config = [], {"layers": [{"type": "sine", "start": 0.5}, {"type": "connected"}]}
 options = {"valid": sys.argv[1], "ranks": 3, "quiet": True, "overrides": {"train.epochs": 99}}
+options["overrides"]["data.allow_leaks"] = True
 stop = lambda each: seen.append(each["epochs"]) or len(seen) == 2
 summary = hpcdl.train(config, sys.argv[1], "run", callback=stop, **options)
 print(summary["workers"], summary["stopped_early"], seen[:2], len(seen), seen[-1] <= 3)

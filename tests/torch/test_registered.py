@@ -28,6 +28,7 @@ V2 = ROOT / "tests/fixtures/v2"
 def train(name, data, out, settings=(), **options):
     config = {"model": {"name": name}, "optimizer": {"name": "adamw", "lr": 0.02}}
     usual = {"train.device": "cpu", "train.threads": 1, "batch.size": 16, "train.epochs": 2}
+    usual["data.allow_leaks"] = data in (options.get("valid"), options.get("test"))
     return hpcdl.train(config, data, out, overrides=usual | dict(settings), quiet=True, **options)
 
 

@@ -121,6 +121,7 @@ def test_predictions_scores_files_and_reports_agree(case, is_module, tmp_path, r
     monkeypatch.setattr("hpcdl.study.pooling.RESAMPLES", 100)
     x, y, _, settings = made(case, tmp_path, random)
     data, out, known = tmp_path / "data", tmp_path / "run", ~np.isnan(y)
+    settings = {**settings, "data.allow_leaks": True}
     test = hpcdl.train(
         config_of(case, is_module), data, out, test=data, overrides=settings, quiet=True
     )["test"]

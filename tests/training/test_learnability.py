@@ -41,23 +41,34 @@ def test_fine_tuning_takes_the_scale_of_the_new_targets(tmp_path, random):
     y = (x := random.normal(size=(600, 4))) @ [1, 2, 3, 4]
     train(WIDE, write_dataset(tmp_path / "old", x, 1e4 * y + 1e6), tmp_path / "first")
     new = write_dataset(tmp_path / "new", x + 1e-3, y / 100)
-    result = train(WIDE, new, tmp_path / "second", valid=new, init_from=tmp_path / "first")
+    result = train(
+        WIDE,
+        new,
+        tmp_path / "second",
+        {"data.allow_leaks": True},
+        valid=new,
+        init_from=tmp_path / "first",
+    )
     assert result["valid"]["r2"] > 0.95
 
 
 def test_validating_on_what_an_earlier_model_was_trained_on_is_called_out(tmp_path):
     data, source = write_dataset(tmp_path / "set", *blobs(300)), None
 
-    def warnings(name, seed):
+    def warnings(name, seed, allow_leaks=False):
         settings = {"validation.fraction": 0.2, "train.seed": seed, "train.epochs": 1}
+        settings["data.allow_leaks"] = allow_leaks
         return train(WIDE, data, tmp_path / name, settings, init_from=source).get("warnings", [])
 
     assert not warnings("first", 0)
     source = tmp_path / "first"
     assert not warnings("same split", 0)
-    assert "was trained on at least" in warnings("other split", 1)[0]
+    with pytest.raises(hpcdl.UserError, match="was trained on at least"):
+        warnings("other split", 1)
+    assert "was trained on at least" in warnings("other split", 1, allow_leaks=True)[-1]
     source = tmp_path / "other split"  # whose own split is clean, but not its parent's
-    assert "was trained on at least" in warnings("third", 1)[0]
+    with pytest.raises(hpcdl.UserError, match="was trained on at least"):
+        warnings("third", 1)
 
 
 def test_a_model_with_no_record_of_its_data_says_so(tmp_path):

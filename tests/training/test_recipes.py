@@ -95,10 +95,17 @@ def test_a_transcript_too_long_for_its_audio_is_named(tmp_path, command, random)
     with api.ShardWriter(tmp_path / "train") as writer:
         for frames, text in (20, "abc"), (7, "aab"), (6, "abb"), (1, "a"):
             writer.append_utterance(random.normal(size=(frames, 4)), text, source=f"{text}.wav")
-    message = refusal(hpcdl(*training("speech", test="train"), cwd=tmp_path, ranks=3))
+    message = refusal(hpcdl(*training("speech"), cwd=tmp_path, ranks=3))
     assert "strides: abb.wav (needs 4, has 3). " in message
     printed = command(
-        *training("speech", "data.skip_short=true", "train.epochs=2", test="train"), ranks=3
+        *training(
+            "speech",
+            "data.skip_short=true",
+            "train.epochs=2",
+            "data.allow_leaks=true",
+            test="train",
+        ),
+        ranks=3,
     )
     assert "Left out, with too few frames for their text: abb.wav" in printed
     result = summary(tmp_path / "run")

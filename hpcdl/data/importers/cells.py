@@ -11,6 +11,7 @@ import numpy as np
 
 from hpcdl.data import HostArray
 from hpcdl.data.import_report import ImportReport
+from hpcdl.data.importers.identifiers import Identifiers
 from hpcdl.data.importers.numbers import (
     FLOAT32_MAX,
     decimal_mark,
@@ -27,6 +28,7 @@ from hpcdl.text import tidy
 PIECE_CELLS = 1 << 18
 MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "?"}
 MISSING |= {"#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!"}  # a formula that failed
+CLASS_WORDS = {"na", "n/a", "null"}  # which may also be the names of classes
 ANSWERS = {"yes": "1", "y": "1", "no": "0", "n": "0"}
 MOST_GUESSED_CATEGORIES = 100  # a column with more words probably holds names or notes
 _TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
@@ -48,9 +50,12 @@ class CellReader:
         categorical: Collection[int],
         mark: str | None,
         allow_missing: bool,
+        identifiers: Identifiers,
     ) -> None:
         self._table, self._labels, numeric = table, labels, numeric + labels
         self._optional = set(labels if allow_missing else ())
+        self._class_words: set[int] = set()
+        self.gaps = Counter[int]()  # the missing cells of each column
         self.row_count = 0
         self.distinct = {column: set[str]() for column in (*labels[:1], *categorical)}
         unnamed = [index for index, name in enumerate(table.names) if not name]
@@ -58,6 +63,9 @@ class CellReader:
             if not self.row_count:
                 self.distinct |= {i: set() for i in numeric if not is_number(cells[i])}
             self.row_count += 1
+            identifiers.add(cells)
+            if not MISSING.isdisjoint(map(str.lower, map(str.strip, cells))):
+                self.gaps.update(at for at in numeric if is_missing(cells[at]))
             for column, seen in self.distinct.items():
                 if len(seen) <= MOST_CLASSES:
                     seen.add(cells[column])
@@ -78,6 +86,15 @@ class CellReader:
             for line, cells in table.rows():
                 if unclear := [index for index in numeric if has_thousands_points(cells[index])]:
                     raise self._error(line, unclear[0], tidy(cells[unclear[0]]))
+
+    def allow_gaps(self, columns: list[int]) -> None:
+        """Let `numbers` read the missing cells of these columns as NaN."""
+        self._optional.update(columns)
+
+    def allow_class_words(self, column: int) -> None:
+        """Take "N/A" for a class, if the other classes are words too."""
+        if any(_is_word(each) for each in self.distinct[column] if not is_missing(each)):
+            self._class_words.add(column)
 
     def has_categories(self, column: int) -> bool:
         """Return whether a column holds a few repeating words, and nothing like a number."""
@@ -118,8 +135,9 @@ class CellReader:
 
     def texts(self, rows: Rows, column: int) -> list[str]:
         texts = [tidy(cells[column]) for _, cells in rows]
+        missing = MISSING - CLASS_WORDS if column in self._class_words else MISSING
         for (line, _), text in zip(rows, texts, strict=True):
-            if text.lower() in MISSING:
+            if text.lower() in missing:
                 raise self._error(line, column, text)
         return texts
 
@@ -160,6 +178,8 @@ class CellReader:
             problem = f"the value is missing ({cell!r}). Fill it in or remove the row."
             if column in self._labels:
                 problem += f" {ALLOW_MISSING}"
+                if cell.lower() in CLASS_WORDS:
+                    problem += " If it is a class among other words, give --task classify."
         elif is_number(cell):
             problem = (
                 f"{cell!r} leaves it unclear which decimal mark the file uses. Write its numbers "
@@ -208,6 +228,14 @@ class ClassNames:
             if written != {name}:
                 place = f"{' and '.join(map(repr, sorted(written)))} as {name!r}"
                 report.changed(f"{noun} {'merged' if len(written) > 1 else 'respelt'}", place)
+        cases = defaultdict(list)
+        for name in sorted(spellings):
+            cases[name.casefold()].append(name)
+        report.warn(
+            f"{noun} that differ only in letter case",
+            *(" and ".join(map(repr, alike)) for alike in cases.values() if alike[1:]),
+            cure="If they are the same, spell them one way.",
+        )
 
     def name(self, text: str) -> str:
         return self._names.get(text, text)

@@ -1,24 +1,29 @@
 """Imports a table with one sample in each row, whose columns are chosen by name."""
 
+import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from hpcdl.data import HostArray
 from hpcdl.data.import_report import ImportReport
-from hpcdl.data.importers.cells import CellReader, ClassNames, Rows
+from hpcdl.data.importers.cells import CellReader, ClassNames, Rows, is_missing
 from hpcdl.data.importers.common import Watcher
+from hpcdl.data.importers.identifiers import Identifiers
 from hpcdl.data.importers.numbers import parse_number
 from hpcdl.data.importers.table import Table
 from hpcdl.data.labels import natural_order
-from hpcdl.data.manifest import TaskName, indicator_name
+from hpcdl.data.manifest import TaskName, indicator_name, mark_name
 from hpcdl.data.writer import ShardWriter
 from hpcdl.errors import UserError
 from hpcdl.text import tidy
 
 MOST_CATEGORIES = 10_000
+# A list, tuple or set as Python or NumPy prints it, and a string within it.
+_LIST = re.compile(r"\[(.*)\]|\((.*)\)|\{(.*)\}|set\(\)")
+_QUOTED = re.compile(r"""(['"])((?:\\.|(?!\1)[^\\])*)\1""")
 
 
 def import_csv(
@@ -36,6 +41,8 @@ def import_csv(
     weight: str | None = None,
     separator: str | None = None,
     allow_missing: bool = False,
+    keep: Sequence[str] = (),
+    offsets: Mapping[str, float] | None = None,
 ) -> None:
     """Import a table of delimited text.
 
@@ -53,13 +60,15 @@ def import_csv(
         weight: The column of weights for the training loss.
         separator: The character between several labels in one cell.
         allow_missing: Whether a label may be missing.
+        keep: Input columns to use, even if they look like IDs or row numbers.
+        offsets: What to subtract from each feature, to match a model.
 
     Raises:
         UserError: If the options conflict, or a cell is invalid or ambiguous. The message gives the
             line and the column.
     """
     others = [*drop, *filter(None, [group, weight])]
-    table = Table(path, [*labels, *others, *features, *categorical])
+    table = Table(path, [*labels, *others, *features, *categorical, *keep])
     label_columns = [table.column(name) for name in labels]
     taken = {*label_columns, *map(table.column, others)}
     rest = [index for index, name in enumerate(table.names) if name and index not in taken]
@@ -77,13 +86,26 @@ def import_csv(
         raise UserError("--weight and --label name the same column.")
 
     numeric = [*(each for each in inputs if each not in coded), *weights]
-    reader = CellReader(table, numeric, label_columns, coded, decimal, allow_missing)
+    vouched = {*coded, *map(table.column, [*keep, *features])}
+    suspects = [each for each in inputs if each not in vouched and inputs[1:]]
+    identifiers, report = Identifiers(table.names, suspects), ImportReport()
+    reader = CellReader(table, numeric, label_columns, coded, decimal, allow_missing, identifiers)
+    ids = identifiers.checked(path)
+    report.left_out(
+        "columns of IDs, unless you --keep them", *(table.names[e] for e in sorted(ids))
+    )
+    report.changed("columns that are inputs because of --keep", *keep)
+    _check_features(table, inputs := [each for each in inputs if each not in ids])
     if not features:
         coded.update(filter(reader.has_categories, inputs))
-    report, group_column = ImportReport(), table.column(group) if group else None
+    group_column = table.column(group) if group else None
     report.count("rows", reader.row_count)
-    table.report_unused_columns({*inputs, *label_columns, *weights, group_column}, report)
+    table.report_unused_columns({*inputs, *ids, *label_columns, *weights, group_column}, report)
     x = _Features(table, reader, inputs, coded, report)
+    if separator is None and task in (None, "multilabel") and _has_lists(reader, label_columns):
+        separator = ","
+    if task == "classify" and label_columns:
+        reader.allow_class_words(label_columns[0])
     if separator is not None:
         targets, read_labels = _label_lists(reader, label_columns, task, separator)
         task = "multilabel"
@@ -94,7 +116,8 @@ def import_csv(
     with ShardWriter(
         out, task=task, features=x.names, targets=targets, allow_missing=allow_missing
     ) as writer:
-        writer.import_report, writer.categories = report, x.categories
+        writer.import_report, writer.categories, writer.gaps = report, x.categories, x.gaps
+        writer.offsets = tuple(offsets.get(each, 0.0) for each in x.names) if offsets else ()
         done = 0
         for rows in reader.pieces(report, len(x.names) + len(targets)):
             y = read_labels(rows)
@@ -106,7 +129,7 @@ def import_csv(
 
 
 class _Features:
-    """Makes the inputs. A categorical column is replaced by one 0-or-1 input per category."""
+    """Makes the inputs. Each category, and each column's gaps, get an input of 0 or 1."""
 
     def __init__(
         self,
@@ -138,19 +161,28 @@ class _Features:
             self._coded[column] = {cell: places[category] for cell, category in spelt.items()}
             self.names += [indicator_name(name, each) for each in own]
             report.changed("columns of categories, made one-hot", f"{name} into {len(own)}")
-        if repeated := [name for name, count in Counter(self.names).items() if count > 1 and coded]:
+        gaps = [column for column in self._numeric if reader.gaps[column]]
+        reader.allow_gaps(gaps)
+        self.gaps = tuple(table.names[column] for column in gaps)
+        self._marked = [self._numeric[column] for column in gaps]
+        self.names += map(mark_name, self.gaps)
+        what = "missing inputs, which are marked, and get the training data's median"
+        report.changed(what, *self.gaps, count=sum(reader.gaps[column] for column in gaps))
+        repeated = [name for name, count in Counter(self.names).items() if count > 1]
+        if repeated and (coded or gaps):
             raise UserError(
                 f"{table.path}: {repeated[0]!r} names a column and a category. Rename it."
             )
 
     def of(self, rows: Rows) -> HostArray:
         numbers = self._reader.numbers(rows, [*self._numeric])
-        if not self._coded:
+        if not (self._coded or self.gaps):
             return numbers
         x = np.zeros((len(rows), len(self.names)))
         x[:, [*self._numeric.values()]] = numbers
         for column, places in self._coded.items():
             x[range(len(rows)), [places[cells[column]] for _, cells in rows]] = 1
+        x[:, len(self.names) - len(self.gaps) :] = np.isnan(x[:, self._marked])
         return x
 
 
@@ -170,6 +202,14 @@ def _label_reader(
     return lambda rows: classes.labels(reader.labels(rows, columns[0]))
 
 
+def _has_lists(reader: CellReader, columns: list[int]) -> bool:
+    """Return whether the labels are lists, as pandas writes them."""
+    if len(columns) != 1:
+        return False
+    cells = [tidy(each) for each in reader.distinct[columns[0]] if not is_missing(each)]
+    return all(map(_LIST.fullmatch, cells)) and any(map(_QUOTED.search, cells))
+
+
 def _label_lists(
     reader: CellReader, columns: list[int], task: TaskName | None, separator: str
 ) -> tuple[list[str], Callable[[Rows], HostArray | None]]:
@@ -178,7 +218,14 @@ def _label_lists(
         raise UserError("--separator needs a character, one --label, and no other --task.")
 
     def listed(cell: str) -> set[str]:
-        return set(filter(None, map(tidy, cell.split(separator))))
+        parts = cell.split(separator)
+        if found := _LIST.fullmatch(text := tidy(cell)):
+            inner = "".join(found.groups(""))
+            if quoted := [re.sub(r"\\(['\"\\])", r"\1", each) for _, each in _QUOTED.findall(text)]:
+                parts = quoted
+            elif not {*inner} & {*"[](){}"}:
+                parts = inner.split(separator)
+        return set(filter(None, map(tidy, parts)))
 
     names = sorted(set().union(*map(listed, reader.given(columns[0]))), key=natural_order)
     if not 0 < len(names) <= MOST_CATEGORIES:

@@ -133,7 +133,7 @@ def _count_unmarked(
     )
     marked = np.flatnonzero(labels != UNMARKED)
     if not suspects and len(marked) and (gaps := int(np.ptp(marked)) + 1 - len(marked)):
-        cure = "They are not scored. Does each stage have its duration?"
+        cure = "They would not be scored. Does each stage have its duration?"
         report.warn("windows in gaps of the hypnogram", path, count=gaps, cure=cure)
 
 

@@ -47,7 +47,11 @@ def import_like(schema: Schema, path: Path, out: Path, channels: Sequence[str] =
         window_seconds = shape[0] / settings.rate
         import_edf([path], out, EdfOptions(channels, settings.rate, window_seconds, labelled=False))
     elif suffix in TABLES and schema.kind == "samples":
-        import_csv(path, out, (), features=schema.columns, categorical=[*schema.categories])
+        offsets, coded = (
+            dict(zip(schema.features, schema.offsets, strict=False)),
+            [*schema.categories],
+        )
+        import_csv(path, out, (), features=schema.columns, categorical=coded, offsets=offsets)
     elif schema.kind == "samples" and len(shape) > 1 and shape[2:] in ((), (3,)):
         deep = isinstance(settings, ImageSettings) and settings.deep
         import_images([path], out, (shape[0], shape[1]), len(shape) == 2, labelled=False, deep=deep)

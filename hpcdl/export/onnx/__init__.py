@@ -10,6 +10,7 @@ from hpcdl.checkpoint.model import Model, ModelSpec
 from hpcdl.config import SettingError
 from hpcdl.export.onnx.graph import Lanes, Port
 from hpcdl.export.onnx.layers import LayerGraph
+from hpcdl.export.onnx.table import prepend_completion
 from hpcdl.native.stored import layers_of
 
 MOST_BYTES = 2_000_000_000  # a protobuf message holds 2 GiB
@@ -25,6 +26,8 @@ def onnx_file(model: Model, padded: bool = False) -> bytes:
         proto = onnx_model(model)
     else:
         proto = _of_layers(model, padded)
+    if model.spec.schema.offsets or model.spec.schema.medians:
+        prepend_completion(proto, model.spec.schema)
     proto.producer_name, proto.producer_version = "hpcdl", version("hpcdl")
     for key, value in _metadata(model.spec).items():
         proto.metadata_props.add(key=key, value=value)

@@ -69,8 +69,12 @@ class Graph:
         return helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", OPSET)])
 
     def _constant(self, numbers: Any) -> str:
-        array, name = np.asarray(numbers), f"{self.scope}/constant_{len(self._constants)}"
-        array = array.astype(np.float32 if array.dtype.kind == "f" else np.int64)
+        array = np.asarray(numbers)
+        return self.exact(array.astype(np.float32 if array.dtype.kind == "f" else np.int64))
+
+    def exact(self, array: Any) -> str:
+        """Adds a constant that keeps its type."""
+        name = f"{self.scope}/constant_{len(self._constants)}"
         self._constants[name] = self._onnx.numpy_helper.from_array(array, name)
         return name
 
