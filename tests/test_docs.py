@@ -278,8 +278,8 @@ def run_command(line):
     if name == "run":
         runpy.run_path(str(options["script"]), run_name="__main__")
         return
-    if "-n" in words:
-        del words[words.index("-n") : words.index("-n") + 2]
+    for option in {"-n", "--trials"} & {*words} if name == "sweep" else {"-n"} & {*words}:
+        del words[words.index(option) : words.index(option) + 2]
     if name in ("import", "train") and "--resume" not in words:
         shutil.rmtree(options["out"], ignore_errors=True)  # a page's examples reuse their names
     end = words.index("--") if "--" in words else len(words)

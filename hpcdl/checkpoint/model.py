@@ -185,7 +185,8 @@ def write_model(model: Model, file: h5py.Group) -> None:
         file[f"scaling/{name}/mean"] = scaling.mean
         file[f"scaling/{name}/deviation"] = scaling.deviation
         file[f"scaling/{name}"].attrs.update(clip=scaling.clip, per_sequence=scaling.per_sequence)
-    file["scaling/inputs"].attrs["untrimmed"] = spec.input_scaling.untrimmed
+    inputs = spec.input_scaling
+    file["scaling/inputs"].attrs.update(untrimmed=inputs.untrimmed, quiet=inputs.quiet)
     if spec.module:
         file["module"] = msgspec.json.encode(spec.module).decode()
         file["layout"] = msgspec.json.encode(model.layout).decode()
@@ -252,8 +253,8 @@ def read_spec(file: h5py.Group) -> ModelSpec:
     def scaling(name: str) -> Scaling:
         group = file[f"scaling/{name}"]
         options = float(group.attrs["clip"]), bool(group.attrs["per_sequence"])
-        untrimmed = bool(group.attrs.get("untrimmed", False))
-        return Scaling(group["mean"][...], group["deviation"][...], *options, untrimmed)
+        newer = (bool(group.attrs.get(each, False)) for each in ("untrimmed", "quiet"))
+        return Scaling(group["mean"][...], group["deviation"][...], *options, *newer)
 
     window, beam, longest = (int(file.attrs[name]) for name in ("window", "beam", "longest_text"))
     trained_on = file["trained_on"][()] if "trained_on" in file else b"[null]"

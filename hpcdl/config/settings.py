@@ -40,8 +40,10 @@ class TrainSettings(Settings, frozen=True):
 
 
 class DataSettings(Settings, frozen=True):
-    # By the training set's statistics, or by each recording's or utterance's own.
-    normalise: Literal["auto", "feature", "channel", "global", "recording", "none"] = "auto"
+    # By the training set's statistics, each sequence's own, or those of its quietest stretch.
+    normalise: Literal["auto", "feature", "channel", "global", "recording", "quiet", "none"] = (
+        "auto"
+    )
     clip: PositiveOrZero = 0.0  # on the normalised inputs; 0 is off
     skip_short: bool = False  # leave out utterances that have too few frames for their text
     allow_leaks: bool = False  # score even on copies and subjects that were trained on

@@ -12,7 +12,7 @@ import numpy as np
 from hpcdl.data import HostArray
 from hpcdl.data.alignment import Alignment, Mismatch, align, fits_task, target_places
 from hpcdl.data.manifest import Schema, Source
-from hpcdl.data.scaling import Scaling
+from hpcdl.data.scaling import Scaling, quiet_moments
 from hpcdl.data.shards import ShardStore
 from hpcdl.errors import UserError, some
 from hpcdl.files import PathLike
@@ -39,6 +39,7 @@ class Dataset:
         self.is_sequences = self.schema.kind != "samples"
         self._class_numbers: HostArray | None = None
         self._alignment = Alignment()
+        self._quiet: dict[int, tuple[tuple[float, ...], ...]] = {}  # by the id of each source
         self._source_starts = np.cumsum([0, *(each.rows for each in self.manifest.sources)])
         self._set_sequences(self.manifest.sources if self.is_sequences else ())
 
@@ -186,9 +187,22 @@ class Dataset:
             return scaling
         source = self.sequences[item]
         is_untrimmed = scaling.untrimmed and source.untrimmed
-        moments = np.array(source.untrimmed if is_untrimmed else (source.mean, source.deviation))
+        own = source.untrimmed if is_untrimmed else (source.mean, source.deviation)
+        moments = np.array(self._quiet_moments(item) if scaling.quiet else own)
         mean, deviation = moments.astype(np.float32)[:, self._alignment.inputs or slice(None)]
         return Scaling(mean, deviation, scaling.clip)
+
+    def _quiet_moments(self, item: int) -> tuple[tuple[float, ...], ...]:
+        source, rows = self.sequences[item], self.rows_of(item, item + 1)
+        if source.untrimmed and not source.quiet:
+            raise UserError(
+                f"{self.path} lacks the quietest stretch of {source.name}, which the model is "
+                "normalised by. Import it again, and without --trim-wake if it is very long."
+            )
+        if not (source.quiet or id(source) in self._quiet):
+            x = self.store.read("x", self._stored(rows))
+            self._quiet[id(source)] = quiet_moments(x).as_tuples()
+        return source.quiet or self._quiet[id(source)]
 
     def group_names(self) -> list[str]:
         """Return the names of the groups that occur in this subset."""

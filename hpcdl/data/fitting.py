@@ -42,6 +42,12 @@ def fit_inputs(dataset: Dataset, settings: DataSettings) -> Scaling:
     """Compute the normalisation of the inputs that the setting data.normalise asks for."""
     shape = dataset.schema.shape
     mode = _default_mode(dataset) if settings.normalise == "auto" else settings.normalise
+    if mode == "quiet":
+        if dataset.schema.kind != "recordings" or shape[1:]:
+            raise SettingError("data.normalise", 'is "quiet", which needs recordings of features.')
+        if dataset.manifest.version > 2:  # earlier ones did not store those statistics
+            return replace(Scaling.identity(), clip=settings.clip, per_sequence=True, quiet=True)
+        mode = "recording"
     if mode == "recording" and not dataset.is_sequences:
         raise SettingError(
             "data.normalise", f'is "recording", but {dataset.path} holds separate samples.'

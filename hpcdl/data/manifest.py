@@ -124,6 +124,7 @@ class Source(Struct, omit_defaults=True, gc=False):
     mean: tuple[float, ...] = ()  # a recording's own, for each feature or channel
     deviation: tuple[float, ...] = ()
     untrimmed: tuple[tuple[float, ...], ...] = ()  # the mean and deviation before --trim-wake
+    quiet: tuple[tuple[float, ...], ...] = ()  # the same, of the quietest stretch
 
 
 class Manifest(Struct, frozen=True, kw_only=True):
@@ -212,7 +213,7 @@ def _check_claims(manifest: Manifest) -> None:
         "a source's group or statistics are wrong": all(
             each.group in groups
             and len(each.mean) == len(each.deviation) == moments
-            and [*map(len, each.untrimmed)] in ([], [moments] * 2)
+            and all([*map(len, e)] in ([], [moments] * 2) for e in (each.untrimmed, each.quiet))
             for each in sources
         ),
     }

@@ -7,6 +7,8 @@ import numpy as np
 
 from hpcdl.data import HostArray
 
+QUIET_STEPS = 840  # seven hours, in steps of 30 s
+
 
 class Moments:
     """The running mean and deviation of each of `width` columns. NaN values are skipped."""
@@ -40,6 +42,21 @@ class Moments:
         return tuple(scaling.mean.tolist()), tuple(scaling.deviation.tolist())
 
 
+def quiet_moments(x: HostArray) -> Moments:
+    """Return those of the stretch in which features change least from step to step.
+
+    In a recording of a whole day that is the sleep, which is so found without any label.
+    """
+    start, moments = 0, Moments(x.shape[-1])
+    if len(x) > QUIET_STEPS:
+        deviation = Scaling.fit([x], x.shape[-1]).deviation
+        changes = (np.abs(np.diff(x.astype(np.float64), axis=0)) / deviation).mean(axis=1)
+        sums = np.cumsum(np.append(0, changes))
+        start = int((sums[QUIET_STEPS:] - sums[:-QUIET_STEPS]).argmin())
+    moments.add(x[start : start + QUIET_STEPS])
+    return moments
+
+
 @dataclass(frozen=True)
 class Scaling:
     """(x - mean) / deviation, clipped to plus or minus `clip`. Both broadcast against a row."""
@@ -49,6 +66,7 @@ class Scaling:
     clip: float = 0.0
     per_sequence: bool = False  # each recording or utterance uses its own statistics instead
     untrimmed: bool = False  # those statistics are from before --trim-wake, as for unlabelled data
+    quiet: bool = False  # they are of the recording's quietest stretch
 
     @classmethod
     def identity(cls) -> "Scaling":

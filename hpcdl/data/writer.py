@@ -210,9 +210,10 @@ class ShardWriter:
         """Name the targets, for an importer that learns the names from its files."""
         self._labels.targets = tuple(names)
 
-    def set_untrimmed_moments(self, whole: Moments) -> None:
+    def set_untrimmed_moments(self, whole: Moments, quiet: Moments | None = None) -> None:
         """Store the last recording's statistics from before it was trimmed."""
         self._sources[-1].untrimmed = whole.as_tuples()
+        self._sources[-1].quiet = quiet.as_tuples() if quiet else ()
 
     @contextmanager
     def transaction(self) -> Iterator[None]:

@@ -167,6 +167,8 @@ class _Whole(nn.Module):
 
     def _normalised(self, x: Tensor) -> Tensor:
         scaling, (mean, deviation) = self._spec.input_scaling, self._inputs
+        if scaling.quiet:
+            raise ValueError('it cannot express data.normalise = "quiet"')
         if scaling.per_sequence:
             axes = [*range(1, x.ndim - 1)]
             mean = x.double().mean(axes, keepdim=True)

@@ -60,6 +60,10 @@ def test_missing_inputs_get_the_training_median_and_a_mark_everywhere():
     assert model.probabilities("new.csv") == pytest.approx(model.probabilities(by_hand), abs=1e-4)
 
 
+def test_an_empty_column_is_no_input():
+    assert table("a", [*"pqy"], [[1, "", 0], [2, "NA", 1]]).schema.features == ("p",)
+
+
 def test_a_model_without_medians_refuses_gaps():
     write_dataset("a", np.random.default_rng(0).normal(size=(40, 2)), np.arange(40) % 2)
     table("b", [*"pqy"], [[1, "", 0], [2, 3, 1]])

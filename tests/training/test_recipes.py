@@ -95,7 +95,9 @@ def test_a_transcript_too_long_for_its_audio_is_named(tmp_path, command, random)
     with api.ShardWriter(tmp_path / "train") as writer:
         for frames, text in (20, "abc"), (7, "aab"), (6, "abb"), (1, "a"):
             writer.append_utterance(random.normal(size=(frames, 4)), text, source=f"{text}.wav")
-    message = refusal(hpcdl(*training("speech"), cwd=tmp_path, ranks=3))
+    message = refusal(
+        hpcdl(*training("speech", "data.allow_leaks=true", test="train"), cwd=tmp_path, ranks=3)
+    )
     assert "strides: abb.wav (needs 4, has 3). " in message
     printed = command(
         *training(

@@ -1,5 +1,6 @@
 """Imports files of named arrays, such as npz and HDF5, as samples or as one recording each."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
@@ -15,11 +16,12 @@ from hpcdl.data.importers.streams import ArrayStream
 from hpcdl.data.labels import class_column, finite_floats, guess_task, label_name
 from hpcdl.data.manifest import CLASS_TASKS, TaskName, grid_of
 from hpcdl.data.preprocessing import ArraySettings
-from hpcdl.data.scaling import Moments
+from hpcdl.data.scaling import Moments, quiet_moments
 from hpcdl.data.writer import ShardWriter
 from hpcdl.errors import UserError, prefixed, some
 
 NOT_SLEEP = {"0", "w", "wake", "-1"}
+MOST_QUIET_VALUES = 1 << 23  # of a recording, which is searched in memory for its quietest stretch
 
 
 class ArrayFile(Protocol):
@@ -191,7 +193,8 @@ def _append_recording(
         kept = trim_to_sleep(np.array(is_asleep), trim_wake, path, writer.import_report)
         arrays = arrays._replace(y=ArrayStream.from_array(arrays.y.name, labels))
 
-    done, untrimmed = 0, None
+    done, untrimmed, features = 0, None, []
+    has_features = len(shape) <= 2 and not is_signal and math.prod(shape) <= MOST_QUIET_VALUES
     for x, y, weights in arrays.pieces(progress):
         steps = _as_signal(x) if is_signal else x
         part = slice(max(kept.start - done, 0), max(kept.stop - done, 0))
@@ -209,10 +212,12 @@ def _append_recording(
             )
         if kept != everything and x.dtype.kind in "biuf":
             untrimmed = untrimmed or Moments(steps.shape[-1] if steps.ndim > 1 else 1)
-            untrimmed.add(steps[np.isfinite(steps).reshape(len(x), -1).all(axis=1)])
+            untrimmed.add(finite := steps[np.isfinite(steps).reshape(len(x), -1).all(axis=1)])
+            features += [finite.reshape(-1, math.prod(shape[1:]))] if has_features else []
         done += len(x)
     if untrimmed:
-        writer.set_untrimmed_moments(untrimmed)
+        quiet = quiet_moments(np.concatenate(features)) if features else None
+        writer.set_untrimmed_moments(untrimmed, quiet)
     if is_signal and len(shape) == 3 and shape[1] < shape[2]:
         what = "signals turned to have their shorter axis, the channels, last"
         writer.import_report.changed(what, path)

@@ -95,12 +95,15 @@ def import_csv(
         "columns of IDs, unless you --keep them", *(table.names[e] for e in sorted(ids))
     )
     report.changed("columns that are inputs because of --keep", *keep)
-    _check_features(table, inputs := [each for each in inputs if each not in ids])
+    empty = [each for each in suspects if reader.gaps[each] == reader.row_count]
+    report.left_out("empty columns, unless you --keep them", *(table.names[e] for e in empty))
+    useless = ids | {*empty}
+    _check_features(table, inputs := [each for each in inputs if each not in useless])
     if not features:
         coded.update(filter(reader.has_categories, inputs))
     group_column = table.column(group) if group else None
     report.count("rows", reader.row_count)
-    table.report_unused_columns({*inputs, *ids, *label_columns, *weights, group_column}, report)
+    table.report_unused_columns({*inputs, *useless, *label_columns, *weights, group_column}, report)
     x = _Features(table, reader, inputs, coded, report)
     if separator is None and task in (None, "multilabel") and _has_lists(reader, label_columns):
         separator = ","

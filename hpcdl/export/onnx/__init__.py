@@ -69,7 +69,7 @@ def _normalised(graph: LayerGraph, spec: ModelSpec, x: str) -> str:
     """Normalises the input into one row per sample or step, rounding just as `Scaling` does."""
     scaling, shape = spec.input_scaling, spec.schema.shape
     if scaling.per_sequence:
-        mean, deviation = graph.lanes.moments(x, shape[-1])
+        mean, deviation = graph.lanes.moments(x, shape[-1], scaling.quiet)
         x = graph.op("Div", graph.op("Sub", graph.lanes.split(x, shape[-1]), mean), deviation)
     elif scaling.mean.any() or (scaling.deviation != 1).any():
         x = graph.op("Div", graph.op("Sub", x, scaling.mean), scaling.deviation)

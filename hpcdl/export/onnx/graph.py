@@ -5,9 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hpcdl.data.scaling import QUIET_STEPS
 from hpcdl.errors import import_extra
 
 OPSET = 17
+NEVER_QUIET = 1e4  # more change than any step has, in deviations
 
 
 class Port(NamedTuple):
@@ -121,7 +123,7 @@ class Lanes:
         y = function(op("Reshape", x, [-1, window, 0]), lengths)
         return op("Slice", self.split(y, width), [0], steps, [1])
 
-    def moments(self, x: str, width: int) -> tuple[str, str]:
+    def moments(self, x: str, width: int, quiet: bool = False) -> tuple[str, str]:
         """Returns each lane's mean and deviation per feature, in float64 like `Moments`."""
         graph, op = self._graph, self._op
         x = op("Reshape", x, [0, 0, -1])
@@ -129,6 +131,31 @@ class Lanes:
         x, real = (
             graph.cast(self.split(each, width), np.float64) for each in (self.masked(x), ones)
         )
+        return self._moments(x, self._quietest(x, real) if quiet else real)
+
+    def _quietest(self, x: str, real: str) -> str:
+        """Returns 1 for each real value in the stretch that `quiet_moments` takes, and else 0."""
+        graph, op, end = self._graph, self._op, np.iinfo(np.int64).max
+        never = graph.exact(np.array(NEVER_QUIET))
+        steps = op("Div", x, graph.cast(self._moments(x, real)[1], np.float64))
+        changes = op("Sub", op("Slice", steps, [1], [end], [1]), op("Slice", steps, [0], [-1], [1]))
+        padding = op("Sub", graph.exact(np.array(1.0)), op("Slice", real, [1], [end], [1]))
+        changes = op("ReduceSum", op("Add", op("Abs", changes), op("Mul", padding, never)), [2])
+        sums = op(
+            "CumSum",
+            op("Pad", changes, [0, 0, 0, 0, QUIET_STEPS + 1, 0], op("Mul", never, never)),
+            1,
+            exclusive=1,
+        )
+        later = op("Slice", sums, [QUIET_STEPS], [end], [1])
+        start = op("ArgMin", op("Sub", later, op("Slice", sums, [0], [-QUIET_STEPS], [1])), axis=1)
+        places = op("Range", 0, op("Squeeze", self._steps(x)), 1)
+        since = op("Sub", op("Reshape", places, [1, -1, 1]), start)
+        is_within = op("And", op("Greater", since, -1), op("Less", since, QUIET_STEPS))
+        return op("Mul", real, graph.cast(is_within, np.float64))
+
+    def _moments(self, x: str, real: str) -> tuple[str, str]:
+        graph, op = self._graph, self._op
 
         def average(values: str) -> str:
             total = op("ReduceSum", op("Mul", values, real), [1])
