@@ -66,6 +66,7 @@ class Outcome(NamedTuple):
     centre: HostArray | None = None
     checkpoint: int = 0  # the last one's number, if the workers have saved their state for it
     main: int = 0  # the rank that goes on with the script for all
+    is_awaited: bool = False  # rank 0 waits for this rank's exit, and then aborts the job
 
 
 # A rank's whole run. It yields None once all ranks are ready, and then its worker whenever that

@@ -23,7 +23,7 @@ from hpcdl.launch.cores import limit_threads
 from hpcdl.monitor.utilization import Placement
 from hpcdl.mpi.heartbeat import heartbeat
 from hpcdl.mpi.launcher import Launch
-from hpcdl.mpi.world import World, leave_after
+from hpcdl.mpi.world import World, leave_after, report_at_exit
 
 
 def run_rank(program: Program, launch: Launch, quiet: bool) -> RankRun:
@@ -41,6 +41,8 @@ def run_rank(program: Program, launch: Launch, quiet: bool) -> RankRun:
         is_finished = outcome.failure and outcome.failure.exit_status == Finished.exit_status
         outcome = outcome._replace(main=1) if is_finished else outcome
         leave_after(outcome.main)
+    if outcome.is_awaited:
+        report_at_exit()
     return outcome
 
 
@@ -93,7 +95,9 @@ def _end(world: World, transport: MpiTransport, server: Server, job: Job, outcom
     waiting = {*membership.idle, *membership.node_workers, *orphans} - transport.dead
     stuck = membership.lost - transport.dead - orphans
     summary, notes = outcome.summary if job.script else None, server.loops and server.loops.notes
-    stop = Stop(failure, summary, outcome.checkpoint, outcome.main, notes or {})
+    is_littered = server.has_unread_messages and not transport.dead  # MPICH could not end
+    awaits = bool(job.script and not failure and (stuck or is_littered))
+    stop = Stop(failure, summary, outcome.checkpoint, outcome.main, notes or {}, awaits)
     payloads = {}
     if job.script and not failure:  # each rank continues with the rest of its script
         waiting -= {membership.leader_of.get(rank) for rank in stuck}  # which may be stuck itself
@@ -102,7 +106,9 @@ def _end(world: World, transport: MpiTransport, server: Server, job: Job, outcom
         payloads = dict.fromkeys(waiting if has_gaps else waiting & {job.tester}, centre)
         if not has_gaps:
             transport.hand_out(centre)
-    is_littered = server.has_unread_messages and not transport.dead  # MPICH could not end
     may_leave = not server.fault and (payloads or not stuck)
-    if not (may_leave and transport.dismiss(waiting, stop, payloads)) or stuck or is_littered:
-        world.abandon(failure.exit_status if failure else 0)
+    have_left = may_leave and transport.dismiss(waiting, stop, payloads)
+    if not have_left or stuck or is_littered:
+        world.abandon(
+            failure.exit_status if failure else 0, waiting if have_left and awaits else ()
+        )

@@ -60,7 +60,9 @@ def run_worker(world: World, program: Program, cleanup: ExitStack) -> RankRun:
         time.sleep(CRASH_SECONDS)
         world.abort()
     stop = client.stop
-    return Outcome(stop.failure, stop.summary, client.inbox, stop.checkpoint, stop.main)
+    return Outcome(
+        stop.failure, stop.summary, client.inbox, stop.checkpoint, stop.main, stop.awaits_exit
+    )
 
 
 def _leases(client: WorkerClient, learner: JobLearner, job: Job, rank: int) -> Iterator[Worker]:

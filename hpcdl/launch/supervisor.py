@@ -239,7 +239,8 @@ class _Attempt:
             return True
         statuses = {beat.status for beat in beats}
         survives_losses = any(beat.survives_losses for beat in beats)
-        return statuses == {0} or (survives_losses and HpcdlError.exit_status not in statuses)
+        errors = HpcdlError.exit_status, UserError.exit_status
+        return statuses == {0} or (survives_losses and statuses.isdisjoint(errors))
 
     def _verdict_of_launcher(self, status: int) -> int | None:
         """With no heartbeats: the launcher's status, if it appears to come from the ranks."""

@@ -63,6 +63,7 @@ class Heartbeat:
 
     def __init__(self) -> None:
         self.beat = Beat(*current_launch(), socket.gethostname())
+        self.asked_status = 0  # through a script's sys.exit
         self._lock = threading.RLock()
         self._socket: socket.socket | None = None
         self._secret = b""  # from the monitor's address; it starts each line
@@ -110,6 +111,11 @@ class Heartbeat:
         error = getattr(sys, "last_value", None)
         statuses = self.status, status, getattr(error, "exit_status", 1) if error else 0
         self.report(status=next(each for each in statuses if each is not None))
+
+    def exit_status(self) -> int:
+        """As the process ends: its status, also if a script has asked for one."""
+        error = getattr(sys, "last_value", None)
+        return self.status or (getattr(error, "exit_status", 1) if error else self.asked_status)
 
     def leave(self, status: int | None = None) -> None:
         with self._lock, suppress(OSError):

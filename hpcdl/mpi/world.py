@@ -9,7 +9,7 @@ import socket
 import sys
 import time
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NoReturn
@@ -29,7 +29,7 @@ from hpcdl.native.backends.base import HostArray
 
 ABORT_SECONDS = 2.0
 NEWS_SECONDS = 1.0  # for the news of a death to reach every rank
-LEAVING_TAG = 32001
+LEAVING_TAG, STATUS_TAG = 32001, 32002
 PROBE_FLOATS, PROBE_SECONDS = (1 << 16, 1 << 18, 1 << 20, 1 << 22), 0.02
 OUTPUT_SECONDS = 0.3  # for the launcher to forward a last message before an abort
 # mpi4py's own start and end keep the GIL while they wait, which would stop the heartbeat.
@@ -116,6 +116,27 @@ def leave_after(main: int) -> None:
     atexit.register(_wait_for, main)  # last, so that it runs before an abort
 
 
+def report_at_exit() -> None:
+    """Rank 0 must abort the job, and waits for this rank's exit status before it does."""
+
+    def report() -> None:
+        status = np.array([heartbeat.exit_status()])
+        with suppress(MPI.Exception):
+            wait_until(MPI.COMM_WORLD.Isend(status, 0, STATUS_TAG).Test)
+
+    atexit.register(report)
+
+
+def _abort_after(ranks: Collection[int], status: int) -> NoReturn:
+    """Waits until these ranks have ended their scripts, and aborts with the first failure."""
+    statuses = [status, heartbeat.exit_status() if ranks else 0]
+    for rank in sorted(ranks):
+        with suppress(MPI.Exception):  # under ULFM, it has died
+            wait_until(MPI.COMM_WORLD.Irecv(own := np.zeros(1, int), rank, STATUS_TAG).Test)
+            statuses.append(int(own[0]))
+    _abort(next(filter(None, statuses), 0), is_at_exit=True)
+
+
 def _wait_for(main: int) -> None:
     if MPI.Is_finalized():
         return
@@ -182,11 +203,14 @@ class World:
             self._communicators.pop().Free()
         heartbeat.report(phase=AFTER, survives_losses=World.has_lost_ranks)
 
-    def abandon(self, status: int) -> None:
-        """Instead of `close`, if a rank is stuck: MPI_Finalize would wait for it for ever."""
+    def abandon(self, status: int, awaited: Collection[int] = ()) -> None:
+        """Instead of `close`, if a rank is stuck: MPI_Finalize would wait for it for ever.
+
+        The `awaited` ranks call `report_at_exit`, and may first finish their work.
+        """
         World.has_lost_ranks = True
-        atexit.unregister(_abort)
-        atexit.register(_abort, status, is_at_exit=True)
+        atexit.unregister(_abort_after)
+        atexit.register(_abort_after, awaited, status)
 
     def dead_ranks(self) -> set[int]:
         """Only Open MPI's ULFM knows of any. Once they are noted, receiving works again."""

@@ -4,8 +4,10 @@ import sys
 import time
 from contextlib import suppress
 from types import TracebackType
+from typing import Any, NoReturn
 
 from hpcdl.errors import HpcdlError, Interrupted, UserError
+from hpcdl.mpi.heartbeat import heartbeat
 from hpcdl.mpi.launcher import QUIET_RANK_SECONDS, Launch, current_launch, load_mpi
 
 
@@ -34,6 +36,14 @@ def handle_uncaught_errors() -> None:
         sys.exit(error.exit_status)
 
     sys.excepthook = handle
+    plain_exit = sys.exit
+
+    def exit(status: Any = None, /) -> NoReturn:
+        """Python tells no exit handler the status, and an abort past a stuck rank needs it."""
+        heartbeat.asked_status = status if isinstance(status, int) else int(status is not None)
+        plain_exit(status)
+
+    sys.exit = exit
 
 
 def _end_job(launch: Launch, status: int) -> None:

@@ -266,7 +266,7 @@ class Run:
         if self._has_concluded or not self._steps.outcome:
             return
         self._has_concluded = True
-        script, (failure, summary, centre, _, main) = self._script, self._steps.outcome
+        script, (failure, summary, centre, _, main, _) = self._script, self._steps.outcome
         if failure and failure.exit_status == Finished.exit_status:
             centre = load_model(model_path(script.out, "final")).state_as(script.layout)
             if not self._rank:

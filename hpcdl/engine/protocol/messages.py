@@ -276,6 +276,7 @@ class Stop(Message, frozen=True):
     checkpoint: int = 0  # the number of the one for which workers must save their state first
     main: int = 0
     notes: dict[int, list[Note]] = {}  # by rank
+    awaits_exit: bool = False  # the server will abort the job, once this rank's script has ended
 
 
 _OfRounds: TypeAlias = Round | Sum | Summed | Equalise | Update
