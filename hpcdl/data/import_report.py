@@ -1,6 +1,7 @@
 """The report of what an import read, left out or changed. It is stored in the manifest."""
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from typing import Literal
 
@@ -60,6 +61,16 @@ class ImportReport(Struct):
             raise UserError(
                 f"{report.entries[0]} If it is right as it is, import it with --accept-warnings."
             )
+
+    def warn_of_letter_case(self, noun: str, names: Iterable[str]) -> None:
+        cases = defaultdict(list)
+        for name in sorted(names):
+            cases[name.casefold()].append(name)
+        self.warn(
+            f"{noun} that differ only in letter case",
+            *(" and ".join(map(repr, alike)) for alike in cases.values() if alike[1:]),
+            cure="If they are the same, spell them one way.",
+        )
 
     def warnings(self) -> list[str]:
         return [str(each) for each in self.entries if each.outcome == "warning"]

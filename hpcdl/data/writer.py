@@ -206,6 +206,11 @@ class ShardWriter:
                 raise UserError(f"an utterance is frames by features, not {list(np.shape(x))}.")
             self._store(self._columns(x, None, current), current)
 
+    @property
+    def class_names(self) -> list[str]:
+        """The classes that are known so far, in order of appearance."""
+        return [*self._labels.classes.numbers]
+
     def set_target_names(self, names: Sequence[str]) -> None:
         """Name the targets, for an importer that learns the names from its files."""
         self._labels.targets = tuple(names)

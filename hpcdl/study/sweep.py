@@ -153,7 +153,7 @@ class _TrialRuns:
             if not error.blames_settings:
                 raise
             self._failure = error
-        except Exception as error:  # in the user's code; several ranks have aborted by now
+        except Exception as error:  # outside a step, on one rank; several have aborted by now
             traceback.print_exc()
             self._failure = error
 
@@ -209,7 +209,7 @@ class _TrialRuns:
             if not isinstance(failure, HpcdlError):
                 return changed(trial, state="failed", error=f"{type(failure).__name__}: {failure}")
             state = "refused" if isinstance(failure, UserError) else "diverged"
-            return changed(trial, state=state, error=str(failure))
+            return changed(trial, state="failed" if failure.is_crash else state, error=str(failure))
         summary = read_summary(trial_folder(self._out, trial.number)) or {}
         if (value := summary.get("valid", {}).get(self._plan.metric)) is None:
             return changed(trial, state="diverged", error="its score was never finite.")

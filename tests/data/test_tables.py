@@ -14,6 +14,7 @@ from hpcdl.cli import hpcdl as command
 from hpcdl.data.dataset import Dataset
 from hpcdl.data.importers.csv import import_csv
 from hpcdl.export.formats import export
+from tests.data.test_importers import import_npz
 from tests.support import write_dataset
 
 LINEAR = {"train": {"epochs": 10}, "batch": {"size": 16}, "layers": [{"type": "connected"}]}
@@ -131,6 +132,14 @@ def test_letter_case_matches_between_files_and_is_refused_within_one():
     words = ["import", "csv", "c.csv", "--label", "y", "-o", "c", "--accept-warnings"]
     assert "Warning: classes that differ" in CliRunner().invoke(command, words).output
     assert len(Dataset("c").schema.classes) == 3
+
+
+def test_letter_case_is_refused_in_arrays_and_lists_too():
+    np.savez("a.npz", x=np.eye(3), y=["well", "WELL", "sick"])
+    with pytest.raises(UserError, match="classes that differ only in letter case"):
+        import_npz([Path("a.npz")], Path("a"))
+    with pytest.raises(UserError, match="labels that differ only in letter case"):
+        table("b", "xy", [[1, "cat|dog"], [2, "Cat"]], separator="|")
 
 
 @pytest.mark.parametrize("separator", [None, ","])

@@ -8,6 +8,7 @@ import hpcdl
 from hpcdl.engine import stalls
 from hpcdl.native.learner import NativeLearner
 from hpcdl.study.trials import Trials
+from tests import support
 from tests.support import blobs, write_dataset
 
 LINEAR = {
@@ -42,6 +43,21 @@ def test_a_trial_ends_alone_and_is_retried(sweep, tmp_path, monkeypatch, fault, 
     assert (first.state, second.state) == ("failed", "finished") and error in first.error
     sweep()
     assert Trials(tmp_path / "sweep").get(0).state == "finished"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["async", "gradients", "rounds"])
+def test_a_trial_of_several_ranks_ends_alone_when_one_raises(data, tmp_path, mode):
+    fault = """
+        from hpcdl.native.learner import NativeLearner
+        def train(*given, plain=NativeLearner.train, faults=[2]):
+            return 1 / 0 if rank in faults and faults.pop() else plain(*given)
+        NativeLearner.train = train
+    """
+    words = "sweep", data / "small.toml", "--data", data / "train", "--out", tmp_path / "sweep"
+    options = "--try=train.seed=1,2", "--ranks-per-trial=3", f"--set=easgd.mode={mode}"
+    support.succeeded(support.hpcdl(*words, *options, ranks=3, before=fault))
+    assert [each.state for each in Trials(tmp_path / "sweep").all()] == ["failed", "finished"]
 
 
 def test_a_new_winner_does_not_inherit_the_old_ones_predictions(sweep, tmp_path):

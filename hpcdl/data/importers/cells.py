@@ -228,14 +228,7 @@ class ClassNames:
             if written != {name}:
                 place = f"{' and '.join(map(repr, sorted(written)))} as {name!r}"
                 report.changed(f"{noun} {'merged' if len(written) > 1 else 'respelt'}", place)
-        cases = defaultdict(list)
-        for name in sorted(spellings):
-            cases[name.casefold()].append(name)
-        report.warn(
-            f"{noun} that differ only in letter case",
-            *(" and ".join(map(repr, alike)) for alike in cases.values() if alike[1:]),
-            cure="If they are the same, spell them one way.",
-        )
+        report.warn_of_letter_case(noun, spellings)
 
     def name(self, text: str) -> str:
         return self._names.get(text, text)

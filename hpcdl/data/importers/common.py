@@ -45,6 +45,7 @@ def import_each(
             writer.import_report.left_out("bad files", str(error).rstrip("."))
         writer.import_report.count("files")
         watcher.progress((index + 1) / len(items))
+    writer.import_report.warn_of_letter_case("classes", writer.class_names)
 
 
 def groups_of(paths: Sequence[Path], pattern: str | None) -> dict[Path, str | None]:

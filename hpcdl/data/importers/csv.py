@@ -111,6 +111,7 @@ def import_csv(
         reader.allow_class_words(label_columns[0])
     if separator is not None:
         targets, read_labels = _label_lists(reader, label_columns, task, separator)
+        report.warn_of_letter_case("labels", targets)
         task = "multilabel"
     else:
         task = task or (reader.guess_task(label_columns) if label_columns else None)

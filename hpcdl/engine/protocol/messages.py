@@ -82,15 +82,19 @@ class Failed(Message, frozen=True):
     text: str
     exit_status: int = HpcdlError.exit_status
     blames_settings: bool = False
+    is_crash: bool = False
 
     @classmethod
     def of(cls, error: HpcdlError, rank: int = 0, prefix: str = "") -> "Failed":
-        return cls(rank, f"{prefix}{error}", error.exit_status, error.blames_settings)
+        return cls(
+            rank, f"{prefix}{error}", error.exit_status, error.blames_settings, error.is_crash
+        )
 
     def error(self) -> HpcdlError:
         kinds = {kind.exit_status: kind for kind in (HpcdlError, UserError, Interrupted, Finished)}
         error = kinds[self.exit_status](self.text)
         error.is_on_every_rank, error.blames_settings = True, self.blames_settings
+        error.is_crash = self.is_crash
         return error
 
 
