@@ -94,7 +94,7 @@ class Dataset:
 
     def labels(self, rows: HostArray) -> HostArray:
         """Read class numbers, with -1 for a missing one, or targets, with NaN for a missing one."""
-        y = self.store.read("y", self._stored(rows))
+        y = self._stored_labels(rows)
         if self.schema.task != self.manifest.schema.task:  # targets that are used as labels
             invalid = y[(y != 0) & (y != 1) & ~np.isnan(y)]
             if len(invalid):
@@ -105,6 +105,11 @@ class Dataset:
         if self._alignment.targets:
             return y.take(self._alignment.targets, axis=1)
         return y if self._class_numbers is None else self._class_numbers[y]
+
+    def _stored_labels(self, rows: HostArray) -> HostArray:
+        """Targets that have offsets come back whole, as float64."""
+        y, offsets = self.store.read("y", self._stored(rows)), self.manifest.schema.target_offsets
+        return y + np.array(offsets) if offsets else y
 
     def weights(self, rows: HostArray) -> HostArray | None:
         return self.store.read("weight", self._stored(rows)) if self.manifest.weighted else None
@@ -127,7 +132,7 @@ class Dataset:
             return None
         if own.task == "transcribe":
             return np.array(self.all_labels(), object)
-        y = self.store.read("y", self._stored(np.arange(self.rows)))
+        y = self._stored_labels(np.arange(self.rows))
         if own.has_classes:
             return np.asarray(np.array([*own.classes, ""])[y])  # -1 has no name
         try:
@@ -150,7 +155,8 @@ class Dataset:
         manifest = self.manifest
         sequences = [(each.rows, each.group, each.text) for each in self.sequences]
         facts = [each.sha256 for each in manifest.shards], manifest.schema.classes, sequences
-        return hashlib.sha256(msgspec.json.encode([*facts, *manifest.schema.offsets])).hexdigest()
+        offsets = *manifest.schema.offsets, *manifest.schema.target_offsets
+        return hashlib.sha256(msgspec.json.encode([*facts, *offsets])).hexdigest()
 
     def checksum(self) -> str:
         """Return a hash of the whole manifest, which is the same for every subset."""

@@ -76,7 +76,8 @@ def fit_targets(dataset: Dataset, by_channel: bool = False) -> Scaling:
     if schema.task != "regress":
         return Scaling.identity()
     width = schema.target_shape[-1] if by_channel and schema.target_shape else len(schema.targets)
-    own, pixels = Scaling.fit(sampled_pieces(dataset, dataset.labels), width), len(schema.targets)
+    mean_type, pixels = np.float64 if schema.target_offsets else np.float32, len(schema.targets)
+    own = Scaling.fit(sampled_pieces(dataset, dataset.labels), width, mean_type)
     return Scaling(np.resize(own.mean, pixels), np.resize(own.deviation, pixels))
 
 

@@ -43,6 +43,7 @@ class Schema(Struct, frozen=True):
     target_shape: tuple[int, ...] = ()  # of a mask, or of a field with its channels last
     categories: dict[str, tuple[str, ...]] = {}  # by column; each is a feature of 0 or 1
     offsets: tuple[float, ...] = ()  # subtracted from each feature, for float32 to keep its digits
+    target_offsets: tuple[float, ...] = ()  # the same for each target of a regression
     gaps: tuple[str, ...] = ()  # columns with missing inputs; a feature of 0 or 1 marks those
     medians: tuple[float, ...] = ()  # of a model: what fills each feature, after its offset
 
@@ -205,6 +206,7 @@ def _check_claims(manifest: Manifest) -> None:
         "its gaps are not among its features": {*schema.gaps, *schema.marks} <= {*schema.features},
         "its offsets do not match its shape": not schema.offsets
         or schema.shape == (len(schema.offsets),),
+        "its offsets do not match its targets": len(schema.target_offsets) in (0, schema.regressed),
         "its targets do not match their shape": min(schema.target_shape, default=1) > 0
         and (bool(schema.target_shape) or schema.task != "segment")
         and (not (schema.target_shape and schema.targets) or len(schema.targets) == pixels),

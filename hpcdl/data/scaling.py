@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from hpcdl.data import HostArray
 
@@ -30,11 +31,11 @@ class Moments:
         self._total += total
         self._squares += np.einsum("ij,ij->j", rows, rows)
 
-    def scaling(self) -> "Scaling":
+    def scaling(self, mean_type: DTypeLike = np.float32) -> "Scaling":
         offset, square = (self._total, self._squares) / np.maximum(self._count, 1)
         deviation = np.sqrt(np.maximum(square - offset**2, 0))
         deviation[deviation < 1e-30] = 1  # a constant feature becomes 0
-        return Scaling((self._origin + offset).astype(np.float32), deviation.astype(np.float32))
+        return Scaling((self._origin + offset).astype(mean_type), deviation.astype(np.float32))
 
     def as_tuples(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
         """Return the means and the deviations as a manifest stores them."""
@@ -73,11 +74,13 @@ class Scaling:
         return cls(np.zeros(1, np.float32), np.ones(1, np.float32))
 
     @classmethod
-    def fit(cls, pieces: Iterable[HostArray], width: int) -> "Scaling":
+    def fit(
+        cls, pieces: Iterable[HostArray], width: int, mean_type: DTypeLike = np.float32
+    ) -> "Scaling":
         moments = Moments(width)
         for piece in pieces:
             moments.add(piece)
-        return moments.scaling()
+        return moments.scaling(mean_type)
 
     def taken(self, places: list[int] | None) -> "Scaling":
         """Return this scaling for data whose last axis has been reordered by `places`."""
@@ -91,8 +94,11 @@ class Scaling:
     def apply(self, x: HostArray, out: HostArray | None = None) -> HostArray:
         if out is None:
             out = np.empty(x.shape, np.float32)
-        np.copyto(out, x)
-        out -= self.mean
+        if self.mean.dtype == np.float64:  # of targets whose digits float32 would lose
+            np.subtract(x, self.mean, out=out)
+        else:
+            np.copyto(out, x)
+            out -= self.mean
         out /= self.deviation
         return out.clip(-self.clip, self.clip, out=out) if self.clip else out
 

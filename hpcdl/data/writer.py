@@ -89,6 +89,7 @@ class ShardWriter:
         self.units: tuple[str, ...] = ()
         self.target_units: tuple[str, ...] = ()
         self.import_report = ImportReport()
+        self._target_offsets: tuple[float, ...] = ()
         self._rounding = {"input": Rounding(), "target": Rounding()}
         self._labels = LabelEncoder(task, classes, targets)
         self._features, self._groups = tuple(features), Vocabulary()
@@ -311,11 +312,21 @@ class ShardWriter:
         encoded = self._labels.encode(labels, missing, first, self._kind, grid_of(x.shape[1:]))
         self.import_report.left_out("labels that are missing", count=missing.sum())
         if self._labels.task == "regress":
-            pair = labels.reshape(encoded.shape), encoded
+            values = labels.reshape(encoded.shape)
+            if self._kind == "samples" and not self._labels.shape and values.dtype.kind in "iuf":
+                values = self._less_offsets(np.where(np.isnan(encoded), np.nan, values))
+                encoded = values.astype(np.float32)
+            pair = values, encoded
             self._rounding["target"].add(*map(np.nan_to_num, pair) if missing.any() else pair)
         elif self._labels.task == "classify" and labels.size > len(labels):
             self.import_report.changed("one-hot rows, each taken as its class", count=len(labels))
         return encoded
+
+    def _less_offsets(self, targets: HostArray) -> HostArray:
+        if len(targets) and not self._sources:
+            self._target_offsets = offsets_for(targets)
+        offsets = self._target_offsets
+        return targets - np.array(offsets) if targets.shape[1] == len(offsets) else targets
 
     def _store(self, columns: Columns, source: Source) -> None:
         for name in ("group", "text") if self._sources else ():
@@ -360,6 +371,7 @@ class ShardWriter:
             target_shape=self._labels.shape,
             categories=self.categories,
             offsets=self.offsets,
+            target_offsets=self._target_offsets,
             gaps=self.gaps,
         )
         return Manifest(

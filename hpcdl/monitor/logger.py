@@ -18,7 +18,7 @@ from hpcdl.engine.protocol.messages import Failed, Incoming, Push, Scored, repli
 from hpcdl.engine.protocol.scoring import Evaluated, Metrics, Total
 from hpcdl.engine.protocol.server import Server
 from hpcdl.errors import Interrupted, WriteError
-from hpcdl.files import explained, written_whole
+from hpcdl.files import SEAL, checksum_of, explained, written_whole
 from hpcdl.monitor.console import (
     Console,
     detail_lines,
@@ -337,6 +337,7 @@ class Logger:
             summary["valid"] = best.metrics
         if status == "finished" and "test" in server.scoring.latest:
             summary["test"] = server.scoring.latest["test"].metrics
+        summary[SEAL] = checksum_of(summary)
 
         def write() -> None:
             with written_whole(self._run / SUMMARY) as draft:

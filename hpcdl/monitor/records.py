@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import msgspec
 
 from hpcdl.errors import UserError
-from hpcdl.files import explained
+from hpcdl.files import check_seal, explained
 
 VERSION = 1  # of summary.json and events.jsonl
 CONFIG, LOG, EVENTS, SUMMARY = "config.toml", "train.log", "events.jsonl", "summary.json"
@@ -23,8 +23,10 @@ def read_summary(run: Path) -> dict[str, Any] | None:
         return None
     with explained("read", run / SUMMARY):
         try:
-            return msgspec.json.decode((run / SUMMARY).read_bytes(), type=dict[str, Any])
-        except msgspec.DecodeError as error:
+            summary = msgspec.json.decode(text := (run / SUMMARY).read_bytes(), type=dict[str, Any])
+            check_seal(text)
+            return summary
+        except (msgspec.DecodeError, ValueError) as error:
             raise UserError(f"{run / SUMMARY} is damaged ({error}).") from error
 
 

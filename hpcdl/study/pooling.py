@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -76,9 +77,10 @@ def mean_of(by_seed: Sequence[Metrics]) -> Metrics:
     if not by_seed[1:]:
         return by_seed[0]
     keys = [key for key in by_seed[0] if all(key in each for each in by_seed)]
-    return {
-        key: by_seed[0][key]
-        if key in ("samples", "classes")
-        else np.mean([each[key] for each in by_seed], axis=0).tolist()
-        for key in keys
-    }
+    same = "samples", "classes"
+    return {k: by_seed[0][k] if k in same else _mean([each[k] for each in by_seed]) for k in keys}
+
+
+def _mean(values: list[Any]) -> Any:
+    """Of numbers or lists of them, without those that are None, which is undefined."""
+    return np.ma.masked_invalid(np.array(values, float)).mean(axis=0).tolist()

@@ -5,6 +5,7 @@ import pytest
 
 import hpcdl
 from hpcdl.data.manifest import read_manifest
+from hpcdl.monitor.records import read_summary
 from hpcdl.native.stored import load_model
 from hpcdl.study.folder import read_study
 from hpcdl.study.scores import read_scores
@@ -38,6 +39,7 @@ def stored(tmp_path_factory):
         ("sweep/trial-000.json", lambda folder: Trials(folder).all()),
         ("sweep/scores.json", read_scores),
         ("study/study.json", read_study),
+        ("study/fold-0-seed-0/summary.json", lambda run: read_summary(run)["test"]),
     ],
 )
 def test_a_thousand_flipped_bits(stored, name, read):

@@ -27,6 +27,7 @@ from hpcdl.data.importers.csv import import_csv
 from hpcdl.data.importers.edf import EdfOptions, import_edf
 from hpcdl.data.importers.hdf5 import open_hdf5
 from hpcdl.data.importers.images import import_images
+from hpcdl.data.importers.npz import open_npz
 from hpcdl.data.preprocessing import AudioSettings
 from tests.data.test_importers import contents, import_npz
 from tests.data.test_media import GREY, save, stages, write_night
@@ -154,11 +155,15 @@ def test_text_in_an_old_encoding_never_passes_without_a_word(name, encoding):
 
 def test_values_that_float32_cannot_tell_apart_are_named():
     rows = [f"{1_700_000_000 + row},{row / 7},{1e9 + row % 3 - 1}" for row in range(60)]
+    np.savez("a.npz", x=np.eye(60), y=1e9 + np.arange(60) / 7)
+    options = ArrayOptions(sequence=True)
     refused_unless_accepted(
-        lambda: from_table("\n".join(["time,a,y", *rows]), task="regress"),
-        "targets that lose their precision in float32: 1 (y, ",
+        lambda: import_arrays([Path("a.npz")], SET, open_npz, options),
+        "targets that lose their precision in float32: 1 (",
     )
-    assert "inputs stored with an offset, to keep their digits: 1 (time)" in lines()
+    Path("a.csv").write_text("\n".join(["time,a,y", *rows]))
+    import_csv(Path("a.csv"), table := Path("table"), ["y"], task="regress")
+    assert lines(table) == "changed: inputs stored with an offset, to keep their digits: 1 (time)"
 
 
 def test_each_array_of_a_repeated_y_is_a_target():

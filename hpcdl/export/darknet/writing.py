@@ -34,7 +34,7 @@ def darknet_files(
     if schema.kind != "samples" or schema.shape[3:]:
         rows = f"{schema.kind} of shape {list(schema.shape)}"
         raise SettingError("the model", f"takes {rows}, not vectors or images. {ADVICE}")
-    if schema.offsets or schema.gaps:
+    if schema.offsets or schema.target_offsets or schema.gaps:
         raise SettingError("the model", f"has offsets or missing inputs, unlike Darknet. {ADVICE}")
     if scaling.clip:
         raise SettingError("data.clip", f"is set, and Darknet cannot clip inputs. {ADVICE}")

@@ -46,17 +46,19 @@ def _of_layers(model: Model, padded: bool) -> Any:
         graph.lanes = Lanes(graph, "x", "lengths" if padded else None, window)
 
     y = graph.chain(layers_of(model), _normalised(graph, spec, "x"))
-    graph.scope = "outputs"
+    graph.scope, dtype = "outputs", np.float64 if schema.target_offsets else np.float32
     if schema.task == "regress":
         scaling = spec.target_scaling
-        y = graph.op("Add", graph.op("Mul", y, scaling.deviation), scaling.mean)
+        y = graph.op("Mul", y, scaling.deviation)
+        y = graph.cast(y, dtype) if schema.target_offsets else y
+        y = graph.op("Add", y, graph.exact(scaling.mean.astype(dtype)))
     if is_sequences:
         y = graph.lanes.masked(graph.lanes.split(y, width))
     shape = ("batch", "frames", width) if schema.kind == "utterances" else (*axes, width)
     if schema.task == "segment":
         shape = "batch", *schema.target_shape, len(schema.classes)
         y = graph.op("Reshape", y, [-1, *schema.target_shape, len(schema.classes)])
-    outputs = {"targets": Port(y, shape)}
+    outputs = {"targets": Port(y, shape, dtype)}
     if schema.task != "regress":
         probabilities = graph.op("Sigmoid" if schema.task == "multilabel" else "Softmax", y)
         outputs = {"scores": Port(y, shape), "probabilities": Port(probabilities, shape)}
