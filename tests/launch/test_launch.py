@@ -144,7 +144,8 @@ def test_python_can_train_twice_under_one_mpiexec(two_runs):
     ],
 )
 def test_bad_input_gets_one_message_on_any_number_of_ranks(data, tmp_path, argument, words, ranks):
-    usual = data / "small.toml", "--data", data / "train", "--out", tmp_path / "run"
+    usual = data / "small.toml", "--data", data / "train"
+    usual += () if argument.startswith("--out") else ("--out", tmp_path / "run")
     assert words in refusal(in_process("train", *usual, argument))
     assert words in refusal(hpcdl("train", *usual, argument, ranks=ranks))
     assert not (tmp_path / "run").exists()

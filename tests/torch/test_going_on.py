@@ -293,6 +293,7 @@ def test_ranks_get_the_callers_module_and_metric(data, tmp_path):
         hpcdl.register_model("mine")(lambda schema: torch.nn.Linear(7, schema.outputs))
         hpcdl.register_metric("hit")(lambda outputs, targets: outputs.argmax(1) == targets)
         config, data = {"model": {"name": "mine"}}, sys.argv[1]
+        config["data"] = {"allow_leaks": True}
         test = hpcdl.train(config, data, "run", test=data, ranks=2, quiet=True)["test"]
         print(test["hit"] == test["accuracy"] > 0.9)
     """

@@ -70,6 +70,7 @@ def test_speech_is_learnt_from_wav_files(tmp_path, command, in_process, random):
         "train.threads=1",
         "batch.size=4",
         "augment.frequency_masks=1",
+        "data.allow_leaks=true",  # equal texts have equal tones
         "validation.fraction=0.1",
     )
     printed = command(*training("speech", *settings), ranks=3)
