@@ -13,7 +13,7 @@ class HpcdlError(Exception):
     exit_status = 1
     is_on_every_rank = False
     blames_settings = False  # other settings may work, so a sweep continues
-    is_crash = False  # it stands for another exception, whose traceback has been printed
+    is_crash = False  # it stands for another exception, which has been printed, or a stuck rank
 
 
 class UserError(HpcdlError):

@@ -45,21 +45,24 @@ def explained(action: str, path: PathLike) -> Iterator[None]:
 
 def checksum_of(value: object) -> str:
     """Of an object as JSON, whatever its spacing and the order of its keys."""
-    fields = msgspec.json.decode(msgspec.json.encode(value))
+    return _checksum(msgspec.json.decode(msgspec.json.encode(value)))
+
+
+def _checksum(fields: object) -> str:
     return hashlib.sha256(msgspec.json.encode(fields, order="sorted")).hexdigest()
 
 
 def sealed_json(value: object, indent: int = 2) -> bytes:
     """Returns an object as JSON, with its checksum among its keys."""
     fields = msgspec.json.decode(msgspec.json.encode(value))
-    text = msgspec.json.encode(fields | {SEAL: checksum_of(fields)})
+    text = msgspec.json.encode(fields | {SEAL: _checksum(fields)})
     return msgspec.json.format(text, indent=indent) + b"\n"
 
 
 def check_seal(text: str | bytes) -> None:
     """Raises a ValueError if a JSON object has a checksum, and has changed since."""
     fields = msgspec.json.decode(text)
-    if SEAL in fields and fields.pop(SEAL) != checksum_of(fields):
+    if SEAL in fields and fields.pop(SEAL) != _checksum(fields):
         raise ValueError("it does not match its checksum")
 
 

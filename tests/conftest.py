@@ -42,6 +42,21 @@ def quick_starts():
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its threads spin as NumPy is imported
 
 
+@pytest.fixture(autouse=True)
+def no_standin_unasked(request, monkeypatch):
+    """Once it is loaded, the device "auto" would find it, and train a hundred times slower."""
+    is_asked = "cuda_environment" in request.fixturenames or request.node.get_closest_marker("cuda")
+    if "STANDIN_KERNELS" in os.environ and not is_asked:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+
+
+@pytest.fixture(autouse=True)
+def private_launcher_files(request, monkeypatch, tmp_path_factory):
+    """Open MPI cannot start on the files that a killed mpiexec of the same process ID has left."""
+    if any(map(request.node.get_closest_marker, ["mpi", "slow"])):
+        monkeypatch.setenv("TMPDIR", str(tmp_path_factory.mktemp("tmp")))
+
+
 @pytest.fixture(scope="session")
 def nvrtc():
     try:

@@ -19,6 +19,7 @@ class Seen(Struct, frozen=True):
 
     groups: tuple[str, ...]
     rows: bytes  # hashes of some rows' inputs, evenly spread
+    share: float = 1.0  # of all its rows that those are
 
     @classmethod
     def of(cls, dataset: Dataset) -> "Seen":
@@ -29,7 +30,7 @@ class Seen(Struct, frozen=True):
         # A row that occurs twice, such as silence, does not identify its dataset.
         counts = Counter(row_hashes(dataset.inputs(rows)))
         distinct = np.array([key for key, count in counts.items() if count == 1], HASH)
-        return cls(tuple(dataset.group_names()), distinct.tobytes())
+        return cls(tuple(dataset.group_names()), distinct.tobytes(), len(rows) / dataset.rows)
 
     @property
     def row_count(self) -> int:

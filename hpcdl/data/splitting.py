@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections.abc import Iterable, Iterator
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
@@ -54,38 +55,53 @@ def item_hashes(dataset: Dataset) -> HostArray:
     return np.fromiter((xxh3_64_intdigest(each.data) for each in items), HASH)
 
 
+class _Distinct(NamedTuple):
+    hashes: HostArray  # ascending
+    first: HostArray  # the first item that has each
+    kinds: HostArray  # the place of each item's hash
+    counts: HostArray
+
+
 class Copies:
-    """Finds the items that are copies of a dataset's. Those that repeat by chance are not."""
+    """Finds the items that are copies of a dataset's. Those that repeat by chance are not.
+
+    It reads the dataset once, when it is first asked.
+    """
 
     def __init__(self, dataset: Dataset) -> None:
-        self._dataset = dataset
-        self._hashes, self._first, self._kinds, self._counts = np.unique(
-            item_hashes(dataset), return_index=True, return_inverse=True, return_counts=True
+        self.dataset = dataset
+
+    @cached_property
+    def _distinct(self) -> _Distinct:
+        hashes = item_hashes(self.dataset)
+        return _Distinct(
+            *np.unique(hashes, return_index=True, return_inverse=True, return_counts=True)
         )
 
-    def in_other(self, other: Dataset) -> HostArray:
+    def in_other(self, other: "Copies") -> HostArray:
         """Return whether each item of `other` is a copy of one here."""
-        distinct, kinds = np.unique(item_hashes(other), return_inverse=True)
-        places = np.searchsorted(self._hashes, distinct).clip(max=len(self._hashes) - 1)
-        found = self._hashes[places] == distinct
-        return np.asarray((found & self._is_telling[places] if found.any() else found)[kinds])
+        own, theirs = self._distinct.hashes, other._distinct
+        places = np.searchsorted(own, theirs.hashes).clip(max=len(own) - 1)
+        if (found := own[places] == theirs.hashes).any():
+            found &= self._is_telling[places]
+        return np.asarray(found[theirs.kinds])
 
     def of_items(self, items: HostArray, sources: HostArray) -> HostArray:
         """Return whether each of `items` is a copy of one of `sources`."""
-        found = np.bincount(self._kinds[sources], minlength=len(self._hashes)) > 0
-        found = found[self._kinds[items]]
-        return np.asarray(found & self._is_telling[self._kinds[items]] if found.any() else found)
+        hashes, _, kinds, _ = self._distinct
+        found = (np.bincount(kinds[sources], minlength=len(hashes)) > 0)[kinds[items]]
+        return np.asarray(found & self._is_telling[kinds[items]] if found.any() else found)
 
     def leaders(self) -> HostArray:
         """Return, for each group or else each item, the first one that it must stay with.
 
         A group stays with its other spellings, and with a group of which half of it is a copy.
         """
-        names = self._dataset.manifest.groups
-        units = self._dataset.groups() if names else np.arange(len(self._dataset))
-        originals, count = units[self._first[self._kinds]], len(names) or len(units)
+        names, (_, first, kinds, _) = self.dataset.manifest.groups, self._distinct
+        units = self.dataset.groups() if names else np.arange(len(self.dataset))
+        originals, count = units[first[kinds]], len(names) or len(units)
         if (is_copy := originals != units).any():
-            is_copy &= self._is_telling[self._kinds]
+            is_copy &= self._is_telling[kinds]
         if not names:
             return np.where(is_copy, originals, units)
         from scipy.sparse import coo_array, csgraph
@@ -103,10 +119,10 @@ class Copies:
     @cached_property
     def _is_telling(self) -> HostArray:
         """Whether each distinct item is too rare to occur again by chance."""
-        items = len(self._dataset)
-        if len(self._hashes) * COMMON_COUNT <= items or repeats_by_chance(self._dataset):
-            return np.zeros(len(self._hashes), bool)
-        return np.asarray(self._counts < max(COMMON_COUNT, COMMON_SHARE * items))
+        items, counts = len(self.dataset), self._distinct.counts
+        if len(counts) * COMMON_COUNT <= items or repeats_by_chance(self.dataset):
+            return np.zeros(len(counts), bool)
+        return np.asarray(counts < max(COMMON_COUNT, COMMON_SHARE * items))
 
 
 def repeats_by_chance(dataset: Dataset) -> bool:
@@ -121,10 +137,18 @@ def repeats_by_chance(dataset: Dataset) -> bool:
 
 
 def hold_out(
-    dataset: Dataset, fraction: float, seed: int, allow_leaks: bool = False
+    dataset: Dataset,
+    fraction: float,
+    seed: int,
+    allow_leaks: bool = False,
+    copies: Copies | None = None,
 ) -> tuple[Dataset, Dataset]:
-    """Split off a random fraction of the groups, or of the items if there are no groups."""
-    grouped, copies = bool(dataset.manifest.groups), None if allow_leaks else Copies(dataset)
+    """Split off a random fraction of the groups, or of the items if there are no groups.
+
+    `copies` are the dataset's, if the caller has them already.
+    """
+    grouped = bool(dataset.manifest.groups)
+    copies = None if allow_leaks else copies or Copies(dataset)
     own = dataset.groups() if grouped else np.arange(len(dataset))
     units = copies.leaders()[own] if copies else own
     distinct = np.flatnonzero(np.bincount(units))

@@ -324,4 +324,5 @@ def _stopped(server: Server, is_script: bool) -> Failed | None:
             text += " If it was only slow, raise faults.silent_seconds."
     else:
         return None
-    return Failed(0, text, Interrupted.exit_status)
+    is_stuck = server.has_timed_out and not server.interruption
+    return Failed(0, text, Interrupted.exit_status, is_crash=is_stuck)

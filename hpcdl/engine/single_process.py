@@ -61,10 +61,10 @@ class _LocalTransport:
     def leases(self) -> Iterator[Worker]:
         if self._answer:
             return
-        self._worker.receive(self._order, None)
-        if self._worker.leases:
-            self._worker.take_notes(self._worker.leases[0].notes)
-            with self._stalls.working():
+        with self._stalls.working():
+            self._worker.receive(self._order, None)
+            if self._worker.leases:
+                self._worker.take_notes(self._worker.leases[0].notes)
                 yield self._worker
         self._answer = self._worker.answer()
 

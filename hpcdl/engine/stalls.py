@@ -19,7 +19,7 @@ class StallWatch:
 
     def __init__(self, seconds: float) -> None:
         self._seconds = max(seconds, MIN_SILENT_SECONDS)
-        self._fault = f"its steps took over {self._seconds:g} s, the limit of faults.silent_seconds"
+        self._fault = f"its work took over {self._seconds:g} s, the limit of faults.silent_seconds"
         self._work: object = None
         self._has_ended = threading.Event()
 

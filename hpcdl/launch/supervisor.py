@@ -85,18 +85,23 @@ class Supervisor:
             restart_command = [*command, resume_flag]
         advice = "Run it again with --resume." if resume_flag else "Run it again to resume."
 
+        restarts = 0
         with listening():
-            for number in range(1, self.restarts + 2):
+            while True:
                 with closing(Monitor(self.silent_seconds, is_local=is_local)) as monitor:
                     attempt = _Attempt(self, monitor)
-                    verdict = attempt.execute(command if number == 1 else restart_command)
+                    verdict, command = attempt.execute(command), restart_command
                 self.last_run = attempt.claimed_folder or self.last_run
                 if isinstance(verdict, int):
                     return verdict
                 if received.signals:
                     raise Interrupted(f"stopped by {received.signals[0]}. {advice}")
-                if number <= self.restarts:
-                    print(f"Restart {number} of {self.restarts}, as {verdict}.", file=sys.stderr)
+                if attempt.is_fault_settled:
+                    print(f"Restarting, as {verdict}.", file=sys.stderr)
+                elif (restarts := restarts + 1) <= self.restarts:
+                    print(f"Restart {restarts} of {self.restarts}, as {verdict}.", file=sys.stderr)
+                else:
+                    break
         raise HpcdlError(
             f"{verdict}, and no restart is left of {self.restarts}. `hpcdl doctor` may find the "
             f"cause. The run keeps its last checkpoint. {advice}"
@@ -121,6 +126,10 @@ class _Attempt:
     def claimed_folder(self) -> Path | None:
         server = self._beats.get(0)
         return Path(os.fsdecode(server.run)) if server and server.run else None
+
+    @property
+    def is_fault_settled(self) -> bool:
+        return any(beat.is_fault_settled for beat in self._beats.values())
 
     def execute(self, command: Sequence[str]) -> Verdict:
         with explained("run", command[0]):

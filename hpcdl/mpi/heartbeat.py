@@ -40,6 +40,7 @@ class Beat(Struct, frozen=True):
     status: int | None = None  # the exit status, once the rank knows it
     fault: str | None = None  # why it is exiting, if a restart may help
     run: bytes | None = None  # the folder of the run that it serves, or of its runs side by side
+    is_fault_settled: bool = False  # it will not recur, so the restart does not count
     has_joined: bool = False  # a run, whether or not that had anything left to train
     # Only rank 0 sets the remaining fields.
     silent_seconds: float = 300.0
@@ -56,6 +57,11 @@ class Beat(Struct, frozen=True):
         """How long this rank may be silent before it counts as frozen."""
         factor = SERVER_PATIENCE if self.survives_losses else 1
         return max(silent_seconds * factor, MIN_SILENT_SECONDS)
+
+
+def _uncaught_status() -> int:
+    error = getattr(sys, "last_value", None)
+    return int(getattr(error, "exit_status", 1)) if error else 0
 
 
 class Heartbeat:
@@ -108,14 +114,12 @@ class Heartbeat:
 
     def report_exit(self, status: int | None = None) -> None:
         """The first status reported is kept. The default is that of any uncaught exception."""
-        error = getattr(sys, "last_value", None)
-        statuses = self.status, status, getattr(error, "exit_status", 1) if error else 0
+        statuses = self.status, status, _uncaught_status()
         self.report(status=next(each for each in statuses if each is not None))
 
     def exit_status(self) -> int:
         """As the process ends: its status, also if a script has asked for one."""
-        error = getattr(sys, "last_value", None)
-        return self.status or (getattr(error, "exit_status", 1) if error else self.asked_status)
+        return self.status or _uncaught_status() or self.asked_status
 
     def leave(self, status: int | None = None) -> None:
         with self._lock, suppress(OSError):

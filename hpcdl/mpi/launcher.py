@@ -7,12 +7,14 @@ import signal
 import subprocess
 import sys
 import sysconfig
-from contextlib import suppress
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hpcdl.errors import UserError
+from hpcdl.errors import HpcdlError, UserError
 
 # Slurm's variables come last: under mpiexec in an allocation they count its proxies, not its
 # ranks. SLURM_NTASKS cannot be used, because it is also set in the batch script itself.
@@ -61,6 +63,20 @@ current_run_group: ContextVar[RunGroup | None] = ContextVar("current_run_group",
 def run_launch() -> Launch:
     """This rank's place in its run, which may use only some of the job's ranks."""
     return group.launch if (group := current_run_group.get()) else current_launch()
+
+
+@contextmanager
+def crashing_alone() -> Iterator[None]:
+    """An exception in the block ends its run in good order, if other runs train beside that."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, HpcdlError) or not current_run_group.get():
+            raise
+        traceback.print_exception(error)
+        crash = HpcdlError(f"{type(error).__name__}: {error}")
+        crash.blames_settings = crash.is_crash = True
+        raise crash from error
 
 
 def _in_interactive_shell() -> bool:

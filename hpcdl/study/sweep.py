@@ -15,12 +15,13 @@ from msgspec.structs import replace as changed
 from hpcdl.checkpoint.lock import FolderLock
 from hpcdl.checkpoint.run_dir import model_path
 from hpcdl.config import tables_of
-from hpcdl.errors import HpcdlError, UserError
+from hpcdl.errors import HpcdlError, Interrupted, UserError
 from hpcdl.files import PathLike, written_whole
 from hpcdl.launch.run_queue import remove_stale_claims, run_queue
 from hpcdl.monitor.console import Console, figure
 from hpcdl.monitor.records import CONFIG, read_summary
 from hpcdl.monitor.writer import Patience, Writer
+from hpcdl.mpi.heartbeat import heartbeat
 from hpcdl.mpi.launcher import current_launch
 from hpcdl.study.folder import PREDICTIONS, SCORES
 from hpcdl.study.predictions import predictions_file
@@ -141,7 +142,8 @@ class _TrialRuns:
             trial = Trial(number=number, settings=settings)
         patience = Patience(self._request.config.faults.disk_seconds, lambda: None)
         self._writer, self._failure = Writer(self._console.line, patience), None
-        self._record(changed(trial, state="unfinished", error=""))
+        error = trial.error if trial.state == "unfinished" else ""
+        self._record(changed(trial, state="unfinished", error=error))
         self._writer.finish()
         request = self._request.for_trial(number, trial.settings)
         return replace(request, config=self._tables, callback=self._on_validation)
@@ -150,10 +152,12 @@ class _TrialRuns:
         try:
             run(entry or self._request.shared, quiet=True)
         except HpcdlError as error:
+            if entry and isinstance(error, Interrupted) and error.is_crash:
+                self._note_stuck(error)
             if not error.blames_settings:
                 raise
             self._failure = error
-        except Exception as error:  # outside a step, on one rank; several have aborted by now
+        except Exception as error:  # in a lone rank's server; several ranks have aborted by now
             traceback.print_exc()
             self._failure = error
 
@@ -189,6 +193,13 @@ class _TrialRuns:
         self._trial = trial
         self._writer.submit(partial(self._trials.write, trial), key="trial")
 
+    def _note_stuck(self, error: Interrupted) -> None:
+        """Only a restart frees its ranks. The first time, a node may be to blame."""
+        state: State = "stuck" if self._trial.error else "unfinished"
+        self._record(changed(self._trial, state=state, error=str(error)))
+        self._writer.finish()
+        heartbeat.report(fault=f"trial {self._trial.number} got stuck", is_fault_settled=True)
+
     def _on_validation(self, validation: dict[str, Any]) -> bool:
         """Extends the trial's learning curve, and returns whether to prune it."""
         trial, value = self._trial, validation["metrics"].get(self._plan.metric, math.nan)
@@ -214,7 +225,7 @@ class _TrialRuns:
         if (value := summary.get("valid", {}).get(self._plan.metric)) is None:
             return changed(trial, state="diverged", error="its score was never finite.")
         state = "pruned" if trial.is_hopeless and summary["stopped_early"] else "finished"
-        return changed(trial, state=state, value=value)
+        return changed(trial, state=state, value=value, error="")
 
 
 def _keep_winner(plan: Sweep, best: Trial, request: SweepRequest) -> None:

@@ -129,7 +129,7 @@ def trial_table(result: Result, most: int | None = None) -> list[Extra]:
         rows.append([str(each.number), each.state, value, *settings])
     hidden = len(result.trials) - len(result.trials[:most])
     notes = [f"{hidden} more are left out."] if hidden else []
-    for state in "diverged", "refused", "failed":
+    for state in "diverged", "refused", "failed", "stuck":
         notes += [f"Trial {e.number}: {e.error}" for e in result.trials if e.state == state][:1]
     caption = printable(f"Trials of {result.name}, the best first")
     return [Extra(caption, rows, printable(" ".join(notes)))]

@@ -163,9 +163,9 @@ class TrainedModel:
             if leak := leak_from(trainings := self.spec.trained_on, dataset, path):
                 # Whoever scores the training data itself asks for a training score.
                 is_own = any(each.is_all_in(dataset) for each in trainings if each)
-                if not (is_own or allow_leaks):
-                    raise UserError(f"the model {leak} If you mean it, give --allow-leaks.")
-                _warn(f"the model {leak}")
+                if not (is_own or allow_leaks or leak.is_slight):
+                    raise UserError(f"the model {leak.text} If you mean it, give --allow-leaks.")
+                _warn(f"the model {leak.text}")
             return self.metrics(dataset)
 
     def metrics(self, dataset: Dataset) -> Metrics:

@@ -11,7 +11,7 @@ from hpcdl.study.space import Space
 SWEEP, WINNER, BEST_CONFIG = "sweep.json", "winner.json", "best.toml"
 ADVICE = "Restore it, or start a new sweep."
 
-State = Literal["unfinished", "finished", "pruned", "diverged", "refused", "failed"]
+State = Literal["unfinished", "finished", "pruned", "diverged", "refused", "failed", "stuck"]
 
 
 class Sweep(Record, frozen=True, kw_only=True, tag="hpcdl-sweep"):

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from itertools import combinations
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
@@ -20,28 +20,34 @@ from hpcdl.errors import UserError, some
 TITLES = {"train": "training", "valid": "validation", "test": "test"}
 SCORED: tuple[Split, ...] = "valid", "test"
 TOO_GOOD = "so the score may be too good"
-FEW_COPIES = 0.05  # of the rows that a model remembers; so many may be chance
+FEW_COPIES = 0.05  # of the scored rows, or of those that a model remembers
 ALLOWED = f"data.allow_leaks is set, {TOO_GOOD}."
 
 
+class Leak(NamedTuple):
+    text: str  # completes "the model ..."
+    is_slight: bool = False  # a few duplicates, as public datasets have
+
+
 def separated(
-    train: Dataset, given: Mapping[Split, Dataset], allow_leaks: bool
+    train: Copies, given: Mapping[Split, Dataset], allow_leaks: bool
 ) -> tuple[dict[Split, Dataset], list[str]]:
     """Returns what may be scored of each given dataset, and warnings.
 
     Raises:
         UserError: If two of the datasets share a group, or one is a copy, and that is not allowed.
     """
-    leaks = [*_between_splits(train, given)]
+    leaks = [*_between_splits(train.dataset, given)]
     if allow_leaks:
         return dict(given), leaks or [ALLOWED]
     if leaks:
         raise UserError(f"{leaks[0]} Keep each subject and row on one side. {ALLOW_LEAKS}")
-    scored, earlier, last, warnings = dict(given), list[Copies](), train, []
+    scored, earlier, warnings = dict(given), [train], []
     for split, dataset in given.items():
-        earlier.append(Copies(last))
-        is_copy = np.any([each.in_other(dataset) for each in earlier], axis=0)
-        scored[split], last = without(dataset, is_copy, dataset.path), dataset
+        own = Copies(dataset)
+        is_copy = np.any([each.in_other(own) for each in earlier], axis=0)
+        scored[split] = without(dataset, is_copy, dataset.path)
+        earlier.append(own)
         if is_copy.any():
             warnings.append(
                 f"{is_copy.sum():,} of the {len(dataset):,} {dataset.schema.kind} of "
@@ -65,7 +71,7 @@ def scored_test(
     splits: list[Split] = [each for each in SCORED if paths.get(each)]
     given = {each: held.enter_context(Dataset(str(paths[each]))) for each in splits}
     conformed = {split: each.conformed(train.schema, False) for split, each in given.items()}
-    items = separated(train, conformed, allow_leaks)[0]["test"].selection
+    items = separated(Copies(train), conformed, allow_leaks)[0]["test"].selection
     return given["test"], np.arange(len(given["test"])) if items is None else items
 
 
@@ -84,10 +90,10 @@ def with_earlier_training(
     """Returns warnings, or refuses. `earlier` are the trainings behind a run's first weights."""
     model, data = "the model of --init-from", f"the {TITLES[name]} data"
     if leak := leak_from(earlier, dataset, data):
-        if not allow_leaks:
+        if not (allow_leaks or leak.is_slight):
             cure = "Hold out what that run held out, or give other data."
-            raise UserError(f"{model} {leak} {cure} {ALLOW_LEAKS}")
-        return [f"{model} {leak}"]
+            raise UserError(f"{model} {leak.text} {cure} {ALLOW_LEAKS}")
+        return [f"{model} {leak.text}"]
     if None in earlier and dataset.selection is not None:
         return [
             f"{model} has no record of what it was trained on. If that was this dataset, {data} "
@@ -96,16 +102,19 @@ def with_earlier_training(
     return []
 
 
-def leak_from(trainings: Sequence[Seen | None], dataset: Dataset, name: object) -> str | None:
+def leak_from(trainings: Sequence[Seen | None], dataset: Dataset, name: object) -> Leak | None:
     """Says what of a dataset a model was trained on, as far as the model's record shows."""
     known = [each for each in trainings if each]
     if shared := shared_groups(dataset.group_names(), (e for each in known for e in each.groups)):
-        return f"was trained on groups of {name}, {TOO_GOOD}: {some(shared)}."
-    for seen in known:
-        rows = seen.rows_in(dataset)
-        if rows > FEW_COPIES * min(dataset.rows, seen.row_count) and not repeats_by_chance(dataset):
-            return (
-                f"was trained on at least {rows:,} of the {dataset.rows:,} rows of {name}, "
-                f"{TOO_GOOD}."
-            )
-    return None
+        return Leak(f"was trained on groups of {name}, {TOO_GOOD}: {some(shared)}.")
+    found = [(rows, seen) for seen in known if (rows := seen.rows_in(dataset))]
+    if not found or repeats_by_chance(dataset):
+        return None
+    rows, seen = max(found, key=lambda each: each[0] / each[1].share)
+    # The model remembers only a sample, so each row that is found stands for several.
+    estimate = min(round(rows / seen.share), dataset.rows) if rows > 1 else rows
+    count = f"about {estimate:,}" if estimate > rows else f"at least {rows:,}"
+    return Leak(
+        f"was trained on {count} of the {dataset.rows:,} rows of {name}, {TOO_GOOD}.",
+        is_slight=estimate <= FEW_COPIES * dataset.rows and rows <= FEW_COPIES * seen.row_count,
+    )

@@ -116,7 +116,8 @@ def _checkpoint_of_models(job: Job, run: Path) -> Checkpoint:
     if seen := final.spec.trained_on[-1]:
         with ExitStack() as datasets:
             own = Seen.of(datasets.enter_context(job.train.open(final.spec.schema)))
-        then["--data"] = then["--data"] if own == seen else "other"
+        if (own.groups, own.rows) != (seen.groups, seen.rows):
+            then["--data"] = "other"
     refuse_changes(now, then)
 
     def snapshot(model: Model) -> CentreSnapshot:

@@ -18,7 +18,7 @@ from hpcdl.data.fitting import fit_class_weights, fit_inputs, fit_targets, with_
 from hpcdl.data.labels import alphabet
 from hpcdl.data.manifest import Schema, target_names
 from hpcdl.data.scaling import Scaling
-from hpcdl.data.splitting import hold_out
+from hpcdl.data.splitting import Copies, hold_out
 from hpcdl.engine.job import Job, Nodes, Part
 from hpcdl.engine.program import StartingPoint
 from hpcdl.engine.protocol.messages import Split
@@ -95,14 +95,15 @@ def _open_splits(
     scored = {
         k: open_checked(path, datasets).conformed(schema) for k, path in given.items() if path
     }
-    scored, warnings = separated(train, scored, allow_leaks := config.data.allow_leaks)
+    copies, allow_leaks = Copies(train), config.data.allow_leaks
+    scored, warnings = separated(copies, scored, allow_leaks)
     warnings += import_warnings(train, *scored.values())
     if request.fold:
         scored = {split: train.select(items) for split, items in request.fold.scored.items()}
         train = train.select(request.fold.train)
     elif config.validation.fraction and "valid" not in scored:
         fraction, seed = config.validation.fraction, config.train.seed
-        train, scored["valid"] = hold_out(train, fraction, seed, allow_leaks)
+        train, scored["valid"] = hold_out(train, fraction, seed, allow_leaks, copies)
     if config.validation.patience and "valid" not in scored:
         raise SettingError("validation.patience", "needs --valid or validation.fraction.")
     if request.callback and "valid" not in scored:

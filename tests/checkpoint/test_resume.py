@@ -204,8 +204,8 @@ def test_sigkill_during_a_checkpoint_leaves_the_one_before(data, stopped):
 def test_a_full_disk_during_a_checkpoint_leaves_the_one_before(data, stopped):
     result = train(data, stopped, resume=True, before=FULL_DISK + at_commit(2))
     assert "The checkpoint before it still holds" in result.stdout
-    # A failed write may use up its number.
-    assert re.search(r"cannot write .*00000[3-9]\.h5: File too large", refusal(result, status=1))
+    # The third was tried as the signal came, and this one once the leases were in.
+    assert re.search(r"cannot write .*000004\.h5: File too large", refusal(result, status=1))
     assert "000002.h5, at epoch" in finished(train(data, stopped, resume=True), stopped)
 
 

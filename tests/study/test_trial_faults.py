@@ -6,6 +6,7 @@ import pytest
 
 import hpcdl
 from hpcdl.engine import stalls
+from hpcdl.mpi.launcher import hpcdl_command
 from hpcdl.native.learner import NativeLearner
 from hpcdl.study.trials import Trials
 from tests import support
@@ -46,18 +47,41 @@ def test_a_trial_ends_alone_and_is_retried(sweep, tmp_path, monkeypatch, fault, 
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("mode", ["async", "gradients", "rounds"])
-def test_a_trial_of_several_ranks_ends_alone_when_one_raises(data, tmp_path, mode):
-    fault = """
+@pytest.mark.parametrize(
+    ("mode", "method"),
+    [("gradients", "train"), ("rounds", "train"), ("async", "score"), ("async", "__init__")],
+)
+def test_a_trial_of_several_ranks_ends_alone_when_one_raises(data, tmp_path, mode, method):
+    fault = f"""
         from hpcdl.native.learner import NativeLearner
-        def train(*given, plain=NativeLearner.train, faults=[2]):
+        def faulty(*given, plain=NativeLearner.{method}, faults=[1]):
             return 1 / 0 if rank in faults and faults.pop() else plain(*given)
-        NativeLearner.train = train
+        NativeLearner.{method} = faulty
     """
     words = "sweep", data / "small.toml", "--data", data / "train", "--out", tmp_path / "sweep"
     options = "--try=train.seed=1,2", "--ranks-per-trial=3", f"--set=easgd.mode={mode}"
     support.succeeded(support.hpcdl(*words, *options, ranks=3, before=fault))
     assert [each.state for each in Trials(tmp_path / "sweep").all()] == ["failed", "finished"]
+
+
+@pytest.mark.slow
+def test_a_trial_of_several_ranks_that_always_sticks_is_left_out(data, tmp_path):
+    (tmp_path / "plugin.py").write_text(
+        """if True:
+        import time
+        from hpcdl.native.learner import NativeLearner
+        def stick(self, job, *rest, plain=NativeLearner.__init__):
+            plain(self, job, *rest)
+            if job.config.train.seed == 1:
+                self.train = lambda step: time.sleep(100)
+        NativeLearner.__init__ = stick
+        """
+    )
+    words = "sweep", data / "small.toml", "--data", data / "train", "--out", tmp_path / "sweep"
+    options = "--try=train.seed=1,2", "--ranks-per-trial=2", "-n2", "--restarts=0"
+    faults = "--plugin", tmp_path / "plugin.py", "--set=faults.silent_seconds=2"
+    support.succeeded(support.run(hpcdl_command(*words, *options, *faults)))
+    assert [each.state for each in Trials(tmp_path / "sweep").all()] == ["stuck", "finished"]
 
 
 def test_a_new_winner_does_not_inherit_the_old_ones_predictions(sweep, tmp_path):

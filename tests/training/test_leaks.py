@@ -112,6 +112,18 @@ def test_own_splits_may_not_divide_a_subject(tmp_path):
         read_splits(tmp_path / "own.json", Units(data))
 
 
+def test_an_overlap_is_estimated_from_the_few_rows_that_a_model_remembers():
+    x = np.random.default_rng(1).normal(size=(41_000, 12)).astype(np.float32)
+    write("a", x[:40_000])
+    hpcdl.train(LINEAR | {"batch": {"size": 4000}}, "a", "run", quiet=True)
+    write("half", np.concatenate([x[:40_000:79], x[40_000:40_500]]))
+    with pytest.raises(UserError, match=r"trained on about [456]\d\d of the 1,007 rows"):
+        hpcdl.load("run").evaluate("half")
+    write("one", np.concatenate([x[:1], x[40_000:]]))
+    with pytest.warns(hpcdl.DataWarning, match="trained on at least 1 of the 1,001 rows"):
+        hpcdl.load("run").evaluate("one")
+
+
 def test_fine_tuning_is_not_scored_on_what_the_first_model_learnt():
     write("a", X)
     train("first")

@@ -36,6 +36,7 @@ from hpcdl.engine.protocol.messages import (
     diverged,
 )
 from hpcdl.errors import HpcdlError
+from hpcdl.mpi.launcher import crashing_alone
 from hpcdl.native.backends.base import HostArray
 
 
@@ -238,7 +239,8 @@ class Worker(ABC):
 
     def _score(self, order: Score) -> Scored:
         began = time.perf_counter()
-        tally = self._learner.score(order.split, order.start, order.stop)
+        with crashing_alone():
+            tally = self._learner.score(order.split, order.start, order.stop)
         self._idle_since = time.perf_counter()
         seconds, notices = self._idle_since - began, self._new_notices()
         scores = tally.counts.tobytes(), tally.examples, seconds, notices, tally.sums
