@@ -3,8 +3,9 @@
 import math
 import os
 import resource
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -18,6 +19,12 @@ LARGE = 1 << 25  # floats, from which the server would sooner wait than copy a s
 def padded(size: int) -> int:
     """The floats that a tensor takes in a state."""
     return size + -size % ALIGNMENT
+
+
+def rows_of(count: int, rank: int, size: int) -> slice:
+    """The rows of a tensor that fall to one rank of a group, as FSDP2 cuts them."""
+    rows = -(-count // size)
+    return slice(min(rank * rows, count), min((rank + 1) * rows, count))
 
 
 def host_memory() -> int:
@@ -66,6 +73,41 @@ class StateLayout:
     @property
     def is_large(self) -> bool:
         return self.size >= LARGE
+
+    @cached_property
+    def split_tensors(self) -> dict[str, int]:
+        """Those that the ranks of a group divide by rows, with their number of rows."""
+        return {name: shape[0] for name in self.parameters if (shape := self.tensors[name][1])}
+
+    def shard(self, rank: int, size: int) -> Self:
+        """The layout on one rank of a group. It has the tensors that are not split in full."""
+        shapes = {name: shape for name, (_, shape) in self.tensors.items()}
+        for name, count in self.split_tensors.items():
+            shapes[name] = len(range(count)[rows_of(count, rank, size)]), *shapes[name][1:]
+        parameters = {name: shapes.pop(name) for name in self.parameters}
+        exact = {name: (shapes.pop(name)[:-1], kind) for name, kind in self.exact.items()}
+        return self.of(parameters, shapes, exact)
+
+    def take_shard(self, state: HostArray, rank: int, size: int) -> HostArray:
+        shard = np.zeros(self.shard(rank, size).size, np.float32)
+        for _, whole, own in self._shard_views(state, shard, rank, size):
+            own[...] = whole
+        return shard
+
+    def put_shard(self, state: HostArray, shard: HostArray, rank: int, size: int) -> None:
+        for name, whole, own in self._shard_views(state, shard, rank, size):
+            if name in self.split_tensors or not rank:
+                whole[...] = own
+
+    def _shard_views(
+        self, state: HostArray, shard: HostArray, rank: int, size: int
+    ) -> Iterator[tuple[str, HostArray, HostArray]]:
+        layout = self.shard(rank, size)
+        for name in self.tensors:
+            whole = self.view(state, name)
+            if name in self.split_tensors:
+                whole = whole[rows_of(len(whole), rank, size)]
+            yield name, whole, layout.view(shard, name)
 
     def view(self, flat: Array, name: str) -> Array:
         """One tensor's part of the state, or of anything laid out like it."""

@@ -10,9 +10,10 @@ import msgspec
 import numpy as np
 
 from hpcdl.checkpoint.fingerprint import FINGERPRINT, FROZEN
-from hpcdl.checkpoint.hdf5 import new_file
+from hpcdl.checkpoint.hdf5 import arrays_in, new_file
 from hpcdl.checkpoint.model import (
     CHECKPOINT_FORMAT,
+    VELOCITY,
     Frozen,
     Model,
     ModelSpec,
@@ -23,6 +24,7 @@ from hpcdl.checkpoint.model import (
     write_model,
     write_tensors,
 )
+from hpcdl.checkpoint.shards import open_shards, shards_of
 from hpcdl.engine.protocol.ledger import LedgerState
 from hpcdl.engine.protocol.scoring import CentreSnapshot, Evaluated
 from hpcdl.engine.protocol.server import Progress
@@ -71,7 +73,17 @@ class _Facts(msgspec.Struct, omit_defaults=True):
 def as_model(
     spec: ModelSpec, layout: StateLayout, snapshot: CentreSnapshot, frozen: Frozen = tuple
 ) -> Model:
-    return Model(spec, layout, snapshot.state, snapshot.epochs, snapshot.samples, frozen)
+    shards = Path(snapshot.shards) if snapshot.shards else None
+    return Model(spec, layout, snapshot.state, snapshot.epochs, snapshot.samples, frozen, shards)
+
+
+def as_snapshot(
+    model: Model, layout: StateLayout, exchanges: int, steps: int, is_held: bool
+) -> CentreSnapshot:
+    """If the centre `is_held` by groups, shards are left for those to read."""
+    shards = model.shards.name if model.shards and is_held else ""
+    state = model.state if shards else model.state_as(layout)
+    return CentreSnapshot(exchanges, model.epochs, model.samples, state, steps, shards)
 
 
 def save_checkpoint(checkpoint: Checkpoint, path: Path, when_written: Callable[[], None]) -> None:
@@ -109,7 +121,10 @@ def save_checkpoint(checkpoint: Checkpoint, path: Path, when_written: Callable[[
 
 
 def load_checkpoint(
-    path: Path, layout: StateLayout, check_identity: Callable[[dict[str, Any]], None]
+    path: Path,
+    layout: StateLayout,
+    check_identity: Callable[[dict[str, Any]], None],
+    is_held: bool = False,
 ) -> Checkpoint:
     """Ask `is_whole` first."""
     with h5py.File(path, "r", locking=False) as file:
@@ -119,7 +134,7 @@ def load_checkpoint(
             facts.identity[FINGERPRINT][name] = None
         check_identity(facts.identity)
         try:
-            return _read(file, facts, read_spec(file["centre"]), layout)
+            return _read(file, facts, read_spec(file["centre"]), layout, is_held)
         except (KeyError, ValueError) as error:  # a user's layer has other tensors by now
             raise UserError(f"{path} does not fit this model ({error}).") from error
 
@@ -137,11 +152,12 @@ def _frozen_sums(facts: _Facts) -> dict[str, list[float]]:
     return {k: v for k, v in recorded if k.startswith(FROZEN) and isinstance(v, list)}
 
 
-def _read(file: h5py.File, facts: _Facts, spec: ModelSpec, layout: StateLayout) -> Checkpoint:
+def _read(
+    file: h5py.File, facts: _Facts, spec: ModelSpec, layout: StateLayout, is_held: bool
+) -> Checkpoint:
     def snapshot(name: str) -> CentreSnapshot:
         model, exchanges = read_model(file[name], spec, layout), int(file[name].attrs["exchanges"])
-        steps = int(file[name].attrs.get("steps", 0))
-        return CentreSnapshot(exchanges, model.epochs, model.samples, model.state, steps)
+        return as_snapshot(model, layout, exchanges, int(file[name].attrs.get("steps", 0)), is_held)
 
     best = (
         Evaluated("valid", snapshot("best"), facts.best_metrics, True, [])
@@ -158,13 +174,18 @@ def _read(file: h5py.File, facts: _Facts, spec: ModelSpec, layout: StateLayout) 
         unscored,
         facts.skipped,
         facts.exchanged_bytes,
-        _velocity(file["velocity"], layout) if "velocity" in file else None,
+        None if is_held else _velocity(file, layout),
     )
     return Checkpoint(spec, layout, facts.identity, progress)
 
 
-def _velocity(group: h5py.Group, layout: StateLayout) -> HostArray:
-    velocity = np.zeros(layout.parameter_size, np.float32)
-    for name in layout.parameters:
-        layout.assign(velocity, name, group[name][...])
+def _velocity(file: h5py.File, layout: StateLayout) -> HostArray | None:
+    tensors = arrays_in(file["velocity"]) if "velocity" in file else iter(())
+    if folder := shards_of(file["centre"]):
+        reader = open_shards(folder)
+        tensors = ((name, reader.read(VELOCITY + name)) for name in reader.names(VELOCITY))
+    velocity = None
+    for name, values in tensors:
+        velocity = np.zeros(layout.parameter_size, np.float32) if velocity is None else velocity
+        layout.assign(velocity, name, values)
     return velocity

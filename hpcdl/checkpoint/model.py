@@ -10,8 +10,11 @@ from typing import Any, TypeAlias
 import h5py
 import msgspec
 import numpy as np
+from xxhash import xxh3_64_hexdigest
 
+from hpcdl.checkpoint.fingerprint import FROZEN, Fingerprint
 from hpcdl.checkpoint.hdf5 import arrays_in, is_sealed, is_whole, new_file
+from hpcdl.checkpoint.shards import open_shards, shards_of
 from hpcdl.config import SettingError
 from hpcdl.data.alignment import align, ordered_like
 from hpcdl.data.manifest import Schema
@@ -26,6 +29,7 @@ from hpcdl.tasks import Task, task_of
 FORMAT = "hpcdl-model"
 VERSION = 4
 CHECKPOINT_FORMAT, FROZEN_FORMAT, FROZEN_FILE = "hpcdl-checkpoint", "hpcdl-frozen", "frozen.h5"
+MODEL, VELOCITY = "model.", "velocity."  # before a tensor's name, in a folder of shards
 MOST_COMPRESSION = 1032  # deflate's best, in case a tool has repacked the file
 
 
@@ -42,6 +46,11 @@ class SharedFrozen:
 
     def __call__(self) -> NamedArrays:
         return read_group(self.path, "frozen")
+
+
+def shared_frozen(run: Path, fingerprint: Fingerprint) -> SharedFrozen:
+    checksums = [each for each in fingerprint.items() if each[0].startswith(FROZEN)]
+    return SharedFrozen(run / FROZEN_FILE, xxh3_64_hexdigest(ascii(checksums).encode()))
 
 
 class AdapterSpec(msgspec.Struct, frozen=True):
@@ -63,6 +72,7 @@ class ModuleSpec(msgspec.Struct, frozen=True):
     # The stored name and the type of each key of its `state_dict`, if that has been overridden.
     exported: dict[str, tuple[str, str]] | None = None
     adapter: AdapterSpec | None = None
+    config: dict[str, Any] | None = None  # of a Transformers model, as in its config.json
 
 
 @dataclass(frozen=True)
@@ -114,19 +124,28 @@ class Model:
     epochs: float  # of training behind it
     samples: int
     frozen: Frozen = tuple
+    shards: Path | None = None  # the folder that has its tensors, if `state` is empty
 
     def tensors(self) -> NamedArrays:
-        yield from ((name, self.layout.values(self.state, name)) for name in self.layout.tensors)
+        """Those in shards are read one at a time."""
+        read = self._reader()
+        yield from ((name, read(name)) for name in self.layout.tensors)
         yield from self.frozen()
+
+    def _reader(self) -> Callable[[str], HostArray]:
+        if not self.shards:
+            return partial(self.layout.values, self.state)
+        reader = open_shards(self.shards)
+        return lambda name: reader.read(MODEL + name)
 
     def state_as(self, layout: StateLayout) -> HostArray:
         """In another layout of the same tensors. Which buffers are averaged has changed."""
-        if layout == self.layout:
+        if layout == self.layout and not self.shards:
             return self.state
-        state = np.zeros(layout.size, np.float32)
+        state, read = np.zeros(layout.size, np.float32), self._reader()
         try:
             for name in layout.tensors | self.layout.tensors:
-                layout.assign(state, name, self.layout.values(self.state, name))
+                layout.assign(state, name, read(name))
         except (KeyError, ValueError) as error:
             raise UserError(f"does not fit this model ({error}).") from error
         return state
@@ -190,7 +209,10 @@ def write_model(model: Model, file: h5py.Group) -> None:
     if spec.module:
         file["module"] = msgspec.json.encode(spec.module).decode()
         file["layout"] = msgspec.json.encode(model.layout).decode()
-    write_tensors(replace(model, frozen=tuple).tensors(), file, "state")
+    if model.shards:
+        file.attrs["shards"] = model.shards.name
+    else:
+        write_tensors(replace(model, frozen=tuple).tensors(), file, "state")
 
 
 def write_tensors(tensors: NamedArrays, file: h5py.Group, group: str) -> None:
@@ -210,7 +232,7 @@ def read_model_file(path: Path, layout_of: Callable[[ModelSpec], StateLayout]) -
         file.visititems(partial(_check_claim, path.stat().st_size))
         spec = read_spec(file)
         layout = _stored_layout(file) if spec.module else layout_of(spec)
-        if layout.size > MOST_COMPRESSION * path.stat().st_size:
+        if "shards" not in file.attrs and layout.size > MOST_COMPRESSION * path.stat().st_size:
             raise ValueError(f"its layout claims {layout.size:,} numbers")
         return replace(read_model(file, spec, layout), frozen=partial(read_group, path, "frozen"))
 
@@ -273,7 +295,8 @@ def read_spec(file: h5py.Group) -> ModelSpec:
 
 
 def read_model(file: h5py.Group, spec: ModelSpec, layout: StateLayout) -> Model:
-    state = np.zeros(layout.size, np.float32)
-    for name in layout.tensors:
+    shards, totals = shards_of(file), (float(file.attrs["epochs"]), int(file.attrs["samples"]))
+    state = np.zeros(0 if shards else layout.size, np.float32)
+    for name in () if shards else layout.tensors:
         layout.assign(state, name, file["state"][name][...])
-    return Model(spec, layout, state, float(file.attrs["epochs"]), int(file.attrs["samples"]))
+    return Model(spec, layout, state, *totals, shards=shards)

@@ -15,12 +15,15 @@ import numpy as np
 from hpcdl.checkpoint.hdf5 import is_whole, new_file
 from hpcdl.checkpoint.model import NamedArrays, read_group
 from hpcdl.checkpoint.run_dir import checkpoint_paths
+from hpcdl.checkpoint.shards import open_shards, shards_of
 from hpcdl.errors import UserError
 from hpcdl.files import explained
+from hpcdl.mpi.grouping import current_grouping
 from hpcdl.native.backends.base import HostArray
 
 FORMAT, VERSION = "hpcdl-worker", 2
 FOLDER = "optimizers"
+SHARED = "worker."  # before the name of a sharded array, in a folder of shards
 _NAME = re.compile(r"(?:(\d+)-)?(\d+)-of-(\d+)\.h5")
 
 
@@ -35,16 +38,42 @@ class WorkerFile(NamedTuple):
 
 
 def save_optimizer(
-    state: NamedArrays, run: Path, index: int, workers: int, checkpoint: int = 0
+    state: NamedArrays, run: Path, index: int, workers: int, checkpoint: int = 0, shards: str = ""
 ) -> None:
+    """A group's file only names the folder of `shards` that it has written."""
     with new_file(WorkerFile(checkpoint, index, workers).path(run), sealed=True) as file:
-        file.attrs.update(format=FORMAT, version=VERSION)
+        file.attrs.update(format=FORMAT, version=VERSION, **({"shards": shards} if shards else {}))
         for name, values in state:
             file[f"worker/{name}"] = values
     with explained("write", run / FOLDER):
         for each in worker_files(run) if index == 0 else ():
             if not each.checkpoint and each.workers != workers:
                 each.path(run).unlink()
+
+
+def shard_name(number: int, rows: int) -> str:
+    """Of an array in a worker's state that is one rank's part of a tensor of so many rows."""
+    return f"shards/{number}-of-{rows}-rows"
+
+
+def shard_rows(name: str) -> int | None:
+    return int(name.split("-")[2]) if name.startswith("shards/") else None
+
+
+def name_in_shards(name: str, rank: int) -> str:
+    return f"{SHARED}{name}" if shard_rows(name) is not None else f"rank{rank}.{name}"
+
+
+def _read_shards(folder: Path) -> dict[str, HostArray]:
+    """In a group that has grown, the new ranks start from the first one's state."""
+    own = main = open_shards(folder)
+    if not own.names(SHARED):
+        main = open_shards(folder.with_name(folder.name.partition("-")[0]))
+    grouping = current_grouping.get()
+    prefix = name_in_shards("", grouping.own.index(grouping.rank) if grouping else 0)
+    prefix = prefix if own.names(prefix) else name_in_shards("", 0)
+    state = {name: own.read(prefix + name) for name in own.names(prefix)}
+    return state | {name: main.read(SHARED + name, own_rows=True) for name in main.names(SHARED)}
 
 
 def worker_files(run: Path) -> list[WorkerFile]:
@@ -101,7 +130,9 @@ def final_state(run: Path) -> dict[str, HostArray]:
 def read_optimizer(path: Path, may_hold_nan: bool = False) -> dict[str, HostArray]:
     if not is_whole(path):
         raise UserError(f"{path} is damaged")
-    state = dict(read_group(path, "worker"))
+    with h5py.File(path, "r", locking=False) as file:
+        folder = shards_of(file)
+    state = _read_shards(folder) if folder else dict(read_group(path, "worker"))
     if not may_hold_nan and any(np.isnan(values).any() for values in state.values()):
         raise UserError(f"{path} holds NaN")
     return state

@@ -8,6 +8,7 @@ from typing import Any
 from hpcdl.checkpoint.fingerprint import FINGERPRINT, IF_RECORDED, first_difference
 from hpcdl.checkpoint.format import Checkpoint, load_checkpoint
 from hpcdl.checkpoint.hdf5 import is_whole
+from hpcdl.checkpoint.shards import are_shards_whole
 from hpcdl.config import Config, flat_settings
 from hpcdl.errors import UserError, some
 from hpcdl.state import StateLayout
@@ -41,13 +42,13 @@ def identity(config: Config, train: str, valid: str | None) -> dict[str, Any]:
 
 
 def restore(
-    paths: list[Path], layout: StateLayout, identity: dict[str, Any]
+    paths: list[Path], layout: StateLayout, identity: dict[str, Any], is_held: bool = False
 ) -> tuple[Path, Checkpoint, list[str]]:
     """The first of these checkpoints that is whole, and what to tell the user."""
     notices: list[str] = []
     for path in paths:
-        if is_whole(path):
-            checkpoint = load_checkpoint(path, layout, partial(refuse_changes, identity))
+        if is_whole(path) and are_shards_whole(path):
+            checkpoint = load_checkpoint(path, layout, partial(refuse_changes, identity), is_held)
             return path, checkpoint, [*notices, f"Resuming from {path}, at {checkpoint.when}."]
         notices.append(f"{path} is damaged, so the one before it is used.")
     raise UserError(

@@ -1,7 +1,7 @@
 """Writes a run's checkpoints and models on threads, so that the server goes on serving."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
@@ -10,21 +10,20 @@ from itertools import accumulate, islice
 from pathlib import Path
 from threading import Event
 
-from xxhash import xxh3_64_hexdigest
-
-from hpcdl.checkpoint.fingerprint import FROZEN, Fingerprint
+from hpcdl.checkpoint.fingerprint import Fingerprint
 from hpcdl.checkpoint.format import Checkpoint, save_checkpoint
 from hpcdl.checkpoint.hdf5 import is_whole
 from hpcdl.checkpoint.model import (
-    FROZEN_FILE,
     Frozen,
     Model,
     SharedFrozen,
     save_model,
     share_frozen,
+    shared_frozen,
 )
 from hpcdl.checkpoint.optimizers import has_workers, worker_files
 from hpcdl.checkpoint.run_dir import CHECKPOINTS, REQUEST, checkpoint_paths, model_path
+from hpcdl.checkpoint.shards import remove_unused, unspared
 from hpcdl.config import CheckpointSettings
 from hpcdl.errors import HpcdlError
 from hpcdl.files import explained
@@ -131,14 +130,20 @@ class Saver:
 
     def save_frozen(self, frozen: Frozen, fingerprint: Fingerprint) -> Frozen:
         """Stores them once for the whole run. Returns what its other files should be given."""
+        if isinstance(frozen, SharedFrozen):  # a group writes that file
+            return frozen
         sizes = accumulate(values.nbytes for _, values in frozen())
         if not any(size >= LEAST_SHARED_BYTES for size in sizes):
             return frozen
-        checksums = [each for each in fingerprint.items() if each[0].startswith(FROZEN)]
-        shared = SharedFrozen(self._run / FROZEN_FILE, xxh3_64_hexdigest(ascii(checksums).encode()))
+        shared = shared_frozen(self._run, fingerprint)
         self._models.submit(partial(share_frozen, frozen, shared))
         self._models.finish()
         return shared
+
+    def remove_unused_shards(self, spared: Collection[str]) -> Future[None]:
+        """After the checkpoint that is being written. Groups may still be writing the last two."""
+        folders = unspared(self._run, spared, self.next_number - 2)
+        return self._writer.submit(remove_unused, self._run, folders)
 
     def wait_for_models(self) -> None:
         self._models.finish()

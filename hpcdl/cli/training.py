@@ -13,6 +13,8 @@ import click
 from hpcdl.cli.options import PATH, encoding, plugin, set_option, stacked
 from hpcdl.errors import UserError
 from hpcdl.launch.preemption import listen
+from hpcdl.mpi.grouping import check_group_size
+from hpcdl.mpi.heartbeat import ADDRESS_VARIABLE, heartbeat
 from hpcdl.mpi.launcher import (
     DEFAULT_RESTARTS,
     current_launch,
@@ -115,6 +117,13 @@ def train(ranks: int | None, restarts: int, **options: Any) -> None:
 
 @click.command("run", context_settings={"allow_interspersed_args": False})
 @launch_options
+@click.option(
+    "--group-size",
+    type=click.IntRange(min=1),
+    metavar="G",
+    help="Make each worker a group of G ranks, with DDP or FSDP inside it. -n is then a multiple "
+    "of G, and one more for the server.",
+)
 @set_option
 @click.argument("script", type=PATH)
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
@@ -123,20 +132,27 @@ def run_script(
     arguments: tuple[str, ...],
     ranks: int | None,
     restarts: int,
+    group_size: int | None,
     overrides: dict[str, Any],
 ) -> None:
     """Run a Python script that uses hpcdl.torch.elastic, and restart it if ranks are killed.
 
-    Without -n it runs in one process. Everything after SCRIPT is passed to the script.
+    Without -n it runs in one process or group. Everything after SCRIPT is passed to the script.
     """
     listen()
     from hpcdl.launch.supervised import SETTINGS_VARIABLE, script_command, settings_text
     from hpcdl.launch.supervisor import Supervisor
 
-    if current_launch().size != 1:
+    launched = current_launch().size
+    if launched != 1 and not group_size:
         raise UserError(f"`hpcdl run` starts its own ranks. Under a launcher, run: python {script}")
-    command = script_command(script, arguments)
+    command = script_command(script, arguments, group_size)
     os.environ[SETTINGS_VARIABLE] = settings_text(overrides)
+    if group_size and launched != 1:
+        check_group_size(launched or group_size + 1, group_size)
+        os.execve(command[0], command, os.environ | {ADDRESS_VARIABLE: heartbeat.address or ""})
+    if group_size and group_size > 1:
+        check_group_size(ranks := ranks or group_size + 1, group_size)
     supervisor = Supervisor(None, restarts, silent_seconds=overrides.get("faults.silent_seconds"))
     sys.exit(supervisor.launch(command, ranks or 1))
 

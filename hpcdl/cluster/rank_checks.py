@@ -19,7 +19,7 @@ from hpcdl.errors import some
 from hpcdl.launch.cores import allowed_cores
 from hpcdl.mpi.launcher import Launch
 from hpcdl.mpi.link import Link
-from hpcdl.mpi.world import World
+from hpcdl.mpi.world import World, ending_on_crash
 
 PAYLOAD_FLOATS = 1 << 20
 PINGS, TRANSFERS = 50, 5
@@ -31,7 +31,7 @@ SILENT_SECONDS = 300.0  # the kernels may have to be compiled
 def check_ranks(launch: Launch, folder: Path, links_only: bool) -> list[Finding] | None:
     """Every rank calls this. Rank 0 gets the findings, and the others None."""
     world = World(launch)
-    with world.ending_on_crash():
+    with ending_on_crash():
         world.watchdog.silent_seconds = SILENT_SECONDS
         tree, host = world.tree(4), socket.gethostname()
         neighbours = world.on_this_node((world.rank, allowed_cores()))

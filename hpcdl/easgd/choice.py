@@ -31,6 +31,7 @@ class Workload(NamedTuple):
     link_gigabits: float
     is_ctc: bool = False
     epochs: float | None = None  # if the config does not give them
+    has_groups: bool = False
 
     @property
     def has_slow_link(self) -> bool:
@@ -62,6 +63,16 @@ def choose(config: Config, work: Workload) -> Choice:
             "batch.total", f'needs an easgd.mode of "gradients" or "auto", but that is "{mode}".'
         )
     chosen, reason = _auto_mode(config, work) if mode == "auto" else (mode, "")
+    if work.has_groups and work.workers == 1:
+        return Choice("gradients", "float32", "there is one group")
+    if work.has_groups and chosen in ("async", "hierarchical"):  # a group needs no leader
+        if wire not in ("auto", "float32") or config.easgd.overlap:
+            raise SettingError(
+                "easgd.mode",
+                'must be "rounds", "sync" or "gradients" for groups to compress or overlap their '
+                "exchanges. Change it, or unset easgd.wire and easgd.overlap.",
+            )
+        return Choice("async", "float32", reason)
     if wire != "auto":
         return Choice(chosen, wire, reason)
     # A measurement could fall on either side of the limit, and rounding depends on the workers.

@@ -14,7 +14,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from hpcdl.native.backends.base import NEWTON_SCHULZ, Array, Backend, HostArray, Mirror
+from hpcdl.native.backends.base import NEWTON_SCHULZ, Array, Backend, HostArray, Mirror, Shape
 from hpcdl.state import StateLayout
 
 ITERATIONS = 3  # of Newton-Schulz; five, or an exact SVD, train no better
@@ -44,15 +44,19 @@ class Matrix(NamedTuple):
 Equalise: TypeAlias = Callable[[HostArray, Iterable[Matrix]], None]  # in place
 
 
-def matrices_of(layout: StateLayout) -> tuple[Matrix, ...]:
-    """The parameters that have more than one row and column. Axes of length 1 are ignored."""
-    tensors = (layout.tensors[name] for name in layout.parameters)
-    sides = ((start, [side for side in shape if side != 1]) for start, shape in tensors)
-    return tuple(
-        Matrix(start, shape[0], math.prod(shape[1:]))
-        for start, shape in sides
-        if len(shape) > 1 and all(shape)
-    )
+def matrix_sides(shape: Shape) -> tuple[int, int] | None:
+    """Of a tensor that has more than one row and column. Axes of length 1 are ignored."""
+    sides = [side for side in shape if side != 1]
+    return (sides[0], math.prod(sides[1:])) if len(sides) > 1 and all(sides) else None
+
+
+def matrices_of(layout: StateLayout, shard: StateLayout | None = None) -> tuple[Matrix, ...]:
+    """The parameters that are matrices, or else the stretches that they have in a `shard`."""
+    sides = {k: own for k in layout.parameters if (own := matrix_sides(layout.tensors[k][1]))}
+    if shard:
+        places = (shard.tensors[name] for name in sides)
+        return tuple(Matrix(start, 1, math.prod(shape)) for start, shape in places)
+    return tuple(Matrix(layout.tensors[name][0], *own) for name, own in sides.items())
 
 
 def share_out(matrices: Sequence[Matrix], shares: int) -> list[list[Matrix]]:

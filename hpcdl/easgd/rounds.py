@@ -50,6 +50,10 @@ class RoundCentre(Centre):
         # A running mean of the changes, where SGD keeps a sum.
         self.velocity = self._ops.zeros((self._split,)) if rule.momentum else None
 
+    @property
+    def equalises(self) -> bool:
+        return bool(self.matrices)
+
     def begin_sum(self) -> None:
         self.total[...] = 0
 
@@ -70,7 +74,8 @@ class RoundCentre(Centre):
             return None
         # Each sample counts the same, so a worker with few counts as part of one.
         workers = sum(samples) ** 2 / sum(each**2 for each in samples) if any(samples) else 1
-        self._to_step(total[:split], workers)
+        if any(samples) or total[:split].any():  # or the loops were left as the round began
+            self._to_step(total[:split], workers)
         total[split : self._codec.averaged] /= len(samples)
         payload = self._codec.pack_sum(total)
         self.state[split:] = 0
@@ -97,6 +102,10 @@ class RoundMember(Member):
     def __init__(self, replica: Replica, codec: Float32Codec, outbox: HostArray) -> None:
         super().__init__(replica, codec, outbox)
         self._centre, self.total = (codec.ops.zeros((codec.size,)) for _ in range(2))
+
+    def share_memory(self, centre: RoundCentre) -> None:
+        """With a centre on the same rank, whose total it then writes."""
+        self._centre, self.total = centre.state, centre.total
 
     def start(self, state: HostArray) -> None:
         self._centre[...] = state

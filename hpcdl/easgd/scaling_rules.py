@@ -75,6 +75,7 @@ def scale_settings(
     is_module: bool = False,
     matrices: tuple[Matrix, ...] = (),
     has_slow_link: bool = False,
+    has_groups: bool = False,
 ) -> ScaledSettings:
     """The settings that a run really uses.
 
@@ -86,6 +87,7 @@ def scale_settings(
         is_module: Whether the model is PyTorch's.
         matrices: The model's, for rounds to equalise.
         has_slow_link: Whether rounds should be as long as their quality allows.
+        has_groups: Whether each worker is a group of ranks.
 
     Raises:
         SettingError: If the exchange settings contradict each other, or would diverge.
@@ -109,7 +111,7 @@ def scale_settings(
     has_outer = has_outer and workers > 1  # a lone worker is only copied
     tau, longest_tau = _taus(config, workers, steps, OUTER if has_outer else ELASTIC, is_module)
     strategy: Strategy
-    if workers > 1 and easgd.mode == "gradients":
+    if (workers > 1 or has_groups) and easgd.mode == "gradients":
         if easgd.tau == "auto":
             is_fixed = config.train.repeatable
             tau = REPEATABLE_GRADIENT_LEASE if is_fixed else 1
@@ -128,7 +130,7 @@ def scale_settings(
         strategy = ElasticRounds(alpha=elastic_strength(easgd, workers))
     else:
         strategy = Elastic(alpha=elastic_strength(easgd, workers))
-    overlap = _overlap(config, workers, tau)
+    overlap = False if has_groups else _overlap(config, workers, tau)
     return ScaledSettings(lr, warmup, tau, steps // tau, longest_tau, overlap, steps, strategy)
 
 

@@ -6,7 +6,7 @@ when, and carries the payloads.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -73,6 +73,8 @@ class Member(ABC):
         self.replica, self.codec, self._outbox = replica, codec, outbox
         self.distance: float | None = None  # from the centre, when it was last measured
         self._moves = 0
+        # In a group, `replica.load` is a collective, so its ranks must decide on it together.
+        self.any_in_group: Callable[[bool], bool] = bool
 
     @abstractmethod
     def start(self, state: HostArray) -> None:

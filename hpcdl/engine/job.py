@@ -28,6 +28,7 @@ from hpcdl.engine.protocol.clock import Clock, Position
 from hpcdl.engine.protocol.messages import Split
 from hpcdl.engine.protocol.scoring import Metrics
 from hpcdl.errors import UserError
+from hpcdl.mpi.grouping import Groups
 from hpcdl.native.backends import host_backend
 from hpcdl.native.backends.base import HostArray
 from hpcdl.state import StateLayout
@@ -107,7 +108,7 @@ class ScriptFacts(NamedTuple):
     checksum: str  # of the script, its arguments and its settings
     sources: dict[str, str]  # checksums of its data, and of the modules that it imports
     keeps_state: bool = False  # beyond optimisers, so that a resume needs the workers' own files
-    needs_all: bool = False  # workers, so that it restarts when it loses one
+    is_trainer: bool = False  # a library's, which restarts when it loses a worker
 
 
 @dataclass(frozen=True)
@@ -136,6 +137,34 @@ class Job:
     link_gigabits: float = math.inf  # between them
     traits: Traits = field(default_factory=Traits)
     position: Position = field(default_factory=Position)
+    groups: Groups = ()  # if the workers are groups of ranks; `workers` then has their first ranks
+
+    @property
+    def group_size(self) -> int:
+        return len(self.groups[0]) if self.groups else 1
+
+    @property
+    def processes(self) -> int:
+        """That train, as DDP would count them."""
+        return len(self.workers) * self.group_size
+
+    @property
+    def batches_per_worker(self) -> int:
+        """In a step. A library's trainer has a batch for each device, where a group has one."""
+        return self.group_size if self.script and self.script.is_trainer else 1
+
+    @property
+    def is_centre_held(self) -> bool:
+        """By the groups' ranks, a shard on each, and not by the server."""
+        return bool(self.groups) and self.choice().mode != "async"
+
+    def worker_of(self, rank: int) -> int:
+        """The rank that speaks for this one."""
+        return next((group[0] for group in self.groups if rank in group), rank)
+
+    def layout_on(self, rank: int) -> StateLayout:
+        group = next((group for group in self.groups if rank in group), None)
+        return self.layout.shard(group.index(rank), len(group)) if group else self.layout
 
     @property
     def folder(self) -> Path:
@@ -144,7 +173,8 @@ class Job:
     @property
     def has_last_checkpoint(self) -> bool:
         """With one, a longer run resumes exactly. A large model's costs too much time and disk."""
-        return self.saves_at_end and bool(self.config.train.steps or not self.layout.is_large)
+        is_wanted = self.config.train.steps or self.groups or not self.layout.is_large
+        return self.saves_at_end and bool(is_wanted)
 
     @property
     def is_endless(self) -> bool:
@@ -153,7 +183,8 @@ class Job:
     @property
     def epochs(self) -> float:
         """That the run is planned to take."""
-        train, sharing = self.config.train, 1 if self.config.batch.total else len(self.workers)
+        train, width = self.config.train, len(self.workers) * self.batches_per_worker
+        sharing = 1 if self.config.batch.total else width
         if not train.steps:
             return train.epochs
         return train.steps * sharing / self.steps().spans(0)[-1].stop
@@ -197,7 +228,8 @@ class Job:
         config = changed(config, easgd=changed(config.easgd, mode=choose(config, work).mode))
         steps, targets = self.steps().spans(0)[-1].stop, self.spec.schema.regressed
         model = targets, not work.is_native, work.matrices
-        return scale_settings(config, work.workers, steps, *model, work.has_slow_link)
+        links = work.has_slow_link, work.has_groups
+        return scale_settings(config, work.workers, steps, *model, *links)
 
     def _workload(self) -> Workload:
         steps, workers = self.steps().spans(0)[-1].stop, len(self.workers)
@@ -214,6 +246,7 @@ class Job:
             link_gigabits=self.link_gigabits,
             is_ctc=self.spec.schema.task == "transcribe",
             epochs=self.epochs,
+            has_groups=bool(self.groups),
         )
 
     @property
@@ -237,10 +270,13 @@ class Job:
         """How many ranks push to the server itself."""
         return len({self.hub_of(rank) or rank for rank in self.workers})
 
-    def codec(self, hub: int = 0) -> Float32Codec:
+    def codec(self, hub: int = 0, layout: StateLayout | None = None) -> Float32Codec:
         """Compression is for the network, and so not for a lone worker or within a node."""
         compresses = hub == 0 and len(self.workers) > 1
-        kind, layout = CODECS[self.choice().wire if compresses else "float32"], self.layout
+        kind, layout = (
+            CODECS[self.choice().wire if compresses else "float32"],
+            layout or self.layout,
+        )
         return kind(host_backend(), layout.size, layout.parameter_size, layout.exact_size)
 
     def copies_bytes(self) -> int:
@@ -248,7 +284,7 @@ class Job:
         strategy = self.scaled_settings().strategy
         if not isinstance(strategy, AsyncStrategy):
             return 0
-        has_copies = strategy.keeps_copies or self.codec().sends_changes
+        has_copies = strategy.keeps_copies or self.codec().sends_changes or self.groups
         return 4 * self.layout.parameter_size * self.members if has_copies else 0
 
     def open_scored(self, cleanup: ExitStack) -> dict[Split, Dataset]:

@@ -30,6 +30,7 @@ def start_event(job: Job) -> dict[str, Any]:
         "metric": job.config.validation.metric,
         "tester": job.tester,
         "warnings": job.warnings,
+        **({"groups": job.groups} if job.groups else {}),
         "teams": {str(leader): workers for leader, workers in job.node_workers.items()},
     }
 
@@ -64,8 +65,9 @@ def _rate_line(job: Job, scaled: ScaledSettings) -> str:
 def _workers_line(job: Job, scaled: ScaledSettings) -> str:
     (mode, wire, reason), count = job.choice(), len(job.workers)
     if count == 1:
-        return "1 worker, which the centre copies"
-    workers, tau = f"{count} workers", f"tau {scaled.tau}"
+        return f"1 group of {job.group_size}" if job.groups else "1 worker, which the centre copies"
+    workers = f"{count} groups of {job.group_size}" if job.groups else f"{count} workers"
+    tau = f"tau {scaled.tau}"
     if leaders := len(job.node_workers):
         workers += f" under {leaders} leaders" if leaders > 1 else " under 1 leader"
     if scaled.longest_tau > scaled.tau:

@@ -67,6 +67,7 @@ class Outcome(NamedTuple):
     checkpoint: int = 0  # the last one's number, if the workers have saved their state for it
     main: int = 0  # the rank that goes on with the script for all
     is_awaited: bool = False  # rank 0 waits for this rank's exit, and then aborts the job
+    lost: tuple[int, ...] = ()  # on rank 0 of a job with groups: ranks that it will not hear again
 
 
 # A rank's whole run. It yields None once all ranks are ready, and then its worker whenever that

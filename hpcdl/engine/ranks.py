@@ -15,6 +15,7 @@ from hpcdl.engine.protocol.server import Server
 from hpcdl.engine.roles import new_server
 from hpcdl.engine.server_loop import serve
 from hpcdl.engine.single_process import run_alone
+from hpcdl.engine.transport.groups import GroupTransport
 from hpcdl.engine.transport.serialization import pack, unpack_all
 from hpcdl.engine.transport.server import MpiTransport
 from hpcdl.engine.worker_loop import run_worker, workers_tree
@@ -23,7 +24,8 @@ from hpcdl.launch.cores import limit_threads
 from hpcdl.monitor.utilization import Placement
 from hpcdl.mpi.heartbeat import heartbeat
 from hpcdl.mpi.launcher import Launch
-from hpcdl.mpi.world import World, leave_after, report_at_exit
+from hpcdl.mpi.waiting import Unreachable
+from hpcdl.mpi.world import World, abandon, ending_on_crash, leave_after, report_at_exit
 
 
 def run_rank(program: Program, launch: Launch, quiet: bool) -> RankRun:
@@ -31,15 +33,15 @@ def run_rank(program: Program, launch: Launch, quiet: bool) -> RankRun:
     world = World(launch)
     if world.size == 1:
         return (yield from run_alone(program, quiet))
-    with ExitStack() as cleanup, world.ending_on_crash():
+    with ExitStack() as cleanup, ending_on_crash():
         if world.rank == 0:
             outcome = yield from _run_server(world, program, cleanup, quiet)
         else:
             outcome = yield from run_worker(world, program, cleanup)
         world.close()
+    if outcome.failure and outcome.failure.exit_status == Finished.exit_status:
+        outcome = outcome._replace(main=1)
     if program.lingers:
-        is_finished = outcome.failure and outcome.failure.exit_status == Finished.exit_status
-        outcome = outcome._replace(main=1) if is_finished else outcome
         leave_after(outcome.main)
     if outcome.is_awaited:
         report_at_exit()
@@ -57,7 +59,7 @@ def _run_server(world: World, program: Program, cleanup: ExitStack, quiet: bool)
         world.tree(2).broadcast(pack(failure))
         return Outcome(failure)
     heartbeat.report(phase="starting the run", silent_seconds=job.config.faults.silent_seconds)
-    server, frozen = new_server(job, start), start.frozen
+    server, frozen, is_fresh = new_server(job, start), start.frozen, not start.progress
     job = replace(job, position=server.ledger.position())
     del start  # its state may be large
     everyone = world.tree(world.share(job.config.easgd.base))
@@ -82,10 +84,35 @@ def _run_server(world: World, program: Program, cleanup: ExitStack, quiet: bool)
     with lock:
         heartbeat.report_run(job.folder, survives_losses=True)
         program.has_begun(job)
-        outcome = yield from serve(server, job, frozen, transport, reports, quiet, program.callback)
+        groups = GroupTransport(transport, job.groups, job.layout) if job.groups else None
+        if groups and is_fresh and not job.is_centre_held:
+            server.centre.state[...] = groups.first_state()
+        way = groups or transport
+        outcome = yield from serve(server, job, frozen, way, reports, quiet, program.callback)
     outcome = outcome._replace(main=0 if outcome.failure else server.membership.main)
+    if groups:
+        return outcome._replace(lost=_end_groups(groups, server, outcome, world.size))
     _end(world, transport, server, job, outcome)
     return outcome
+
+
+def _end_groups(
+    groups: GroupTransport, server: Server, outcome: Outcome, ranks: int
+) -> tuple[int, ...]:
+    """Dismisses the groups that are between two orders. Returns the ranks of the others."""
+    assert server.loops
+    lost = tuple(range(1, ranks))
+    if not (server.fault or server.membership.owed or groups.has_failed):
+        failure, summary, _, checkpoint, main, *_ = outcome
+        stop = Stop(
+            failure, summary, checkpoint, main, server.loops.notes, first=server.membership.main
+        )
+        if not groups.dismiss(stop, server.centre.state):
+            raise Unreachable("a rank was lost as the run ended")
+        lost = tuple(sorted(groups.lost))
+    World.has_lost_ranks |= bool(lost)
+    heartbeat.report(lost=lost)
+    return lost
 
 
 def _end(world: World, transport: MpiTransport, server: Server, job: Job, outcome: Outcome) -> None:
@@ -109,6 +136,4 @@ def _end(world: World, transport: MpiTransport, server: Server, job: Job, outcom
     may_leave = not server.fault and (payloads or not stuck)
     have_left = may_leave and transport.dismiss(waiting, stop, payloads)
     if not have_left or stuck or is_littered:
-        world.abandon(
-            failure.exit_status if failure else 0, waiting if have_left and awaits else ()
-        )
+        abandon(failure.exit_status if failure else 0, waiting if have_left and awaits else ())

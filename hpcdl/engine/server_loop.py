@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Collection, Generator, Iterable, Sequence
 from contextlib import closing, nullcontext, suppress
 from copy import deepcopy
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -15,6 +16,7 @@ from xxhash import xxh3_64_intdigest
 from hpcdl.checkpoint.format import Checkpoint, as_model
 from hpcdl.checkpoint.model import Frozen, NamedArrays, save_model
 from hpcdl.checkpoint.saver import Saver
+from hpcdl.checkpoint.shards import checkpoint_folder
 from hpcdl.engine.job import Callback, Job, is_yes
 from hpcdl.engine.overview import first_lines, start_event
 from hpcdl.engine.program import Outcome, RankRun
@@ -80,9 +82,8 @@ def serve(
     with Console(quiet) as console:
         run, settings = job.folder, job.config.train
         patience = Patience(job.config.faults.disk_seconds, transport.keep_alive)
-        logger = Logger(
-            run, console, settings, placements, job.workers, job.flops_per_sample, patience
-        )
+        work = placements, job.workers, job.flops_per_sample
+        logger = Logger(run, console, settings, *work, patience, bool(job.groups))
         trace = Trace(run, placements, logger.say, logger.writer) if settings.trace else None
         with closing(logger):
             loop = _Loop(server, job, frozen, transport, logger, trace, patience, callback)
@@ -210,6 +211,8 @@ class _Loop:
         self._server.exchanged_bytes = self._earlier_bytes + since_start
         if self._server.ledger.leased_checkpoint == self._saver.next_number:
             self._saver.save()
+            if self._job.groups:
+                self._saver.remove_unused_shards(self._server.model_shards())
 
     def _call_back(self, result: Evaluated) -> None:
         facts = {"epochs": result.snapshot.epochs, "best": result.is_best}
@@ -254,6 +257,8 @@ class _Loop:
         return xxh3_64_intdigest(self._server.centre.state[: self._job.layout.parameter_size].data)
 
     def _save_last(self, with_workers: bool) -> None:
+        if self._server.shards and not with_workers:  # only they have the weights
+            return
         number = self._saver.next_number
         self._saver.save_now(with_workers)
         self._last_checkpoint = number if with_workers else 0
@@ -265,13 +270,15 @@ class _Loop:
         try:
             self._saver.wait_for_models()
         except WriteError as error:
-            raise self._rescued(error) from error
+            raise error if self._server.shards else self._rescued(error) from error
         if self._server.left_by:
             self._save_last(with_workers=True)
         elif self._job.has_last_checkpoint or self._keeps_state:
             self._last_checkpoint = self._saver.next_number
             self._saver.save()
             self._saver.wait()
+        if self._job.groups:
+            self._saver.remove_unused_shards(self._server.model_shards()).result()
         script = self._job.script
         facts = {"script": script.checksum, "sources": script.sources} if script else {}
         return self._logger.finish(self._server, facts)
@@ -292,16 +299,22 @@ class _Loop:
         """Keeps the centre, which is always finite, under a name that no command takes unasked."""
         with suppress(HpcdlError):  # the first error is the one to show
             self._logger.end_early(self._server, ending)
-            self._save_model("last", self._server.snapshot(copies=False))
+            if not self._server.shards:
+                self._save_model("last", self._server.snapshot(copies=False))
             self._saver.wait_for_models()
 
     def _save_model(self, name: str, snapshot: CentreSnapshot) -> None:
         job = self._job
         self._saver.save_model(name, as_model(job.spec, job.layout, snapshot, self._frozen))
+        if job.groups:
+            self._saver.remove_unused_shards(self._server.model_shards())
 
     def _checkpoint(self, with_workers: bool) -> Checkpoint:
         job, progress = self._job, self._server.progress()
-        self._server.ledger.checkpoint = self._saver.next_number
+        self._server.ledger.checkpoint = number = self._saver.next_number
+        if self._server.shards:  # the main group writes the centre into this checkpoint's folder
+            centre = replace(progress.centre, shards=checkpoint_folder(number))
+            progress = replace(progress, centre=centre, unscored=[centre][: len(progress.unscored)])
         private = self._transport.private_state() if with_workers else ()
         stored = job.spec, job.layout, job.identity(), progress, private, self._frozen
         # Without its workers' state, a checkpoint of a loop that keeps some cannot be resumed.

@@ -9,6 +9,7 @@ from hpcdl.checkpoint.optimizers import save_optimizer
 from hpcdl.engine.job import Job
 from hpcdl.engine.program import JobLearner, LearnerFactory, Outcome, Program, RankRun
 from hpcdl.engine.protocol.asynchronous import AsyncWorker
+from hpcdl.engine.protocol.groups import InGroup
 from hpcdl.engine.protocol.messages import Failed
 from hpcdl.engine.protocol.worker import Worker
 from hpcdl.engine.roles import new_leader, new_worker
@@ -17,10 +18,10 @@ from hpcdl.engine.transport.server import Crashed
 from hpcdl.engine.transport.worker import AsyncClient, LeaderClient, LockstepClient, WorkerClient
 from hpcdl.errors import HpcdlError
 from hpcdl.launch.cores import allowed_cores, limit_threads
-from hpcdl.mpi.heartbeat import heartbeat
+from hpcdl.mpi.heartbeat import SAVING, heartbeat
 from hpcdl.mpi.tree import Tree
-from hpcdl.mpi.waiting import Unreachable
-from hpcdl.mpi.world import World
+from hpcdl.mpi.waiting import Unreachable, sleep_until_killed
+from hpcdl.mpi.world import World, abort, crash_report, has_lost_a_groupmate
 
 CRASH_SECONDS = 4  # that a crashed worker gives the server to record the failure and end the job
 
@@ -51,14 +52,19 @@ def run_worker(world: World, program: Program, cleanup: ExitStack) -> RankRun:
             client.run()
         else:
             assert learner
-            yield from _leases(client, learner, job, world.rank)
+            if isinstance(client.worker, InGroup):
+                yield from _group_leases(client, client.worker, job.worker_of(world.rank))
+            else:
+                yield from _leases(client, learner, job, world.rank)
     except Unreachable as error:
         raise Unreachable(f"{world.name} leaves, as {error}.") from error
     except (Exception, SystemExit) as error:
-        print(world.crash_report(), file=sys.stderr, flush=True)
+        if has_lost_a_groupmate():
+            sleep_until_killed()
+        print(crash_report(), file=sys.stderr, flush=True)
         world.link(0).send(pack(Crashed(f"{world.name} crashed with {error!r:.500}")))
         time.sleep(CRASH_SECONDS)
-        world.abort()
+        abort(1)
     stop = client.stop
     return Outcome(
         stop.failure, stop.summary, client.inbox, stop.checkpoint, stop.main, stop.awaits_exit
@@ -87,6 +93,23 @@ def _leases(client: WorkerClient, learner: JobLearner, job: Job, rank: int) -> I
     client.acknowledge()  # only now, as a launcher may kill all ranks once rank 0 has ended
 
 
+def _group_leases(client: WorkerClient, worker: InGroup, speaker: int) -> Iterator[Worker]:
+    saved = 0
+    with closing(client):
+        for lease in client:
+            worker.take_notes(lease.notes)
+            if lease.checkpoint > saved:
+                worker.save(saved := lease.checkpoint, lease.main == speaker, is_last=False)
+            yield worker
+    worker.take_notes(client.stop.notes.get(speaker, ()))
+    heartbeat.report(phase=SAVING)
+    if client.stop.checkpoint:
+        worker.save(client.stop.checkpoint, client.stop.first == speaker, is_last=True)
+    worker.learner.finish_checkpoint()
+    client.inbox = worker.final_state()
+    client.acknowledge()
+
+
 def workers_tree(world: World, job: Job, everyone: Tree) -> Tree | None:
     """The tester stays out of it, so that no round waits for a score."""
     return world.tree_without(job.tester, job.config.easgd.base) if job.tester else everyone
@@ -97,7 +120,7 @@ def _open(
 ) -> tuple[WorkerClient | LeaderClient, JobLearner | None, bytes]:
     """This rank's client and learner, and its report. Like the server, a leader takes no device."""
     rank, hub = world.rank, job.hub_of(world.rank)
-    world.open_mailboxes(None if rank == job.tester else hub, job.layout.size)
+    world.open_mailboxes(None if rank == job.tester or job.groups else hub, job.layout.size)
     neighbours = world.on_this_node({} if rank in job.node_workers else {rank: allowed_cores()})
     mailbox = world.link(hub).mailbox
     if rank in job.node_workers:
@@ -106,7 +129,8 @@ def _open(
     cores = {rank: cores for each in neighbours for rank, cores in each.items()}
     worker, learner, placement = new_worker(job, new_learner, rank, cores, cleanup, mailbox)
     if isinstance(worker, AsyncWorker):
-        client = AsyncClient(world, tree, worker, hub, job.config.train.repeatable)
+        takes_turns = job.config.train.repeatable or bool(job.groups)
+        client = AsyncClient(world, tree, worker, hub, takes_turns)
         return client, learner, pack(placement)
     return LockstepClient(world, tree, worker), learner, pack(placement)
 

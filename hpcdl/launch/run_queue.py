@@ -133,10 +133,10 @@ def _on_first_rank(function: Callable[[], T]) -> T:
     if (launch := run_launch()).size == 1:
         return function()
     load_mpi()
-    from hpcdl.mpi.world import World
+    from hpcdl.mpi.world import World, ending_on_crash
 
     world = World(launch)
-    with world.ending_on_crash():
+    with ending_on_crash():
         if world.rank == 0:
             try:
                 answer = pack((function(), None))
@@ -158,10 +158,10 @@ def _in_run_groups(size: int, folder: Path, work: Callable[[Claim], None]) -> No
         with _member_of(RunGroup(launch, None, 0, {0: allowed_cores()}), folder):
             return work(lambda number: True)
     load_mpi()
-    from hpcdl.mpi.world import World
+    from hpcdl.mpi.world import World, ending_on_crash
 
     world = World(launch)
-    with world.ending_on_crash():
+    with ending_on_crash():
         local_cores = dict(world.on_this_node((world.rank, allowed_cores())))
         node_ids, tokens = zip(*world.everyones((min(local_cores), uuid.uuid4().hex)), strict=True)
         claims, failure = folder / f"{CLAIMS_PREFIX}{tokens[0]}", None

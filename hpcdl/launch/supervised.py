@@ -14,7 +14,9 @@ from hpcdl.files import explained
 SETTINGS_VARIABLE = "HPCDL_SET"
 
 
-def script_command(script: Path, arguments: Sequence[str]) -> list[str]:
+def script_command(
+    script: Path, arguments: Sequence[str], group_size: int | None = None
+) -> list[str]:
     """Compiles the script first, so that a syntax error is reported once and not by every rank."""
     with explained("read", script):
         text = script.read_bytes()
@@ -22,7 +24,8 @@ def script_command(script: Path, arguments: Sequence[str]) -> list[str]:
         compile(text, script, "exec")
     except (SyntaxError, ValueError) as error:
         raise UserError(f"{script} is not a Python script: {error}.") from error
-    return [sys.executable, str(script), *arguments]
+    starter = ["-P", "-m", "hpcdl.cli.group_rank", str(group_size)] if group_size else []
+    return [sys.executable, *starter, str(script), *arguments]
 
 
 def settings_text(overrides: Mapping[str, Any]) -> str:

@@ -20,7 +20,7 @@ from hpcdl.errors import HpcdlError, Interrupted, UserError
 from hpcdl.files import explained
 from hpcdl.launch.preemption import listening, received
 from hpcdl.monitor.records import EVENTS, SUMMARY, is_run, read_summary
-from hpcdl.mpi.heartbeat import ADDRESS_VARIABLE, END, JOINING, STARTING, STOP, Beat
+from hpcdl.mpi.heartbeat import ADDRESS_VARIABLE, END, JOINING, SAVING, STARTING, STOP, Beat
 from hpcdl.mpi.launcher import (
     DEFAULT_RESTARTS,
     end_with_parent,
@@ -192,6 +192,8 @@ class _Attempt:
         return bool(self.claimed_folder) if 0 in self._beats else self._was_written(EVENTS)
 
     def _is_over(self) -> bool:
+        if any(beat.phase == SAVING for beat in self._beats.values()):
+            return False
         all_reported = all(beat.status is not None for beat in self._beats.values())
         return self._verdict_of_files() is not None or bool(self.claimed_folder and all_reported)
 

@@ -46,8 +46,7 @@ class _Interval:
 
     def add(self, commit: Committed) -> None:
         push = commit.push
-        values = push.logged | ({} if push.loss is None else {"loss": push.loss})
-        self._logged.add(0, {k: (v * push.samples, push.samples) for k, v in values.items()})
+        self._logged.add_push(push)
         self.samples += push.samples
         self.seconds = max(commit.seconds - self.began, 1e-9)
 
@@ -78,6 +77,7 @@ class Logger:
         workers: Sequence[int],
         flops_per_sample: float,
         patience: Patience,
+        has_groups: bool = False,
     ) -> None:
         self.writer = Writer(console.line, patience)
         self._summary_writer = Writer(self.say, patience)
@@ -86,7 +86,8 @@ class Logger:
         self._board = TensorBoardLog(run) if settings.tensorboard else None
         self._worker_samples: Counter[int] = Counter()
         self._hosts = {each.rank: each.host for each in placements}
-        self.utilization = Utilization(list(self._hosts))
+        self._speakers = list(workers if has_groups else self._hosts)
+        self.utilization = Utilization(self._speakers)
         trainers = [each for each in placements if each.rank in workers]
         self._device = _common({each.device for each in trainers})
         self._precision = _common({each.precision for each in trainers})
@@ -183,7 +184,7 @@ class Logger:
     def _write_load(self, server: Server) -> None:
         in_force = {"tau": server.ledger.tau, "overlap": server.overlaps}
         self.event("load", seconds=server.train_seconds, **in_force, **self.utilization.fields())
-        self.utilization = Utilization(list(self._hosts))
+        self.utilization = Utilization(self._speakers)
 
     def _committed(self, commit: Committed) -> None:
         self._worker_samples[commit.push.rank] += commit.push.samples

@@ -23,7 +23,7 @@ from hpcdl.mpi.waiting import Stopwatch
 
 ADDRESS_VARIABLE = "HPCDL_SUPERVISOR"
 STARTING, JOINING, AFTER, ENDING = "starting", "joining MPI", "past its run", "ending"
-ABORTING = "aborting"
+ABORTING, SAVING = "aborting", "saving its last checkpoint"
 STOP, END = "stop", "end"  # what a monitor may tell a rank
 BEAT_SECONDS = 2.0
 MIN_SILENT_SECONDS = 10.0  # because loading a library blocks every thread
@@ -45,6 +45,7 @@ class Beat(Struct, frozen=True):
     # Only rank 0 sets the remaining fields.
     silent_seconds: float = 300.0
     survives_losses: bool = False  # the server can continue without a rank that goes silent
+    lost: tuple[int, ...] = ()  # once a run of groups has ended; the other ranks are watched again
 
     @property
     def name(self) -> str:

@@ -124,8 +124,10 @@ class Monitor:
         seconds = self._silent_seconds or server.silent_seconds
         joining = [each for each in ranks.values() if each.beat.phase == JOINING]
         for each in ranks.values():
-            is_watched_by_server = each.beat.rank and server.survives_losses
-            if not is_watched_by_server and (fault := each.fault(now, seconds, bool(joining))):
+            is_left_to_server = each.beat.rank and server.survives_losses
+            if server.lost:
+                is_left_to_server = each.beat.rank in server.lost
+            if not is_left_to_server and (fault := each.fault(now, seconds, bool(joining))):
                 return fault
         if joining and len(joining) == len(ranks):
             last = max(joining, key=lambda each: each.entered_at)

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
 from hpcdl.errors import HpcdlError
 
@@ -37,6 +37,11 @@ class Stopwatch:
 
 def nap(waited: float) -> None:
     time.sleep(min(max(NAP_SHARE * waited, SHORTEST_NAP), LONGEST_NAP))
+
+
+def sleep_until_killed() -> NoReturn:
+    while True:
+        time.sleep(3600)
 
 
 def wait_until(ready: Callable[[], T | None], pause: Callable[[float], None] = nap) -> T:

@@ -18,6 +18,7 @@ import numpy as np
 from mpi4py import MPI
 
 from hpcdl.errors import HpcdlError, Interrupted, UserError
+from hpcdl.mpi.grouping import current_grouping
 from hpcdl.mpi.heartbeat import ABORTING, AFTER, ENDING, JOINING, heartbeat
 from hpcdl.mpi.launcher import Launch, current_run_group, srun_plugin, under_ulfm
 from hpcdl.mpi.link import Link, Watchdog
@@ -28,7 +29,7 @@ from hpcdl.mpi.waiting import Stopwatch, Unreachable, nap, wait_until
 from hpcdl.native.backends.base import HostArray
 
 ABORT_SECONDS = 2.0
-NEWS_SECONDS = 1.0  # for the news of a death to reach every rank
+NEWS_SECONDS, GROUP_NEWS_SECONDS = 1.0, 3.0  # for the news of a death to reach every rank
 LEAVING_TAG, STATUS_TAG = 32001, 32002
 PROBE_FLOATS, PROBE_SECONDS = (1 << 16, 1 << 18, 1 << 20, 1 << 22), 0.02
 OUTPUT_SECONDS = 0.3  # for the launcher to forward a last message before an abort
@@ -74,7 +75,7 @@ def _unlink_shared_memory() -> None:
                 Path(path).unlink(missing_ok=True)
 
 
-def _abort(status: int, is_at_exit: bool = False) -> NoReturn:
+def abort(status: int, is_at_exit: bool = False) -> NoReturn:
     sys.stdout.flush()
     heartbeat.report(phase=ABORTING)
     heartbeat.leave(None if is_at_exit and not status else status)
@@ -102,12 +103,33 @@ def _has_lost_a_rank() -> bool:
     return False
 
 
+def has_lost_a_groupmate() -> bool:
+    """After an exception, as PyTorch raises one when a rank of its group has died.
+
+    Without ULFM, the launcher kills this rank during the wait.
+    """
+    waited = Stopwatch()
+    while (grouping := current_grouping.get()) and grouping.rank:
+        if under_ulfm():
+            with suppress(MPI.Exception):
+                MPI.COMM_WORLD.Iprobe()
+            dead = MPI.COMM_WORLD.Get_failed().Translate_ranks(None, MPI.COMM_WORLD.group)
+            if {*dead} & {*grouping.own}:
+                return True
+        if waited.total() > GROUP_NEWS_SECONDS:
+            break
+        nap(waited.total())
+    return False
+
+
 def end_job(launch: Launch, status: int) -> None:
     """From outside a run. A launcher may not notice a rank that ends before it has joined MPI."""
     if not MPI.Is_finalized():
+        if has_lost_a_groupmate():
+            heartbeat.report(fault=f"a rank in the group of {own_name()} died")
         heartbeat.report_exit(status)
         _initialise(launch)
-        _abort(status)
+        abort(status)
 
 
 def leave_after(main: int) -> None:
@@ -134,7 +156,7 @@ def _abort_after(ranks: Collection[int], status: int) -> NoReturn:
         with suppress(MPI.Exception):  # under ULFM, it has died
             wait_until(MPI.COMM_WORLD.Irecv(own := np.zeros(1, int), rank, STATUS_TAG).Test)
             statuses.append(int(own[0]))
-    _abort(next(filter(None, statuses), 0), is_at_exit=True)
+    abort(next(filter(None, statuses), 0), is_at_exit=True)
 
 
 def _wait_for(main: int) -> None:
@@ -154,20 +176,67 @@ def meet_other_ranks(launch: Launch) -> None:
     wait_until(MPI.COMM_WORLD.Ibarrier().Test)
 
 
+def abandon(status: int, awaited: Collection[int] = ()) -> None:
+    """Ends the job with an abort at this rank's exit, as MPI_Finalize would wait for a stuck one.
+
+    The `awaited` ranks call `report_at_exit`, and may first finish their work.
+    """
+    World.has_lost_ranks = True
+    atexit.unregister(_abort_after)
+    atexit.register(_abort_after, awaited, status)
+
+
+@contextmanager
+def ending_on_crash() -> Iterator[None]:
+    """An exception that simply left one rank would leave the others waiting for ever."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        abort(1)
+    except (Unreachable, MPI.Exception) as error:
+        is_ours = isinstance(error, Unreachable)
+        fault = str(error).rstrip(".") if is_ours else f"MPI failed on {own_name()} ({error})"
+        heartbeat.report(fault=fault)
+        print(f"Error: {fault}.", file=sys.stderr, flush=True)
+        abort(1)
+    except HpcdlError as error:
+        print(f"Error: {error}", file=sys.stderr, flush=True)
+        abort(1)
+    except BaseException:
+        if _has_lost_a_rank():
+            heartbeat.report(fault=f"a rank died, and {own_name()} could not continue")
+        print(crash_report(), file=sys.stderr, flush=True)
+        abort(1)
+
+
+def crash_report() -> str:
+    """Of the exception being handled."""
+    return f"{own_name()} crashed.\n{traceback.format_exc()}"
+
+
+def own_name() -> str:
+    return f"rank {MPI.COMM_WORLD.rank} on {socket.gethostname()}"
+
+
+def job_link(rank: int) -> Link:
+    """For messages between runs."""
+    return Link(MPI.COMM_WORLD, rank)
+
+
 class World:
     has_lost_ranks = False  # for the rest of this process
 
     def __init__(self, launch: Launch) -> None:
         if World.has_lost_ranks:
-            self.abandon(Interrupted.exit_status)
+            abandon(Interrupted.exit_status)
             heartbeat.report(fault="the run before has lost ranks")
             raise Interrupted("stopped, as this job has lost ranks. Run it again to resume.")
         if not (group := current_run_group.get()):
             _initialise(launch)
         ranks = group.communicator if group else MPI.COMM_WORLD
         self.rank, self.size = ranks.rank, ranks.size
-        self.name = f"rank {MPI.COMM_WORLD.rank} on {socket.gethostname()}"
-        with self.ending_on_crash():
+        self.name = own_name()
+        with ending_on_crash():
             if not group:
                 self._find_monitor()
             self._join(ranks)
@@ -202,15 +271,6 @@ class World:
         while self._communicators and not World.has_lost_ranks:
             self._communicators.pop().Free()
         heartbeat.report(phase=AFTER, survives_losses=World.has_lost_ranks)
-
-    def abandon(self, status: int, awaited: Collection[int] = ()) -> None:
-        """Instead of `close`, if a rank is stuck: MPI_Finalize would wait for it for ever.
-
-        The `awaited` ranks call `report_at_exit`, and may first finish their work.
-        """
-        World.has_lost_ranks = True
-        atexit.unregister(_abort_after)
-        atexit.register(_abort_after, awaited, status)
 
     def dead_ranks(self) -> set[int]:
         """Only Open MPI's ULFM knows of any. Once they are noted, receiving works again."""
@@ -310,32 +370,3 @@ class World:
         levels = split_levels(MPI.Intracomm(members))
         self._communicators += [members, *levels]
         return Tree(levels, base, self.watchdog)
-
-    @contextmanager
-    def ending_on_crash(self) -> Iterator[None]:
-        """An exception that simply left one rank would leave the others waiting for ever."""
-        try:
-            yield
-        except KeyboardInterrupt:
-            self.abort()
-        except (Unreachable, MPI.Exception) as error:
-            is_ours = isinstance(error, Unreachable)
-            fault = str(error).rstrip(".") if is_ours else f"MPI failed on {self.name} ({error})"
-            heartbeat.report(fault=fault)
-            print(f"Error: {fault}.", file=sys.stderr, flush=True)
-            self.abort()
-        except HpcdlError as error:
-            print(f"Error: {error}", file=sys.stderr, flush=True)
-            self.abort()
-        except BaseException:
-            if _has_lost_a_rank():
-                heartbeat.report(fault=f"a rank died, and {self.name} could not continue")
-            print(self.crash_report(), file=sys.stderr, flush=True)
-            self.abort()
-
-    def crash_report(self) -> str:
-        """Of the exception being handled."""
-        return f"{self.name} crashed.\n{traceback.format_exc()}"
-
-    def abort(self) -> NoReturn:
-        _abort(1)

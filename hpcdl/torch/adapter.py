@@ -67,7 +67,7 @@ class TrainerRun(Run):
             # A trainer counts on the same number in each step, so a short one repeats some.
             repeats = (each._replace(samples=0) for each in cycle(portions))
             self._unused = [*portions, *islice(repeats, self._accumulate - len(portions))]
-            self._is_in_step = True
+            self._is_in_step, self._has_samples = True, any(each.samples for each in portions)
             yield from [each.batch for each in self._unused]
 
     def begin(self) -> None:
@@ -84,18 +84,17 @@ class TrainerRun(Run):
         Returns:
             Its weight against the mean of all workers.
         """
-        if not (member := self._learner and self._learner.member):
+        if not (self._learner and self._learner.member and self._is_in_step):
             return 1.0
-        member.samples = count if member.samples else 0
-        counts = self.share(member.samples)
-        return float(member.samples * len(counts) / max(sum(counts), 1))
+        self._learner.weigh(count := count if self._has_samples else 0)
+        counts = self.share(count)
+        return float(count * len(counts) / max(sum(counts), 1))
 
     def share(self, value: Any) -> list[Any]:
         """Every worker's value, in their order. Outside of training there is only its own."""
-        member = self._learner and self._learner.member
-        if not (member and self._is_in_step):
+        if not (self._learner and self._learner.member and self._is_in_step):
             return [value]
-        return [from_bytes(each) for each in member.share(to_bytes(value)) if each]
+        return [*map(from_bytes, self._learner.share(to_bytes(value)))]
 
     def keep_alive(self) -> None:
         """For a validation, which may take longer than a lease should."""

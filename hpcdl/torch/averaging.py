@@ -4,7 +4,7 @@ The pass returns with the averages in `.grad`, so whatever the loop does next se
 """
 
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -16,7 +16,8 @@ from torch.optim import Optimizer
 
 from hpcdl.easgd.gradients import GradientMember
 from hpcdl.native.backends.base import HostArray
-from hpcdl.torch.devices import hardware_of
+from hpcdl.torch.devices import collective_device
+from hpcdl.torch.groups.sharding import own_rows
 from hpcdl.torch.tensors import ModuleTensors, watch_gradient
 
 BUCKETS = 8  # to a model, as far as the limits on their floats allow
@@ -26,16 +27,22 @@ NAME_BYTES = 512
 
 class _Bucket:
     def __init__(self, parameters: Sequence[Tensor], device: torch.device) -> None:
-        self.parameters, sizes = parameters, [_real(each).numel() for each in parameters]
-        self.flat = torch.zeros(sum(sizes), dtype=torch.float32, device=device)
+        self.parameters, sizes = parameters, [_own(each).numel() for each in parameters]
+        self.flat = torch.empty(sum(sizes), dtype=torch.float32, device=device)
         parts = zip(self.flat.split(sizes), parameters, strict=True)
-        self.views = [part.view(_real(each).shape) for part, each in parts]
+        self.views = [part.view(_own(each).shape) for part, each in parts]
         self.host = self.flat if device.type == "cpu" else self.flat.cpu()
 
     def fill(self) -> None:
         """A gradient that this pass has not touched counts as it is, or else as zero."""
         for parameter, view in zip(self.parameters, self.views, strict=True):
-            view.zero_() if parameter.grad is None else view.copy_(_real(parameter.grad.to_dense()))
+            view.zero_() if parameter.grad is None else view.copy_(_own(parameter.grad))
+
+
+def after_backward(work: Callable[[], None], turn: int = 1) -> None:
+    """From a gradient's hook. Turn 1 is also that of DDP and FSDP, and the others follow it."""
+    later = partial(after_backward, work, turn - 1)
+    torch.autograd.Variable._execution_engine.queue_callback(later if turn > 1 else work)
 
 
 class ModuleAverager:
@@ -43,6 +50,8 @@ class ModuleAverager:
 
     Unless it `overlaps`, every bucket waits for the end of the pass.
     """
+
+    turn = 1  # after the backward pass
 
     def __init__(
         self,
@@ -107,7 +116,7 @@ class ModuleAverager:
             return
         if self._missing is None:
             self._begin()
-            torch.autograd.Variable._execution_engine.queue_callback(self._finish)
+            after_backward(self._finish, self.turn)
         assert self._missing
         if not self._overlaps:
             return
@@ -188,14 +197,6 @@ class ModuleAverager:
         self._averages += 1
 
 
-def collective_device(device: torch.device) -> str:
-    """The name of the card, if NCCL can use it."""
-    has_nccl = (
-        device.type == "cuda" and distributed.is_available() and distributed.is_nccl_available()
-    )
-    return hardware_of(device).hardware_id if has_nccl else ""
-
-
 def new_process_group(store: Any, rank: int, size: int) -> Any:
     return distributed.ProcessGroupNCCL(store, rank, size, distributed.ProcessGroupNCCL.Options())
 
@@ -223,11 +224,12 @@ def _assign(parameter: Tensor, mean: Tensor, is_sparse: bool) -> None:
         rows = mean.reshape(len(mean), -1).any(1).nonzero().T
         values = mean[rows[0]].to(parameter)
         parameter.grad = torch.sparse_coo_tensor(rows, values, mean.shape, check_invariants=False)
-    elif parameter.grad is None:
-        parameter.grad = torch.empty_like(parameter).copy_(mean)
     else:
-        parameter.grad.copy_(mean)
+        parameter.grad = torch.empty_like(parameter) if parameter.grad is None else parameter.grad
+        own_rows(parameter.grad).copy_(mean)
 
 
-def _real(tensor: Tensor) -> Tensor:
+def _own(tensor: Tensor) -> Tensor:
+    """The real numbers that this rank exchanges."""
+    tensor = own_rows(tensor).to_dense()
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor

@@ -5,10 +5,12 @@ from collections.abc import Callable, Sequence
 from functools import cache
 
 import torch
+from torch import distributed
 
 from hpcdl.config import Device
 from hpcdl.engine.program import Hardware
 from hpcdl.errors import UserError
+from hpcdl.mpi.grouping import current_grouping
 from hpcdl.mpi.launcher import current_launch, rank_on_node
 from hpcdl.native.backends import host_backend
 from hpcdl.native.backends.mig import take_mig_instance
@@ -16,6 +18,8 @@ from hpcdl.native.backends.mig import take_mig_instance
 
 def device() -> torch.device:
     """This rank's own GPU, made the current one, or else the CPU. The server takes none."""
+    if grouping := current_grouping.get():
+        return choose_device("auto", grouping.neighbours.index(grouping.rank))
     launch = current_launch()
     is_server = launch.rank == 0 and launch.size != 1
     return choose_device("cpu" if is_server else "auto", rank_on_node())
@@ -43,6 +47,14 @@ def hardware_of(where: torch.device) -> Hardware:
     card = torch.cuda.get_device_properties(where)
     # Before PyTorch 2.5 a card has no name of its own, and sharing goes unreported.
     return Hardware("cuda", f"{card.name}, {software}", str(getattr(card, "uuid", "")), threads)
+
+
+def collective_device(device: torch.device) -> str:
+    """The name of the card, if NCCL can use it."""
+    has_nccl = (
+        device.type == "cuda" and distributed.is_available() and distributed.is_nccl_available()
+    )
+    return hardware_of(device).hardware_id if has_nccl else ""
 
 
 def has_bfloat16(where: torch.device) -> bool:

@@ -69,7 +69,7 @@ def check_same(fingerprint: Fingerprint, job: Job) -> None:
     theirs = {k: v for k, v in job.fingerprint.items() if not k.startswith(IF_RECORDED)}
     if difference := first_difference(fingerprint, theirs):
         raise UserError(
-            f"it has not built what rank 0 has: {difference}. All ranks must build the same model "
-            "and dataset, so seed whatever is random in them, compute frozen parameters on the "
-            "CPU, and leave out any split by rank."
+            f"it has not built what rank {int(bool(job.groups))} has: {difference}. All ranks "
+            "must build the same model and dataset, so seed whatever is random in them, compute "
+            "frozen parameters on the CPU, and leave out any split by rank."
         )

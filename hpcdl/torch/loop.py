@@ -1,6 +1,7 @@
 """`elastic`: a user's own training loop, as one of hpcdl's workers."""
 
 import io
+import math
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -25,6 +26,7 @@ from hpcdl.errors import Finished, UserError
 from hpcdl.files import PathLike
 from hpcdl.launch.preemption import listening
 from hpcdl.monitor.records import read_summary
+from hpcdl.mpi.grouping import Grouping, current_grouping, place_among
 from hpcdl.mpi.launcher import current_launch
 from hpcdl.native.optimizer import rate_factor
 from hpcdl.native.stored import load_model
@@ -61,11 +63,13 @@ def elastic(
     Use it in a `with` statement on every rank, and loop once over the `Run` that it gives.
 
     Args:
-        model: The plain module, without a DDP wrapper. After the loop it holds the final weights.
+        model: The plain module, or in a group one under DDP or `fully_shard`. After the loop it
+            holds the final weights.
         optimizer: Its optimiser, or a list of them.
         dataset: A map-style or iterable dataset, a `DataLoader`, or the path of an hpcdl dataset.
             With None the loop draws its own batches, and is given step numbers.
-        batch_size: The samples in one worker's batch, unless "batch.total" is set.
+        batch_size: The samples in one worker's batch, unless "batch.total" is set. A group's
+            ranks split it.
         epochs: The passes over the data, by all workers together.
         out: The run's folder. If it holds a checkpoint, the run resumes from that.
         steps: The optimiser steps as DDP would count them, in place of `epochs`.
@@ -101,6 +105,8 @@ def elastic(
 def first_guess_of_place() -> tuple[int, int]:
     """This rank's number among the workers, and theirs, if all but the server train."""
     launch = current_launch()
+    if grouping := current_grouping.get():
+        return place_among(grouping.groups, launch.rank), sum(map(len, grouping.groups))
     workers = max((launch.size or 2) - 1, 1)
     return 0 if launch.size == 1 else launch.rank - 1 if launch.rank else workers, workers
 
@@ -155,7 +161,9 @@ class Run:
             self._threads = torch.get_num_threads()
             self._cleanup.callback(torch.set_num_threads, self._threads)
             self._start_processes()
-            program = Program(self._script.start, self._new_learner, self._note_job, lingers=True)
+            if grouping := current_grouping.get():
+                self._join_as_group(grouping)
+            program = Program(self._script.start, self._new_learner, self._note_job, not grouping)
             self._steps = engine.Run(program, self._quiet).__enter__()
             self._conclude()  # if it was refused, or is finished already
             undo.pop_all()
@@ -249,8 +257,7 @@ class Run:
         assert self._learner
         self.lengths, self.reset, self.weights = portion[2:]
         self.ends_step = number == count - 1
-        self._learner.arm(self.ends_step)
-        self._learner.log.begin_batch(portion.samples, number == 0, self.ends_step)
+        self._learner.begin_batch(portion, number, count)
 
     def _begin(self) -> None:
         if self._has_begun:
@@ -266,9 +273,9 @@ class Run:
         if self._has_concluded or not self._steps.outcome:
             return
         self._has_concluded = True
-        script, (failure, summary, centre, _, main, _) = self._script, self._steps.outcome
+        script, (failure, summary, centre, _, main, *_) = self._script, self._steps.outcome
         if failure and failure.exit_status == Finished.exit_status:
-            centre = load_model(model_path(script.out, "final")).state_as(script.layout)
+            centre = script.tensors.state_of(load_model(model_path(script.out, "final")))
             if not self._rank:
                 print(f"Note: {failure.text}", file=sys.stderr)
             failure, summary, self._was_finished = None, read_summary(script.out), True
@@ -297,6 +304,13 @@ class Run:
             if self._has_begun or found.averages:  # or else the block may yet make them
                 found.restore(tree.get("found", {}))
 
+    def _join_as_group(self, grouping: Grouping) -> None:
+        from hpcdl.training.group_server import join_run
+
+        with suppress(UserError):  # it is left for the ranks to report together
+            self._script.tensors.fingerprint()  # for which all of a group gather frozen tensors
+        join_run(lambda: self._script.job(grouping.nodes, math.inf, grouping.groups), self._quiet)
+
     def _start_processes(self) -> None:
         script, launch = self._script, current_launch()
         os.environ.setdefault("RDMAV_FORK_SAFE", "1")  # also for a loader that the script starts
@@ -306,13 +320,19 @@ class Run:
 
     def _new_learner(self, job: Job, local: LocalRank, cleanup: ExitStack) -> ScriptLearner:
         torch.set_num_threads(job.config.train.threads or min(local.threads, self._threads))
-        self._learner = ScriptLearner(self._script, job, local.worker, cleanup)
+        if job.groups:
+            from hpcdl.torch.groups.learner import GroupScriptLearner
+
+            self._learner = GroupScriptLearner(self._script, job, local.worker or 0, cleanup)
+        else:
+            self._learner = ScriptLearner(self._script, job, local.worker, cleanup)
         return self._learner
 
     def _note_job(self, job: Job) -> None:
         rank = self._rank or int(job.nodes == ((0,),))  # a single process is worker 1 too
-        self.workers, self._position = len(job.workers), job.position
-        self.worker = job.workers.index(rank) if rank in job.workers else self.workers
+        self.workers, self._position = job.processes, job.position
+        if not job.groups:
+            self.worker = job.workers.index(rank) if rank in job.workers else self.workers
         self.is_main, (epoch, _, step, steps, *_) = self.worker == 0, job.position
         self._clock = {"step": step, "steps": steps, "epoch": epoch, "progress": step / steps}
         if job.layout.is_large and not self._learner:

@@ -32,11 +32,13 @@ class ModuleReplica:
     def load(self, state: HostArray) -> None:
         with self._uploaded(state):
             self._tensors.scatter(self._views)
+        self._tensors.complete()
 
     def subtract(self, move: HostArray) -> None:
         with self._uploaded(move):
             for parameter, amount in self._pairs():
                 parameter -= amount.to(parameter.device)
+        self._tensors.complete()
 
     def move_towards(self, centre: HostArray, alpha: float) -> HostArray:
         with self._uploaded(centre):
@@ -44,6 +46,7 @@ class ModuleReplica:
                 move.sub_(parameter.to(move.device)).mul_(alpha)
                 parameter += move.to(parameter.device)
             self._tensors.gather(self._views, [*self._views][len(self._parameter_views) :])
+        self._tensors.complete()
         self._to_host()
         return self.downloaded()
 
@@ -77,6 +80,7 @@ class ModuleReplica:
             held = {name: view.clone()}
             self._tensors.gather(self._views, [name])
             self._tensors.scatter(held)
+        self._tensors.complete()
         self._mark_used()
 
     def _pairs(self) -> Iterator[tuple[Tensor, Tensor]]:

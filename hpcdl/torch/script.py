@@ -31,10 +31,13 @@ from hpcdl.engine.protocol.messages import Split
 from hpcdl.errors import Finished, UserError, some
 from hpcdl.launch.supervised import launcher_overrides
 from hpcdl.monitor.records import read_summary
+from hpcdl.mpi.grouping import Groups
 from hpcdl.native.backends.base import HostArray
 from hpcdl.state import StateLayout
 from hpcdl.torch.data.probes import array_checksums, content_checksum
 from hpcdl.torch.data.sources import Data, Source, source_of
+from hpcdl.torch.groups.group import own_group
+from hpcdl.torch.groups.tensors import GroupTensors
 from hpcdl.torch.reach import user_modules, variables
 from hpcdl.torch.state.kept import is_stateful
 from hpcdl.torch.state.loop_state import Inventory
@@ -79,7 +82,7 @@ class Script:
         """Refuses a model or an optimiser that cannot work."""
         if not isinstance(self.model, nn.Module):
             raise UserError(f"the model is a {type(self.model).__name__}, not a torch.nn.Module.")
-        tensors = ModuleTensors(self.model)
+        tensors = (GroupTensors if own_group().size > 1 else ModuleTensors)(self.model)
         _check_optimizers(self.optimizers, self.model)
         return tensors
 
@@ -113,7 +116,7 @@ class Script:
     @cached_property
     def source(self) -> Source:
         config = self.config
-        return source_of(self.data, config)
+        return source_of(self.data, config, is_split=not self.trainer)
 
     @cached_property
     def validation(self) -> Validation | None:
@@ -143,7 +146,7 @@ class Script:
 
     @property
     def layout(self) -> StateLayout:
-        return self.tensors.layout
+        return self.tensors.whole_layout
 
     def describe(self) -> list[str]:
         return self.tensors.describe()
@@ -190,7 +193,12 @@ class Script:
         return self.shared_facts | self._recorded_facts
 
     def start(self, nodes: Nodes, gigabits: float) -> tuple[Job, StartingPoint]:
-        """Builds the job on rank 0.
+        """Builds the job on rank 0, and finds what it starts from."""
+        job, start = find_start(self.job(nodes, gigabits), lambda spec: self)
+        return job, start._replace(plan=self.source.plan())
+
+    def job(self, nodes: Nodes, gigabits: float, groups: Groups = ()) -> Job:
+        """Checks the script, on the one rank that builds the job.
 
         Raises:
             Finished: If this very script has finished its run already.
@@ -200,7 +208,7 @@ class Script:
         self._recorded_facts = self.source.contents() | {f"{IF_RECORDED}`keep`": some(self.kept)}
         sources = self._sources()
         try:
-            job = build_job(self._inputs(module), nodes, gigabits, self.out, resume=True)
+            job = build_job(self._inputs(module), nodes, gigabits, self.out, True, groups)
         except SettingError as error:
             raise UserError(f"elastic: {error}") from error
         if self.trainer and len(job.workers) > 1 and (mode := job.choice().mode) != "gradients":
@@ -210,10 +218,9 @@ class Script:
             )
         found = self._inventory.schedulers or self._inventory.found.by_name
         facts = ScriptFacts(self._checksum(job.config), sources, bool(found or self.kept))
-        job = replace(job, script=facts._replace(needs_all=bool(self.trainer)))
+        job = replace(job, script=facts._replace(is_trainer=bool(self.trainer)))
         self._check_finished(facts, job.config.train.budget)
-        job, start = find_start(job, lambda spec: self)
-        return job, start._replace(plan=self.source.plan())
+        return job
 
     @cached_property
     def _inventory(self) -> Inventory:

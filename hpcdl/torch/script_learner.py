@@ -43,7 +43,7 @@ class ScriptLearner(ModuleLearner):
                 f'train.device is "{wanted}", but the script has put its model on the '
                 f"{device.type} device. hpcdl.torch.device() gives each rank its own."
             )
-        self._identity, mode = [worker, len(job.workers)], job.choice().mode
+        self._identity, mode = [worker, job.processes], job.choice().mode
         self._is_exact = mode == "gradients" or len(job.workers) == 1
         self._rates = RateGuard(is_async=not self._is_exact and mode not in ("rounds", "sync"))
         self._source.open(job, cleanup)
@@ -79,11 +79,11 @@ class ScriptLearner(ModuleLearner):
             self._watch.adopt(saved.get("dataset", {}))
         if "rates" in saved:
             self._rates.restore(saved["rates"])
-        if len(job.workers) > 1:  # so that all ranks go on alike after the run
+        if job.processes > 1:  # so that all ranks go on alike after the run
             self._cleanup.enter_context(self._generators.borrowed())
         if saved and saved.get("identity", [0, 1]) == self._identity:
             self._generators.restore(saved["random"])
-        elif len(job.workers) > 1 or job.position.step:
+        elif job.processes > 1 or job.position.step:
             # Each rank has most likely set the same seeds, and would draw the same noise.
             self._generators.branch(self._identity, job.position.step)
 
@@ -106,6 +106,20 @@ class ScriptLearner(ModuleLearner):
             self._state.masters.keys = set()
         self._step, self._is_first_step = step, False
         self._state.schedules.begin_step(step, self._is_exact)
+
+    def begin_batch(self, portion: Portion, number: int, count: int) -> None:
+        """The loop is about to train on this one of a step's portions."""
+        self.arm(ends_step := number == count - 1)
+        self.log.begin_batch(portion.samples, number == 0, ends_step)
+
+    def weigh(self, count: int) -> None:
+        """Gives this process's gradients that weight in the step, in place of its samples."""
+        if self.member:
+            self.member.samples = count
+
+    def share(self, data: bytes) -> list[bytes]:
+        """Within a step of averaged gradients: that of every process that is sharing."""
+        return [*filter(None, self.member.share(data))] if self.member else [data]
 
     def cut_step_short(self) -> bool:
         is_taken = self.log.cut_step_short()

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from hpcdl.checkpoint.model import AdapterSpec
 from hpcdl.errors import UserError, some
 from hpcdl.native.backends.base import HostArray
+from hpcdl.torch.groups.sharding import is_dtensor, local
 from hpcdl.torch.trees import dtype_name, from_bytes, to_bytes
 
 OTHER_STATE = "_other_state"
@@ -22,6 +23,10 @@ LEAST_BYTES = 1 << 15
 
 
 def memory_of(tensor: Tensor) -> object:
+    if is_dtensor(tensor):  # a rank may have no rows, but FSDP pads their storage
+        own = local(tensor)
+        address = own.untyped_storage().data_ptr()
+        return (own.device, address, own.storage_offset()) if address else id(tensor)
     return (tensor.device, tensor.data_ptr()) if tensor.numel() else id(tensor)
 
 
@@ -82,6 +87,16 @@ class StateDictView:
         tensors = {key: self._name_of("", value) or "" for key, value in state.items()}
         return AdapterSpec(json.loads(plain), tensors)
 
+    def config(self) -> dict[str, Any] | None:
+        """If the module is a model of Transformers."""
+        model: Any = getattr(self._module, "_orig_mod", self._module)
+        kinds = [each for each in type(model).__mro__ if not each.__name__.startswith("FSDP")]
+        if not any(each.__name__ == "PreTrainedModel" for each in kinds):
+            return None
+        stored = json.loads(model.config.to_json_string(use_diff=True))
+        dtype = dtype_name(next(model.parameters()))
+        return {**stored, "architectures": [kinds[0].__name__], "dtype": dtype}
+
     def _name_of(self, key: str, value: Any) -> str | None:
         """Of the tensor that this entry is, perhaps in another type."""
         if not isinstance(value, Tensor):
@@ -90,7 +105,7 @@ class StateDictView:
             own = self._tensors.get(name or "")
             if own is not None and own.shape == value.shape:
                 is_same = memory_of(own) == memory_of(value) and own.stride() == value.stride()
-                if is_same or torch.equal(own.to(value), value):
+                if is_same or is_dtensor(own) or torch.equal(own.to(value), value):
                     return name
         return None
 

@@ -40,7 +40,7 @@ class StepLog:
         trained = [tensors[name] for name in tensors.parameter_names]
         trained = [each for each in trained if id(each) in stepped]
         for index in {*np.linspace(0, len(trained) - 1, WATCHED).round()} if trained else ():
-            watch_gradient(trained[int(index)], self._note_gradient, cleanup)
+            watch_gradient(trained[int(index)], self.note_gradient, cleanup)
         for optimizer in optimizers:
             cleanup.callback(optimizer.register_step_post_hook(self._note_step).remove)
 
@@ -92,7 +92,7 @@ class StepLog:
 
         return with_values()
 
-    def _note_gradient(self, parameter: Tensor) -> None:
+    def note_gradient(self, *_: object) -> None:
         if self._steps:
             self._steps[-1][-1].has_gradients = True
 

@@ -14,11 +14,13 @@ from torch import Tensor, nn
 from xxhash import xxh3_64
 
 from hpcdl.checkpoint.fingerprint import FROZEN, Fingerprint
-from hpcdl.checkpoint.model import ModuleSpec, NamedArrays
+from hpcdl.checkpoint.model import Model, ModuleSpec, NamedArrays
 from hpcdl.errors import UserError, some
 from hpcdl.native.backends.base import HostArray, Shape
 from hpcdl.state import StateLayout
 from hpcdl.text import aligned, printable
+from hpcdl.torch.groups.group import is_started
+from hpcdl.torch.groups.sharding import is_by_rows, is_dtensor, local, whole
 from hpcdl.torch.state_dicts import OTHER_STATE, StateDictView, memory_of
 from hpcdl.torch.trees import as_array, dtype_name, real, storable
 
@@ -37,11 +39,14 @@ class ModuleTensors:
     """
 
     def __init__(self, module: nn.Module) -> None:
-        self.module = module
+        self.module = module = _without_ddp(module)
+        self.sharded_modules = [each for each in module.modules() if _is_fsdp(each)]
+        self.reshard()
         self._places: dict[str, tuple[nn.Module, str]] = {}
         self._aliases: dict[str, str] = {}
         self._dtypes: dict[str, str] = {}
         self.frozen_names: list[str] = []
+        self._sharded: dict[str, Tensor] = {}  # FSDP swaps them for whole ones while a module runs
         self._released: dict[str, tuple[Shape, Shape]] = {}
         parameters, statistics, exact, seen = {}, {}, {}, dict[object, str]()
         for name, owner, attribute in _places(module):
@@ -65,17 +70,18 @@ class ModuleTensors:
             raise UserError("the model has no parameter that requires a gradient.")
         self.parameter_names = list(parameters)
         self._held = {name: self[name] for name in self._places}
+        self._sharded = {name: each for name, each in self._held.items() if is_dtensor(each)}
         self._shapes = {name: each.shape for name, each in self._held.items()}
         self._own = StateDictView(module, self._held, self._aliases, self.frozen_names)
         if self._own.words:
             exact[OTHER_STATE] = (self._own.words,), "int16"
-        self.layout = StateLayout.of(parameters, statistics, exact)
+        self.layout = self.whole_layout = StateLayout.of(parameters, statistics, exact)
         self._held = {name: self[name] for name in (*parameters, *self.frozen_names)}
 
     def __getitem__(self, name: str) -> Tensor:
         """Looked up anew, since a module may assign another tensor to a buffer."""
         tensor: Tensor = getattr(*self._places[name])
-        return tensor
+        return self._sharded.get(name, tensor)
 
     @property
     def device(self) -> torch.device:
@@ -87,10 +93,11 @@ class ModuleTensors:
         usual = {k: (self._aliases.get(k, k), dtype) for k, dtype in self._dtypes.items()}
         exported = None if self._own.keys == usual else self._own.keys
         own = {"dtypes": self._dtypes, "aliases": self._aliases, "exported": exported}
-        return changed(like, **own, adapter=self._own.adapter())
+        return changed(like, **own, adapter=self._own.adapter(), config=self._own.config())
 
     def check_structure(self) -> None:
         """Raises a UserError if a tensor has been added or removed, or a parameter replaced."""
+        self.reshard()
         now = {name: getattr(owner, attribute) for name, owner, attribute in _places(self.module)}
         replaced = (k for k, held in self._held.items() if k in now and now[k] is not held)
         for names, what in (
@@ -105,12 +112,21 @@ class ModuleTensors:
                     "change the values in place."
                 )
 
+    def reshard(self) -> None:
+        """Has FSDP drop the whole parameters that it may have kept since a forward pass."""
+        for module in self.sharded_modules:
+            module.reshard()  # type: ignore[operator]
+
+    def complete(self) -> None:
+        """Call it once the tensors have been changed."""
+        self.reshard()
+
     def views(self, flat: Tensor) -> Views:
         return {name: self.layout.view(flat, name) for name in self.layout.tensors}
 
     def parameters(self) -> list[Tensor]:
         """In the order of `parameter_names`, as real tensors that may be changed in place."""
-        return [real(self[name].detach()) for name in self.parameter_names]
+        return [real(self._exchanged(name, self[name])) for name in self.parameter_names]
 
     def gather(self, views: Views, names: Iterable[str] | None = None) -> None:
         """Copies the module's tensors into a flat state."""
@@ -143,20 +159,24 @@ class ModuleTensors:
         self.gather(self.views(torch.from_numpy(state)))
         return state
 
+    def state_of(self, model: Model) -> HostArray:
+        return model.state_as(self.layout)
+
     def load(self, state: HostArray) -> None:
         for name, (shape, strides) in self._released.items():
             self[name].data = self[name].new_empty_strided(shape, strides)
         self._released.clear()
         self.scatter(self.views(torch.from_numpy(state)))
+        self.complete()
 
     def release(self) -> None:
         """Frees the parameters' memory, until the next `load`."""
-        for name in self.parameter_names:
+        for name in (name for name in self.parameter_names if name not in self._sharded):
             self._released[name] = self[name].shape, self[name].stride()
             self[name].data = self[name].new_empty(0)
 
     def frozen(self) -> NamedArrays:
-        return ((name, as_array(self[name])) for name in self.frozen_names)
+        return ((name, as_array(whole(self[name]))) for name in self.frozen_names)
 
     def assign(self, arrays: NamedArrays) -> set[str]:
         """Takes those that have a name and shape of the module's, and returns their names."""
@@ -203,14 +223,18 @@ class ModuleTensors:
         return aligned([row[: 2 + bool(frozen)] for row in cells], left=1)
 
     def _unchanged(self, name: str) -> Tensor:
-        tensor: Tensor | None = getattr(*self._places[name], None)
+        tensor: Tensor | None = self._sharded.get(name, getattr(*self._places[name], None))
         if tensor is None or tensor.shape != self._shapes[name]:
             self.check_structure()
             raise UserError(
                 f"the model's {name} no longer has the shape {list(self._shapes[name])}, and so "
                 "cannot be exchanged. If it is a cache, register it with persistent=False."
             )
-        return tensor.detach()
+        return self._exchanged(name, tensor)
+
+    def _exchanged(self, name: str, tensor: Tensor) -> Tensor:
+        """The part of it that this rank has in its flat state."""
+        return local(tensor)
 
     def _bits(self, name: str) -> torch.dtype:
         return torch.int8 if np.dtype(self.layout.exact[name]).itemsize == 1 else torch.int16
@@ -240,7 +264,7 @@ def watch_gradient(parameter: Tensor, hook: Callable[[Tensor], None], cleanup: E
 def checksum(tensor: Tensor) -> int:
     """A hash of the values. It does no arithmetic on them, so it is the same on any device."""
     digest = xxh3_64()
-    for piece in tensor.detach().reshape(-1).split(PIECE):
+    for piece in whole(tensor).detach().reshape(-1).split(PIECE):
         digest.update(np.ascontiguousarray(as_array(piece)).data)
     return digest.intdigest()
 
@@ -253,14 +277,31 @@ def sums(tensor: Tensor) -> list[float]:
     return results.tolist()
 
 
+def is_ddp(module: nn.Module) -> bool:
+    return "DistributedDataParallel" in type(module).__name__
+
+
+def _is_fsdp(module: nn.Module) -> bool:
+    return type(module).__name__.startswith("FSDP")
+
+
+def _without_ddp(module: nn.Module) -> nn.Module:
+    """So that the tensors' names are those of the plain module."""
+    wrapper = getattr(module, "_orig_mod", module)
+    return wrapper.get_submodule("module") if is_ddp(wrapper) and is_started() else module
+
+
 def _places(module: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
     """Each tensor of the state dict, under the name that it has without `torch.compile`."""
     for path, owner in module.named_modules(remove_duplicate=False):
         parts = [part for part in path.split(".") if part not in ("", "_orig_mod")]
         kind = type(owner).__name__
-        if "DistributedDataParallel" in kind or "FullySharded" in kind or kind.startswith("FSDP"):
+        if "FullySharded" in kind or ((is_ddp(owner) or _is_fsdp(owner)) and not is_started()):
             title = ".".join(["the model", *parts]).replace(".", "'s ", 1)
-            raise UserError(f"{title} is a {kind}. hpcdl takes its place: give the plain module.")
+            raise UserError(
+                f"{title} is a {kind}. hpcdl takes its place: give the plain module. To keep DDP "
+                "or fully_shard within groups of ranks, give `hpcdl run` a --group-size."
+            )
         unsaved = owner._non_persistent_buffers_set
         for attribute, tensor in (owner._parameters | owner._buffers).items():
             if tensor is not None and attribute not in unsaved:
@@ -275,7 +316,9 @@ def _check(name: str, tensor: Tensor) -> None:
         problem = f'is on the device "{tensor.device.type}". Put it on a CPU or a CUDA GPU'
     elif tensor.layout != torch.strided or tensor.is_quantized:
         problem = "is sparse or quantised. Make it dense, or a buffer with persistent=False"
-    elif type(tensor) not in (Tensor, nn.Parameter) and not is_frozen:
+    elif is_dtensor(tensor) and not (is_started() and is_by_rows(tensor)):
+        problem = "is not sharded by rows over hpcdl.torch.mesh(), as fully_shard does by default"
+    elif type(tensor) not in (Tensor, nn.Parameter) and not (is_frozen or is_dtensor(tensor)):
         problem = f"is a {type(tensor).__name__}, and only plain tensors can be exchanged"
     else:
         return

@@ -22,7 +22,7 @@ def traits_of(
     parameters, modules = tensors.parameters(), list(tensors.module.modules())
     tables = [each for each in modules if isinstance(each, nn.Embedding | nn.EmbeddingBag)]
     looked_up = sum(each.weight.numel() for each in tables)
-    weights = sum(each.numel() for each in parameters)
+    weights = sum(tensors[name].numel() for name in tensors.parameter_names)
     kinds = [type(each) for each in optimizers if type(each) not in MEASURED_OPTIMIZERS]
     cases = [
         (tensors.frozen_names, "some parameters are frozen"),

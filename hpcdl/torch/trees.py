@@ -10,9 +10,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hpcdl.checkpoint.optimizers import shard_name
 from hpcdl.engine.transport.serialization import pack, unpack
 from hpcdl.errors import UserError
 from hpcdl.native.backends.base import HostArray
+from hpcdl.torch.groups.sharding import (
+    from_rows,
+    is_by_rows,
+    is_dtensor,
+    local,
+    own_rows,
+    replicated,
+    whole,
+)
 
 _COLLECTIONS: dict[str, Callable[[Any], Any]] = {
     each.__name__: each for each in (tuple, set, frozenset)
@@ -36,7 +46,7 @@ def storable(tensor: Tensor) -> Tensor:
 
 def as_array(tensor: Tensor) -> HostArray:
     """With no loss, and on the CPU mostly with no copy."""
-    return storable(tensor.detach().cpu()).numpy()
+    return storable(local(tensor).cpu()).numpy()
 
 
 def as_tensor(values: HostArray, dtype: str) -> Tensor:
@@ -55,6 +65,8 @@ def to_arrays(tree: Any, title: str = "the state") -> dict[str, HostArray]:
     """
     arrays: dict[str, HostArray] = {}
 
+    shards: dict[str, HostArray] = {}  # numbered apart, as ranks may differ in their other arrays
+
     def pointer(values: HostArray) -> int:
         arrays[f"tensors/{len(arrays)}"] = values
         return len(arrays) - 1
@@ -63,6 +75,11 @@ def to_arrays(tree: Any, title: str = "the state") -> dict[str, HostArray]:
         match node:
             case None | str() | int() | float():
                 return node
+            case Tensor() if is_dtensor(node) and is_by_rows(node):
+                shards[name := shard_name(len(shards), len(node))] = as_array(node)
+                return {"$shard": [name, dtype_name(node), [*node.shape]]}
+            case Tensor() if is_dtensor(node):
+                return {"$replicated": encoded(whole(node))}
             case Tensor():
                 return {"tensor": pointer(as_array(node.to_dense())), "dtype": dtype_name(node)}
             case np.ndarray() if node.dtype.kind in "biufc":
@@ -91,7 +108,7 @@ def to_arrays(tree: Any, title: str = "the state") -> dict[str, HostArray]:
         )
 
     text = json.dumps(encoded(tree))  # msgspec has neither infinity nor integers of 128 bits
-    return {"tree": np.frombuffer(text.encode(), np.uint8), **arrays}
+    return {"tree": np.frombuffer(text.encode(), np.uint8), **arrays, **shards}
 
 
 def from_arrays(arrays: Mapping[str, HostArray]) -> Any:
@@ -99,6 +116,11 @@ def from_arrays(arrays: Mapping[str, HostArray]) -> Any:
         if node.keys() == {"tensor", "dtype"}:
             return as_tensor(arrays[f"tensors/{node['tensor']}"], node["dtype"])
         match [*node.items()]:
+            case [("$shard", (name, dtype, shape))]:
+                rows = as_tensor(arrays[name], dtype)
+                return from_rows(own_rows(rows) if len(rows) == shape[0] else rows, shape)
+            case [("$replicated", tensor)]:
+                return replicated(tensor)
             case [("$array", number)]:
                 return arrays[f"tensors/{number}"]
             case [("$bytes", number)]:

@@ -1,7 +1,6 @@
 """A script's `validate`: on all that it likes, or batch by batch on a share of a dataset."""
 
 from collections.abc import Callable, Iterator, Mapping
-from itertools import islice
 from typing import Any
 
 from torch import nn
@@ -16,6 +15,8 @@ from hpcdl.tasks.directions import mode_of
 from hpcdl.torch.data.loader import Reader
 from hpcdl.torch.data.probes import batch_length
 from hpcdl.torch.data.sources import Data, is_indexed
+from hpcdl.torch.groups.group import own_group
+from hpcdl.torch.groups.splitting import dealt
 from hpcdl.torch.state.generators import Generators
 
 MOST_PIECES = 64
@@ -44,7 +45,10 @@ class Validation:
     def part(self) -> tuple[Part, int]:
         """Whose items are batches, and how many of those make a lease."""
         batches = len(self._batches) or 1
-        return Part(sum(map(len, self._batches)), batches), -(-batches // MOST_PIECES)
+        ranks = own_group().size
+        return Part(sum(map(len, self._batches)), batches), -(
+            -batches // (MOST_PIECES * ranks)
+        ) * ranks
 
     def sums(self, model: nn.Module, start: int, stop: int, settings: ValidationSettings) -> Sums:
         """Each batch's metrics weigh as much as it has samples."""
@@ -68,8 +72,8 @@ class Validation:
             yield [], 1
         elif self._batches:
             reader = Reader(self._loader.dataset, self._loader.collate_fn or default_collate)
-            for indices in islice(self._batches, start, stop):
-                yield reader.read([indices]), len(indices)
+            for indices, counts in dealt(self._batches[start:stop]):
+                yield reader.read([indices]), len(indices) if counts else 0
         else:
             yield from (([batch], batch_length(batch)) for batch in self._loader)
 

@@ -7,7 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from hpcdl.checkpoint.model import ModelSpec
+import numpy as np
+
+from hpcdl.checkpoint.fingerprint import FROZEN
+from hpcdl.checkpoint.model import ModelSpec, shared_frozen
 from hpcdl.checkpoint.run_dir import find_model
 from hpcdl.config import Config, SettingError
 from hpcdl.data.provenance import Seen
@@ -15,6 +18,7 @@ from hpcdl.engine.job import Job, Nodes, Part
 from hpcdl.engine.program import StartingPoint
 from hpcdl.engine.protocol.messages import Split
 from hpcdl.errors import UserError, import_extra, some
+from hpcdl.mpi.grouping import Groups
 from hpcdl.native.stored import load_model
 from hpcdl.state import host_memory
 from hpcdl.training.definitions import Weights, definition_of
@@ -43,7 +47,9 @@ class Roles(NamedTuple):
     node_workers: dict[int, tuple[int, ...]]
 
 
-def build_job(inputs: Inputs, nodes: Nodes, gigabits: float, out: Path, resume: bool) -> Job:
+def build_job(
+    inputs: Inputs, nodes: Nodes, gigabits: float, out: Path, resume: bool, groups: Groups = ()
+) -> Job:
     """Gives each rank its role. It writes nothing.
 
     Raises:
@@ -54,6 +60,10 @@ def build_job(inputs: Inputs, nodes: Nodes, gigabits: float, out: Path, resume: 
         raise SettingError("train.repeatable", 'needs an easgd.mode other than "hierarchical".')
     if config.train.tensorboard:
         import_extra("tensorboardX", "tensorboard")
+    if groups and config.validation.tester:
+        raise SettingError("validation.tester", "is not for groups, which all validate. Unset it.")
+    roles = Roles(tuple(group[0] for group in groups), None, {})
+    roles = roles if groups else assign_roles(config, nodes, bool(inputs.scored))
     job = Job(
         config=config,
         spec=inputs.spec,
@@ -63,7 +73,7 @@ def build_job(inputs: Inputs, nodes: Nodes, gigabits: float, out: Path, resume: 
         train=inputs.train,
         scored=inputs.scored,
         piece=inputs.piece,
-        **assign_roles(config, nodes, bool(inputs.scored))._asdict(),
+        **roles._asdict(),
         notices=inputs.notices,
         warnings=inputs.warnings,
         out=bytes(out),
@@ -72,6 +82,7 @@ def build_job(inputs: Inputs, nodes: Nodes, gigabits: float, out: Path, resume: 
         nodes=tuple(map(tuple, nodes)),
         link_gigabits=gigabits,
         traits=inputs.model.traits(),
+        groups=groups,
     )
     if config.batch.total and job.has_lanes:
         raise SettingError(
@@ -114,6 +125,16 @@ def find_start(
         model.load_frozen(Path(os.fsdecode(job.frozen_from)))
     job = replace(job, fingerprint=model.fingerprint(has_frozen=True))
     return _with_provenance(job), StartingPoint(state, progress, model.frozen())
+
+
+def find_group_start(job: Job) -> tuple[Job, StartingPoint]:
+    """The same on a server that has no model. Unless the run resumes, the first group has it."""
+    check_server_memory(job)
+    job, progress = resumed(job)
+    state = np.zeros(0 if job.is_centre_held else job.layout.size, np.float32)
+    has_frozen = any(name.startswith(FROZEN) for name in job.fingerprint)
+    frozen = shared_frozen(job.folder, job.fingerprint) if has_frozen else tuple
+    return _with_provenance(job), StartingPoint(state, progress, frozen)
 
 
 def _with_provenance(job: Job) -> Job:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from hpcdl.checkpoint.fingerprint import FINGERPRINT
-from hpcdl.checkpoint.format import Checkpoint
+from hpcdl.checkpoint.format import Checkpoint, as_snapshot
 from hpcdl.checkpoint.hdf5 import is_whole
 from hpcdl.checkpoint.model import Model
 from hpcdl.checkpoint.optimizers import find_optimizers, has_workers
@@ -80,7 +80,7 @@ def _latest_checkpoint(
     if job.script:
         paths = _with_workers(paths)
     if paths:
-        path, checkpoint, notices = restore(paths, job.layout, job.identity())
+        path, checkpoint, notices = restore(paths, job.layout, job.identity(), job.is_centre_held)
         if checkpoint.progress.centre.samples >= final_samples:
             optimizers, notice = find_optimizers(job.folder, path, len(job.workers))
             return path, checkpoint, optimizers, [*notices, notice]
@@ -122,8 +122,7 @@ def _checkpoint_of_models(job: Job, run: Path) -> Checkpoint:
 
     def snapshot(model: Model) -> CentreSnapshot:
         with prefixed(f"{REFUSAL}{model_path(run, 'final')} "):
-            state = model.state_as(job.layout)
-        return CentreSnapshot(summary["exchanges"], model.epochs, model.samples, state)
+            return as_snapshot(model, job.layout, summary["exchanges"], 0, job.is_centre_held)
 
     ledger = LedgerState(math.floor(final.epochs), steps=summary.get("steps"))
     unscored = [snapshot(best)] if "valid" in job.scored else []

@@ -36,7 +36,7 @@ class Clock:
     ) -> None:
         self.budget, self.every = budget, every
         self.is_shared, self.fixed_width = is_shared, fixed_width
-        self.width = 1  # batches in a step
+        self.width = self.per_worker = 1  # batches in a step
         self.total = budget or 0  # the steps of the whole run, on the present workers
         self.committed = Fraction(0)
         self.batches_out = self.shared_steps_out = 0

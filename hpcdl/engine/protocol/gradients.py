@@ -2,10 +2,8 @@
 
 1. The server sends each worker a `Round` with one lease for each step, for about two seconds.
 2. The workers take those steps together, and each reports a `Push`.
-3. The server asks the first of them for its weights with `Sum`, and commits the steps.
-
-If a worker is lost, the others are called out of their collective. They go back to the centre, and
-take the steps again without it.
+3. The server asks the first of them for its weights with `Sum`, unless they are groups and so hold
+   the centre themselves. It then commits the steps.
 """
 
 import math
@@ -14,32 +12,28 @@ from typing import NamedTuple
 
 from msgspec.structs import replace as changed
 
-from hpcdl.easgd.gradients import Averager, GradientMember, Peers, StepEnd
+from hpcdl.easgd.gradients import Averager, GradientMember, StepEnd
+from hpcdl.easgd.peers import Peers
 from hpcdl.easgd.strategy import Centre
 from hpcdl.engine.protocol.actions import Action, Send
 from hpcdl.engine.protocol.ledger import Ledger
-from hpcdl.engine.protocol.lockstep import LockstepServer
 from hpcdl.engine.protocol.membership import Membership
 from hpcdl.engine.protocol.messages import (
-    Awake,
-    Gone,
     Incoming,
     Lease,
     Order,
     Push,
     Reply,
-    Revoke,
     Round,
     Sum,
     Summed,
-    Waiting,
 )
+from hpcdl.engine.protocol.peers import EVERYONE, PeerServer
 from hpcdl.engine.protocol.scoring import Scoring
 from hpcdl.engine.protocol.worker import Learner, Trained, Worker
 from hpcdl.errors import HpcdlError
 from hpcdl.native.backends.base import HostArray
 
-EVERYONE = 0  # holds the leases that all workers share
 LEASE_SECONDS = 2.0
 MOST_COMMIT_SHARE = 0.03  # of the time, for fetching the weights
 MOST_GROWTH = 8  # of a lease, from one to the next
@@ -51,9 +45,10 @@ class Sharing(NamedTuple):
     batches: int | None  # of the ledger in a step; None is one for each worker
     apart: bool = False  # each worker walks a span of its own, and reads only that
     least_batches: Callable[[int], int] = lambda workers: 1  # in a span's last step
+    per_worker: int = 1  # batches in a step, if each rank of a group gets one of its own
 
 
-class GradientServer(LockstepServer):
+class GradientServer(PeerServer):
     def __init__(
         self,
         centre: Centre,
@@ -65,26 +60,12 @@ class GradientServer(LockstepServer):
         longest_seconds: float,
     ) -> None:
         ledger.clock.is_shared, ledger.clock.fixed_width = True, sharing.batches
+        ledger.clock.per_worker = sharing.per_worker
         super().__init__(centre, ledger, membership, scoring)
         self._sharing, self._longest_seconds = sharing, longest_seconds
         self._shortest_tau, self._longest_tau = ledger.tau, longest_tau
         self._steps: list[dict[int, Lease]] = []  # of this round, each by its holder in the ledger
-        self._peers: list[int] = []  # of the last round
-        self._are_joined = False  # by a communicator that still works
-        self._recalled: set[int] = set()  # and yet to answer
         self._began = self._trained_at = 0.0
-
-    def handle(self, message: Incoming, payload: HostArray | None, now: float) -> list[Action]:
-        rank = getattr(message, "rank", None)
-        if isinstance(message, Waiting):  # the transport has noted that it lives
-            return []
-        if rank not in self._recalled or isinstance(message, Gone):
-            return super().handle(message, payload, now)
-        if not isinstance(message, Awake):
-            return []
-        self._recalled.remove(rank)
-        is_lost = rank in self.membership.lost
-        return super().handle(message, None, now) if is_lost else self._restart(message.rank)
 
     def _begin_round(self, ranks: list[int]) -> Iterator[Action]:
         ledger, every = self.ledger, self.scoring.every
@@ -96,10 +77,9 @@ class GradientServer(LockstepServer):
             len(self._steps) < count and not ledger.all_leased and ledger.epochs_leased < epoch + 1
         ):
             self._lease_step(ranks)
-        peers, source = [] if ranks == self._peers and self._are_joined else ranks, None
-        if peers and (self._peers or self.exchanges):  # their optimisers may differ by now
-            source = next((n for n, rank in enumerate(ranks) if rank in self._peers), 0)
-        self._peers, self._are_joined = ranks, True
+        earlier, peers, source = self._peers, self._join(ranks), None
+        if peers and (earlier or self.exchanges):  # their optimisers may differ by now
+            source = next((n for n, rank in enumerate(ranks) if rank in earlier), 0)
         for rank, leases in self._round.items():
             self.membership.ask(rank)
             yield Send(rank, Round(leases, peers, source))
@@ -111,8 +91,8 @@ class GradientServer(LockstepServer):
             other = next(iter(held.values()))
             parts = [(held[rank], 0, 1) if rank in held else (other, 1, 1) for rank in ranks]
         else:
-            least = sharing.least_batches(len(ranks))
-            shared = ledger.lease(EVERYONE, sharing.batches or len(ranks), least)
+            count = sharing.batches or len(ranks) * sharing.per_worker
+            shared = ledger.lease(EVERYONE, count, sharing.least_batches(len(ranks)))
             assert shared
             held, parts = {EVERYONE: shared}, [(shared, n, len(ranks)) for n in range(len(ranks))]
         self._steps.append(held)
@@ -124,12 +104,12 @@ class GradientServer(LockstepServer):
     def _take(
         self, message: Incoming, pushes: list[Push], payload: HostArray | None
     ) -> Iterator[Action]:
-        if isinstance(message, Push):
-            self._pushes[message.rank] = message
-            if is_complete := self._pushes.keys() == self._round.keys():
-                self._check_agreement()
-            if is_complete and not self.failure:
-                self._trained_at, first = self._seconds, min(self._round)
+        if isinstance(message, Push) and self._completes_round(message):
+            self._trained_at, first = self._seconds, min(self._round)
+            if self.shards:
+                yield from self._commit()
+                self._round = {}
+            else:
                 self.membership.ask(first)
                 yield Send(first, Sum(0, [], True))
         elif isinstance(message, Summed):
@@ -147,29 +127,12 @@ class GradientServer(LockstepServer):
             unused = (step[holder] for step in self._steps[taken:] if holder in step)
             ledger.commit_all(holder, sum(each.stop - each.start for each in unused))
         ledger.clock.commit_shared(taken)
-        self.relayed_bytes += sum(push.sent_bytes for push in self._pushes.values())
         yield from self._counted(before)
         self._end_exchange([*self._pushes.values()], taken)
         training, fetching = self._trained_at - self._began, self._seconds - self._trained_at
         seconds = min(max(LEASE_SECONDS, fetching / MOST_COMMIT_SHARE), self._longest_seconds)
         tau = min(int(seconds * len(self._steps) / max(training, 1e-9)), MOST_GROWTH * ledger.tau)
         ledger.tau = max(min(tau, self._longest_tau), self._shortest_tau)
-
-    def _after_loss(self, rank: int, how: str) -> Iterator[Action]:
-        if rank not in self._round:
-            return
-        ranks, self._round, self._are_joined = list(self._round), {}, False
-        self._peers = [each for each in ranks if each != rank]
-        self.has_unread_messages = True
-        self.ledger.release(EVERYONE)
-        self.ledger.clock.commit_shared(0)
-        for each in ranks:  # also the lost one, which may wake up inside a collective
-            self.ledger.release(each)
-            yield Send(each, Revoke(each))
-            self._recalled.add(each)
-            if each != rank:
-                self.membership.forget(each)
-                self.membership.ask(each)
 
 
 class GradientWorker(Worker):
@@ -180,7 +143,6 @@ class GradientWorker(Worker):
         self.join: Callable[[Sequence[int]], Peers] | None = None  # for the transport to set
         self._averager: Averager | None = None
         self._has_failed = False  # anywhere, so that not all peers would answer a collective
-        self._bytes_reported = 0
 
     def leave(self) -> None:
         with self._reporting_errors():
@@ -228,13 +190,19 @@ class GradientWorker(Worker):
             self._learner.cut_step_short()
         if end.source is not None:
             self._copy_optimizer(end.source)
-            if copy := self.member.copy_from(end.source, lambda: {"state": self.member.centre()}):
+            if copy := self._copy_from(end.source, lambda: {"state": self.member.centre()}):
                 self.replica.load(copy["state"])
         return end
 
     def _copy_optimizer(self, source: int) -> None:
-        if copy := self.member.copy_from(source, lambda: dict(self._learner.private_state())):
+        if copy := self._copy_from(source, lambda: dict(self._learner.private_state())):
             self._learner.restore_private_state(copy)
+
+    def _copy_from(
+        self, source: int, own_arrays: Callable[[], dict[str, HostArray]]
+    ) -> dict[str, HostArray] | None:
+        copy = self.member.copy_from(source, own_arrays)
+        return None if self.member.any_in_group(copy is None) else copy
 
     def _end_leases(self, unused: int | None) -> None:
         assert self._averager
@@ -246,6 +214,5 @@ class GradientWorker(Worker):
 
     def _end_training(self, trained: Trained) -> None:
         self._unsent = reply = self._report(trained)
-        sent, self._bytes_reported = self._bytes_reported, self.member.sent_bytes
         if isinstance(reply, Push):
-            self._unsent = changed(reply, sent_bytes=self.member.sent_bytes - sent)
+            self._unsent = changed(reply, sent_bytes=self.member.take_sent_bytes())

@@ -79,7 +79,7 @@ class Ledger:
         if workers == self._workers:
             return
         clock = self.clock
-        clock.width = clock.fixed_width or workers
+        clock.width = clock.fixed_width or workers * clock.per_worker
         if not self._workers:
             saved = self._steps / clock.width if self._saved_steps is None else self._saved_steps
             clock.committed = Fraction(saved).limit_denominator(1 << 20)

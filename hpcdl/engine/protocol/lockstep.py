@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from hpcdl.easgd.strategy import Centre
 from hpcdl.engine.protocol.actions import Action, Committed, Send
 from hpcdl.engine.protocol.ledger import Ledger
+from hpcdl.engine.protocol.loops import disagreement
 from hpcdl.engine.protocol.membership import Membership
 from hpcdl.engine.protocol.messages import Lease, Push, Start
 from hpcdl.engine.protocol.scoring import CentreSnapshot, Scoring
@@ -30,6 +31,8 @@ class LockstepServer(Server):
         return self.membership.idle - self._round.keys()
 
     def _holds(self, rank: int, snapshot: CentreSnapshot) -> bool:
+        if snapshot.shards:  # the centre stands still until it has been scored
+            return True
         is_current = snapshot.number == self.exchanges and not self._round
         return is_current and rank in self.membership.workers - self._stale
 
@@ -62,10 +65,18 @@ class LockstepServer(Server):
     def _check_agreement(self) -> None:
         """Once a round's pushes are all in, and before it counts."""
         if self.loops and not self.failure:
-            self.failure = self.loops.disagreement(p for _, p in sorted(self._pushes.items()))
+            self.failure = disagreement(p for _, p in sorted(self._pushes.items()))
 
     def _totals(self) -> tuple[float, int]:
         return float(self.ledger.epochs_committed), self.ledger.clock.step
+
+    def _commit_pushes(self) -> Iterator[Action]:
+        """Commits all the leases of the workers that have pushed."""
+        before = self._totals()
+        for rank, push in self._pushes.items():
+            self.ledger.commit_all(rank, push.unused or 0)
+        yield from self._counted(before)
+        self._end_exchange([*self._pushes.values()])
 
     def _counted(self, before: tuple[float, int]) -> list[Committed]:
         """Only the last shows the round's totals, so that the log sees all its samples."""

@@ -16,10 +16,11 @@ class Loops:
 
     Args:
         needs_all: Whether the run must restart from a checkpoint when it loses a worker.
+        has_groups: Whether each worker is a group of ranks.
     """
 
-    def __init__(self, needs_all: bool = False) -> None:
-        self.needs_all = needs_all
+    def __init__(self, needs_all: bool = False, has_groups: bool = False) -> None:
+        self.needs_all, self.has_groups = needs_all, has_groups
         self.unannounced: deque[Validated] = deque()  # to the main worker
         self.notes: defaultdict[int, list[Note]] = defaultdict(list)  # for each one's next lease
         self.follow_progress = False  # so that workers may take unequal steps
@@ -30,8 +31,7 @@ class Loops:
         """Of one exchange, once it is committed."""
         total = Total()
         for push in pushes:
-            values = push.logged | ({} if push.loss is None else {"loss": push.loss})
-            total.add(0, {k: (value * push.samples, push.samples) for k, value in values.items()})
+            total.add_push(push)
         if means := total.metrics(lambda *_: {}):
             self.notes[main].append(Means(step, means))
         self.follow_progress = all(push.loop.follows_progress for push in pushes)
@@ -48,24 +48,25 @@ class Loops:
         for rank in ranks if changes else ():
             self.notes[rank].append(Changes(changes))
 
-    def disagreement(self, pushes: Iterable[Push]) -> Failed | None:
-        """Compares the workers that have ended their leases at the same step of the same epoch."""
-        firsts: dict[tuple[int, int], Push] = {}
-        for push in pushes:
-            if not push.loop.place:
-                continue
-            first = firsts.setdefault(push.loop.place, push)
-            ours, theirs = push.loop.facts, first.loop.facts
-            for name in ours | theirs:
-                one, other = (facts.get(name, "unchanged") for facts in (theirs, ours))
-                if not _are_equal(one, other):
-                    text = (
-                        f"at step {push.loop.place[1]}, {name} is {one} on rank {first.rank}, but "
-                        f"{other} on rank {push.rank}. All workers must change it alike: by "
-                        "run.step or run.epoch, or in `validate` or `callback` if it is a rate."
-                    )
-                    return Failed(0, text, UserError.exit_status)
-        return None
+
+def disagreement(pushes: Iterable[Push]) -> Failed | None:
+    """Compares the workers that have ended their leases at the same step of the same epoch."""
+    firsts: dict[tuple[int, int], Push] = {}
+    for push in pushes:
+        if not push.loop.place:
+            continue
+        first = firsts.setdefault(push.loop.place, push)
+        ours, theirs = push.loop.facts, first.loop.facts
+        for name in ours | theirs:
+            one, other = (facts.get(name, "unchanged") for facts in (theirs, ours))
+            if not _are_equal(one, other):
+                text = (
+                    f"at step {push.loop.place[1]}, {name} is {one} on rank {first.rank}, but "
+                    f"{other} on rank {push.rank}. All workers must change it alike: by "
+                    "run.step or run.epoch, or in `validate` or `callback` if it is a rate."
+                )
+                return Failed(0, text, UserError.exit_status)
+    return None
 
 
 def _are_equal(one: str | float, other: str | float) -> bool:

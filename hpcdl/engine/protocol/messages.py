@@ -122,7 +122,14 @@ class Equalised(Message, frozen=True):
     rank: int
 
 
-Reply: TypeAlias = Ready | Awake | Waiting | Push | Summed | Equalised | Scored | Noted | Failed
+class Stored(Message, frozen=True):
+    """Answers `Store`."""
+
+    rank: int
+
+
+_OfWork: TypeAlias = Push | Summed | Equalised | Scored | Noted | Stored
+Reply: TypeAlias = Ready | Awake | Waiting | _OfWork | Failed
 
 
 class Gathered(Message, frozen=True):
@@ -150,7 +157,9 @@ class Gone(Message, frozen=True):
 
 
 class Start(Message, frozen=True):
-    """Payload: the state to train from."""
+    """Payload, unless the groups have it or find it in that folder: the state to train from."""
+
+    shards: str = ""
 
 
 class Means(Message, frozen=True):
@@ -223,6 +232,10 @@ class Revoke(Message, frozen=True):
     rank: int
 
 
+class Expel(Message, frozen=True):
+    """The rank's group is lost. It must sleep until the job ends."""
+
+
 class Round(Message, frozen=True):
     """A worker's leases, while all others train on theirs."""
 
@@ -272,6 +285,12 @@ class Validated(Message, frozen=True):
     is_best: bool
 
 
+class Store(Message, frozen=True):
+    """For the main group: write the centre to this folder of shards."""
+
+    shards: str
+
+
 class Stop(Message, frozen=True):
     """Payload, for a script's rank that the last broadcast missed: the final centre."""
 
@@ -281,11 +300,13 @@ class Stop(Message, frozen=True):
     main: int = 0
     notes: dict[int, list[Note]] = {}  # by rank
     awaits_exit: bool = False  # the server will abort the job, once this rank's script has ended
+    first: int = 0  # the first live worker, whose group stores the centre
 
 
 _OfRounds: TypeAlias = Round | Sum | Summed | Equalise | Update
-_OfScores: TypeAlias = Snapshot | Score | Validated
-Order: TypeAlias = Start | Lease | Pull | NodeLeases | Revoke | _OfRounds | _OfScores | Stop
+_OfScores: TypeAlias = Snapshot | Score | Validated | Store
+_OfEnds: TypeAlias = Revoke | Expel | Stop
+Order: TypeAlias = Start | Lease | Pull | NodeLeases | _OfRounds | _OfScores | _OfEnds
 Incoming: TypeAlias = Reply | Gathered | Relayed | Gone  # to the server
 
 

@@ -32,6 +32,7 @@ from hpcdl.engine.protocol.messages import (
     Ready,
     Reply,
     Round,
+    Start,
     Sum,
     Summed,
     Update,
@@ -98,17 +99,13 @@ class RoundServer(LockstepServer):
         return [rank for rank, leases in self._round.items() if leases and rank not in self._pushes]
 
     def _begin_round(self, ranks: list[int]) -> Iterator[Action]:
-        ledger = self.ledger
-        progress, step = ledger.progress, ledger.clock.leased
         self._pace.must_be_even = bool(self.loops and not self.loops.follow_progress)
-        counts = self._pace.counts(ranks, ledger.tau, min(ledger.unleased, ledger.clock.room))
-        self._round = {rank: ledger.leases(rank, count) for rank, count in counts.items()}
+        spreads = self.centre.is_paced or bool(self.loops)
+        self._round = deal_round(self.ledger, self._pace, ranks, spreads)
         for rank, leases in self._round.items():
             if leases:
                 self.membership.ask(rank)
-                leases = _timed(leases, float(step), float(ledger.clock.leased - step))
-                spread = _spread(leases, progress, ledger.progress)
-                yield Send(rank, Round(spread if self.centre.is_paced or self.loops else leases))
+                yield Send(rank, Round(leases))
 
     def _take(
         self, message: Incoming, pushes: list[Push], payload: HostArray | None
@@ -189,11 +186,21 @@ class RoundServer(LockstepServer):
         if payload is None:
             return
         self.relayed_bytes += 2 * payload.nbytes * (len(self._round) - len(self._tree[0]))
-        before = self._totals()
-        for rank, push in pushes.items():
-            self.ledger.commit_all(rank, push.unused or 0)
-        yield from self._counted(before)
-        self._end_exchange([*pushes.values()])
+        yield from self._commit_pushes()
+
+
+def deal_round(
+    ledger: Ledger, pace: Pace, ranks: list[int], spreads: bool
+) -> dict[int, list[Lease]]:
+    """Each worker's leases. At the run's end, some may get none."""
+    progress, step = ledger.progress, ledger.clock.leased
+    counts = pace.counts(ranks, ledger.tau, min(ledger.unleased, ledger.clock.room))
+    dealt = {rank: ledger.leases(rank, count) for rank, count in counts.items()}
+    for rank in filter(dealt.get, ranks):
+        dealt[rank] = _timed(dealt[rank], float(step), float(ledger.clock.leased - step))
+        if spreads:
+            dealt[rank] = _spread(dealt[rank], progress, ledger.progress)
+    return dealt
 
 
 def _spread(leases: list[Lease], first: float, last: float) -> list[Lease]:
@@ -258,9 +265,9 @@ class RoundWorker(Worker):
                 return Ready(self._rank)
         return super()._obey(order, payload)
 
-    def _start(self, state: HostArray) -> None:
+    def _start(self, order: Start, state: HostArray | None) -> None:
         self._has_share = False
-        super()._start(state)
+        super()._start(order, state)
 
     def _own_centre(self) -> HostArray:
         return self.member.centre()

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from hpcdl.engine.protocol.messages import Examples, Score, Scored, Split, Sums
+from hpcdl.engine.protocol.messages import Examples, Push, Score, Scored, Split, Sums
 from hpcdl.native.backends.base import HostArray
 
 Metrics: TypeAlias = dict[str, Any]
@@ -22,6 +22,7 @@ class CentreSnapshot:
     samples: int
     state: HostArray
     steps: int = 0
+    shards: str = ""  # if the groups hold the state, and it is empty here: its folder
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,11 @@ class Total:
         for name, (total, weight) in sums.items():
             before = self.sums.get(name, (0, 0))
             self.sums[name] = before[0] + total, before[1] + weight
+
+    def add_push(self, push: Push) -> None:
+        """Its loss and whatever else it has logged, by its samples."""
+        values = push.logged | ({} if push.loss is None else {"loss": push.loss})
+        self.add(0, {name: (each * push.samples, push.samples) for name, each in values.items()})
 
     def metrics(self, of_counts: ToMetrics) -> Metrics:
         own = {name: total / (weight or math.nan) for name, (total, weight) in self.sums.items()}

@@ -6,7 +6,7 @@ the actions in order, before it receives again, because a payload may be the one
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from weakref import WeakValueDictionary
 
 from msgspec.structs import replace as changed
@@ -40,6 +40,8 @@ from hpcdl.engine.protocol.messages import (
     Snapshot,
     Split,
     Start,
+    Store,
+    Stored,
     diverged,
     replies_in,
 )
@@ -95,6 +97,11 @@ class Server(ABC):
         self.has_timed_out = False  # whether that fault is a silence, which may be mere slowness
         self.left_by: int | None = None  # the first rank whose user's loop ended early
         self.done = False
+        # If groups hold the centre: how the folders that they store it in begin their names.
+        self.shards = ""
+        self._first: CentreSnapshot | None = None  # that such groups start from
+        self._stored: set[str] = {""}
+        self._unreported: list[Evaluated] = []  # the best, until it is stored
 
     @abstractmethod
     def _lease(self, ranks: set[int]) -> Iterable[Action]:
@@ -145,7 +152,6 @@ class Server(ABC):
 
     def restore(self, progress: Progress) -> None:
         """Call it before `start`. The ledger must have been made from `progress.ledger`."""
-        self.centre.state[...] = progress.centre.state
         self.ledger.samples, self.exchanges = progress.centre.samples, progress.centre.number
         self.train_seconds = self._earlier_seconds = progress.train_seconds
         self.skipped, self.scoring.best = progress.skipped, progress.best
@@ -153,14 +159,22 @@ class Server(ABC):
         self.exchanged_bytes, velocity = progress.exchanged_bytes, self.centre.velocity
         if velocity is not None and progress.velocity is not None:
             velocity[...] = progress.velocity
-        for snapshot in progress.unscored:
+        unscored = progress.unscored
+        if self.shards:  # groups can score only the centre
+            self._first = progress.centre
+            self._stored.add(progress.best.snapshot.shards if progress.best else "")
+            unscored = [self.snapshot() for each in unscored if each.samples == self.samples][:1]
+        else:
+            self.centre.state[...] = progress.centre.state
+        for snapshot in unscored:
             self.scoring.request("valid", snapshot)
 
     def start(self) -> list[Action]:
         self._marked = self._marks()
         self.centre.start(self.membership.members)
         self.membership.ask(TREE)
-        return [Broadcast(Start(), self.centre.state)]
+        first, self._first = self._first or replace(self.snapshot(copies=False), shards=""), None
+        return [Broadcast(Start(first.shards), first.state)]
 
     def interrupt(self, cause: str) -> None:
         """Leases nothing more, and is done once all that is out has come in."""
@@ -193,14 +207,22 @@ class Server(ABC):
         failures = (reply for reply in replies if isinstance(reply, Failed))
         self.failure = self.failure or next(failures, None)
 
+        if self.failure and self.loops and self.loops.has_groups:
+            self.done = True  # the rest of that group may be waiting for the rank that failed
+            return []
+
         pushes = [reply for reply in replies if isinstance(reply, Push)]
         actions = list(self._take(message, pushes, payload))
         if isinstance(message, Scored):
             actions += self._commit_score(message)
+        if isinstance(message, Stored):
+            self._stored.add(self._unstored())
+            actions, self._unreported = [*actions, *self._unreported], []
         if isinstance(message, Noted):
             self.scoring.is_stopped |= message.stops
         if self.loops and isinstance(message, Scored | Noted):
-            self.loops.pass_on(message.changes, membership.workers - {message.rank})
+            knowing = set() if self.loops.has_groups else {message.rank}
+            self.loops.pass_on(message.changes, membership.workers - knowing)
         actions += () if self.done else self._assign(pushed=(push.rank for push in pushes))
         # Reports go last, so that no worker waits for a log to be written.
         return sorted(actions, key=lambda action: isinstance(action, Report))
@@ -208,12 +230,25 @@ class Server(ABC):
     def snapshot(self, copies: bool = True) -> CentreSnapshot:
         state = self.centre.state.copy() if copies else self.centre.state
         epochs = float(self.ledger.epochs_committed)
-        return CentreSnapshot(self.exchanges, epochs, self.samples, state, self.ledger.clock.step)
+        step, shards = self.ledger.clock.step, self.shards and f"{self.shards}{self.exchanges}"
+        return CentreSnapshot(self.exchanges, epochs, self.samples, state, step, shards)
+
+    def _unstored(self) -> str:
+        """The folder that the groups owe for the best or the final model, if any."""
+        return next((name for name in self.model_shards() if name not in self._stored), "")
+
+    def model_shards(self) -> list[str]:
+        """The folders of the best and the final model."""
+        models = self.scoring.best and self.scoring.best.snapshot, self.final
+        return [each.shards for each in models if each]
 
     def _commit_score(self, scored: Scored) -> list[Evaluated]:
         result = self.scoring.commit(scored)
         if result and self.loops:
             self.loops.note_validation(result)
+        if result and result.is_best and self._unstored():
+            self._unreported.append(result)
+            return []
         return [result] if result else []
 
     def _give_up_on(self, rank: int, how: str) -> list[Action]:
@@ -307,13 +342,19 @@ class Server(ABC):
         if announced := list(self._announce()):
             yield from announced
             pushed = set(pushed) - {membership.main}
+        if not (self.failure or self.interruption):
+            self.ledger.share_among(len(membership.live_workers))
+            self.ledger.closed = self.scoring.has_stalled or bool(self.left_by)
+            if self.ledger.finished and not self.final:
+                self.final = self.snapshot(copies=False)  # it will not move again
+        if (shards := self._unstored()) and not self.failure:  # before the centre moves on
+            if membership.main in self._free_ranks():
+                membership.ask(membership.main)
+                yield Send(membership.main, Store(shards))
+            return
         if self.failure or self.interruption:
             self.done = not membership.owed
             return
-        self.ledger.share_among(len(membership.live_workers))
-        self.ledger.closed = self.scoring.has_stalled or bool(self.left_by)
-        if self.ledger.finished and not self.final:
-            self.final = self.snapshot(copies=False)  # it will not move again
         if self.final and not self.scoring.busy and not self._is_announcing:
             yield from self._conclude(self.final)
             return

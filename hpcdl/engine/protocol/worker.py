@@ -193,8 +193,7 @@ class Worker(ABC):
     def _obey(self, order: Order, payload: HostArray | None) -> Reply | None:
         match order:
             case Start():
-                assert payload is not None
-                self._start(payload)
+                self._start(order, payload)
                 return Ready(self._rank)
             case Revoke():
                 return Awake(self._rank)
@@ -208,7 +207,8 @@ class Worker(ABC):
                 return Noted(self._rank, *self._loop.validated(order))
         return None
 
-    def _start(self, state: HostArray) -> None:
+    def _start(self, order: Start, state: HostArray | None) -> None:
+        assert state is not None
         self.member.start(state)
         self._idle_since = time.perf_counter()
 

@@ -71,6 +71,11 @@ class MpiTransport:
         self._next: _Arrival | None = None  # None is the tree's answer
         self._is_gathering, self._bytes, self._active_at = False, 0, time.monotonic()
         self.dead: set[int] = set()
+        self.speaker_of: Mapping[int, int] = {}  # each rank's group's, if there are groups
+
+    @property
+    def unreachable(self) -> set[int]:
+        return self._cut_off | self.dead
 
     @property
     def exchanged_bytes(self) -> int:
@@ -252,6 +257,7 @@ class MpiTransport:
         self._active_at = time.monotonic()
         for rank in ranks:
             self._silences.pop(rank, None)
+            self._silences.pop(self.speaker_of.get(rank, rank), None)
 
     def _drop(self, rank: int) -> None:
         """Gives up the rank's transfers. MPI may yet use their inboxes, so those are replaced."""

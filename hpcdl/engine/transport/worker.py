@@ -12,14 +12,15 @@ import numpy as np
 from hpcdl.engine.protocol.actions import Answer, Send
 from hpcdl.engine.protocol.asynchronous import AsyncWorker
 from hpcdl.engine.protocol.gradients import GradientWorker
+from hpcdl.engine.protocol.groups import GroupRoundWorker
 from hpcdl.engine.protocol.leader import Leader
-from hpcdl.engine.protocol.messages import Lease, Order, Pull, Reply, Start, Stop, Waiting
+from hpcdl.engine.protocol.messages import Expel, Lease, Order, Pull, Reply, Start, Stop, Waiting
 from hpcdl.engine.protocol.worker import Worker
 from hpcdl.engine.transport.serialization import pack, unpack
 from hpcdl.mpi.link import Link, TransportError, next_caller
 from hpcdl.mpi.peers import Peers
 from hpcdl.mpi.tree import Tree
-from hpcdl.mpi.waiting import Unreachable
+from hpcdl.mpi.waiting import Unreachable, sleep_until_killed
 from hpcdl.mpi.world import World
 from hpcdl.native.backends.base import HostArray
 
@@ -72,6 +73,8 @@ class WorkerClient(_Client, ABC):
                 if isinstance(order, Stop):
                     self.stop = order
                     return
+                if isinstance(order, Expel):
+                    sleep_until_killed()
                 worker.receive(order, payload)
                 if worker.leases:
                     yield worker.leases[0]
@@ -106,11 +109,11 @@ class LockstepClient(WorkerClient):
     def __init__(self, world: World, tree: Tree | None, worker: Worker) -> None:
         super().__init__(world, tree, worker)
         self._peers: Peers | None = None
-        if isinstance(worker, GradientWorker):
+        if isinstance(worker, GradientWorker | GroupRoundWorker):
             worker.join = self._join
 
     def close(self) -> None:
-        if self._peers and isinstance(self.worker, GradientWorker):
+        if self._peers and isinstance(self.worker, GradientWorker | GroupRoundWorker):
             self._peers.close()
             self.worker.member.close()
 
@@ -133,13 +136,13 @@ class AsyncClient(WorkerClient):
     worker: AsyncWorker
 
     def __init__(
-        self, world: World, tree: Tree | None, worker: AsyncWorker, hub: int, repeatable: bool
+        self, world: World, tree: Tree | None, worker: AsyncWorker, hub: int, takes_turns: bool
     ) -> None:
         super().__init__(world, tree, worker)
         self._hub = world.link(hub) if hub else self._server
         self._links = list(dict.fromkeys([self._hub, self._server]))
         self._uplink = Uplink(self._hub, worker.replica.inbox, world.allows_threads)
-        if not repeatable:
+        if not takes_turns:
             worker.poll = self._early_pull
             worker.send = self._send if worker.replica.is_on_gpu else None
 

@@ -14,6 +14,7 @@ from hpcdl.data.plans import SamplePlan
 from hpcdl.engine.protocol.messages import Lease
 from hpcdl.errors import UserError
 from hpcdl.native.backends.base import HostArray
+from hpcdl.torch.groups.splitting import Splitter, part_of
 from hpcdl.torch.state.generators import Generators
 
 T = TypeVar("T")
@@ -39,13 +40,7 @@ class Key(NamedTuple):
 class Request(NamedTuple):
     seed: int
     portions: list[Any]  # the samples of each
-    is_repeat: bool = False  # the step has none for this worker, which is given another's
-
-
-def part_of(count: int, part: int, parts: int) -> range:
-    """As `np.array_split` cuts them."""
-    size, longer = divmod(count, parts)
-    return range(part * size + min(part, longer), (part + 1) * size + min(part + 1, longer))
+    counts: Sequence[bool] = ()  # for each portion: False if it only repeats another process's
 
 
 def cut(items: Sequence[T], parts: int) -> list[Sequence[T]]:
@@ -62,9 +57,18 @@ class BatchOrder(ABC):
 
     def __init__(self, seed: int, portions: int, is_total: bool) -> None:
         self._seed, self._portions, self._is_total = seed, portions, is_total
+        self.splitter: Splitter | None = None  # in a group, whose ranks split each batch
+
+    def request(self, key: Key) -> Request:
+        request = self._request(key)
+        if not self.splitter:
+            return request
+        portions, counts = zip(*map(self.splitter.samples, request.portions), strict=True)
+        both = [one and other for one, other in zip(counts, request.counts, strict=True)]
+        return Request(request.seed ^ self.splitter.rank, list(portions), both)
 
     @abstractmethod
-    def request(self, key: Key) -> Request: ...
+    def _request(self, key: Key) -> Request: ...
 
     @abstractmethod
     def span(self, epoch: int, batch: int) -> tuple[int, int]:
@@ -83,7 +87,7 @@ class BatchOrder(ABC):
     def _shared_out(self, key: Key, samples: Sequence[Any]) -> Request:
         own = part_of(len(samples), key.part, key.parts)
         portions = cut(samples[own.start : own.stop] or samples[:1], self._portions)
-        return Request(self._seed_of(key), portions, not own)
+        return Request(self._seed_of(key), portions, [bool(own)] * len(portions))
 
     def _seed_of(self, key: Key) -> int:
         return zlib.crc32(f"{self._seed} {key.epoch} {key.start} {key.part}".encode())
@@ -101,7 +105,7 @@ class Order(BatchOrder):
         )
         self._pool = lru_cache(maxsize=3)(self._shuffled)
 
-    def request(self, key: Key) -> Request:
+    def _request(self, key: Key) -> Request:
         return self._shared_out(key, self._samples(key).tolist())
 
     def span(self, epoch: int, batch: int) -> tuple[int, int]:
@@ -156,11 +160,12 @@ class SamplerOrder(BatchOrder):
         """Of the plan."""
         return -(-(self._lengths.get(epoch) or len(self.epoch(epoch))) // self._count)
 
-    def request(self, key: Key) -> Request:
+    def _request(self, key: Key) -> Request:
         if self.fixed_batches not in (None, count := self.batches(key.epoch)):
             raise UserError(
                 f"the sampler gives {count} steps in epoch {key.epoch}, and {self.fixed_batches} "
-                "in the first, but the trainer needs the same number. Have it drop the extra ones."
+                "in the first, but trainers and groups need the same number. Have it drop the "
+                "extra ones."
             )
         step = self.epoch(key.epoch)[key.start * self._count : key.stop * self._count]
         # Any other sampler's batches may be put together with care, and so are never cut.
@@ -170,7 +175,7 @@ class SamplerOrder(BatchOrder):
         if self._is_total or (is_short and sum(map(len, step)) >= self.least_samples * key.parts):
             return self._shared_out(key, [index for batch in step for index in batch])
         own = step[key.part * self._count :][: self._count]
-        return Request(self._seed_of(key), own or step[:1], not own)
+        return Request(self._seed_of(key), own or step[:1], [bool(own)] * (len(own) or 1))
 
     def span(self, epoch: int, batch: int) -> tuple[int, int]:
         return self.batches(epoch), self.batches(epoch)

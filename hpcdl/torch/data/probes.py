@@ -15,6 +15,7 @@ from xxhash import xxh3_64
 
 from hpcdl.checkpoint.fingerprint import IF_RECORDED, Fingerprint
 from hpcdl.native.backends.base import HostArray
+from hpcdl.torch.groups.sharding import is_dtensor
 from hpcdl.torch.reach import attributes, reachable
 from hpcdl.torch.state.generators import Generators
 from hpcdl.torch.tensors import sums
@@ -137,7 +138,9 @@ def _values(candidate: Any) -> HostArray | None:
     """Of a tensor or an array of numbers. Of a huge one, only some rows."""
     kind = type(candidate)
     is_array = issubclass(kind, np.ndarray) and candidate.dtype.kind in "biuf"
-    is_tensor = issubclass(kind, torch.Tensor) and not candidate.is_sparse
+    is_tensor = issubclass(kind, torch.Tensor) and not (
+        candidate.is_sparse or is_dtensor(candidate)
+    )
     if not (is_array or is_tensor) or not candidate.ndim:
         return None
     rows = candidate[:: math.prod(candidate.shape) // MOST_VALUES + 1]

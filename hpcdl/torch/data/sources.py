@@ -27,9 +27,11 @@ from hpcdl.engine.protocol.messages import Lease
 from hpcdl.errors import UserError
 from hpcdl.torch.batches import Portion, as_tensors, in_portions
 from hpcdl.torch.data.loader import Prefetcher, Reader
-from hpcdl.torch.data.orders import BatchOrder, Key, Order, SamplerOrder, cut, part_of
+from hpcdl.torch.data.orders import BatchOrder, Key, Order, SamplerOrder, cut
 from hpcdl.torch.data.probes import batch_length, column_facts, sample_facts
 from hpcdl.torch.data.stream import Stream
+from hpcdl.torch.groups.group import own_group
+from hpcdl.torch.groups.splitting import Splitter, dealt, part_of
 from hpcdl.torch.reach import variables
 from hpcdl.torch.state.generators import Generators
 from hpcdl.training.feed import Feed
@@ -71,8 +73,17 @@ def is_indexed(dataset: Any) -> bool:
     return is_map and not isinstance(dataset, IterableDataset)
 
 
-def source_of(data: Data, config: Config) -> "Source":
-    """Raises a UserError if the data is of no kind that can be trained on."""
+def source_of(data: Data, config: Config, is_split: bool = True) -> "Source":
+    """Raises a UserError if the data is of no kind that can be trained on.
+
+    If it `is_split`, the ranks of a group each get a part of the worker's batch.
+    """
+    source = _source_of(data, config)
+    source.is_split = is_split and own_group().size > 1
+    return source
+
+
+def _source_of(data: Data, config: Config) -> "Source":
     dataset = data.dataset
     if dataset is None:
         return StepNumbers(data, config)
@@ -105,6 +116,7 @@ class Source(ABC):
     """Every rank makes one. Only a worker opens it."""
 
     caveat: str | None = None  # why rounds are not known to suit it
+    is_split = False
 
     def __init__(self, data: Data, config: Config) -> None:
         self._data, self._config, self._is_total = data, config, bool(config.batch.total)
@@ -158,6 +170,9 @@ class Source(ABC):
     def restore(self, tree: Any) -> None:  # noqa: B027
         pass
 
+    def _splitter_for(self, job: Job) -> Splitter | None:
+        return Splitter(*own_group()[:2], job.least_samples) if self.is_split else None
+
     def _batches_in_total(self) -> int:
         """Of a loader that makes its own batches: those in one of the plan's."""
         total, size = self._config.batch.total, self._data.batch_size
@@ -200,8 +215,9 @@ class Stored(Source):
         sharers = len(range(number, parts, len(indices)))
         tensors = as_tensors(self._feed.batcher.batch(lease.epoch, indices[number]), self._schema)
         self._feed.read_ahead(lease, batch)
-        portions = in_portions(tensors, sharers * self._data.accumulate)
-        return portions[place::sharers] or [portions[0]._replace(samples=0)]
+        portions = in_portions(tensors, sharers * self._data.accumulate * own_group().size)
+        own = portions[place::sharers] or [portions[0]._replace(samples=0)]
+        return [each if counts else each._replace(samples=0) for each, counts in dealt(own)]
 
 
 class Indexed(Source):
@@ -255,6 +271,8 @@ class Indexed(Source):
             plan = job.plan()
             assert isinstance(plan, SamplePlan)
             self._order = Order(plan, self._data.accumulate, self._is_total)
+        self._splitter = self._splitter_for(job)
+        self._order.splitter = self._splitter if self._collates else None
         if self._prefetcher:
             turns = len(job.workers) if job.deals_in_order else 1
             self._prefetcher.follow(self._order, turns, job.scaled_settings().tau)
@@ -269,9 +287,10 @@ class Indexed(Source):
         request = self._order.request(key := Key.of(lease, batch))
         ahead = self._prefetcher
         batches = ahead.read(lease, key) if ahead else self._reader.read(request.portions)
-        counts = map(len, request.portions) if self._collates else map(batch_length, batches)
-        pairs = zip(batches, counts, strict=True)
-        return [Portion(each, 0 if request.is_repeat else count) for each, count in pairs]
+        lengths = map(len, request.portions) if self._collates else map(batch_length, batches)
+        facts = zip(batches, lengths, request.counts, strict=True)
+        portions = [Portion(each, length if counts else 0) for each, length, counts in facts]
+        return portions if self._collates else _split(portions, self._splitter)
 
 
 class Sampled(Indexed):
@@ -297,6 +316,8 @@ class Sampled(Indexed):
     def open(self, job: Job, cleanup: ExitStack) -> None:
         super().open(job, cleanup)
         self._order.least_samples = job.least_samples * self._data.accumulate
+        if job.groups:  # their server has no sampler to ask
+            self.fix_length()
 
     def fix_length(self) -> None:
         self._order.fixed_batches = self._part.batches
@@ -357,7 +378,7 @@ class Streamed(Source):
 
     def open(self, job: Job, cleanup: ExitStack) -> None:
         """It reads up to its place now, as that may take longer than a lease may."""
-        epoch, batch, *_ = job.position
+        self._splitter, (epoch, batch, *_) = self._splitter_for(job), job.position
         self._place = epoch * (self._stream.length or 0) + batch * self._items
         if not job.optimizers_from:
             self._stream.read(self._place, self._place)
@@ -371,11 +392,14 @@ class Streamed(Source):
         start += key.epoch * (self._stream.length or 0)
         items = self._stream.read(start + own.start, start + own.stop) if own else None
         items = items or self._stream.read(start, start + 1)
-        if self._data.batch_size:
-            pairs = [(self._collate(e), len(e)) for e in cut(items, self._data.accumulate)]
-        else:
-            pairs = [(each, batch_length(each)) for each in map(self._collate, items)]
-        return [Portion(each, count if own else 0) for each, count in pairs]
+        if not self._data.batch_size:
+            batches = map(self._collate, items)
+            return _split(
+                [Portion(e, batch_length(e) if own else 0) for e in batches], self._splitter
+            )
+        split = (self._splitter or Splitter(0, 1, 1)).samples
+        parts = map(split, cut(items, self._data.accumulate))
+        return [Portion(self._collate(e), len(e) if own and counts else 0) for e, counts in parts]
 
     def epoch(self, leased: int) -> int:
         return self._stream.epoch if self._config.train.steps else leased
@@ -385,3 +409,8 @@ class Streamed(Source):
 
     def restore(self, tree: Any) -> None:
         self._stream.restore(tree, self._place)
+
+
+def _split(portions: list[Portion], splitter: Splitter | None) -> list[Portion]:
+    """Of batches that came ready-made."""
+    return [splitter.portion(e, batch_length(e.batch)) for e in portions] if splitter else portions

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from hpcdl.torch.groups.group import own_group
+from hpcdl.torch.groups.sharding import from_rows, is_dtensor, like, local, own_rows
 from hpcdl.torch.tensors import ModuleTensors
 from hpcdl.torch.trees import are_same
 
@@ -49,7 +51,7 @@ class OptimizerState:
             added = optimizer.param_groups[len(first) :]
             trees.append(
                 {
-                    "state": {names.get(k, k): v for k, v in whole["state"].items()},
+                    "state": {names.get(k, k): _sharded(v) for k, v in whole["state"].items()},
                     "groups": now,
                     "first": first,
                     "added": [[self._names[id(p)] for p in group["params"]] for group in added],
@@ -76,6 +78,7 @@ class OptimizerState:
     def _load(self, optimizer: Optimizer, saved: Mapping[str, Any]) -> None:
         numbers = {name: number for number, name in self._numbered(optimizer)}
         gone = self._parameters.keys() - numbers.keys()
+        saved = {**saved, "state": {k: self._fitted(k, v) for k, v in saved["state"].items()}}
         state = {
             numbers.get(k, k): v for k, v in saved["state"].items() if v != {} and k not in gone
         }
@@ -89,6 +92,13 @@ class OptimizerState:
                 loaded = optimizer.state[parameter].get(key)
                 if isinstance(value, Tensor) and isinstance(loaded, Tensor):
                     optimizer.state[parameter][key] = _as_saved(value, loaded, parameter)
+
+    def _fitted(self, name: Any, state: Any) -> Any:
+        """A parameter's state, sharded as the parameter is now."""
+        if name not in self._parameters or not isinstance(state, dict):
+            return state
+        parameter = self._parameters[name]
+        return {k: like(v, parameter) if isinstance(v, Tensor) else v for k, v in state.items()}
 
     def _numbered(self, optimizer: Optimizer) -> Iterator[tuple[int, str]]:
         """Each parameter's number in the state dict, and its name."""
@@ -116,15 +126,15 @@ class Masters:
             equal = {key for key, value in own.items() if _is_copy(value, parameter)}
             if self.keys is not None:
                 self.keys &= equal
-            elif parameter.any():  # zeros equal too much
+            elif local(parameter).any():  # zeros equal too much
                 self.keys = equal
                 break
 
     @torch.no_grad()
     def follow(self) -> None:
         for parameter, own in self._states() if self.keys else ():
-            for master in (value for key, value in own.items() if key in (self.keys or ())):
-                weights = parameter.to(master.device)
+            for master in (local(value) for key, value in own.items() if key in (self.keys or ())):
+                weights = local(parameter).to(master.device)
                 master += weights.to(master.dtype) - master.to(weights.dtype).to(master.dtype)
 
     def _states(self) -> Iterator[tuple[Tensor, dict[Any, Any]]]:
@@ -132,9 +142,22 @@ class Masters:
         return ((p, own) for p, own in items if isinstance(p, Tensor) and isinstance(own, dict))
 
 
+def _sharded(state: Any) -> Any:
+    """In a group, each rank saves only its own rows of a state that DDP keeps whole."""
+    if own_group().size == 1 or not isinstance(state, dict):
+        return state
+    return {
+        key: from_rows(own_rows(v), v.shape)
+        if isinstance(v, Tensor) and v.ndim and not is_dtensor(v)
+        else v
+        for key, v in state.items()
+    }
+
+
 def _is_copy(value: Any, parameter: Tensor) -> bool:
     if not isinstance(value, Tensor) or value.shape != parameter.shape or value.is_sparse:
         return False
+    value, parameter = local(value), local(parameter)
     is_own_memory = value.data_ptr() != parameter.data_ptr()
     return is_own_memory and torch.equal(value.to(parameter), parameter)
 

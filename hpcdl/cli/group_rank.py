@@ -1,0 +1,53 @@
+"""What each rank runs under `--group-size`: `python -m hpcdl.cli.group_rank SIZE SCRIPT ...`."""
+
+import os
+import runpy
+import sys
+from pathlib import Path
+from typing import Any
+
+from hpcdl.cli import JOINING_SECONDS
+from hpcdl.mpi.grouping import Grouping
+from hpcdl.mpi.heartbeat import heartbeat
+from hpcdl.mpi.launcher import current_launch, load_mpi
+
+
+def main() -> None:
+    size, script = int(sys.argv[1]), Path(sys.argv[2])
+    if size == 1:
+        from hpcdl.torch import group
+
+        group()
+    else:
+        os.environ.setdefault("RDMAV_FORK_SAFE", "1")  # a loader's processes start after MPI
+        heartbeat.expect_monitor(JOINING_SECONDS)
+        load_mpi()
+        (_join_group if current_launch().rank else _serve)(size)
+    sys.argv = sys.argv[2:]
+    sys.path.insert(0, str(script.resolve().parent))
+    runpy.run_path(str(script.absolute()), run_name="__main__")
+
+
+def _serve(size: int) -> None:
+    from hpcdl.training.group_server import form_groups, serve_groups
+
+    status = serve_groups(len(form_groups(size, lambda grouping: None)))
+    heartbeat.report_exit(status)
+    sys.exit(status)
+
+
+def _join_group(size: int) -> None:
+    from hpcdl.torch.groups.group import Rendezvous
+    from hpcdl.training.group_server import form_groups
+
+    def introduce(grouping: Grouping) -> Any:
+        own.append(Rendezvous(grouping))
+        return tuple(own[0].address)  # the server could not unpickle a class of hpcdl.torch
+
+    own: list[Rendezvous] = []
+    addresses = form_groups(size, introduce)
+    own[0].connect(addresses)
+
+
+if __name__ == "__main__":
+    main()
