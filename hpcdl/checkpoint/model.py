@@ -74,6 +74,11 @@ class ModuleSpec(msgspec.Struct, frozen=True):
     adapter: AdapterSpec | None = None
     config: dict[str, Any] | None = None  # of a Transformers model, as in its config.json
 
+    def state_keys(self) -> dict[str, tuple[str, str]]:
+        """Those of its state dict, each with its stored name and its type."""
+        usual = {key: (self.aliases.get(key, key), dtype) for key, dtype in self.dtypes.items()}
+        return usual if self.exported is None else self.exported
+
 
 @dataclass(frozen=True)
 class ModelSpec:
@@ -128,11 +133,12 @@ class Model:
 
     def tensors(self) -> NamedArrays:
         """Those in shards are read one at a time."""
-        read = self._reader()
+        read = self.reader()
         yield from ((name, read(name)) for name in self.layout.tensors)
         yield from self.frozen()
 
-    def _reader(self) -> Callable[[str], HostArray]:
+    def reader(self) -> Callable[[str], HostArray]:
+        """Of the tensors that are not frozen, by name."""
         if not self.shards:
             return partial(self.layout.values, self.state)
         reader = open_shards(self.shards)
@@ -142,7 +148,7 @@ class Model:
         """In another layout of the same tensors. Which buffers are averaged has changed."""
         if layout == self.layout and not self.shards:
             return self.state
-        state, read = np.zeros(layout.size, np.float32), self._reader()
+        state, read = np.zeros(layout.size, np.float32), self.reader()
         try:
             for name in layout.tensors | self.layout.tensors:
                 layout.assign(state, name, read(name))

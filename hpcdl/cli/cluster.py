@@ -27,12 +27,26 @@ if TYPE_CHECKING:
 
 COUNT = click.IntRange(min=1)
 
+
+def _node_range(context: click.Context, option: object, text: str) -> int:
+    match = re.fullmatch(r"([1-9]\d{0,8})(?:-([1-9]\d{0,8}))?", text)
+    if not match or int(match[2] or match[1]) < int(match[1]):
+        raise click.BadParameter(f"{text!r} is not a count, or a range such as 2-8.")
+    context.params["most_nodes"] = int(match[2]) if match[2] not in (None, match[1]) else None
+    return int(match[1])
+
+
 job_options = stacked(
-    click.option("--nodes", type=COUNT, default=1, help="The number of nodes.  [default: 1]"),
+    click.option(
+        "--nodes",
+        default="1",
+        metavar="N|MIN-MAX",
+        callback=_node_range,
+        help="The number of nodes. With a range, each start takes what Slurm offers.  [default: 1]",
+    ),
     click.option(
         "--workers-per-node",
         type=COUNT,
-        default=1,
         help="The number of workers on each node, usually one for each GPU.  [default: 1]",
     ),
     click.option(
@@ -47,7 +61,9 @@ job_options = stacked(
         help="The GPUs on each node, such as 4 or a100:4.",
     ),
     click.option(
-        "--cores-per-worker", type=COUNT, help="The CPU cores for each worker.  [default: 1]"
+        "--cores-per-worker",
+        type=COUNT,
+        help="The CPU cores for each rank that trains.  [default: 1]",
     ),
     click.option(
         "--setup",
@@ -116,7 +132,7 @@ def submit(plugins: tuple[str, ...], dry_run: bool, **options: Any) -> None:
     GPUs, cores and setup lines can also be set in the config's [slurm] table.
 
     `hpcdl submit --script SCRIPT.py --time 4h -- ARGUMENTS` runs a script that uses
-    hpcdl.torch.elastic. That form accepts --set, and the options from --nodes onwards.
+    hpcdl.torch.elastic. That form accepts --set, --group-size, and the options from --nodes on.
     """
     from hpcdl.cluster.submission import study_job, sweep_job, training_job
     from hpcdl.config import SlurmSettings
@@ -126,6 +142,7 @@ def submit(plugins: tuple[str, ...], dry_run: bool, **options: Any) -> None:
         return {name: options.pop(name) for name in names}
 
     load_plugins(plugins)
+    options["workers_per_node"] = options["workers_per_node"] or 1
     request = Request(
         **take("config", "data", "out", "valid", "test", "overrides", "resume", "init_from")
     )
@@ -155,6 +172,13 @@ def submit(plugins: tuple[str, ...], dry_run: bool, **options: Any) -> None:
     "--out",
     type=PATH,
     help="The script's `out`. It names the log, and lets `hpcdl status` find the job.",
+)
+@click.option(
+    "--group-size",
+    type=COUNT,
+    metavar="G",
+    help="Make each worker a group of G ranks, with DDP or FSDP inside it.  [default: a node's "
+    "GPUs, unless --workers-per-node is given]",
 )
 @set_option
 @job_options

@@ -41,7 +41,7 @@ divisor = click.option(
     "--out",
     type=PATH,
     required=True,
-    help="The file to write. For Darknet, omit the suffix. For PEFT, a folder.",
+    help="The file to write. For Darknet, omit the suffix. For PEFT or from_pretrained, a folder.",
 )
 @which
 @click.option("--force", is_flag=True, help="Overwrite existing files.")

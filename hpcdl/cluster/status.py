@@ -121,7 +121,8 @@ def _rates(
     seconds = sum(each["interval"] for each in loads)
     last_event = {each["rank"]: each["event"] for each in events if "rank" in each}
     workers = []
-    for index, place in enumerate(start["ranks"]):
+    places = {each["rank"]: each for each in start["ranks"]}
+    for index, place in enumerate(places[each["rank"]] for each in loads[0]["workers"]):
         mine = [each["workers"][index] for each in loads]
         workers.append(
             {

@@ -55,12 +55,15 @@ class Submission:
     script_settings: str | None = None  # if the command is a user's script
     notice: str | None = None  # what to tell the user before it is queued
     ranks_per_run: int | None = None  # if runs train side by side
+    most_nodes: int | None = None  # if Slurm may give it any number from `nodes` to this
+    group_size: int = 1
 
     @property
     def ranks(self) -> int:
+        """On the fewest nodes."""
         workers = self.nodes * self.workers_per_node
         if not self.ranks_per_run:
-            return 1 + workers + (self.nodes if self.has_leaders else 0)
+            return 1 + workers * self.group_size + (self.nodes if self.has_leaders else 0)
         workers_per_run = max(self.ranks_per_run - 1, 1)
         if workers % workers_per_run:
             raise UserError(
@@ -88,14 +91,18 @@ class Submission:
             directives="\n".join(self._directives()),
             setup="".join(f"{line}\n" for line in self.settings.setup),
             folder=shlex.quote(str(Path.cwd())),
-            runs=self._runs(),
+            runs=self._runs() + self._ranks_line(),
             cores=self.settings.cores_per_worker,
             layout=self._layout_comment(),
             command=" \\\n    ".join(self._command()),
         )
 
     def _layout_comment(self) -> str:
-        workers = f"{self.nodes * self.workers_per_node} workers"
+        count = self.workers_per_node * (1 if self.most_nodes else self.nodes)
+        workers = f"{count} worker{'s' if count > 1 else ''}" + (
+            " on each node" if self.most_nodes else ""
+        )
+        workers += f", each a group of {self.group_size} ranks" if self.group_size > 1 else ""
         if self.ranks_per_run == 1:
             return f"{workers}, each on a run of its own."
         whose = "each run's server" if self.ranks_per_run else "the server"
@@ -117,8 +124,8 @@ class Submission:
             "--account": settings.account,
             "--partition": settings.partition,
             "--array": ",".join(map(str, self.array)) or None,
-            "--nodes": self.nodes,
-            "--ntasks-per-node": self.workers_per_node,
+            "--nodes": f"{self.nodes}-{self.most_nodes}" if self.most_nodes else self.nodes,
+            "--ntasks-per-node": self.workers_per_node * self.group_size,
             "--cpus-per-task": settings.cores_per_worker,
             "--hint": None if has_hint else "nomultithread",  # or a "core" may be a hyperthread
             "--gres": f"gpu:{gpus}" if gpus else None,
@@ -140,24 +147,35 @@ class Submission:
         lines = [f"    [{task}]={shlex.quote(str(run))}" for task, run in self.array.items()]
         return "\n".join(["runs=(", *lines, ")", "run=${runs[$SLURM_ARRAY_TASK_ID]}"])
 
+    def _ranks_line(self) -> str:
+        """Sets $ranks, if it depends on the nodes that this start of the job gets."""
+        if not self.most_nodes:
+            return ""
+        server = 0 if self.ranks_per_run else 1
+        per_node = replace(self, nodes=1).ranks - server
+        return f"\nranks=$((SLURM_JOB_NUM_NODES * {per_node} + {server}))"
+
     def _command(self) -> list[str]:
         supervise = hpcdl_command("supervise", "--requeue", f"--restarts={self.restarts}")
         supervise += [f"--until={SCORES}"] if self.array else []
         return [
             f'{shlex.join(supervise)} "$run"',
-            *map(shlex.join, [*self._launcher(), *self.arguments]),
+            *self._launcher(),
+            *map(shlex.join, self.arguments),
             *(['--only "$SLURM_ARRAY_TASK_ID"'] if self.array else []),
         ]
 
-    def _launcher(self) -> list[list[str]]:
+    def _launcher(self) -> list[str]:
         """Deals ranks to the nodes in turn, so the first gets the server and its own workers."""
         launcher = self.launcher or _default_launcher()
+        ranks = '"$ranks"' if self.most_nodes else self.ranks
         if launcher == "mpiexec":
-            spread = ["--map-by", "node"] if mpi_vendor() == "Open MPI" else ["-ppn", "1"]
-            return [[*mpiexec_command(self.ranks, survive_deaths=True), *spread]]
+            spread = "--map-by node" if mpi_vendor() == "Open MPI" else "-ppn 1"
+            *words, _ = mpiexec_command(self.ranks, survive_deaths=True)
+            return [f"{shlex.join(words)} {ranks} {spread}"]
         return [
-            ["srun", f"--mpi={launcher}", "--kill-on-bad-exit", f"--ntasks={self.ranks}"],
-            ["--overcommit", "--whole", "--distribution=cyclic", "--cpu-bind=none"],
+            f"srun {shlex.quote(f'--mpi={launcher}')} --kill-on-bad-exit --ntasks={ranks}",
+            "--overcommit --whole --distribution=cyclic --cpu-bind=none",
         ]
 
 
@@ -261,11 +279,20 @@ def script_job(
     out: Path | None,
     overrides: Mapping[str, Any],
     flags: dict[str, Any],
+    workers_per_node: int | None,
+    group_size: int | None,
     **sizes: Any,
 ) -> Submission:
-    """A job for a script. `out` only names the job and its log, so that `status` can find it."""
+    """A job for a script. `out` only names the job and its log, so that `status` can find it.
+
+    Whichever of `workers_per_node` and `group_size` is not given follows from a node's GPUs.
+    """
     config = load_config({}, overrides)
-    settings = _with_flags(config.slurm, flags, sizes["workers_per_node"])
+    settings = _with_flags(config.slurm, flags, (workers_per_node or 1) * (group_size or 1))
+    gpus = int(str(settings.gpus_per_node).rpartition(":")[2])
+    if not (group_size or workers_per_node) and gpus > 1:
+        group_size = gpus
+    workers_per_node = workers_per_node or max(gpus // (group_size or 1), 1)
     overrides = {key: value for key, value in overrides.items() if not key.startswith("slurm")}
     if settings.gpus_per_node:  # fail, rather than leave the GPUs idle
         overrides.setdefault("train.device", "cuda")
@@ -273,10 +300,12 @@ def script_job(
         suffix = f"-{zlib.crc32(ascii(arguments).encode()):08x}" if arguments else ""
         out = Path(script.stem + suffix)
     return Submission(
-        [script_command(script, arguments)],
+        [script_command(script, arguments, group_size)],
         out.absolute(),
         settings=settings,
-        has_leaders=config.easgd.mode == "hierarchical",
+        workers_per_node=workers_per_node,
+        group_size=group_size or 1,
+        has_leaders=config.easgd.mode == "hierarchical" and (group_size or 1) == 1,
         script_settings=settings_text(overrides),
         **sizes,
     )

@@ -1,6 +1,7 @@
 """A PyTorch state dict as npz or safetensors, and the rest of the model as JSON."""
 
 import io
+from pathlib import Path
 
 import msgspec
 import numpy as np
@@ -27,14 +28,15 @@ def npz_files(model: Model) -> tuple[bytes, bytes]:
     return archive.getvalue(), msgspec.json.format(_spec_json(model)) + b"\n"
 
 
-def safetensors_file(model: Model) -> bytes:
+def save_safetensors(model: Model, path: Path) -> None:
     metadata = {"format": "pt", "hpcdl": _spec_json(model).decode()}
-    if not model.spec.module:
-        arrays = _state_dict(layers_of(model))[0]
-        return bytes(import_extra("safetensors.numpy", "torch").save(arrays, metadata))
-    from hpcdl.torch.export import safetensors_bytes
+    if model.spec.module:
+        from hpcdl.torch.streamed_export import write_safetensors
 
-    return safetensors_bytes(model, metadata)
+        write_safetensors(model, metadata, path)
+    else:
+        arrays = _state_dict(layers_of(model))[0]
+        path.write_bytes(import_extra("safetensors.numpy", "torch").save(arrays, metadata))
 
 
 def _spec_json(model: Model) -> bytes:

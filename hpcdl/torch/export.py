@@ -44,22 +44,9 @@ def state_dict(model: Model) -> dict[str, Any]:
     """As the module's own method gave it. A tied tensor is there under each of its names."""
     module, arrays = model.spec.module, dict(model.tensors())
     assert module
-    usual = {k: (module.aliases.get(k, k), dtype) for k, dtype in module.dtypes.items()}
-    state: dict[str, Any] = {
-        key: as_tensor(np.array(arrays[name]), dtype)
-        for key, (name, dtype) in (usual if module.exported is None else module.exported).items()
-    }
+    keys = module.state_keys().items()
+    state: dict[str, Any] = {k: as_tensor(np.array(arrays[name]), kind) for k, (name, kind) in keys}
     return state | (from_bytes(arrays[OTHER_STATE].tobytes()) if OTHER_STATE in arrays else {})
-
-
-def safetensors_bytes(model: Model, metadata: dict[str, str]) -> bytes:
-    """The format holds only tensors, so any other entries go into its metadata, as JSON."""
-    state = state_dict(model)
-    other = {key: state.pop(key) for key in [*state] if not isinstance(state[key], Tensor)}
-    if other:
-        text = json.dumps(other, default=lambda v: v.tolist() if hasattr(v, "tolist") else list(v))
-        metadata = metadata | {"extra_state": text}
-    return bytes(import_extra("safetensors.torch", "torch").save(state, metadata))
 
 
 def adapter_files(model: Model) -> dict[str, bytes]:

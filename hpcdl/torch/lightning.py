@@ -16,6 +16,8 @@ from hpcdl.mpi.launcher import current_launch, load_mpi, rank_on_node
 from hpcdl.torch.adapter import TrainerRun, refuse_any
 from hpcdl.torch.data.sources import Data
 from hpcdl.torch.devices import device
+from hpcdl.torch.groups.group import own_group
+from hpcdl.torch.groups.sharding import gathered
 from hpcdl.torch.loop import first_guess_of_place
 from hpcdl.torch.script import Script
 
@@ -127,6 +129,9 @@ class Elastic(SingleDeviceStrategy):
         )
         return super().load_checkpoint(*arguments, **keywords)
 
+    def save_checkpoint(self, checkpoint: dict[str, Any], *arguments: Any, **named: Any) -> None:
+        super().save_checkpoint(gathered(checkpoint), *arguments, **named)
+
     def process_dataloader(self, dataloader: object) -> object:
         assert self.lightning_module
         trainer = self.lightning_module.trainer
@@ -154,6 +159,8 @@ class Elastic(SingleDeviceStrategy):
         return _Batches(self.run)
 
     def setup(self, trainer: Trainer) -> None:
+        if (layer_sync := trainer._accelerator_connector._layer_sync) and own_group().size > 1:
+            layer_sync.apply(self.model)
         super().setup(trainer)
         if trainer.state.fn != "fit":
             return
@@ -374,6 +381,9 @@ def _check(trainer: Any, loader: object, is_first: bool) -> None:
             trainer.max_steps < 1 and trainer.max_epochs < 1,
             "no budget. Set max_epochs or max_steps.",
         ),
-        (trainer._accelerator_connector._layer_sync, "sync_batchnorm."),
+        (
+            trainer._accelerator_connector._layer_sync and own_group().size == 1,
+            "sync_batchnorm, except within groups. Give `hpcdl run` a --group-size.",
+        ),
         (is_param_in_hook_signature(step, "dataloader_iter", explicit=True), "dataloader_iter."),
     )

@@ -81,7 +81,13 @@ class StateDictView:
 
         model: Any = getattr(owner, "_orig_mod", owner)
         name = model.active_adapters() if callable(model.active_adapters) else model.active_adapters
-        state = get_peft_model_state_dict(model, adapter_name=name[0], save_embedding_layers=False)
+        # PEFT would gather sharded tensors, but only one rank asks. So it gets stand-ins for them.
+        given, sharded = model.state_dict(), {}
+        for key, value in (item for item in given.items() if is_dtensor(item[1])):
+            given[key] = torch.empty(value.shape, device="meta")
+            sharded[id(given[key])] = value
+        state = get_peft_model_state_dict(model, given, name[0], save_embedding_layers=False)
+        state = {key: sharded.get(id(value), value) for key, value in state.items()}
         config = model.peft_config[name[0]].to_dict() | {"inference_mode": True}
         plain = json.dumps(config, default=lambda v: sorted(v) if isinstance(v, set) else str(v))
         tensors = {key: self._name_of("", value) or "" for key, value in state.items()}

@@ -20,7 +20,7 @@ from hpcdl.native.backends.base import HostArray, Shape
 from hpcdl.state import StateLayout
 from hpcdl.text import aligned, printable
 from hpcdl.torch.groups.group import is_started
-from hpcdl.torch.groups.sharding import is_by_rows, is_dtensor, local, whole
+from hpcdl.torch.groups.sharding import is_by_rows, is_dtensor, local, take_whole_tensors, whole
 from hpcdl.torch.state_dicts import OTHER_STATE, StateDictView, memory_of
 from hpcdl.torch.trees import as_array, dtype_name, real, storable
 
@@ -42,8 +42,10 @@ class ModuleTensors:
         self.module = module = _without_ddp(module)
         self.sharded_modules = [each for each in module.modules() if _is_fsdp(each)]
         self.reshard()
+        if self.sharded_modules:
+            take_whole_tensors(module)
         self._places: dict[str, tuple[nn.Module, str]] = {}
-        self._aliases: dict[str, str] = {}
+        self.aliases: dict[str, str] = {}
         self._dtypes: dict[str, str] = {}
         self.frozen_names: list[str] = []
         self._sharded: dict[str, Tensor] = {}  # FSDP swaps them for whole ones while a module runs
@@ -55,7 +57,7 @@ class ModuleTensors:
             self._dtypes[name] = dtype_name(tensor)
             if (first := seen.setdefault(memory_of(tensor), name)) != name:
                 _check_tie(name, tensor, first, self[first])
-                self._aliases[name] = first
+                self.aliases[name] = first
                 continue
             self._places[name] = owner, attribute
             if isinstance(tensor, nn.Parameter) and not tensor.requires_grad:
@@ -72,7 +74,7 @@ class ModuleTensors:
         self._held = {name: self[name] for name in self._places}
         self._sharded = {name: each for name, each in self._held.items() if is_dtensor(each)}
         self._shapes = {name: each.shape for name, each in self._held.items()}
-        self._own = StateDictView(module, self._held, self._aliases, self.frozen_names)
+        self._own = StateDictView(module, self._held, self.aliases, self.frozen_names)
         if self._own.words:
             exact[OTHER_STATE] = (self._own.words,), "int16"
         self.layout = self.whole_layout = StateLayout.of(parameters, statistics, exact)
@@ -90,9 +92,9 @@ class ModuleTensors:
         return next((each for each in devices if each.type == "cuda"), devices[0])
 
     def spec(self, like: ModuleSpec) -> ModuleSpec:
-        usual = {k: (self._aliases.get(k, k), dtype) for k, dtype in self._dtypes.items()}
+        usual = {k: (self.aliases.get(k, k), dtype) for k, dtype in self._dtypes.items()}
         exported = None if self._own.keys == usual else self._own.keys
-        own = {"dtypes": self._dtypes, "aliases": self._aliases, "exported": exported}
+        own = {"dtypes": self._dtypes, "aliases": self.aliases, "exported": exported}
         return changed(like, **own, adapter=self._own.adapter(), config=self._own.config())
 
     def check_structure(self) -> None:
@@ -182,7 +184,7 @@ class ModuleTensors:
         """Takes those that have a name and shape of the module's, and returns their names."""
         taken = set()
         for stored_name, values in arrays:
-            name = self._aliases.get(stored_name, stored_name)
+            name = self.aliases.get(stored_name, stored_name)
             if name in self._places and real(self[name]).shape == values.shape:
                 real(self[name].detach()).copy_(torch.from_numpy(values))
                 taken.add(name)
@@ -197,7 +199,7 @@ class ModuleTensors:
             f"the model's {name}": f"frozen {list(shape)}" if name in frozen else str(list(shape))
             for name, shape in self._shapes.items()
         }
-        facts |= {f"the model's {name}": f"tied to {to}" for name, to in self._aliases.items()}
+        facts |= {f"the model's {name}": f"tied to {to}" for name, to in self.aliases.items()}
         for name in self.frozen_names:
             facts[FROZEN + name] = checksum(self[name]) if has_frozen else None
         return facts

@@ -1,5 +1,6 @@
 """`Trainer`, in place of `transformers.Trainer`. Each worker runs it on a single device."""
 
+import logging
 import math
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
@@ -15,10 +16,13 @@ from hpcdl.checkpoint.lock import LOCK
 from hpcdl.checkpoint.run_dir import checkpoint_paths
 from hpcdl.errors import import_extra
 from hpcdl.monitor.records import CONFIG, SUMMARY
+from hpcdl.mpi.grouping import current_grouping
 from hpcdl.mpi.launcher import current_launch
 from hpcdl.torch.adapter import TrainerRun, refuse_any
 from hpcdl.torch.data.sources import Data
 from hpcdl.torch.devices import device
+from hpcdl.torch.groups.group import own_group
+from hpcdl.torch.groups.sharding import gathered, is_dtensor
 from hpcdl.torch.loop import first_guess_of_place
 from hpcdl.torch.script import Script
 from hpcdl.torch.state.generators import Generators
@@ -46,6 +50,10 @@ DECISIONS = (
 if current_launch().size != 1:
     # With use_cpu, Accelerate would take MPI's ranks for its own, and train on the server too.
     PartialState._prepare_backend = lambda *_, **__: (None, DistributedType.NO)
+    # It would advise torchrun when it finds a group's process group.
+    logging.getLogger("transformers.training_args").addFilter(
+        lambda record: "parallel_mode != ParallelMode.DISTRIBUTED" not in record.getMessage()
+    )
 
 
 class Trainer(transformers.Trainer):
@@ -120,7 +128,8 @@ class Trainer(transformers.Trainer):
         args, out = self.args, Path(str(self.args.output_dir))
         loader = cast(Any, self).get_train_dataloader()
         # Scripts often save a tokenizer there first, so the folder need not be empty.
-        if not current_launch().rank and not any((out / e).exists() for e in (CONFIG, SUMMARY)):
+        builds_job = current_launch().rank == (1 if current_grouping.get() else 0)
+        if builds_job and not any((out / e).exists() for e in (CONFIG, SUMMARY)):
             out.mkdir(parents=True, exist_ok=True)
             (out / LOCK).touch()
         optimizer: Any = self.optimizer
@@ -212,6 +221,23 @@ class Trainer(transformers.Trainer):
     def _save_checkpoint(self, *arguments: Any, **keywords: Any) -> None:
         if self.args.should_save:
             super()._save_checkpoint(*arguments, **keywords)
+        elif self._is_sharded:
+            gathered(self.model.state_dict())
+
+    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+        if self._is_sharded and state_dict is None:
+            state_dict = gathered(self.model.state_dict())
+            for name, first in self.run.script.tensors.aliases.items() if self.run else ():
+                state_dict[name] = state_dict[first]  # so that it is stored once
+        super()._save(output_dir, state_dict)
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        if not self._is_sharded:  # or else only the run's own checkpoints have all of its state
+            super()._save_optimizer_and_scheduler(output_dir)
+
+    @property
+    def _is_sharded(self) -> bool:
+        return any(map(is_dtensor, self.model.parameters()))
 
     def evaluation_loop(self, dataloader: Any, *arguments: Any, **keywords: Any) -> Any:
         """During training the workers share the batches, unless their logits are too large."""
@@ -256,8 +282,8 @@ class _SharedBatches:
                 trainer.prediction_step(
                     trainer.model, e, self._loss_only, ignore_keys=self._ignored
                 )
-                for e in group[run.worker :][:1]
-            ]
+                for e in group[run.worker :][:1] or group[: int(own_group().size > 1)]
+            ][: int(run.worker < len(group))]  # FSDP needs all ranks of a group to run the model
             trainer._predictions.extend(result for each in run.share(own) for result in each)
             for batch in group:
                 # Accelerate would cut a last batch's repeated loss to size, but it reads ahead too.
@@ -312,7 +338,7 @@ def _check(args: Any) -> None:
     refuse_any(
         NAME,
         (args.deepspeed, "deepspeed, since each worker holds the whole model."),
-        (args.fsdp, "fsdp, since each worker holds the whole model."),
+        (args.fsdp, "fsdp. Call fully_shard on the model, and give `hpcdl run` a --group-size."),
         (args.parallelism_config, "parallelism_config, since each worker holds the whole model."),
         (args.auto_find_batch_size, "auto_find_batch_size. Set the batch size yourself."),
         (args.enable_jit_checkpoint, "enable_jit_checkpoint. A signal writes a checkpoint anyway."),

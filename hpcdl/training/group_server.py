@@ -60,17 +60,20 @@ def join_run(build: Callable[[], Job], quiet: bool) -> None:
             joins = Joins(build(), quiet=quiet)
         except HpcdlError as error:
             joins = Joins(refusal=Failed.of(error))
+    _tell_server(joins)
+
+
+def _tell_server(message: Joins | Ends) -> None:
+    """The rank then sleeps until all have done so, where MPI's own calls would spin."""
     with ending_on_crash():
-        job_link(0).send(pack(joins))
+        job_link(0).send(pack(message))
+        job_link(0).receive_header()
 
 
 def _report_end() -> None:
-    """The rank then sleeps until all have ended, where MPI_Finalize would spin."""
     sys.stdout.flush()
     heartbeat.report_exit(status := heartbeat.exit_status())
-    with ending_on_crash():
-        job_link(0).send(pack(Ends(status)))
-        job_link(0).receive_header()
+    _tell_server(Ends(status))
 
 
 def serve_groups(ranks: int) -> int:
@@ -80,6 +83,7 @@ def serve_groups(ranks: int) -> int:
         while isinstance(news := _hear_all(live), Joins):
             if outcome and outcome.lost:
                 raise Unreachable("the run before has lost ranks")
+            _wake(live)
             outcome = _serve(news)
             live -= {*outcome.lost}
         if not outcome and not news.status:
@@ -89,9 +93,13 @@ def serve_groups(ranks: int) -> int:
             status = outcome.failure.exit_status if outcome.failure and not live else news.status
             abandon(status)
             return status
-        for rank in live:
-            job_link(rank).send(b"")
+        _wake(live)
     return news.status
+
+
+def _wake(ranks: Collection[int]) -> None:
+    for rank in ranks:
+        job_link(rank).send(b"")
 
 
 def _hear_all(ranks: Collection[int]) -> Joins | Ends:

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 import runpy
 import sys
 from collections import Counter
@@ -15,7 +16,7 @@ from safetensors.torch import load_file
 import hpcdl
 from hpcdl.cluster.status import describe, status_of
 from hpcdl.export.formats import export
-from hpcdl.mpi.launcher import mpiexec_command
+from hpcdl.mpi.launcher import hpcdl_command, mpiexec_command
 from tests.support import ROOT, extra, run, succeeded, summary
 from tests.test_docs import converted
 from tests.torch.habits import Shuffled
@@ -251,3 +252,50 @@ def test_the_guides_diffs_run(lib, tmp_path, monkeypatch):
 def test_the_gan_example_learns_the_ring(lib, tmp_path, capsys):
     runpy.run_path(ROOT / "examples/train_gan.py")["main"](tmp_path / "run", "2")
     assert float(capsys.readouterr().out.split()[-1]) < 0.3
+
+
+@pytest.fixture(scope="module")
+def groups(lib, tmp_path_factory):
+    """The same for the ranks of two groups of two."""
+    folder = tmp_path_factory.mktemp("groups")
+    command = hpcdl_command("run", "-n5", "--group-size=2", lib.__file__, folder, "groups")
+    succeeded(run(command, {"PYTHONPATH": f"{os.environ['PYTHONPATH']}:{ROOT}"}, timeout=200))
+    results = [torch.load(folder / f"{rank}.pt") for rank in range(1, 5)]
+
+    def seen(name):
+        return [each[name] for each in results]
+
+    seen.folder = folder
+    return seen
+
+
+def test_lightning_in_groups_gives_its_own_result(lib, groups, tmp_path):
+    for name, options in ("classifier", lib.CLIPPED), ("sharded", {}):
+        _, plain = lib.fit(tmp_path, size=16, strategy="auto", **options)
+        for each in groups(name):
+            assert_close(each["model"], plain["model"])
+        assert Counter(e for each in groups(name) for e in each["seen"]) == Counter(plain["seen"])
+        assert [each["is_main"] for each in groups(name)] == [True, False, False, False]
+    best = lib.Classifier.load_from_checkpoint(groups("early")[0]["best"])
+    x, y, _ = lib.points(40, 1)[:]
+    loss = torch.nn.functional.cross_entropy(best(x), y).item()
+    assert [each[0]["val_loss"] for each in groups("tested")] == pytest.approx([loss] * 4)
+
+
+def test_transformers_in_groups_gives_its_own_result(lib, groups, tmp_path):
+    for name, options in ("lora", {}), ("gpt", {"lora": False}), ("patient", lib.patient()):
+        _, plain = lib.train(tmp_path / name, 8, kind=lib.transformers.Trainer, **options)
+        for each in groups(name):
+            for state in each["model"], plain["model"]:  # the keys' bias has only rounding noise
+                state.pop("transformer.h.0.attn.c_attn.bias", None)
+            assert_close(each["model"], plain["model"])
+            for key in "eval_loss", "loss", "grad_norm":
+                assert logged(each, key) == pytest.approx(logged(plain, key), rel=1e-3)
+
+
+def test_a_sharded_model_exports_as_a_folder_for_from_pretrained(lib, groups, tmp_path):
+    export(groups.folder / "gpt", "safetensors", tmp_path / "model")
+    for folder in tmp_path / "model", groups.folder / "gpt-saved":
+        loaded = lib.transformers.AutoModelForCausalLM.from_pretrained(folder)
+        assert_same(loaded.state_dict(), hpcdl.torch.load(groups.folder / "gpt"))
+        assert loaded.lm_head.weight is loaded.transformer.wte.weight

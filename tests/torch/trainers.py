@@ -18,6 +18,7 @@ from lightning.pytorch import callbacks
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from torch import nn
+from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.nn.functional import cross_entropy, softplus
 from torch.utils.data import DataLoader
 
@@ -25,6 +26,7 @@ import hpcdl
 from hpcdl.mpi.launcher import current_launch
 from hpcdl.torch.lightning import Elastic
 from hpcdl.torch.transformers import Trainer
+from tests.torch.in_groups import weights_of
 from tests.torch.models import points
 
 RANK = current_launch().rank
@@ -67,6 +69,12 @@ class Classifier(lightning.LightningModule):
         steps = self.trainer.estimated_stepping_batches
         scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.05, total_steps=steps)
         return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+
+
+class ShardedClassifier(Classifier):
+    def configure_model(self):
+        if not isinstance(self.body, FSDPModule):
+            fully_shard(self.body, mesh=hpcdl.torch.mesh())
 
 
 class Gan(Classifier):
@@ -114,7 +122,7 @@ def fit(out, kind=Classifier, size=8, stop=None, dropout=0.0, strategy=None, dat
     except hpcdl.HpcdlError as problem:
         error = f"{problem.exit_status} {problem}"
     return trainer, {
-        "model": module.state_dict(),
+        "model": weights_of(module),
         "is_main": trainer.is_global_zero,
         "steps": trainer.global_step,
         "best": getattr(trainer.checkpoint_callback, "best_model_path", None),
@@ -163,10 +171,13 @@ def train(out, size=4, stop=None, dropout=0.0, kind=None, more=(), data=None, **
     usual |= {"gradient_accumulation_steps": 2, "train_sampling_strategy": "sequential"}
     usual |= {"eval_strategy": "epoch", "save_strategy": "epoch", "logging_steps": 1}
     usual |= {"per_device_eval_batch_size": 4, "disable_tqdm": True, "max_grad_norm": 0.3}
+    is_sharded, lora = options.pop("is_sharded", False), options.pop("lora", True)
     arguments = transformers.TrainingArguments(
         str(out), per_device_train_batch_size=size, **usual | options
     )
-    model, error, output = language_model(dropout), None, None
+    model, error, output = language_model(dropout, lora), None, None
+    for part in [*model.transformer.h, model] if is_sharded else ():
+        fully_shard(part, mesh=hpcdl.torch.mesh())
     trainer = (kind or partial(Trainer, overrides=SHORT_LEASES, quiet=True))(
         model,
         arguments,
@@ -180,7 +191,7 @@ def train(out, size=4, stop=None, dropout=0.0, kind=None, more=(), data=None, **
     except hpcdl.HpcdlError as problem:
         error = f"{problem.exit_status} {problem}"
     return trainer, {
-        "model": model.state_dict(),
+        "model": weights_of(model),
         "is_main": trainer.is_world_process_zero(),
         "steps": output and output.global_step,
         "history": trainer.state.log_history,
@@ -213,5 +224,17 @@ def main(folder):
     torch.save(results, folder / f"{RANK}.pt")
 
 
+def main_in_groups(folder):
+    """Two groups of two, on half the batch of `main` for each device."""
+    results = {"classifier": fit(folder / "classifier", size=4, **CLIPPED)[1]}
+    results["sharded"] = fit(folder / "sharded", ShardedClassifier, 4)[1]
+    trainer, results["early"] = fit(folder / "early", ShardedClassifier, 4, **watchful())
+    results["tested"] = trainer.test(dataloaders=DataLoader(points(40, 1), 20), ckpt_path="best")
+    results["lora"] = train(folder / "lora", 2)[1]
+    results["gpt"] = train(folder / "gpt", 2, is_sharded=True, lora=False)[1]
+    results["patient"] = train(folder / "patient", 2, is_sharded=True, **patient())[1]
+    torch.save(results, folder / f"{RANK}.pt")
+
+
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    (main_in_groups if sys.argv[2:] else main)(Path(sys.argv[1]))

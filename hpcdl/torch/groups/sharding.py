@@ -1,10 +1,11 @@
 """A tensor that FSDP2 has sharded and one that DDP replicates, both as this rank's rows."""
 
 from collections.abc import Iterator, Sequence
+from copy import copy
 from typing import Any
 
 import torch
-from torch import Tensor, distributed
+from torch import Tensor, distributed, nn
 
 from hpcdl.state import rows_of
 from hpcdl.torch.groups.group import is_started, mesh, own_group
@@ -71,6 +72,28 @@ def like(tensor: Tensor, parameter: Any) -> Tensor:
     if tensor.shape != parameter.shape or (is_dtensor(tensor) and not is_by_rows(tensor)):
         return tensor
     return from_rows(own_rows(tensor).clone(), tensor.shape, parameter.device_mesh)
+
+
+def gathered(tree: Any) -> Any:
+    """With each sharded tensor whole and on the CPU, or empty on all but the group's first rank."""
+    if is_dtensor(tree):
+        tensor = whole(tree)
+        return torch.empty(0) if own_group().rank else tensor.cpu()
+    if isinstance(tree, dict):
+        tree = copy(tree)
+        tree.update({key: gathered(value) for key, value in tree.items()})
+    return [*map(gathered, tree)] if type(tree) is list else tree
+
+
+def take_whole_tensors(module: nn.Module) -> None:
+    """Lets `load_state_dict` shard the tensors of an ordinary checkpoint."""
+
+    def shard(_: nn.Module, state: dict[str, Any], prefix: str, *__: Any) -> None:
+        for name, parameter in module.named_parameters(prefix[:-1], remove_duplicate=False):
+            if name in state and is_dtensor(parameter):
+                state[name] = like(state[name], parameter)
+
+    module.register_load_state_dict_pre_hook(shard)
 
 
 def complete_rows(tensors: Sequence[Tensor]) -> None:
