@@ -1,16 +1,16 @@
-"""One run or study with `-n`, in which a random rank is killed or frozen at a random moment."""
+"""Jobs with `-n`, in which random ranks are killed or frozen at random moments."""
 
 import os
 import random
 import signal
 import subprocess
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from hpcdl.mpi.launcher import hpcdl_command
-from tests.support import summary
+from tests.support import ROOT, summary
 
 MODES, COMMANDS, SIGNALS = (
     ("async", "sync", "hierarchical", "rounds", "gradients"),
@@ -51,23 +51,12 @@ class Trial(NamedTuple):
             *(f"-n{3 + (self.mode == MODES[2])}", "--plugin", folder / "dawdle.py"),
             *(f"--set={each}" for each in (*settings, "checkpoint.every_seconds=0.3")),
         )
-        environment, has_hit = os.environ | {"TRIAL": str(folder)}, False
-        with (log := folder / "log").open("w") as file:
-            job = subprocess.Popen(command, env=environment, stdout=file, stderr=file)
-        try:
+        has_hit, log = False, folder / "log"
+        with _watched(command, folder) as job:
             with suppress(subprocess.TimeoutExpired):
                 job.wait(self.moment * seconds)
             while job.poll() is None and not (has_hit := self._strike(folder)):
                 time.sleep(0.01)
-            assert job.wait(HANG_SECONDS) == 0, log.read_text()
-            deadline = time.monotonic() + 20
-            while _ranks(folder):
-                assert time.monotonic() < deadline, "a rank outlives its job"
-                time.sleep(0.1)
-        finally:
-            job.kill()
-            for pid in _ranks(folder):
-                os.kill(pid, signal.SIGKILL)
         runs = [each.parent for each in folder.glob("out/**/summary.json")]
         assert sum(summary(each)["samples"] for each in runs) == EPOCHS * 1001
         assert (folder / "out" / ("predictions.csv" if runs[1:] else "best.h5")).exists()
@@ -81,6 +70,57 @@ class Trial(NamedTuple):
                 os.kill(pid, getattr(signal, f"SIG{self.signal}"))
                 return True
         return False
+
+
+def group_trial(seed, folder, faults=3):
+    """Two groups of two. Returns the mode, each fault that hit a rank, and whether it restarted."""
+    from tests.torch import counting
+
+    draw, hits, struck = random.Random(seed), [], set()
+    mode, how = draw.choice(["gradients", "rounds", "sync", "async"]), draw.choice(["ddp", "fsdp"])
+    settings = f"easgd.mode={mode}", "easgd.tau=2", "faults.silent_seconds=4"
+    command = hpcdl_command("run", "-n5", "--group-size=2", *(f"--set={e}" for e in settings))
+
+    def logged():
+        return sum(each.stat().st_size for each in folder.glob("out/events.jsonl"))
+
+    with _watched([*command, counting.__file__, folder / "out", how], folder) as job:
+        while len(hits) < faults and job.poll() is None:
+            # Most faults wait for training, or nearly all would fall into the imports.
+            size, waits = logged(), draw.random() < 0.7
+            deadline = time.monotonic() + waits * HANG_SECONDS
+            while logged() == size and job.poll() is None and time.monotonic() < deadline:
+                time.sleep(0.02)
+            time.sleep(draw.uniform(0, 3 if waits or hits else 15))
+            if pids := sorted(_ranks(folder).keys() - struck):
+                pid, name = draw.choice(pids), draw.choice(SIGNALS)
+                with suppress(ProcessLookupError):
+                    os.kill(pid, getattr(signal, f"SIG{name}"))
+                    struck.add(pid)
+                    hits.append(name)
+    assert summary(folder / "out")["samples"] == counting.SAMPLES and (folder / "out-done").exists()
+    counting.check(folder / "out")
+    return mode, hits, "Restart" in (folder / "log").read_text()
+
+
+@contextmanager
+def _watched(command, folder):
+    """After the block, the job must succeed by itself and leave no rank behind."""
+    paths = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))
+    environment = os.environ | {"TRIAL": str(folder), "PYTHONPATH": paths}
+    with (log := folder / "log").open("w") as file:
+        job = subprocess.Popen(command, env=environment, stdout=file, stderr=file)
+    try:
+        yield job
+        assert job.wait(HANG_SECONDS) == 0, log.read_text()
+        deadline = time.monotonic() + 20
+        while _ranks(folder):
+            assert time.monotonic() < deadline, "a rank outlives its job"
+            time.sleep(0.1)
+    finally:
+        job.kill()
+        for pid in _ranks(folder):
+            os.kill(pid, signal.SIGKILL)
 
 
 def _ranks(folder):

@@ -21,11 +21,17 @@ def main() -> None:
     else:
         os.environ.setdefault("RDMAV_FORK_SAFE", "1")  # a loader's processes start after MPI
         heartbeat.expect_monitor(JOINING_SECONDS)
+        heartbeat.report(knows_status=True)
         load_mpi()
         (_join_group if current_launch().rank else _serve)(size)
     sys.argv = sys.argv[2:]
     sys.path.insert(0, str(script.resolve().parent))
-    runpy.run_path(str(script.absolute()), run_name="__main__")
+    try:
+        runpy.run_path(str(script.absolute()), run_name="__main__")
+        heartbeat.note_exit(None)
+    except SystemExit as ending:
+        heartbeat.note_exit(ending.code)
+        raise
 
 
 def _serve(size: int) -> None:

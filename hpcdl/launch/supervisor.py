@@ -229,7 +229,9 @@ class _Attempt:
         beats = self._beats.values()
         if self._have_ranks_succeeded():
             # Only the launcher knows what a script passed to sys.exit.
-            has_own_status = self._is_script and all(beat.status == 0 for beat in beats)
+            has_own_status = self._is_script and all(
+                beat.status == 0 and not beat.knows_status for beat in beats
+            )
             return launcher_status if has_own_status and 0 < launcher_status < 128 else 0
         for beat in beats:
             if beat.status and not beat.fault and beat.status != Interrupted.exit_status:

@@ -38,6 +38,7 @@ class Beat(Struct, frozen=True):
     host: str
     phase: str = STARTING
     status: int | None = None  # the exit status, once the rank knows it
+    knows_status: bool = False  # even of a script that raises SystemExit, as a group's ranks do
     fault: str | None = None  # why it is exiting, if a restart may help
     run: bytes | None = None  # the folder of the run that it serves, or of its runs side by side
     is_fault_settled: bool = False  # it will not recur, so the restart does not count
@@ -117,6 +118,10 @@ class Heartbeat:
         """The first status reported is kept. The default is that of any uncaught exception."""
         statuses = self.status, status, _uncaught_status()
         self.report(status=next(each for each in statuses if each is not None))
+
+    def note_exit(self, code: object) -> None:
+        """Notes what a script has passed to sys.exit."""
+        self.asked_status = code if isinstance(code, int) else int(code is not None)
 
     def exit_status(self) -> int:
         """As the process ends: its status, also if a script has asked for one."""

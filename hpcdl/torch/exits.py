@@ -40,7 +40,7 @@ def handle_uncaught_errors() -> None:
 
     def exit(status: Any = None, /) -> NoReturn:
         """Python tells no exit handler the status, and an abort past a stuck rank needs it."""
-        heartbeat.asked_status = status if isinstance(status, int) else int(status is not None)
+        heartbeat.note_exit(status)
         plain_exit(status)
 
     sys.exit = exit
