@@ -17,7 +17,7 @@ sys.path.append(str(Path(__file__).parents[1] / "examples"))
 import train_gpt
 from gpt_task import rate, split
 
-BATCH = 8  # on each rank
+BATCH = 4  # on each rank
 
 
 def sharded(mesh: Any, **options: Any) -> nn.Module:

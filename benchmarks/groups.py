@@ -57,8 +57,8 @@ def main() -> None:
 
 
 @main.command()
-@click.option("--windows", default=3200, help="On which HSDP sets the loss to reach.")
-@click.option("--share", default=1.0, help="Of those, that hpcdl trains on.")
+@click.option("--windows", default=1920, help="On which HSDP sets the loss to reach.")
+@click.option("--share", default=0.875, help="Of those, that hpcdl trains on.")
 @click.option("--gain", default=1.0, help="Of the learning rate, on both sides.")
 @click.option("--narrow/--wide", default=True, help="Whether HSDP sends 16 bits.")
 @click.option("--seeds", default=3)

@@ -121,6 +121,8 @@ def scale_settings(
         if easgd.tau == "auto":
             is_stretched = has_slow_link and not config.train.repeatable
             tau = longest_tau = round_tau(steps, workers, is_stretched)
+            if has_groups:  # whose rounds grow only as far as the link is seen to need
+                tau = round_tau(steps, workers)
         momentum = MOMENTUM if easgd.outer_momentum is None else easgd.outer_momentum
         strategy = Rounds(lr=easgd.outer_lr, momentum=momentum, matrices=matrices)
     elif has_outer:

@@ -74,7 +74,7 @@ def new_server(job: Job, start: StartingPoint) -> Server:
             tree = job.nodes, config.easgd.base
             server = RoundServer(centre, ledger, membership, scoring, *tree, pace)
         else:
-            server = GroupRoundServer(centre, ledger, membership, scoring, pace)
+            server = GroupRoundServer(centre, ledger, membership, scoring, pace, scaled.longest_tau)
     else:
         # A worker must report in good time, even if it has waited for a lost one.
         longest = scaled.longest_tau, config.faults.silent_seconds / 4

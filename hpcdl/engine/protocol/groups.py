@@ -41,6 +41,8 @@ from hpcdl.engine.protocol.worker import Learner, Trained, Worker
 from hpcdl.errors import HpcdlError
 from hpcdl.native.backends.base import HostArray
 
+MOST_EXCHANGE_SHARE = 0.15  # of the time that a round trains
+
 
 class GroupLearner(Learner, Protocol):
     """All ranks of the group call each of these together."""
@@ -69,18 +71,28 @@ class GroupLearner(Learner, Protocol):
 
 
 class GroupRoundServer(PeerServer):
-    """No group is ever late, as each must take every outer step."""
+    """No group is ever late, as each must take every outer step.
+
+    Rounds grow towards `longest_tau` while the exchanges take more than their share of the time.
+    """
 
     def __init__(
-        self, centre: Centre, ledger: Ledger, membership: Membership, scoring: Scoring, pace: Pace
+        self,
+        centre: Centre,
+        ledger: Ledger,
+        membership: Membership,
+        scoring: Scoring,
+        pace: Pace,
+        longest_tau: int,
     ) -> None:
         super().__init__(centre, ledger, membership, scoring)
-        self._pace = pace
+        self._pace, self._taus = pace, (ledger.tau, longest_tau)
+        self._began, self._exchange_seconds = 0.0, math.inf
 
     def _begin_round(self, ranks: list[int]) -> Iterator[Action]:
         self._pace.must_be_even = bool(self.loops and not self.loops.follow_progress)
         self._round = deal_round(self.ledger, self._pace, ranks, spreads=True)
-        peers = self._join(ranks)
+        peers, self._began = self._join(ranks), self._seconds
         for rank, leases in self._round.items():
             self.membership.ask(rank)
             yield Send(rank, Round(leases, peers))
@@ -95,7 +107,16 @@ class GroupRoundServer(PeerServer):
         if self._completes_round(message):
             self._pushes = {rank: push for rank, push in self._pushes.items() if self._round[rank]}
             self._round = {}
+            self._fit_tau()
             yield from self._commit_pushes()
+
+    def _fit_tau(self) -> None:
+        """The quickest exchange counts, as others also wait for a checkpoint or a slow group."""
+        training = max(each.compute_seconds + each.data_seconds for each in self._pushes.values())
+        self._exchange_seconds = min(self._exchange_seconds, self._seconds - self._began - training)
+        step_seconds, (shortest, longest) = max(training, 1e-9) / self.ledger.tau, self._taus
+        wanted = math.ceil(self._exchange_seconds / (MOST_EXCHANGE_SHARE * step_seconds))
+        self.ledger.tau = min(max(wanted, shortest), longest)
 
 
 class InGroup(Worker):
