@@ -14,6 +14,7 @@ nav:
       - pytorch.md
       - lightning.md
       - transformers.md
+      - groups.md
       - pytorch-models.md
       - data.md
       - targets.md
@@ -35,4 +36,5 @@ nav:
   - Background:
       - architecture.md
       - benchmarks.md
+      - scaling.md
       - development.md

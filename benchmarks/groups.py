@@ -5,16 +5,23 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import click
+import numpy as np
 from common import processor, spread
 from torch_models import dictionary, slow_link
 
+from hpcdl.easgd.compression import Int4Codec
+from hpcdl.easgd.held import HeldRounds
+from hpcdl.easgd.rounds import Rounds
+from hpcdl.launch.cores import limit_threads
 from hpcdl.mpi.launcher import hpcdl_command, mpi_vendor, mpiexec_command
+from hpcdl.native.backends import host_backend
 
 sys.path.append(str(Path(__file__).parents[1]))
 from tests.support import run, succeeded, summary
@@ -82,7 +89,8 @@ def link(
 
 
 @main.command()
-def memory() -> None:
+@click.option("--ranks", "only", multiple=True, type=int, help="Only the jobs with so many.")
+def memory(only: tuple[int, ...]) -> None:
     """Each process's peak with 101 million weights and AdamW, with checkpoints during training."""
     # The server of a job with groups runs no script, so each rank reports its own peak at exit.
     report = "import resource, subprocess, sys; status = subprocess.call(sys.argv[1:], close_fds="
@@ -93,6 +101,8 @@ def memory() -> None:
         ("two unsharded workers, rounds", 3, 0, "rounds"),
         ("two groups of 4, rounds", 9, 4, "rounds"),
     ]:
+        if only and ranks not in only:
+            continue
         with dictionary() as text, tempfile.TemporaryDirectory() as scratch:
             keys = {"easgd.mode": mode, "easgd.tau": 1, "checkpoint.every_seconds": 1}
             options = {"data": text, "out": f"{scratch}/run", "seed": 0, "gain": 1, "keys": keys}
@@ -103,6 +113,55 @@ def memory() -> None:
             printed = succeeded(run([*mpiexec_command(ranks), *command], timeout=3600))
         peaks = sorted(int(line.split()[1]) for line in printed.splitlines() if line[:4] == "peak")
         print(f"{title}: {peaks} MiB", flush=True)
+
+
+class Echo:
+    """Stands in for 63 peers, whose payloads are copies of this one's."""
+
+    rank, size = 0, 64
+
+    def levels(self) -> tuple[None, "Echo"]:
+        return None, self
+
+    def transpose(self, rows: np.ndarray) -> np.ndarray:
+        return rows.copy()
+
+    def gather(self, row: np.ndarray) -> np.ndarray:
+        return np.tile(row, (self.size, 1))
+
+
+@main.command()
+@click.option("--millions", default=50, help="Of weights in the rank's shard.")
+def costs(millions: int) -> None:
+    """What one rank's core spends on a round in 4 bits, and on writing a shard."""
+    import torch
+
+    import hpcdl.torch
+    from hpcdl.torch.groups.group import own_group
+    from hpcdl.torch.groups.storage import Part, write_shards
+    from hpcdl.torch.replica import ModuleReplica
+    from hpcdl.torch.tensors import ModuleTensors
+
+    torch.set_num_threads(1)
+    tensors = ModuleTensors(torch.nn.Linear(1024, millions * 1000, bias=False))
+    size, ops, times = tensors.layout.size, host_backend(), []
+    replica = ModuleReplica(tensors, outbox := ops.zeros((size,)))
+    member = HeldRounds(replica, Int4Codec(ops, size, size), outbox, Rounds())
+    member.join(Echo())
+    with limit_threads(1):
+        for _ in range(4):
+            began = time.perf_counter()
+            member.end_round(1, lambda total: None)
+            member.commit()
+            member.begin_round()
+            times.append(1e9 * (time.perf_counter() - began) / size)
+    print(f"a round without equalising: {spread(times[1:], '.1f')} ns a weight")
+    print(f"sent and received: {member.take_sent_bytes() / 4 / size:.2f} bytes a weight")
+    hpcdl.torch.group()
+    with tempfile.TemporaryDirectory() as scratch:
+        began = time.perf_counter()
+        write_shards(Path(scratch, "shards"), {"all": Part(member.held, size)}, own_group())
+        print(f"writing and hashing: {4 * size / (time.perf_counter() - began) / 1e6:.0f} MB/s")
 
 
 @main.command()

@@ -22,7 +22,7 @@ def main(path: str, out: str, budget: str = "1000") -> None:
     torch.manual_seed(0)
     text, steps, mesh = np.memmap(path, mode="r"), int(budget), hpcdl.torch.mesh()
     train, held_out = (Windows(part) for part in np.split(text, [len(text) * 9 // 10]))
-    valid = [window for window, _ in zip(held_out, range(256), strict=False)]
+    valid = [window for window, _ in zip(held_out, range(64), strict=False)]
     model = Transformer()
     for part in *(each for each in model.blocks if isinstance(each, Block)), model:
         fully_shard(part, mesh=mesh)

@@ -16,6 +16,8 @@ from tests.bfloat16 import paired_backend
 from tests.cuda_standin import build
 from tests.support import ROOT, lacking, write_small_job
 
+LONGEST = "test_slurm.py", "test_faults.py", "test_trainers.py", "test_groups.py"
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -27,7 +29,7 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(items):
     """Files that start ranks mostly wait. They go first, so that the others fill the gaps."""
     waiting = {each.path for each in items if each.get_closest_marker("mpi")}
-    items.sort(key=lambda each: (each.path.name != "test_slurm.py", each.path not in waiting))
+    items.sort(key=lambda each: (each.path.name not in LONGEST, each.path not in waiting))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -135,6 +135,17 @@ def prepare_pytorch():
     Path("train.py").write_text(given + converted("pytorch.md"))
 
 
+def prepare_groups():
+    given = (
+        "import torch\n"
+        "from torch.distributed.fsdp import fully_shard\n"
+        "class Net(torch.nn.Sequential):\n"
+        "    def __init__(self): super().__init__(torch.nn.Linear(2, 2)); self.blocks = [*self]\n"
+        "criterion, dataset = torch.nn.MSELoss(), [(torch.ones(2), torch.ones(2))] * 8\n"
+    )
+    Path("train.py").write_text(given + converted("groups.md"))
+
+
 def prepare_targets():
     write_table("notes.csv", "a,asthma,diabetes", "{x[0]},{odd},1")
     write_table("papers.csv", "a,topics", "{x[0]},topic {y}|field {odd}")
@@ -208,6 +219,7 @@ WALKTHROUGHS = {
     "data.md": (prepare_data, ["train/manifest.json"]),
     "exchanges.md": (write_splits, ["run/trace.json"]),
     "export.md": (prepare_export, ["model.safetensors", "tuned/best.h5"]),
+    "groups.md": (prepare_groups, ["model.safetensors"]),
     "models.md": (prepare_models, ["from-toml/best.h5"]),
     "python.md": (dict, ["run/best.h5"]),
     "pytorch-models.md": (write_splits, ["from-toml/best.h5", "run/best.h5"]),
@@ -274,6 +286,9 @@ def run_command(line):
         return
     options, name = parse(words), words[0]
     if name in ONLY_PARSED:
+        return
+    if name == "run" and options["group_size"]:  # a process group would outlast the test
+        succeeded(run([sys.executable, options["script"]]))
         return
     if name == "run":
         runpy.run_path(str(options["script"]), run_name="__main__")

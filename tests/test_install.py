@@ -42,7 +42,10 @@ def demo(folder, requirement, env=None):
 
 
 def test_a_wheel_built_from_the_sdist_trains(checkout, tmp_path):
-    succeeded(run([sys.executable, "-m", "build", "--no-isolation", checkout], timeout=250))
+    (compiler := tmp_path / "cc").write_text('#!/bin/sh\nexec cc "$@" -Og\n')  # -O3 takes a minute
+    compiler.chmod(0o755)
+    build = sys.executable, "-m", "build", "--no-isolation", checkout
+    succeeded(run(build, {"CC": str(compiler)}, timeout=250))
     (wheel,) = (checkout / "dist").glob("*.whl")
     assert "C kernels, " in demo(tmp_path, wheel)
 

@@ -7,6 +7,7 @@ import io
 import sys
 import time
 import warnings
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -48,20 +49,22 @@ def main() -> None:
     if current_launch().size != 1 and not heartbeat.address:
         heartbeat.expect_monitor(JOINING_SECONDS)
     try:
-        run_command()
+        if script := run_command():  # whose errors are its own, and not the command's
+            script()
     except SystemExit as ending:
         status = ending.code if isinstance(ending.code, int) else bool(ending.code)
         heartbeat.report_exit(int(status))
         raise
 
 
-def run_command() -> None:
+def run_command() -> Callable[[], None] | None:
     """Runs `sys.argv`, and turns an error that hpcdl can explain into one message and a status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # batch jobs often have an ASCII locale
     warnings.showwarning = partial(_show_warning, warnings.showwarning)
     try:
-        hpcdl.main(prog_name="hpcdl", standalone_mode=False)
+        result = hpcdl.main(prog_name="hpcdl", standalone_mode=False)
+        return result if callable(result) else None
     except click.Abort:
         sys.exit("Interrupted.")
     except click.ClickException as error:
@@ -75,6 +78,7 @@ def run_command() -> None:
     except HpcdlError as error:
         is_collective = sys.argv[1] in COLLECTIVE_COMMANDS
         _fail(click.ClickException(str(error)), error.exit_status, on_every_rank=is_collective)
+    return None
 
 
 def _show_warning(usual: Any, message: object, category: type[Warning], *place: Any) -> None:

@@ -10,6 +10,7 @@ import click
 
 from hpcdl.cli.options import (
     PATH,
+    TwoForms,
     as_json,
     echo_json,
     load_plugins,
@@ -86,22 +87,7 @@ job_options = stacked(
 )
 
 
-class _ConfigOrScript(click.Command):
-    """With --script, `submit` takes other arguments, so it hands over to `submit_script`."""
-
-    def make_context(
-        self,
-        info_name: str | None,
-        args: list[str],
-        parent: click.Context | None = None,
-        **extra: Any,
-    ) -> click.Context:
-        if any(word.partition("=")[0] == "--script" for word in args):
-            return submit_script.make_context(info_name, args, parent, **extra)
-        return super().make_context(info_name, args, parent, **extra)
-
-
-@click.command(cls=_ConfigOrScript)
+@click.command(cls=TwoForms)
 @click.option(
     "--script", type=PATH, expose_value=False, help="A PyTorch script to run, instead of CONFIG."
 )
@@ -189,6 +175,9 @@ def submit_script(dry_run: bool, **options: Any) -> None:
 
     flags = {name: options.pop(name) for name in SlurmSettings.__struct_fields__}
     _queue(script_job(flags=flags, **options), dry_run)
+
+
+submit.other_form = "--script", submit_script
 
 
 def _queue(submission: "Submission", dry_run: bool) -> None:

@@ -3,6 +3,7 @@
 import os
 import runpy
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,7 @@ from hpcdl.mpi.heartbeat import heartbeat
 from hpcdl.mpi.launcher import current_launch, load_mpi
 
 
-def main() -> None:
-    size, script = int(sys.argv[1]), Path(sys.argv[2])
+def run_rank(size: int, script: Path, arguments: Sequence[str]) -> None:
     if size == 1:
         from hpcdl.torch import group
 
@@ -24,7 +24,7 @@ def main() -> None:
         heartbeat.report(knows_status=True)
         load_mpi()
         (_join_group if current_launch().rank else _serve)(size)
-    sys.argv = sys.argv[2:]
+    sys.argv = [str(script), *arguments]
     sys.path.insert(0, str(script.resolve().parent))
     try:
         runpy.run_path(str(script.absolute()), run_name="__main__")
@@ -56,4 +56,4 @@ def _join_group(size: int) -> None:
 
 
 if __name__ == "__main__":
-    main()
+    run_rank(int(sys.argv[1]), Path(sys.argv[2]), sys.argv[3:])

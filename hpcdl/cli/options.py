@@ -12,12 +12,31 @@ import click
 
 from hpcdl.files import text_encoding
 
-Decorator = Callable[[Callable[..., None]], Callable[..., None]]
+Decorator = Callable[[Callable[..., object]], Callable[..., object]]
 
 # Paths are checked where they are opened, on one rank, where the message can be more helpful.
 PATH = click.Path(path_type=Path, readable=False)
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+class TwoForms(click.Command):
+    """A command that hands over to another, with other arguments, if one option is given."""
+
+    other_form: tuple[str, click.Command]
+
+    def form_for(self, args: list[str]) -> click.Command:
+        option, other = self.other_form
+        return other if any(word.partition("=")[0] == option for word in args) else self
+
+    def make_context(
+        self,
+        info_name: str | None,
+        args: list[str],
+        parent: click.Context | None = None,
+        **extra: Any,
+    ) -> click.Context:
+        return click.Command.make_context(self.form_for(args), info_name, args, parent, **extra)
 
 
 class StrictGroup(click.Group):
@@ -28,8 +47,9 @@ class StrictGroup(click.Group):
     ) -> tuple[str | None, click.Command | None, list[str]]:
         name, command, rest = super().resolve_command(ctx, args)
         if command:
-            own = click.Context(command, ctx, name, **command.context_settings)
-            for option, count in Counter(command.make_parser(own).parse_args([*rest])[2]).items():
+            form = command.form_for(rest) if isinstance(command, TwoForms) else command
+            own = click.Context(form, ctx, name, **form.context_settings)
+            for option, count in Counter(form.make_parser(own).parse_args([*rest])[2]).items():
                 is_single = isinstance(option, click.Option) and not option.is_flag
                 if count > 1 and is_single and not option.multiple:
                     own.fail(f"{max(option.opts, key=len)} is given twice, and takes only one.")
@@ -97,7 +117,7 @@ def _parse_tries(context: object, option: object, assignments: tuple[str, ...]) 
 def stacked(*options: Decorator) -> Decorator:
     """Combine several options into one decorator. `--help` lists them in this order."""
 
-    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+    def decorate(command: Callable[..., object]) -> Callable[..., object]:
         for option in reversed(options):
             command = option(command)
         return command

@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from itertools import count
 from pathlib import Path
 from typing import Any, NoReturn
@@ -14,7 +14,6 @@ from hpcdl.cli.options import PATH, encoding, plugin, set_option, stacked
 from hpcdl.errors import UserError
 from hpcdl.launch.preemption import listen
 from hpcdl.mpi.grouping import check_group_size
-from hpcdl.mpi.heartbeat import ADDRESS_VARIABLE, heartbeat
 from hpcdl.mpi.launcher import (
     DEFAULT_RESTARTS,
     current_launch,
@@ -134,12 +133,11 @@ def run_script(
     restarts: int,
     group_size: int | None,
     overrides: dict[str, Any],
-) -> None:
+) -> Callable[[], None]:
     """Run a Python script that uses hpcdl.torch.elastic, and restart it if ranks are killed.
 
     Without -n it runs in one process or group. Everything after SCRIPT is passed to the script.
     """
-    listen()
     from hpcdl.launch.supervised import SETTINGS_VARIABLE, script_command, settings_text
     from hpcdl.launch.supervisor import Supervisor
 
@@ -150,7 +148,10 @@ def run_script(
     os.environ[SETTINGS_VARIABLE] = settings_text(overrides)
     if group_size and launched != 1:
         check_group_size(launched or group_size + 1, group_size)
-        os.execve(command[0], command, os.environ | {ADDRESS_VARIABLE: heartbeat.address or ""})
+        from hpcdl.cli.group_rank import run_rank
+
+        return partial(run_rank, group_size, script, arguments)
+    listen()
     if group_size and group_size > 1:
         check_group_size(ranks := ranks or group_size + 1, group_size)
     supervisor = Supervisor(None, restarts, silent_seconds=overrides.get("faults.silent_seconds"))

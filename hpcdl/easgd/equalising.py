@@ -9,7 +9,7 @@ a narrow one's, so that no outer rate suited both.
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from functools import cache
+from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -79,10 +79,10 @@ class _Room(NamedTuple):
 
 
 class Equaliser:
-    """Does the products on a back end's device."""
+    """Does the products on a back end's device, and keeps its memory for so many `shapes`."""
 
-    def __init__(self, ops: Backend) -> None:
-        self._ops, self._room = ops, cache(self._new_room)
+    def __init__(self, ops: Backend, shapes: int | None = None) -> None:
+        self._ops, self._room = ops, lru_cache(shapes)(self._new_room)
 
     def __call__(self, change: HostArray, matrices: Iterable[Matrix]) -> None:
         for matrix in (each.view(change) for each in matrices):

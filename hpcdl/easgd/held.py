@@ -70,6 +70,7 @@ class HeldRounds(Holder):
         super().__init__(replica, codec, outbox)
         exact = codec.uncompressed()
         self._centre = rule.centre(outbox, exact, 1)
+        self._centre.total = outbox  # nothing else uses that from a round's end to its commit
         self._own = rule.member(replica, exact, outbox)
         self._own.share_memory(self._centre)
         self.held, self.velocity = self._centre.state, self._centre.velocity

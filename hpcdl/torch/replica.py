@@ -26,7 +26,8 @@ class ModuleReplica:
         self._tensors, self.inbox, self._host = tensors, outbox, torch.from_numpy(outbox)
         self._flat = self._host if flat is None else flat
         self._views = tensors.views(self._flat)
-        self.equalise: Equalise = Equaliser(host_backend())
+        is_shard = tensors.layout != tensors.whole_layout  # whose rank is short of memory
+        self.equalise: Equalise = Equaliser(host_backend(), 1 if is_shard else None)
         self._parameter_views = [self._views[name] for name in tensors.parameter_names]
 
     def load(self, state: HostArray) -> None:

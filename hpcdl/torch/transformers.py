@@ -337,9 +337,9 @@ def _check(args: Any) -> None:
     optimizer = str(getattr(args.optim, "value", args.optim))
     refuse_any(
         NAME,
-        (args.deepspeed, "deepspeed, since each worker holds the whole model."),
+        (args.deepspeed, "deepspeed. Use fully_shard, and give `hpcdl run` a --group-size."),
         (args.fsdp, "fsdp. Call fully_shard on the model, and give `hpcdl run` a --group-size."),
-        (args.parallelism_config, "parallelism_config, since each worker holds the whole model."),
+        (args.parallelism_config, "parallelism_config. Only fully_shard can shard the model."),
         (args.auto_find_batch_size, "auto_find_batch_size. Set the batch size yourself."),
         (args.enable_jit_checkpoint, "enable_jit_checkpoint. A signal writes a checkpoint anyway."),
         ("lomo" in optimizer or "layerwise" in optimizer, f"{optimizer}, which steps in backward."),

@@ -62,6 +62,7 @@ def finished(result, run, samples=3003):
     return printed
 
 
+@pytest.mark.any_mpi
 def test_through_4_2_and_7_workers_every_batch_counts_once(data, tmp_path):
     run, log = tmp_path / "run", tmp_path / "batches"
     record = on_batch(f"open('{log}', 'a').write(f'{{epoch}},{{index}} ')")
@@ -92,6 +93,7 @@ def test_one_process_resumes_bit_for_bit(data, tmp_path, commit):
     assert scores[0] == scores[1]
 
 
+@pytest.mark.any_mpi
 def test_workers_resume_their_optimisers_or_say_why_not(data, tmp_path):
     def steps():
         files = sorted(tmp_path.glob("optimizers/*"))
@@ -106,6 +108,7 @@ def test_workers_resume_their_optimisers_or_say_why_not(data, tmp_path):
     assert steps()["0-of-2.h5"] == first["0-of-2.h5"] + steps()["1-of-2.h5"] > 8
 
 
+@pytest.mark.any_mpi
 def test_recurrent_state_and_dropout_resume_bit_for_bit_after_a_kill(tmp_path, random):
     with api.ShardWriter(tmp_path / "train") as writer:
         for length in 150, 77:
@@ -220,6 +223,7 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(data, stopped):
     assert "000002.h5 is damaged" in finished(train(data, stopped, resume=True), stopped)
 
 
+@pytest.mark.any_mpi
 def test_a_changed_model_or_dataset_is_refused_by_name(data, stopped, tmp_path):
     for setting, words in (
         ("layers.0.size=5", "layers.0.size is 5, but was 17"),
@@ -292,6 +296,7 @@ def test_fine_tuning_keeps_the_layers_that_fit(data, tmp_path):
         tuned("d", renamed, **{"layers.0.size": 4})
 
 
+@pytest.mark.any_mpi
 def test_a_run_with_no_gain_stops_early(data, tmp_path):
     settings = "train.epochs=500", "validation.patience=2"
     assert "stopped early" in succeeded(train(data, tmp_path, *settings, splits=["valid"], ranks=3))

@@ -47,6 +47,19 @@ def test_the_script_has_a_task_for_the_server_and_the_launcher_that_fits(tmp_pat
     assert {each.name for each in tmp_path.iterdir()} == {"c.toml", "job"}
 
 
+@pytest.mark.parametrize(
+    ("options", "tasks", "size"),
+    [([], 8, "8"), (["--group-size=2"], 8, "2"), (["--workers-per-node=4"], 4, None)],
+)
+def test_a_group_is_a_nodes_gpus_unless_the_job_says_otherwise(tmp_path, options, tasks, size):
+    usual = "--script", __file__, "--nodes=2-5", "--gpus=a100:8", "--launcher=pmi2", "--time=2h"
+    script = succeeded(in_process("submit", *usual, "--dry-run", *options))
+    assert {"--nodes=2-5", f"--ntasks-per-node={tasks}"} <= {*re.findall(r"#SBATCH (.*)", script)}
+    words = words_run_by(f"SLURM_JOB_NUM_NODES=3\n{script}", tmp_path)
+    assert f"--ntasks={3 * tasks + 1}" in words
+    assert words[-3:-1] == ["hpcdl.cli.group_rank", size] if size else words[-2] == sys.executable
+
+
 def test_users_text_stays_text(tmp_path):
     nasty = "a b'c\"d$(touch hit)`touch hit`\ntouch hit\n@e\\"
     key, weights = "loss.class_weights", '{"a b\'$x" = 2.5, "c\\n" = 1}'

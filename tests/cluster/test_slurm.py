@@ -89,6 +89,7 @@ def test_a_broadcast_crosses_each_link_between_hosts_once(hosts, base):
     assert (hosts.bytes_received() - before) / (4 << 23) == pytest.approx([0, 1, 1], abs=0.1)
 
 
+@pytest.mark.any_mpi
 def test_a_hierarchy_across_hosts_spares_the_links_and_resumes(hosts, data, tmp_path):
     def train(ranks, plugin):
         (tmp_path / "plugin.py").write_text(textwrap.dedent(plugin))
@@ -161,6 +162,7 @@ class Job:
         return Path(f"{self.run}.slurm.log").read_text()
 
 
+@pytest.mark.any_mpi
 def test_a_submitted_job_is_signalled_requeues_and_finishes(slurm, data, tmp_path):
     setup = f"export SQUEUE_STATES=PD {exported(slurm.environment)}; echo set up $((6 * 7))"
     options = "--sbatch=--export=NONE", "--sbatch=--comment=my work", "--setup", setup
@@ -203,6 +205,36 @@ def test_a_submitted_script_is_signalled_requeues_and_finishes(slurm, tmp_path):
     assert log.count("trained 609") == 2 and "Traceback" not in log
 
 
+@pytest.mark.slow
+def test_groups_start_on_one_node_and_are_requeued_onto_two(slurm, tmp_path):
+    from hpcdl.torch import load
+    from tests.torch import counting
+
+    def set_state(state):
+        others = f"NodeName={','.join(slurm.names[1:])}"
+        succeeded(slurm.run("scontrol", "update", others, f"State={state}", "Reason=test"))
+
+    run, signal = tmp_path / "out", "scancel --batch --signal=USR1 $SLURM_JOB_ID; sleep 1"
+    fault = f"0 5 'SLURM_RESTART_COUNT' in os.environ or os.system({signal!r})"
+    setup = shlex.join(
+        ["export", f"FAULT={fault}", f"PYTHONPATH={os.environ['PYTHONPATH']}:{ROOT}"]
+    )
+    options = "--nodes=1-2", "--group-size=2", "--time=10", "--set=batch.total=12", "--setup", setup
+    set_state("DRAIN")
+    try:
+        command = hpcdl_command("submit", "--script", counting.__file__, "--out", run, *options)
+        succeeded(slurm.run(*command, "--", run, "fsdp"))
+        eventually((run / "events.jsonl").exists)
+    finally:
+        set_state("RESUME")
+    wait_for_the_queue(slurm)
+    assert [*map(ranks_per_host, events(run, "start"))] == [[2], [2, 2]]
+    hosts = {each["rank"]: each["host"] for each in events(run, "start")[1]["ranks"]}
+    assert all(hosts[one] == hosts[other] for one, other in events(run, "start")[1]["groups"])
+    assert load(run, "final")["powers.0"].tolist() == pytest.approx([1] * counting.SAMPLES)
+    assert "Traceback" not in Path(f"{run}.slurm.log").read_text()
+
+
 def test_a_job_restarts_killed_ranks_and_is_not_requeued_once_cancelled(slurm, data, tmp_path):
     job = Job(slurm, data, tmp_path)
     succeeded(slurm.run("scancel", "--signal=KILL", f"{job.id}.0"))
@@ -235,6 +267,17 @@ def test_the_job_script_for_cpu_nodes_finishes_a_run(slurm, data, tmp_path):
     wait_for_the_queue(slurm)
     assert summary(tmp_path / AWKWARD)["status"] == "finished"
     assert ranks_per_host(*events(tmp_path / AWKWARD, "start")) == [1, 1, 1]
+
+
+@pytest.mark.slow
+def test_the_job_script_for_groups_runs_the_sharded_example(slurm, tmp_path):
+    sizes = "--nodes=1", "--ntasks-per-node=2", "--gres=gpu:1", "--cpus-per-task=1"
+    arguments = ROOT / "examples/train_sharded.py", ROOT / "README.md", "run", 2
+    plugin, script = f"--export=ALL,HPCDL_SRUN_MPI={srun_plugin()}", ROOT / "jobs/groups.sbatch"
+    succeeded(slurm.run("sbatch", *sizes, plugin, script, *arguments, cwd=tmp_path))
+    wait_for_the_queue(slurm)
+    assert summary(tmp_path / "run")["samples"] == 2 * 16
+    assert events(tmp_path / "run", "start")[0]["groups"] == [[1, 2]]
 
 
 @pytest.mark.slow

@@ -28,6 +28,7 @@ def prepared(data, tmp_path, overrides, ranks=3):
 
 
 @pytest.mark.mpi
+@pytest.mark.any_mpi
 def test_a_run_goes_through_every_mode_and_wire_with_its_velocity_and_bytes(data, tmp_path):
     usual = "optimizer.name=muon", "optimizer.lr=0.02", "easgd.outer_momentum=0.5", "easgd.tau=2"
     options, sent = {"resume": True, "splits": ["test"], "ranks": 5}, [0]
@@ -50,6 +51,7 @@ def test_a_run_goes_through_every_mode_and_wire_with_its_velocity_and_bytes(data
 
 
 @pytest.mark.mpi
+@pytest.mark.any_mpi
 def test_rounds_in_8_bits_down_a_deep_tree_end_near_those_in_float32(data, tmp_path):
     for wire in "float32", "int8":
         settings = SYNC, "easgd.base=2", f"easgd.wire={wire}", "easgd.tau=1"

@@ -17,6 +17,7 @@ def final(run):
 
 
 @pytest.mark.mpi
+@pytest.mark.any_mpi
 def test_a_total_batch_gives_one_result_on_any_workers_and_across_resumes(data, tmp_path):
     settings = "easgd.mode=auto", "batch.total=120", "easgd.tau=2", "schedule.tuned_for=1"
     succeeded(train(data, tmp_path / "alone", *settings))
@@ -30,6 +31,7 @@ def test_a_total_batch_gives_one_result_on_any_workers_and_across_resumes(data, 
 
 
 @pytest.mark.mpi
+@pytest.mark.any_mpi
 def test_three_workers_train_as_one_with_three_times_the_batch(data, tmp_path):
     # 1,001 samples leave two batches for each epoch's last step, one of them short.
     same = "layers.0.batchnorm=false", "schedule.kind=constant", "schedule.warmup=0"
@@ -58,6 +60,7 @@ def test_rounds_across_nodes_repeat_and_count_the_bytes_of_every_link(data, tmp_
 
 
 @pytest.mark.mpi
+@pytest.mark.any_mpi
 def test_each_worker_follows_its_own_recordings_while_gradients_are_averaged(tmp_path, random):
     with api.ShardWriter(tmp_path / "nights") as writer:
         for _ in range(6):

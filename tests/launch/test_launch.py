@@ -61,6 +61,7 @@ def on_batch(body):
         (5, ["validation.tester=true", HIERARCHICAL], 2),
     ],
 )
+@pytest.mark.any_mpi
 def test_every_mode_learns_and_saves_the_model_that_it_scored(
     data, tmp_path, ranks, settings, workers
 ):

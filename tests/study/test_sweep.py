@@ -218,6 +218,7 @@ def test_a_refusal_comes_once_from_all_ranks(data, tmp_path):
 
 
 @pytest.mark.mpi
+@pytest.mark.any_mpi
 def test_folds_side_by_side_give_the_study_of_one_process(data, tmp_path):
     words = "crossval", data / "small.toml", "--data", data / "train", "--out", tmp_path / "a"
     succeeded(command(*words, "--folds=3", "--ranks-per-run=1", ranks=2))

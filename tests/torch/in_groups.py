@@ -1,10 +1,13 @@
 """What the ranks of test_groups.py run: `in_groups.py SCENE FOLDER`. One start serves many runs."""
 
+import os
 import sys
+from functools import partial
 from pathlib import Path
 
 import torch
 from torch import distributed, nn
+from torch.distributed.nn.functional import all_gather
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
@@ -32,10 +35,12 @@ class Net(nn.Module):
         self.middle, self.last = nn.Linear(17, 19), nn.Linear(19, 1)
 
     def forward(self, x):
+        x = x.to(self.last.weight.device)
         return self.last(self.middle(self.norm(self.first(x)).tanh()).tanh()).clone()
 
 
 def wrapped(model, how):
+    model.to(hpcdl.torch.device())
     if how == "fsdp":
         from torch.distributed.fsdp import fully_shard
 
@@ -46,11 +51,11 @@ def wrapped(model, how):
 
 def weights_of(model):
     state = getattr(model, "module", model).state_dict()
-    return {name: whole(each).clone() for name, each in state.items()}
+    return {name: whole(each).to("cpu", copy=True) for name, each in state.items()}
 
 
 def squared_error(model, batch):
-    return {"loss": nn.functional.mse_loss(model(batch[0]), batch[1])}
+    return {"loss": nn.functional.mse_loss(model(batch[0]).cpu(), batch[1])}
 
 
 def train(out, how, keys=GRADIENTS, data=None, seed=0, leaves=None, each_step=None, **options):
@@ -156,13 +161,39 @@ def go_on(folder, note, copy):
         note(name, train(folder / name, now, {"batch.total": 27}, **validation))
 
 
+def with_collectives(folder, note):
+    """A loop as for torchrun, with negatives from its whole group and, on GPUs, SyncBatchNorm."""
+    distributed.init_process_group("nccl")
+    torch.manual_seed(0)
+    model = nn.Sequential(
+        nn.Linear(6, 8, bias=False), nn.BatchNorm1d(8), nn.Linear(8, 4, bias=False)
+    )
+    if hpcdl.torch.device().type == "cuda":
+        model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
+    else:
+        del model[1]
+    model, rank = wrapped(model, "ddp"), int(os.environ["RANK"])
+    optimizer, data = torch.optim.SGD(model.parameters(), 0.1), samples(64)
+    with hpcdl.torch.elastic(model, optimizer, data, 16, 1, folder / "run", quiet=True) as run:
+        for x, *_ in run:
+            own = model(x.to(hpcdl.torch.device()))
+            scores = own @ torch.cat(all_gather(own, hpcdl.torch.group())).T
+            places = torch.arange(len(x), device=own.device) + rank * len(x)
+            nn.functional.cross_entropy(scores, places).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    note("run", {"weights": weights_of(model), "backend": str(distributed.get_backend())})
+    distributed.destroy_process_group()
+
+
 def main(scene, folder):
     def note(name, result):
         results.setdefault(name, []).append(result)
         return result
 
     results, folder = {}, Path(folder)
-    two_groups(folder, note) if scene == "two" else go_on(folder, note, scene)
+    scenes = {"two": two_groups, "collectives": with_collectives}
+    scenes.get(scene, partial(go_on, copy=scene))(folder, note)
     torch.save(results, folder / f"{scene}-{hpcdl.torch.loop.first_guess_of_place()[0]}.pt")
 
 

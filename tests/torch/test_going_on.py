@@ -113,6 +113,7 @@ def test_a_script_is_extended_by_more_epochs(tmp_path):
 
 
 @pytest.mark.mpi
+@pytest.mark.any_mpi
 def test_frozen_layers_stay_and_a_run_is_extended_under_mpi(data, tmp_path):
     run, settings = tmp_path / "run", ("train.freeze=[0]", "batch.accumulate=3")
     finished(train(data, run, *settings, ranks=3), run)
@@ -261,6 +262,7 @@ def test_a_callback_sees_each_validation_and_only_true_stops_the_run(data, tmp_p
 
 
 @pytest.mark.mpi
+@pytest.mark.any_mpi
 def test_ranks_get_the_callers_layers_and_its_callback_stays_with_it(data, tmp_path):
     program = (
         (ROOT / "examples/my_layers.py").read_text()

@@ -10,7 +10,7 @@ from hpcdl.mpi.launcher import mpiexec_command
 from tests.support import ROOT, run, succeeded
 from tests.torch.like_ddp import LOOPS, Loop, under_hpcdl
 
-pytestmark = pytest.mark.mpi
+pytestmark = [pytest.mark.mpi, pytest.mark.any_mpi]
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,6 @@
 """Workers that are groups of ranks, with DDP, FSDP2 or neither inside. PyTorch is the oracle."""
 
+import os
 import shutil
 import sys
 
@@ -7,9 +8,10 @@ import pytest
 import torch
 
 import hpcdl.torch
+from hpcdl.cluster.status import status_of
 from hpcdl.mpi.launcher import hpcdl_command
-from tests.support import ROOT, events, python, run, succeeded
-from tests.torch import in_groups
+from tests.support import ROOT, events, python, run, succeeded, summary
+from tests.torch import counting, in_groups
 from tests.torch.in_groups import SAMPLES, Net, samples, squared_error
 
 pytestmark = pytest.mark.slow
@@ -127,3 +129,52 @@ def test_two_groups_of_two_are_resumed_by_a_group_of_three_or_one_process(two, c
         assert later[name]["valid"]["loss"] == pytest.approx(
             loss_of(hpcdl.torch.load(tmp_path / name)), rel=1e-5
         )
+
+
+def test_status_has_a_row_for_each_group_and_old_shards_are_removed(two):
+    assert [each["rank"] for each in status_of(two.folder / "int4")["workers"]] == [1, 3]
+    bests = [each for each in events(two.folder / "int4", "evaluation") if each["best"]]
+    assert len([*two.folder.glob("int4/shards/model-*")]) <= 2 < len(bests)
+
+
+def collectives_on(folder, ranks):
+    (folder := folder / str(ranks)).mkdir()
+    return Scene(folder, "collectives", *in_groups_of(ranks, ranks + (ranks > 1)))["run"]
+
+
+def test_a_loop_for_torchrun_gathers_within_its_group(tmp_path):
+    assert_same(*(collectives_on(tmp_path, ranks)["weights"] for ranks in (2, 1)), 1e-4)
+
+
+def test_a_group_with_a_card_for_each_rank_uses_nccl(real_gpu, tmp_path):
+    assert "nccl" in collectives_on(tmp_path, min(torch.cuda.device_count(), 2))["backend"]
+
+
+def with_fault(folder, fault, how, *settings):
+    """`fault` is a rank's place among those that train, a step, and code for it to run there."""
+    options = (f"--set={each}" for each in (*settings, "faults.silent_seconds=6"))
+    paths = {"PYTHONPATH": f"{os.environ['PYTHONPATH']}:{ROOT}", "FAULT": fault}
+    return run([*in_groups_of(2, 5), *options, counting.__file__, folder / "out", how], paths)
+
+
+def assert_went_on_without(result, folder, rank):
+    succeeded(result)
+    counting.check(folder / "out")
+    assert summary(folder / "out")["lost_ranks"] == [rank] and (folder / "out-done").exists()
+    assert "Traceback" not in result.stderr
+
+
+def test_a_stuck_rank_takes_only_its_own_group_out(tmp_path):
+    result = with_fault(tmp_path, "1 6 time.sleep(100)", "ddp", "easgd.mode=gradients")
+    assert_went_on_without(result, tmp_path, 1)
+
+
+def test_a_dead_rank_takes_only_its_own_group_out(ulfm, tmp_path):
+    result = with_fault(tmp_path, "3 6 os.kill(os.getpid(), 9)", "fsdp", "easgd.tau=2")
+    assert_went_on_without(result, tmp_path, 3)
+
+
+def test_an_exception_on_one_rank_ends_the_job_with_its_traceback(tmp_path):
+    result = with_fault(tmp_path, "3 2 1 / 0", "ddp")
+    assert result.returncode == 1 and "rank 4" in result.stderr
+    assert "ZeroDivisionError" in result.stderr

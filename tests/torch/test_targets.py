@@ -198,6 +198,7 @@ def test_a_loss_or_metric_that_does_not_fit_is_refused_at_once(
 
 
 @pytest.mark.mpi
+@pytest.mark.any_mpi
 def test_a_ranking_chooses_the_best_model_and_does_not_depend_on_the_ranks(data, tmp_path):
     x, y = blobs(2500)
     valid = write_dataset(tmp_path / "valid", x + np.random.default_rng(1).normal(0, 9, x.shape), y)

@@ -133,7 +133,7 @@ def _start(store: Any, rank: int, size: int, local_rank: int, uses_nccl: bool) -
     _started.append(Group(rank, size).with_new_channel())
     atexit.register(distributed.destroy_process_group)
     # A script that was written for torchrun reads these, and starts and ends the group itself.
-    os.environ.update(RANK=str(rank), WORLD_SIZE=str(size))
+    os.environ["RANK"], os.environ["WORLD_SIZE"] = str(rank), str(size)
     os.environ["LOCAL_RANK"] = str(device().index if device().type == "cuda" else local_rank)
     for name in "init_process_group", "destroy_process_group":
         setattr(distributed, name, lambda *_, **__: None)

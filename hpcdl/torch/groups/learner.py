@@ -124,8 +124,8 @@ class GroupScriptLearner(ScriptLearner):
         if is_main and holder:
             parts |= self._parts(MODEL, holder.held)
             parts |= {} if holder.velocity is None else self._parts(VELOCITY, holder.velocity)
-        if not is_last:
-            parts = {name: Part(values.copy(), rows) for name, (values, rows) in parts.items()}
+        for name, (values, rows) in () if is_last else parts.items():
+            parts[name] = Part(values.copy(), rows)
         self._writing = self._writer.submit(self._write, number, is_main, parts)
 
     def finish_checkpoint(self) -> None:

@@ -195,6 +195,7 @@ def test_auto_follows_the_hardware(avx512):
 
 
 @pytest.mark.mpi
+@pytest.mark.any_mpi
 def test_bfloat16_is_refused_once_if_one_rank_lacks_it(avx512, data, tmp_path):
     before = f"{PRETEND}if rank == 2: {WITHOUT}"
     result = train(data, tmp_path / "run", "train.precision=bfloat16", ranks=3, before=before)
@@ -205,6 +206,7 @@ def test_bfloat16_is_refused_once_if_one_rank_lacks_it(avx512, data, tmp_path):
 
 
 @pytest.mark.mpi
+@pytest.mark.any_mpi
 def test_a_run_changes_precision_on_resume_and_reports_it(avx512, data, tmp_path):
     options = {"resume": True, "splits": ["test"], "ranks": 3}
     result = train(data, tmp_path, before=PRETEND + dedent(at_commit(9)), **options)
