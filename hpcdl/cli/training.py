@@ -72,7 +72,7 @@ launch_options = stacked(
 )
 
 
-def run_options(command: Callable[..., None]) -> Callable[..., None]:
+def run_options(command: Callable[..., object]) -> Callable[..., object]:
     """The options that describe one run. --trace reaches the command as an override."""
 
     @wraps(command)

@@ -26,6 +26,9 @@ class Peers(Protocol):
     def tell_server(self) -> None:
         """That this rank lives, though it is taking long."""
 
+    def is_called_off(self) -> bool:
+        """Whether the server has sent an order, which ends the round."""
+
     def sum(self, values: HostArray) -> HostArray: ...
 
     def gather(self, row: HostArray) -> HostArray:

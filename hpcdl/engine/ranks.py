@@ -110,7 +110,7 @@ def _end_groups(
         if not groups.dismiss(stop, server.centre.state):
             raise Unreachable("a rank was lost as the run ended")
         lost = tuple(sorted(groups.lost))
-    World.has_lost_ranks |= bool(lost)
+    World.has_lost_ranks |= bool(lost) or server.has_unread_messages
     heartbeat.report(lost=lost)
     return lost
 

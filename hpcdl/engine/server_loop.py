@@ -190,7 +190,7 @@ class _Loop:
             self._trace.flush()
         self._drained_for += seconds if server.interruption else 0
         if self._drained_for > DRAIN_SECONDS:
-            server.halt("the leases that were out did not come in")
+            self._perform(server.stop_waiting())
 
     def _perform(self, actions: list[Action]) -> None:
         for action in actions:

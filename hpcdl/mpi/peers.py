@@ -46,6 +46,9 @@ class Peers:
         for each in self._family:
             each._is_closed = True
 
+    def is_called_off(self) -> bool:
+        return self._server.has_header()
+
     def sum(self, values: HostArray) -> HostArray:
         return self._run(self._comm.Iallreduce, values, self._room(values))
 
@@ -69,7 +72,7 @@ class Peers:
 
         def pause(waited: float) -> None:
             nonlocal has_told
-            if self._is_closed or (waited > ANSWER_SECONDS and self._server.has_header()):
+            if self._is_closed or (waited > ANSWER_SECONDS and self.is_called_off()):
                 raise PeersLeft
             if not has_told and waited > LONG_WAIT * self._world.watchdog.silent_seconds:
                 has_told = True

@@ -81,7 +81,7 @@ def serve_groups(ranks: int) -> int:
     live, outcome = set(range(1, ranks)), None
     with ending_on_crash():
         while isinstance(news := _hear_all(live), Joins):
-            if outcome and outcome.lost:
+            if World.has_lost_ranks:
                 raise Unreachable("the run before has lost ranks")
             _wake(live)
             outcome = _serve(news)
@@ -89,7 +89,7 @@ def serve_groups(ranks: int) -> int:
         if not outcome and not news.status:
             print(f"Error: {NEVER_JOINED}", file=sys.stderr)
             news = Ends(UserError.exit_status)
-        if outcome and outcome.lost:
+        if outcome and World.has_lost_ranks:
             status = outcome.failure.exit_status if outcome.failure and not live else news.status
             abandon(status)
             return status

@@ -229,6 +229,10 @@ class GroupRoundWorker(_Holding):
                 self._end_round(Push(self._rank, 0, None, math.nan), None)
         return reply
 
+    def _after_step(self) -> bool:
+        self.member.is_alone |= self.member.peers.is_called_off()
+        return self.member.any_in_group(self.member.is_alone)
+
     def _end_training(self, trained: Trained) -> None:
         self._unsent = reply = self._report(trained)
         if isinstance(reply, Push) and not self._end_round(

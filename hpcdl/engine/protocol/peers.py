@@ -4,7 +4,7 @@ If one is lost, the others are called out of their collective. They go back to t
 the round again without it.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from hpcdl.easgd.strategy import Centre
 from hpcdl.engine.protocol.actions import Action, Send
@@ -54,11 +54,18 @@ class PeerServer(LockstepServer):
         self.relayed_bytes += sum(each.sent_bytes for each in self._pushes.values())
         return not self.failure
 
-    def _after_loss(self, rank: int, how: str) -> Iterator[Action]:
-        if rank not in self._round:
+    def stop_waiting(self) -> list[Action]:
+        """Groups are the only ones to have the centre, so they are called back to save it."""
+        return [*self._recall()] if self.shards else super().stop_waiting()
+
+    def _after_loss(self, rank: int, how: str) -> Iterable[Action]:
+        return self._recall(lost=rank) if rank in self._round else ()
+
+    def _recall(self, lost: int = 0) -> Iterator[Action]:
+        if not self._round:
             return
         ranks, self._round, self._are_joined = list(self._round), {}, False
-        self._peers = [each for each in ranks if each != rank]
+        self._peers = [each for each in ranks if each != lost]
         self.has_unread_messages = True
         self.ledger.release(EVERYONE)
         self.ledger.clock.commit_shared(0)
@@ -66,6 +73,6 @@ class PeerServer(LockstepServer):
             self.ledger.release(each)
             yield Send(each, Revoke(each))
             self._recalled.add(each)
-            if each != rank:
+            if each != lost:
                 self.membership.forget(each)
                 self.membership.ask(each)

@@ -184,6 +184,11 @@ class Server(ABC):
         """Ends the run at once. `progress` still holds every commit."""
         self.fault, self.done = fault, True
 
+    def stop_waiting(self) -> list[Action]:
+        """After `interrupt`, once the leases that are out have taken too long."""
+        self.halt("the leases that were out did not come in")
+        return []
+
     def tick(self, seconds: float) -> list[Action]:
         """So much time has passed."""
         return []
