@@ -80,6 +80,7 @@ def group_trial(seed, folder, faults=3):
     mode, how = draw.choice(["gradients", "rounds", "sync", "async"]), draw.choice(["ddp", "fsdp"])
     settings = f"easgd.mode={mode}", "easgd.tau=2", "faults.silent_seconds=4"
     command = hpcdl_command("run", "-n5", "--group-size=2", *(f"--set={e}" for e in settings))
+    command.append("--restarts=9")  # on a crowded machine, an import can outlast so short a limit
 
     def logged():
         return sum(each.stat().st_size for each in folder.glob("out/events.jsonl"))

@@ -43,14 +43,16 @@ def _serve(size: int) -> None:
 
 
 def _join_group(size: int) -> None:
-    from hpcdl.torch.groups.group import Rendezvous
     from hpcdl.training.group_server import form_groups
 
     def introduce(grouping: Grouping) -> Any:
+        # Only now, as the server would spin in MPI_Init during so slow an import.
+        from hpcdl.torch.groups.group import Rendezvous
+
         own.append(Rendezvous(grouping))
         return tuple(own[0].address)  # the server could not unpickle a class of hpcdl.torch
 
-    own: list[Rendezvous] = []
+    own: list[Any] = []
     addresses = form_groups(size, introduce)
     own[0].connect(addresses)
 

@@ -105,7 +105,10 @@ def _group_leases(client: WorkerClient, worker: InGroup, speaker: int) -> Iterat
     heartbeat.report(phase=SAVING)
     if client.stop.checkpoint:
         worker.save(client.stop.checkpoint, client.stop.first == speaker, is_last=True)
+    known = len(worker.learner.notices)
     worker.learner.finish_checkpoint()
+    for notice in worker.learner.notices[known:]:  # the server takes no more
+        print(f"Warning: {notice}", file=sys.stderr, flush=True)
     client.inbox = worker.final_state()
     client.acknowledge()
 
