@@ -39,7 +39,7 @@ allow_missing = click.option(
 )
 
 
-def task(*more: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+def task(*more: str) -> Callable[[Callable[..., object]], Callable[..., object]]:
     return click.option(
         "--task",
         type=click.Choice(["classify", "regress", *more]),
