@@ -425,7 +425,7 @@ def test_the_commands_and_options_in_the_text_exist():
 
 def test_the_config_keys_in_the_text_exist():
     tables = msgspec.to_builtins(Config())
-    suffixes = "py", "log", "h5", "onnx"  # of files, such as train.log
+    suffixes = "py", "log", "h5", "onnx", "safetensors"  # of files, such as train.log
     for code in user_code():
         for table, key in re.findall(r"(?<![\w./])(\w+)\.([a-z]\w*)", code):
             assert table not in tables or key in suffixes or key in tables[table], code
