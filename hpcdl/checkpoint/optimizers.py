@@ -67,8 +67,9 @@ def name_in_shards(name: str, rank: int) -> str:
 def _read_shards(folder: Path) -> dict[str, HostArray]:
     """In a group that has grown, the new ranks start from the first one's state."""
     own = main = open_shards(folder)
-    if not own.names(SHARED):
-        main = open_shards(folder.with_name(folder.name.partition("-")[0]))
+    main_folder = folder.with_name(folder.name.partition("-")[0])
+    if not own.names(SHARED) and main_folder.is_dir():  # plain SGD has no sharded state at all
+        main = open_shards(main_folder)
     grouping = current_grouping.get()
     prefix = name_in_shards("", grouping.own.index(grouping.rank) if grouping else 0)
     prefix = prefix if own.names(prefix) else name_in_shards("", 0)

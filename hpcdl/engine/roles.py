@@ -144,7 +144,7 @@ def new_worker(
         except UserError as error:
             if keeps_state:
                 cure = "Delete the newest checkpoint, to resume from the one before."
-                raise UserError(f"{error}. {cure}") from error
+                raise UserError(f"{str(error).rstrip('.')}. {cure}") from error
             learner.notices.append(f"The optimiser of rank {rank} starts afresh: {error}.")
     where = rank, socket.gethostname(), *learner.hardware
     return worker, learner, Placement(*where, list(learner.notices), learner.precision)

@@ -10,9 +10,12 @@ import torch
 
 import hpcdl.torch
 from hpcdl import UserError
+from hpcdl.checkpoint.optimizers import read_optimizer, save_optimizer
 from hpcdl.checkpoint.shards import StoredFile, write_manifest
 from hpcdl.mpi.grouping import check_group_size, split_into_groups
 from hpcdl.state import StateLayout
+from hpcdl.torch.groups.group import Group
+from hpcdl.torch.groups.storage import Part, write_shards
 from tests.support import ROOT
 from tests.torch.in_groups import SAMPLES, train
 
@@ -63,6 +66,13 @@ def test_metadata_runs_no_code(stored):
     write_manifest(path.parent, {each.name: StoredFile.of(each) for each in files})
     with pytest.raises(UserError, match=r"asks for shutil\.rmtree"):
         hpcdl.torch.load(stored)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_group_with_no_sharded_state_needs_nothing_of_a_main_group_that_was_lost(tmp_path):
+    write_shards(tmp_path / "shards/000007-1", {"rank0.tree": Part(np.arange(3))}, Group())
+    save_optimizer((), tmp_path, 1, 2, 7, shards="000007-1")
+    assert read_optimizer(tmp_path / "optimizers/000007-1-of-2.h5")["tree"].tolist() == [0, 1, 2]
 
 
 def test_a_model_that_is_copied_without_its_shards_says_so(stored, tmp_path):

@@ -79,6 +79,7 @@ def test_users_text_stays_text(tmp_path):
     [
         ("--out=a\n#SBATCH --nodes=99", "cannot carry a line break"),
         ("--account=a\\b", "or backslash"),
+        ("--nodes=3-2", "is not a count, or a range"),
         ("--time=soon", "is not a time"),
         ("--time=0:30", "under a minute"),
         ("--gpus=four", "--gpus-per-node"),
