@@ -1,12 +1,14 @@
-"""The server of groups that hold the centre, as a state machine."""
+"""The server of groups, as a state machine."""
 
 import numpy as np
 import pytest
 
 from hpcdl.data.plans import CountedPlan
 from hpcdl.easgd.compression import Float32Codec
+from hpcdl.easgd.elastic import Elastic
 from hpcdl.easgd.strategy import Centre
 from hpcdl.engine.protocol.actions import Send
+from hpcdl.engine.protocol.asynchronous import AsyncServer
 from hpcdl.engine.protocol.groups import GroupRoundServer
 from hpcdl.engine.protocol.ledger import Ledger
 from hpcdl.engine.protocol.membership import Membership
@@ -23,6 +25,7 @@ from hpcdl.engine.protocol.messages import (
     Stored,
 )
 from hpcdl.engine.protocol.pacing import Pace
+from hpcdl.engine.protocol.scheduler import Scheduler
 from hpcdl.engine.protocol.scoring import Scoring
 from hpcdl.engine.transport.groups import merged
 from hpcdl.native.backends import host_backend
@@ -80,3 +83,17 @@ def test_a_groups_push_weighs_its_ranks_by_their_samples_and_compares_their_rate
     loops = (LoopReport((0, 7), {"the rate": rate}) for rate in (0.1, 0.2))
     failure = merged([Push(rank, 1, 1.0, 0.1, loop=loop) for rank, loop in enumerate(loops, 1)])
     assert isinstance(failure, Failed) and "0.1 on rank 1, but 0.2 on rank 2" in failure.text
+
+
+def test_a_lone_survivor_pulls_a_lost_workers_last_push_before_it_is_copied():
+    codec, ledger = Float32Codec(host_backend(), 16, 16), Ledger(CountedPlan(lambda _: 20), 1, 2)
+    centre = Elastic(alpha=0.5).centre(np.zeros(16, np.float32), codec, 2)
+    server = AsyncServer(
+        centre, Scheduler(ledger, Membership([1, 3], None)), Scoring({}, 1, dict, float)
+    )
+    server.start()
+    server.handle(Gathered([Ready(1), Ready(3)]), None, 0.0)
+    server.handle(Push(3, 2, 1.0, 0.1), np.full(16, 4, np.float32), 1.0)
+    server.handle(Gone(3, "died"), None, 2.0)
+    pull, *_ = server.handle(Push(1, 2, 1.0, 0.1), np.zeros(16, np.float32), 3.0)
+    assert (centre.state[0], pull.payload[0], centre.copies) == (1, -1, True)

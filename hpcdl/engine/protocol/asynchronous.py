@@ -34,6 +34,7 @@ class AsyncServer(Server):
     def __init__(self, centre: AsyncCentre, scheduler: Scheduler, scoring: Scoring) -> None:
         super().__init__(centre, scheduler.ledger, scheduler.membership, scoring)
         self.scheduler = scheduler
+        self._last_pusher: int | None = None
 
     @property
     def overlaps(self) -> bool:
@@ -57,6 +58,8 @@ class AsyncServer(Server):
                     self.centre.skip_push(payload, sender)
                 has_pull = is_absorbed and not self.centre.copies
                 yield Send(sender, Pull(), payload if has_pull else None)
+            if is_absorbed:
+                self.centre.members, self._last_pusher = len(self.membership.members), sender
         # Its link to its leader is clear. It must clear the one to the server too.
         woken = (reply.rank for reply in replies_in(message) if isinstance(reply, Awake))
         yield from (Send(rank, Revoke(rank)) for rank in woken)
@@ -66,6 +69,12 @@ class AsyncServer(Server):
                 self.scheduler.note(push)
                 yield self._count(push)
             self._end_exchange(pushes)
+
+    def _after_loss(self, rank: int, how: str) -> Iterable[Action]:
+        """The last member pulls once more, or copying it would erase the lost one's last push."""
+        if self.centre.copies and self._last_pusher not in (None, *self.membership.members):
+            self.centre.members = 2
+        return ()
 
     def _lease(self, ranks: set[int]) -> Iterable[Action]:
         return self.scheduler.assign(sorted(ranks - self._wanted_for_scoring()))
