@@ -94,7 +94,7 @@ class HeldRounds(Holder):
             own.drop_exact()
         self.sum_compressed(total[:split])
         self.sum(total[split:])
-        if self._centre.equalises:
+        if self._centre.matrices:
             equalise(total)
         return is_finite
 

@@ -50,10 +50,6 @@ class RoundCentre(Centre):
         # A running mean of the changes, where SGD keeps a sum.
         self.velocity = self._ops.zeros((self._split,)) if rule.momentum else None
 
-    @property
-    def equalises(self) -> bool:
-        return bool(self.matrices)
-
     def begin_sum(self) -> None:
         self.total[...] = 0
 

@@ -158,13 +158,9 @@ class Job:
         """By the groups' ranks, a shard on each, and not by the server."""
         return bool(self.groups) and self.choice().mode != "async"
 
-    def worker_of(self, rank: int) -> int:
-        """The rank that speaks for this one."""
-        return next((group[0] for group in self.groups if rank in group), rank)
-
-    def layout_on(self, rank: int) -> StateLayout:
-        group = next((group for group in self.groups if rank in group), None)
-        return self.layout.shard(group.index(rank), len(group)) if group else self.layout
+    def group_of(self, rank: int) -> tuple[int, ...]:
+        """The ranks of its worker, whose first one speaks for it."""
+        return next((group for group in self.groups if rank in group), (rank,))
 
     @property
     def folder(self) -> Path:

@@ -120,7 +120,7 @@ def new_worker(
     share = thread_count(cores_on_node[own], [*cores_on_node.values()])
     threads = job.config.train.threads or share
     cleanup.enter_context(limit_threads(threads))
-    worker_number = None if rank == job.tester else job.workers.index(job.worker_of(rank))
+    worker_number = None if rank == job.tester else job.workers.index(job.group_of(rank)[0])
     local = LocalRank(sorted(cores_on_node).index(own), threads, worker_number)
     try:
         learner = new_learner(job, local, cleanup)
@@ -163,7 +163,8 @@ def worker_for(
 
 
 def _group_worker(job: Job, rank: int, learner: GroupLearner) -> Worker:
-    strategy, layout = job.scaled_settings().strategy, job.layout_on(rank)
+    strategy, group = job.scaled_settings().strategy, job.group_of(rank)
+    layout = job.layout.shard(group.index(rank), len(group))
     codec, outbox = job.codec(layout=layout), host_backend().zeros((layout.size,))
     replica = learner.replica(outbox)
     if isinstance(strategy, AsyncStrategy):

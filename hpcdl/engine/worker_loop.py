@@ -53,7 +53,7 @@ def run_worker(world: World, program: Program, cleanup: ExitStack) -> RankRun:
         else:
             assert learner
             if isinstance(client.worker, InGroup):
-                yield from _group_leases(client, client.worker, job.worker_of(world.rank))
+                yield from _group_leases(client, client.worker, job.group_of(world.rank)[0])
             else:
                 yield from _leases(client, learner, job, world.rank)
     except Unreachable as error:

@@ -90,8 +90,7 @@ class GroupRoundServer(PeerServer):
         self._began, self._exchange_seconds = 0.0, math.inf
 
     def _begin_round(self, ranks: list[int]) -> Iterator[Action]:
-        self._pace.must_be_even = bool(self.loops and not self.loops.follow_progress)
-        self._round = deal_round(self.ledger, self._pace, ranks, spreads=True)
+        self._round = deal_round(self.ledger, self._pace, ranks, self.loops, is_paced=True)
         peers, self._began = self._join(ranks), self._seconds
         for rank, leases in self._round.items():
             self.membership.ask(rank)

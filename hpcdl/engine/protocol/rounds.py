@@ -20,6 +20,7 @@ from hpcdl.easgd.rounds import RoundCentre, RoundMember
 from hpcdl.engine.protocol.actions import Action, Late, Send
 from hpcdl.engine.protocol.ledger import Ledger
 from hpcdl.engine.protocol.lockstep import LockstepServer
+from hpcdl.engine.protocol.loops import Loops
 from hpcdl.engine.protocol.membership import Membership
 from hpcdl.engine.protocol.messages import (
     Equalise,
@@ -99,9 +100,7 @@ class RoundServer(LockstepServer):
         return [rank for rank, leases in self._round.items() if leases and rank not in self._pushes]
 
     def _begin_round(self, ranks: list[int]) -> Iterator[Action]:
-        self._pace.must_be_even = bool(self.loops and not self.loops.follow_progress)
-        spreads = self.centre.is_paced or bool(self.loops)
-        self._round = deal_round(self.ledger, self._pace, ranks, spreads)
+        self._round = deal_round(self.ledger, self._pace, ranks, self.loops, self.centre.is_paced)
         for rank, leases in self._round.items():
             if leases:
                 self.membership.ask(rank)
@@ -190,15 +189,16 @@ class RoundServer(LockstepServer):
 
 
 def deal_round(
-    ledger: Ledger, pace: Pace, ranks: list[int], spreads: bool
+    ledger: Ledger, pace: Pace, ranks: list[int], loops: Loops | None, is_paced: bool
 ) -> dict[int, list[Lease]]:
     """Each worker's leases. At the run's end, some may get none."""
+    pace.must_be_even = bool(loops and not loops.follow_progress)
     progress, step = ledger.progress, ledger.clock.leased
     counts = pace.counts(ranks, ledger.tau, min(ledger.unleased, ledger.clock.room))
     dealt = {rank: ledger.leases(rank, count) for rank, count in counts.items()}
     for rank in filter(dealt.get, ranks):
         dealt[rank] = _timed(dealt[rank], float(step), float(ledger.clock.leased - step))
-        if spreads:
+        if is_paced or loops:
             dealt[rank] = _spread(dealt[rank], progress, ledger.progress)
     return dealt
 
